@@ -1,0 +1,16 @@
+"""Unlikelihood training and fertility-based non-autoregressive translation for fairseq.
+
+Importing the package repairs fairseq and registers the criterions, the model and the task.
+The public Python names are those in `__all__`, here and in `fairseq_ext.ops`. Everything else is
+private and may change in any release.
+"""
+
+from fairseq_ext import compat
+
+compat.apply_repairs()
+
+# fairseq never imports a plugin's criterions, and skips its tasks and models once it is loaded.
+from fairseq_ext import criterions, models, ops, tasks  # noqa: E402, F401
+from fairseq_ext.errors import InputError  # noqa: E402
+
+__all__ = ["InputError", "ops"]

@@ -1,0 +1,1 @@
+"""Word alignment, and the fertilities that follow from it."""

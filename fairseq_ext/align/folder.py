@@ -1,0 +1,88 @@
+"""Adding fertilities to a prepared folder."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from fairseq_ext.align.aligners import Aligner
+from fairseq_ext.align.corpus import Corpus, Pair, Ragged
+from fairseq_ext.align.links import fertilities, parse_links
+from fairseq_ext.data.folder import REFERENCES, PreparedFolder, Rows
+from fairseq_ext.data.text import read_lines
+from fairseq_ext.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def align_folder(
+    folder: PreparedFolder, aligner: Aligner, targets: str, links: Path | None = None
+) -> None:
+    """Align the training targets and the validation references in one run.
+
+    `links` may cover the training pairs alone, or the validation pairs after them too.
+    """
+    splits = folder.splits()
+    kinds = {"train": folder.choose_targets("train", targets)}
+    kinds |= {split: REFERENCES for split in splits if split.startswith("valid")}
+    logger.info("targets to align: %s", kinds)
+    data = {split: (folder.sources(split), folder.targets(split, kinds[split])) for split in kinds}
+    corpus = Corpus(pair for rows in data.values() for pair in _pairs(*rows))
+
+    covered, given, found = 0, corpus.blank_alignment(), None
+    if links:
+        covered, given = _read_links(links, corpus, len(data["train"][0]))
+    if covered < len(corpus):
+        found = aligner(corpus)
+
+    start = 0
+    for split, (sources, _) in data.items():
+        if found is None or start < covered:
+            alignment, origin = given, f"links from {links}"
+        else:
+            alignment, origin = found, aligner.name
+        pairs = range(start, start + len(sources))
+        folder.store_fertilities(
+            split, kinds[split], _rows(corpus, alignment, pairs, split), origin
+        )
+        start = pairs.stop
+
+
+def _pairs(sources: Rows, targets: Rows) -> Iterator[Pair]:
+    """The pairs without their end-of-sentence, which needs no aligning."""
+    for i in tqdm(range(len(sources)), "reading", unit=" pairs"):
+        yield sources[i].tolist()[:-1], targets[i].tolist()[:-1]
+
+
+def _read_links(path: Path, corpus: Corpus, training_pairs: int) -> tuple[int, Ragged]:
+    lines = list(read_lines(path))
+    if len(lines) not in (training_pairs, len(corpus)):
+        raise InputError(
+            f"{path} has {len(lines)} lines, but there are {training_pairs} training pairs, "
+            f"or {len(corpus)} with the validation pairs; it needs one line for each"
+        )
+    pairs = corpus.alignable()
+    pairs = pairs[pairs < len(lines)]
+    blank = sum(not lines[i] for i in pairs)
+    if 2 * blank > len(pairs):
+        raise InputError(
+            f"{path} is blank for {blank} of {len(pairs)} pairs; run its aligner again"
+        )
+    if blank:
+        logger.warning(
+            "%s is blank for %d pairs, which are aligned along the diagonal", path, blank
+        )
+    return len(lines), parse_links(lines, corpus, range(len(lines)), str(path))
+
+
+def _rows(corpus: Corpus, alignment: Ragged, pairs: range, split: str) -> Iterator[np.ndarray]:
+    unfit = 0
+    for pair in tqdm(pairs, f"{split} fertilities", unit=" pairs"):
+        length = len(corpus.sources[pair])
+        counts = fertilities(alignment[pair], length)
+        unfit += counts is None
+        yield np.zeros(length + 1, np.int64) if counts is None else np.append(counts, 1)
+    if unfit:
+        logger.warning("%d %s pairs have too short a source for their target", unfit, split)

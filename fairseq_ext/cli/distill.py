@@ -1,0 +1,43 @@
+"""Add a teacher's translations of the training sources to a prepared folder."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from fairseq_ext.cli import options
+from fairseq_ext.data.decoded import FORMATS, read_decoded
+from fairseq_ext.data.storage import digest_files
+from fairseq_ext.tasks.distillation import distill
+from fairseq_ext.tasks.teacher_loading import load_teacher
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_folder(parser)
+    origin = parser.add_mutually_exclusive_group(required=True)
+    origin.add_argument("--teacher", type=Path, metavar="T.pt", help="a stock Transformer")
+    origin.add_argument(
+        "--from",
+        dest="decoded",
+        type=Path,
+        metavar="FILE",
+        help="one translation a line, or the output of fairseq-generate in any order",
+    )
+    parser.add_argument(
+        "--format", choices=FORMATS, default="auto", help="what the translations in --from are"
+    )
+    options.add_teacher_dict(parser)
+    parser.add_argument("--beam", type=options.positive, default=1, help="default: 1, greedy")
+    parser.add_argument(
+        "--max-tokens", type=options.positive, default=4096, help="source tokens a batch (4096)"
+    )
+    options.add_placement(parser)
+
+
+def run(args: Namespace) -> None:
+    folder = options.folder(args)
+    if args.decoded:
+        rows = read_decoded(folder, "train", args.decoded, args.format)
+        folder.store_distilled("train", rows, f"text from {args.decoded.name}")
+        return
+    teacher = load_teacher(args.teacher, folder, args.teacher_dict).to(*options.placement(args))
+    origin = f"teacher {args.teacher.name} (sha256 {digest_files([args.teacher])})"
+    distill(folder, teacher, args.beam, args.max_tokens, origin)

@@ -1,0 +1,33 @@
+"""Turn raw parallel text into a prepared folder."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from fairseq_ext.cli.options import positive
+from fairseq_ext.data.prepare import Vocabulary, prepare
+
+_SPLITS = ("train", "valid", "test")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("-s", "--source-lang", required=True)
+    parser.add_argument("-t", "--target-lang", required=True)
+    for split in _SPLITS:
+        parser.add_argument(
+            f"--{split}",
+            required=split == "train",
+            metavar="PREFIX",
+            help="reads PREFIX.LANG or PREFIX.LANG.gz",
+        )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("--sentencepiece", type=Path, metavar="MODEL", help="default: learn one")
+    parser.add_argument("--dict", type=Path, metavar="FILE", help="a joint fairseq dictionary")
+    parser.add_argument(
+        "--vocab-size", type=positive, default=8000, help="the most subwords to learn (8000)"
+    )
+
+
+def run(args: Namespace) -> None:
+    prefixes = {split: getattr(args, split) for split in _SPLITS if getattr(args, split)}
+    vocabulary = Vocabulary(args.sentencepiece, args.dict, args.vocab_size)
+    prepare((args.source_lang, args.target_lang), prefixes, vocabulary, args.out)

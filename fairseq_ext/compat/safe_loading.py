@@ -1,0 +1,41 @@
+"""Let torch's safe loader, the default since 2.6, read fairseq's checkpoints.
+
+Only plain data classes join the allow-list, so a checkpoint that carries code is still refused.
+"""
+
+import argparse
+import collections
+import typing
+
+import numpy as np
+import omegaconf
+import torch
+from fairseq.distributed.utils import _TensorPlaceholder
+
+
+def apply() -> bool:
+    # The meters of --eval-bleu hold arrays. numpy 1 pickled their helpers under another module.
+    helpers: list[typing.Any] = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
+    meters = [
+        np.ndarray,
+        np.dtype,
+        *(type(np.dtype(name)) for name in ("int32", "int64", "float32", "float64")),
+        *helpers,
+        *((helper, f"numpy.core.multiarray.{helper.__name__}") for helper in helpers),
+    ]
+    # On a resume, rank 0 pickles the loaded state for the other ranks.
+    broadcast = [
+        omegaconf.DictConfig,
+        omegaconf.ListConfig,
+        omegaconf.base.ContainerMetadata,
+        omegaconf.base.Metadata,
+        omegaconf.nodes.AnyNode,
+        typing.Any,
+        dict,
+        list,
+        int,
+        collections.defaultdict,
+        _TensorPlaceholder,
+    ]
+    torch.serialization.add_safe_globals([argparse.Namespace, *meters, *broadcast])
+    return True

@@ -1,0 +1,3 @@
+"""The criterions that fairseq registers."""
+
+from fairseq_ext.criterions import nat_fertility_loss  # noqa: F401

@@ -1,0 +1,1 @@
+"""Reading text, and the prepared folder."""

@@ -1,0 +1,206 @@
+"""The prepared folder: a stock `data-bin`, plus distilled targets and fertilities."""
+
+import re
+import shutil
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fairseq.data import data_utils
+from filelock import FileLock
+
+from fairseq_ext.data.dictionaries import digest_dictionary, load_dictionary
+from fairseq_ext.data.manifest import Manifest, Part
+from fairseq_ext.data.storage import Row, digest_rows, staged, write_rows
+from fairseq_ext.data.text import read_lines
+from fairseq_ext.errors import InputError
+from fairseq_ext.ops.fertility import MAX_FERTILITY
+
+DISTILLED, REFERENCES = "distilled", "references"
+TARGET_CHOICES = ("auto", DISTILLED, REFERENCES)
+SENTENCEPIECE = "sentencepiece.model"
+
+Rows = Any
+"""A fairseq indexed dataset: `rows[i]` is a tensor, and `rows.sizes` has all the lengths."""
+
+
+def reference_path(folder: Path, split: str, lang: str) -> Path:
+    return folder / "references" / f"{split}.{lang}"
+
+
+class PreparedFolder:
+    """One direction of translation in a folder from `fairseq-ext prepare` or `fairseq-preprocess`."""
+
+    def __init__(
+        self, path: Path, source_lang: str | None = None, target_lang: str | None = None
+    ) -> None:
+        if not path.is_dir():
+            raise InputError(f"{path} is not a folder; make it with `fairseq-ext prepare`")
+        self.path = path
+        manifest = Manifest.read(path)
+        self.source_lang, self.target_lang = _languages(path, manifest, source_lang, target_lang)
+        self.source_dictionary = load_dictionary(path / f"dict.{self.source_lang}.txt")
+        self.target_dictionary = load_dictionary(path / f"dict.{self.target_lang}.txt")
+        self._dictionary_digests = {
+            self.source_lang: digest_dictionary(self.source_dictionary),
+            self.target_lang: digest_dictionary(self.target_dictionary),
+        }
+        self._manifest = manifest or Manifest(
+            self.source_lang, self.target_lang, self._dictionary_digests
+        )
+        for lang, digest in self._dictionary_digests.items():
+            if self._manifest.dictionaries.get(lang, digest) != digest:
+                raise InputError(
+                    f"{path}/dict.{lang}.txt is not the dictionary that this folder was encoded "
+                    "with; restore it, or prepare a new folder"
+                )
+
+    @property
+    def sentencepiece(self) -> Path | None:
+        model = self.path / SENTENCEPIECE
+        return model if model.is_file() else None
+
+    @property
+    def subword_scheme(self) -> str | None:
+        """The value of fairseq's `--post-process` that joins the target's subwords."""
+        symbols = self.target_dictionary.symbols
+        if self.sentencepiece or any(symbol.startswith("▁") for symbol in symbols):
+            return "sentencepiece"
+        return "@@ " if any(symbol.endswith("@@") for symbol in symbols) else None
+
+    def splits(self, lang: str | None = None) -> list[str]:
+        """The splits that have text in `lang`, by default the source language."""
+        lang, pair = lang or self.source_lang, {self.source_lang, self.target_lang}
+        names = filter(None, (_DATASET.fullmatch(file.name) for file in self.path.iterdir()))
+        return sorted(
+            {n["split"] for n in names if n["lang"] == lang and {n["one"], n["other"]} == pair}
+        )
+
+    def has_references(self, split: str) -> bool:
+        return split in self.splits(self.target_lang)
+
+    def sources(self, split: str) -> Rows:
+        prefix = self._stock_prefix(split, self.source_lang)
+        return data_utils.load_indexed_dataset(str(prefix), self.source_dictionary)
+
+    def targets(self, split: str, kind: str) -> Rows:
+        """The references, or the distilled targets."""
+        if kind == DISTILLED:
+            return self._load_part(split, DISTILLED, self._inputs(split), "distill")
+        prefix = self._stock_prefix(split, self.target_lang)
+        rows = data_utils.load_indexed_dataset(str(prefix), self.target_dictionary)
+        if len(rows) != (expected := len(self.sources(split))):
+            raise InputError(
+                f"{prefix} has {len(rows)} lines for {expected} sources; prepare the folder again"
+            )
+        return rows
+
+    def choose_targets(self, split: str, choice: str) -> str:
+        """Resolve `auto`: the distilled targets if the folder has them."""
+        if choice != "auto":
+            return choice
+        return DISTILLED if self._name(split, DISTILLED) in self._manifest.parts else REFERENCES
+
+    def original_references(self, split: str) -> list[str] | None:
+        """The references as they were before encoding, where `prepare` kept them."""
+        path = reference_path(self.path, split, self.target_lang)
+        return list(read_lines(path)) if path.is_file() else None
+
+    def fertilities(self, split: str, kind: str) -> Rows:
+        """One number for each source token. A pair that no fertilities can fit has only zeros."""
+        command = (
+            "align" if kind == self.choose_targets(split, "auto") else f"align --targets {kind}"
+        )
+        return self._load_part(split, f"{kind}.fertilities", self._inputs(split, kind), command)
+
+    def store_distilled(self, split: str, rows: Iterable[Row], origin: str) -> None:
+        limit = len(self.target_dictionary)
+        self._store_part(self._name(split, DISTILLED), rows, limit, origin, self._inputs(split))
+
+    def store_fertilities(self, split: str, kind: str, rows: Iterable[Row], origin: str) -> None:
+        name = self._name(split, f"{kind}.fertilities")
+        self._store_part(name, rows, MAX_FERTILITY + 1, origin, self._inputs(split, kind))
+
+    def _name(self, split: str, part: str) -> str:
+        return f"{split}.{self.source_lang}-{self.target_lang}.{part}"
+
+    def _stock_prefix(self, split: str, lang: str) -> Path:
+        source, target = self.source_lang, self.target_lang
+        for pair in (f"{source}-{target}", f"{target}-{source}"):
+            prefix = self.path / f"{split}.{pair}.{lang}"
+            if prefix.is_file() or Path(f"{prefix}.idx").is_file():
+                return prefix
+        raise InputError(f"{self.path} has no '{lang}' side of a split named '{split}'")
+
+    def _inputs(self, split: str, kind: str | None = None) -> dict[str, str]:
+        """Digests of what a part depends on: the targets too, if their `kind` is given."""
+        inputs = {
+            "source dictionary": self._dictionary_digests[self.source_lang],
+            "target dictionary": self._dictionary_digests[self.target_lang],
+            "sources": digest_rows(self._stock_prefix(split, self.source_lang)),
+        }
+        if kind == REFERENCES:
+            inputs["targets"] = digest_rows(self._stock_prefix(split, self.target_lang))
+        elif kind == DISTILLED:
+            inputs["targets"] = self._part(split, DISTILLED, "distill").digest
+        return inputs
+
+    def _part(self, split: str, part: str, command: str) -> Part:
+        name = self._name(split, part)
+        if name not in self._manifest.parts:
+            raise InputError(f"{self.path} has no {name}; run `fairseq-ext {command} {self.path}`")
+        return self._manifest.parts[name]
+
+    def _load_part(self, split: str, part: str, inputs: dict[str, str], command: str) -> Rows:
+        record, name = self._part(split, part, command), self._name(split, part)
+        remedy = f"run `fairseq-ext {command} {self.path}` again"
+        if changed := [key for key in inputs if record.inputs.get(key) != inputs[key]]:
+            raise InputError(f"{name} was made for other {' and '.join(changed)}; {remedy}")
+        prefix = self.path / record.prefix
+        if not Path(f"{prefix}.idx").is_file() or digest_rows(prefix) != record.digest:
+            raise InputError(f"the files of {name} are missing or damaged; {remedy}")
+        return data_utils.load_indexed_dataset(str(prefix))
+
+    def _store_part(
+        self, name: str, rows: Iterable[Row], limit: int, origin: str, inputs: dict[str, str]
+    ) -> None:
+        # The rows go to a new folder, and replacing the manifest is the one step that adopts them.
+        prefix = Path("parts", f"{name}.{uuid.uuid4().hex[:8]}", "rows")
+        with staged(self.path / prefix.parent) as draft:
+            draft.mkdir()
+            write_rows(draft / prefix.name, rows, limit)
+        part = Part(prefix.as_posix(), digest_rows(self.path / prefix), origin, inputs)
+        with FileLock(self.path / "parts" / ".lock"):
+            self._manifest = Manifest.read(self.path) or self._manifest
+            replaced = self._manifest.parts.get(name)
+            self._manifest.parts[name] = part
+            self._manifest.write(self.path)
+        if replaced:
+            for old in (self.path / "parts").iterdir():
+                if old.name == Path(replaced.prefix).parent.name:
+                    shutil.rmtree(old)
+
+
+_DATASET = re.compile(
+    r"(?P<split>[^.]+)\.(?P<one>[^.-]+)-(?P<other>[^.-]+)\.(?P<lang>[^.]+)(\.idx)?"
+)
+
+
+def _languages(
+    path: Path, manifest: Manifest | None, source: str | None, target: str | None
+) -> tuple[str, str]:
+    """The direction that was asked for, completed from the folder's own."""
+    if source and target:
+        return source, target
+    if manifest:
+        pairs = {(manifest.source_lang, manifest.target_lang)}
+    else:
+        names = (_DATASET.fullmatch(file.name) for file in path.iterdir())
+        pairs = {(name["one"], name["other"]) for name in names if name}
+    if source or target:
+        pairs |= {(other, one) for one, other in pairs}
+        pairs = {pair for pair in pairs if pair[0] == source or pair[1] == target}
+    if len(pairs) != 1:
+        raise InputError(f"cannot tell which language pair in {path} is meant; give -s and -t")
+    return pairs.pop()

@@ -1,0 +1,55 @@
+"""A prepared folder's record of its added parts, and of what each was made from."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from fairseq_ext.data.storage import staged
+from fairseq_ext.errors import InputError
+
+FORMAT = 1
+NAME = "manifest.json"
+
+
+@dataclass
+class Part:
+    prefix: str
+    """The dataset's path within the folder, without `.bin` and `.idx`."""
+    digest: str
+    origin: str
+    """The teacher, file or aligner that made it."""
+    inputs: dict[str, str]
+    """The digest of each dictionary and dataset that it belongs to."""
+
+
+@dataclass
+class Manifest:
+    source_lang: str
+    target_lang: str
+    dictionaries: dict[str, str]
+    """By language, the digest of the dictionary that the corpus was encoded with."""
+    parts: dict[str, Part] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest | None":
+        path = folder / NAME
+        if not path.exists():
+            return None
+        try:
+            fields = json.loads(path.read_text("utf-8-sig"))
+            version = fields.pop("format")
+            if version == FORMAT:
+                parts = {name: Part(**part) for name, part in fields.pop("parts").items()}
+                return cls(**fields, parts=parts)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{path} is damaged ({error!r}); restore it, or remove it and distill and align again"
+            ) from None
+        raise InputError(
+            f"{path} has format {version}, but this fairseq-ext reads format {FORMAT}; upgrade it"
+        )
+
+    def write(self, folder: Path) -> None:
+        with staged(folder / NAME) as draft:
+            text = json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
+            draft.write_text(text + "\n", "utf-8")

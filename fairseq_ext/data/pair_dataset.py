@@ -1,0 +1,58 @@
+"""Sentence pairs with their fertilities and original references."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.data import LanguagePairDataset
+
+from fairseq_ext.data.folder import Rows
+from fairseq_ext.errors import InputError
+from fairseq_ext.ops.fertility import MAX_FERTILITY
+
+logger = logging.getLogger(__name__)
+
+
+class PairDataset(LanguagePairDataset):
+    """A batch also holds each of `fertilities` and `references` that is set."""
+
+    fertilities: Rows | None = None
+    """In a batch: [batch, source], laid out like `src_tokens`."""
+    references: list[str] | None = None
+    _usable: np.ndarray | None = None
+
+    def leave_out_unusable(self) -> None:
+        """Keep pairs that teach nothing out of the batches. Line numbers stay as they are."""
+        sources, targets = self.src_sizes - 1, self.tgt_sizes - 1
+        usable = (sources > 0) & (targets > 0)
+        if self.fertilities is not None:
+            usable &= targets <= MAX_FERTILITY * sources
+        if not usable.any():
+            raise InputError("every training pair has an empty side; check the corpus")
+        if not usable.all():
+            logger.warning(
+                "%d of %d pairs are left out of training: a side is empty, or the target is over "
+                "%d times as long as the source",
+                (~usable).sum(),
+                len(usable),
+                MAX_FERTILITY,
+            )
+        self._usable = usable
+
+    def ordered_indices(self) -> np.ndarray:
+        indices = super().ordered_indices()
+        return indices if self._usable is None else indices[self._usable[indices]]
+
+    def collater(self, samples: list[dict[str, Any]], pad_to_length: Any = None) -> dict[str, Any]:
+        batch = super().collater(samples, pad_to_length)
+        if not batch:
+            return batch
+        ids, tokens = batch["id"].tolist(), batch["net_input"]["src_tokens"]
+        if self.fertilities is not None:
+            values = torch.cat([self.fertilities[i] for i in ids])
+            real = tokens != self.src_dict.pad()
+            batch["fertilities"] = torch.zeros_like(tokens).masked_scatter_(real, values)
+        if self.references is not None:
+            batch["references"] = [self.references[i] for i in ids]
+        return batch

@@ -1,0 +1,127 @@
+"""From raw parallel text to a prepared folder."""
+
+import logging
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from fairseq.data import Dictionary
+from tqdm import tqdm
+
+from fairseq_ext.data.dictionaries import digest_dictionary, encode, load_dictionary
+from fairseq_ext.data.folder import SENTENCEPIECE, reference_path
+from fairseq_ext.data.manifest import Manifest
+from fairseq_ext.data.storage import new_folder, write_rows
+from fairseq_ext.data.subwords import load_sentencepiece, train_sentencepiece
+from fairseq_ext.data.text import count_lines, find_text, read_lines
+from fairseq_ext.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_MAX_UNKNOWN_SHARE = 0.2
+
+
+@dataclass
+class Vocabulary:
+    """The subword model and the joint dictionary to use. What is None is learnt from the text."""
+
+    sentencepiece: Path | None
+    dictionary: Path | None
+    size: int
+
+
+def prepare(
+    languages: tuple[str, str], prefixes: dict[str, str], vocabulary: Vocabulary, out: Path
+) -> None:
+    """Encode PREFIX.LANG of each split into the new folder `out`, line for line."""
+    source, target = languages
+    if source == target or not all(re.fullmatch(r"\w+", lang) for lang in languages):
+        raise InputError("-s and -t must differ, and hold only letters, digits and underscores")
+    if vocabulary.dictionary and not vocabulary.sentencepiece:
+        raise InputError("--dict needs the --sentencepiece model whose pieces it lists")
+    files = {
+        split: [find_text(Path(f"{prefix}.{lang}")) for lang in languages]
+        for split, prefix in prefixes.items()
+    }
+
+    with new_folder(out) as draft:
+        counts = {split: _count_pairs(*pair) for split, pair in files.items()}
+
+        def training_lines(step: str) -> Iterator[str]:
+            lines = chain.from_iterable(map(read_lines, files["train"]))
+            return iter(tqdm(lines, step, 2 * counts["train"], unit=" lines"))
+
+        if vocabulary.sentencepiece:
+            pieces = load_sentencepiece(vocabulary.sentencepiece)
+            shutil.copyfile(vocabulary.sentencepiece, draft / SENTENCEPIECE)
+        else:
+            model = train_sentencepiece(training_lines("learning subwords"), vocabulary.size)
+            (draft / SENTENCEPIECE).write_bytes(model)
+            pieces = load_sentencepiece(draft / SENTENCEPIECE)
+
+        def cut(lines: Iterable[str]) -> Iterator[list[str]]:
+            return (pieces.encode(line, out_type=str) for line in lines)
+
+        if vocabulary.dictionary:
+            dictionary = load_dictionary(vocabulary.dictionary)
+        else:
+            dictionary = _build_dictionary(cut(training_lines("counting subwords")))
+
+        for split, pair in files.items():
+            for lang, file in zip(languages, pair, strict=True):
+                lines = tqdm(read_lines(file), f"{split}.{lang}", counts[split], unit=" lines")
+                rows = encode_checked(dictionary, cut(lines), file, strict=split == "train")
+                write_rows(draft / f"{split}.{source}-{target}.{lang}", rows, len(dictionary))
+                if split != "train":
+                    _keep_text(file, reference_path(draft, split, lang))
+        for lang in languages:
+            dictionary.save(str(draft / f"dict.{lang}.txt"))
+        digests = dict.fromkeys(languages, digest_dictionary(dictionary))
+        Manifest(source, target, digests).write(draft)
+    logger.info("wrote %s: %s pairs, %d symbols", out, counts, len(dictionary))
+
+
+def encode_checked(
+    dictionary: Dictionary, sentences: Iterable[list[str]], file: Path, strict: bool = True
+) -> Iterator[list[int]]:
+    """Encode a file's sentences, and report the unknown tokens. `strict` refuses very many."""
+    total = unknown = 0
+    for sentence in sentences:
+        row = encode(dictionary, sentence)
+        total += len(sentence)
+        unknown += row.count(dictionary.unk())
+        yield row
+    message = f"{unknown} of the {total} tokens in {file} are not in the dictionary"
+    if strict and unknown > _MAX_UNKNOWN_SHARE * total:
+        raise InputError(f"{message}; the two do not use the same subwords")
+    if unknown:
+        logger.warning(message)
+
+
+def _count_pairs(source: Path, target: Path) -> int:
+    sources, targets = count_lines(source), count_lines(target)
+    if sources != targets:
+        raise InputError(
+            f"{source} has {sources} lines but {target} has {targets}; they must match"
+        )
+    if not sources:
+        raise InputError(f"{source} and {target} are empty")
+    return sources
+
+
+def _build_dictionary(sentences: Iterable[list[str]]) -> Dictionary:
+    dictionary = Dictionary()
+    for piece, count in Counter(chain.from_iterable(sentences)).items():
+        dictionary.add_symbol(piece, count)
+    dictionary.finalize()
+    return dictionary
+
+
+def _keep_text(file: Path, copy: Path) -> None:
+    copy.parent.mkdir(exist_ok=True)
+    with copy.open("w", encoding="utf-8", newline="\n") as stream:
+        stream.writelines(f"{line}\n" for line in read_lines(file))

@@ -1,0 +1,1 @@
+"""Decoding: one pass, noisy parallel decoding, and the continuation of prefixes."""

@@ -1,0 +1,23 @@
+"""The maths, on plain tensors. The names in `__all__` are public."""
+
+from fairseq_ext.ops.candidates import NO_TOKEN, context_candidates, repeat_mask
+from fairseq_ext.ops.repetition import seq_rep
+from fairseq_ext.ops.unlikelihood import (
+    LossTerms,
+    linear_unlikelihood_loss,
+    sequence_unlikelihood_loss,
+    token_unlikelihood_loss,
+    unlikelihood_loss,
+)
+
+__all__ = [
+    "NO_TOKEN",
+    "LossTerms",
+    "context_candidates",
+    "linear_unlikelihood_loss",
+    "repeat_mask",
+    "seq_rep",
+    "sequence_unlikelihood_loss",
+    "token_unlikelihood_loss",
+    "unlikelihood_loss",
+]

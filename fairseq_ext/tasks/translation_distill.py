@@ -1,0 +1,174 @@
+"""`translation_distill`: translation with distilled targets, fertilities and a teacher."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Optional
+
+import sacrebleu
+from fairseq import utils
+from fairseq.dataclass import ChoiceEnum
+from fairseq.tasks import register_task
+from fairseq.tasks.translation import TranslationConfig, TranslationTask
+from omegaconf import II
+
+from fairseq_ext.criterions.base import check_range, flag
+from fairseq_ext.data.dictionaries import digest_dictionary
+from fairseq_ext.data.folder import REFERENCES, TARGET_CHOICES, PreparedFolder
+from fairseq_ext.data.pair_dataset import PairDataset
+from fairseq_ext.errors import InputError
+from fairseq_ext.generators.npd import MAX_SAMPLES, NoisyParallelGenerator, Sampling
+from fairseq_ext.generators.one_pass import RULES, OnePassGenerator
+from fairseq_ext.models.nat_fertility import FertilityTransformer
+from fairseq_ext.models.teacher import start_from_teacher
+from fairseq_ext.tasks.teacher_loading import TEACHER_DICT_HELP, load_teacher
+
+logger = logging.getLogger(__name__)
+
+_Targets: Any = ChoiceEnum(list(TARGET_CHOICES))
+_Rule: Any = ChoiceEnum(list(RULES))
+
+
+@dataclass
+class TranslationDistillConfig(TranslationConfig):
+    train_targets: _Targets = flag("auto", "what to train on; auto prefers distilled targets")
+    teacher: Optional[str] = flag(None, "a stock Transformer: starts a new student, and ranks NPD")
+    teacher_dict: Optional[str] = flag(None, TEACHER_DICT_HELP)
+    fertility_decoding: _Rule = flag("argmax", "how fertilities are chosen")
+    npd_samples: int = flag(0, "fertility sequences for noisy parallel decoding; 0 turns it off")
+    npd_max_tokens: int = flag(4096, "the most candidate tokens that NPD decodes or scores at once")
+    seed: int = II("common.seed")
+
+
+@register_task("translation_distill", dataclass=TranslationDistillConfig)
+class TranslationDistillTask(TranslationTask):
+    """The teacher lives here, out of reach of the optimizer, `train()` and the checkpoints."""
+
+    supports_fertilities = True
+
+    def __init__(self, cfg: Any, folder: PreparedFolder) -> None:
+        super().__init__(cfg, folder.source_dictionary, folder.target_dictionary)
+        self.folder = folder
+        self._needs_fertilities = False
+
+    @classmethod
+    def setup_task(cls, cfg: Any, **kwargs: Any) -> "TranslationDistillTask":
+        check_range(cfg, "npd_samples", 0, MAX_SAMPLES)
+        check_range(cfg, "npd_max_tokens", 1)
+        if cfg.npd_samples and not cfg.teacher:
+            raise InputError("--npd-samples needs a --teacher to rank the candidates")
+        for name in ("load_alignments", "truncate_source", "num_batch_buckets"):
+            if getattr(cfg, name):
+                raise InputError(f"translation_distill does not support --{name.replace('_', '-')}")
+        folder = PreparedFolder(
+            Path(utils.split_paths(cfg.data)[0]), cfg.source_lang, cfg.target_lang
+        )
+        cfg.source_lang, cfg.target_lang = folder.source_lang, folder.target_lang
+        return cls(cfg, folder)
+
+    @cached_property
+    def teacher(self) -> Any:
+        dictionary = Path(self.cfg.teacher_dict) if self.cfg.teacher_dict else None
+        return load_teacher(Path(self.cfg.teacher), self.folder, dictionary)
+
+    def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
+        model = super().build_model(cfg, from_checkpoint)
+        if isinstance(model, FertilityTransformer):
+            # The model's arguments are saved with its checkpoints, and so are these digests.
+            digests = [digest_dictionary(self.src_dict), digest_dictionary(self.tgt_dict)]
+            if vars(cfg).setdefault("nat_dictionaries", digests) != digests:
+                raise InputError(
+                    f"this student was trained with other dictionaries than {self.folder.path} has; "
+                    "prepare the data with the student's --dict"
+                )
+            if self.cfg.teacher and not from_checkpoint:
+                start_from_teacher(model, self.teacher)
+        return model
+
+    def build_criterion(self, *args: Any, **kwargs: Any) -> Any:
+        criterion = super().build_criterion(*args, **kwargs)
+        self._needs_fertilities = getattr(criterion, "needs_fertilities", False)
+        return criterion
+
+    def load_dataset(
+        self, split: str, epoch: int = 1, combine: bool = False, **kwargs: Any
+    ) -> None:
+        # fairseq-generate and fairseq-validate pass `task_cfg`, and always score on references.
+        training = split == self.cfg.train_subset and "task_cfg" not in kwargs
+        folder, paths = self.folder, utils.split_paths(self.cfg.data)
+        if training and len(paths) > 1:
+            path = Path(paths[(epoch - 1) % len(paths)])
+            folder = PreparedFolder(path, folder.source_lang, folder.target_lang)
+        if combine and f"{split}1" in folder.splits():
+            raise InputError(
+                f"translation_distill does not combine {split} with {split}1; join their text, or "
+                "prepare one folder for each and give them as DIR1:DIR2"
+            )
+        kind = folder.choose_targets(split, str(self.cfg.train_targets)) if training else REFERENCES
+        sources = folder.sources(split)
+        targets = folder.targets(split, kind) if training or folder.has_references(split) else None
+        dataset = PairDataset(
+            sources,
+            sources.sizes,
+            self.src_dict,
+            targets,
+            None if targets is None else targets.sizes,
+            self.tgt_dict,
+            left_pad_source=self.cfg.left_pad_source,
+            left_pad_target=self.cfg.left_pad_target,
+            shuffle=split != "test",
+            pad_to_multiple=self.cfg.required_seq_len_multiple,
+        )
+        logger.info("%s: %d sentences; targets: %s", split, len(sources), kind)
+        if self._needs_fertilities:
+            dataset.fertilities = folder.fertilities(split, kind)
+        if training:
+            dataset.leave_out_unusable()
+        elif self.cfg.eval_bleu:
+            dataset.references = folder.original_references(split)
+        self.datasets[split] = dataset
+
+    def build_generator(self, models: list[Any], args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(model, FertilityTransformer) for model in models):
+            if self.cfg.npd_samples:
+                raise InputError("--npd-samples needs a nat_fertility model in --path")
+            return super().build_generator(models, args, **kwargs)
+        if len(models) > 1:
+            raise InputError("nat_fertility decodes with one --path; give a teacher in --teacher")
+        for name in ("score_reference", "sampling", "lm_path", "no_repeat_ngram_size"):
+            if getattr(args, name, None):
+                raise InputError(f"a one-pass model does not support --{name.replace('_', '-')}")
+        if getattr(args, "print_alignment", None) == "soft":
+            raise InputError(
+                "a one-pass model has only hard alignments; use --print-alignment hard"
+            )
+        student = {
+            "model": models[0],
+            "dictionary": self.tgt_dict,
+            "rule": str(self.cfg.fertility_decoding),
+            "lenpen": getattr(args, "lenpen", 1.0),
+            "unkpen": getattr(args, "unkpen", 0.0),
+        }
+        if not self.cfg.npd_samples:
+            return OnePassGenerator(**student)
+        sampling = Sampling(self.cfg.npd_samples, self.cfg.seed, self.cfg.npd_max_tokens)
+        return NoisyParallelGenerator(self.teacher, sampling, **student)
+
+    def _inference_with_bleu(self, generator: Any, sample: dict[str, Any], model: Any) -> Any:
+        """BLEU on joined subwords, against the original references where the folder has them."""
+        scheme = self.cfg.eval_bleu_remove_bpe or self.folder.subword_scheme
+
+        def text(tokens: Any, unknown: str) -> str:
+            tokens = utils.strip_pad(tokens, self.tgt_dict.pad()).cpu()
+            line = self.tgt_dict.string(tokens, scheme, unk_string=unknown)
+            return self.tokenizer.decode(line) if self.tokenizer else line
+
+        found = self.inference_step(generator, [model], sample)
+        outputs = [text(hypotheses[0]["tokens"], "<unk>") for hypotheses in found]
+        references = sample.get("references") or [text(t, "UNKNOWN") for t in sample["target"]]
+        if self.cfg.eval_bleu_print_samples:
+            logger.info("example hypothesis: %s", outputs[0])
+            logger.info("example reference: %s", references[0])
+        tokenize = "none" if self.cfg.eval_tokenized_bleu else "13a"
+        return sacrebleu.corpus_bleu(outputs, [references], tokenize=tokenize)

@@ -1,0 +1,26 @@
+"""Dependencies. `constraints.txt` pins the versions that were tested."""
+
+from setuptools import setup
+
+HF = ["transformers>=4.45,<6"]
+REPORT = ["jinja2>=3.1,<4", "matplotlib>=3.8,<4"]
+
+setup(
+    install_requires=[
+        "ve-fairseq==0.12.3",
+        "torch>=2.6,<3",
+        "numpy>=2,<3",
+        "hydra-core>=1.3.2,<1.4",
+        "omegaconf>=2.3,<2.4",
+        "sacrebleu>=2.4,<3",
+        "sentencepiece>=0.2,<0.3",
+        "filelock>=3.12",
+        "tabulate>=0.9",
+        "tqdm>=4.66,<5",
+    ],
+    extras_require={
+        "hf": HF,
+        "report": REPORT,
+        "test": ["pytest>=8", "ruff", "mypy", "tensorboardX", *HF, *REPORT],
+    },
+)
