@@ -5,7 +5,15 @@ The public Python names are those in `__all__`, here and in `fairseq_ext.ops`. E
 private and may change in any release.
 """
 
-from fairseq_ext import compat
+import logging
+
+# Importing fairseq sets a root logger that has no handler to DEBUG, for the whole program.
+_placeholder = logging.NullHandler()
+logging.root.addHandler(_placeholder)
+try:
+    from fairseq_ext import compat
+finally:
+    logging.root.removeHandler(_placeholder)
 
 compat.apply_repairs()
 

@@ -1,3 +1,3 @@
 """The criterions that fairseq registers."""
 
-from fairseq_ext.criterions import nat_fertility_loss  # noqa: F401
+from fairseq_ext.criterions import nat_fertility_loss, unlikelihood_seq, unlikelihood_token  # noqa: F401

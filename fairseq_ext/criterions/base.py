@@ -1,7 +1,6 @@
 """What all the criterions share."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,14 +41,10 @@ def log_mean(name: str, value: float, count: float, unit: float = math.log(2)) -
         metrics.log_scalar(name, value / count / unit, count, round=3)
 
 
-def run_inside(model: Any, module: Any, finish: Callable[[Any], Any], /, **inputs: Any) -> Any:
-    """Call `model`, with `finish` applied to the output of its `module` before the call returns.
-
-    Distributed wrappers account only for the parameters that are used inside the call, and a fused
-    loss uses the output layer's.
-    """
-    with module.register_forward_hook(lambda _module, _inputs, output: finish(output)):
-        return model(**inputs)
+def _perplexity(meters: Any) -> float | None:
+    """None over a stretch of updates that were all sequence-level."""
+    nll = meters["nll_loss"].avg
+    return None if nll is None else utils.get_perplexity(nll)
 
 
 @dataclass
@@ -89,7 +84,7 @@ class BaseCriterion(FairseqCriterion):
         log_mean("loss", total(logging_outputs, "loss"), total(logging_outputs, "sample_size"))
         if tokens := total(logging_outputs, "nll_tokens"):
             log_mean("nll_loss", total(logging_outputs, "nll_loss"), tokens)
-            metrics.log_derived("ppl", lambda meters: utils.get_perplexity(meters["nll_loss"].avg))
+            metrics.log_derived("ppl", _perplexity)
 
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:

@@ -1,0 +1,44 @@
+# Shared by the recipes. Source it after setting NAME.
+#   OUT=folder   where data-bin/NAME and checkpoints/NAME go (default: the checkout)
+#   SMOKE=1      tiny models and a few updates, to check that every stage runs
+#   TRAIN_FLAGS  more flags for each fairseq-train, such as --fp16
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+if ! command -v fairseq-ext >/dev/null; then PATH="$ROOT/.venv/bin:$PATH"; fi
+PLUGIN=$(fairseq-ext path)
+DATA="${OUT:-$ROOT}/data-bin/$NAME${SMOKE:+-smoke}"
+WORK="${OUT:-$ROOT}/checkpoints/$NAME${SMOKE:+-smoke}"
+mkdir -p "$WORK"
+
+# stage NAME COMMAND...: run the command unless it has finished before. Its output is a log.
+stage() {
+    if [[ -e "$WORK/$1.done" ]]; then
+        echo "== $1: done before; remove $WORK/$1.done to redo it" >&2
+    else
+        echo "== $1" >&2
+        "${@:2}" >&2
+        touch "$WORK/$1.done"
+    fi
+}
+
+# train NAME FLAG...: fairseq-train into $WORK/NAME. A stopped run goes on where it was saved.
+train() {
+    stage "$1" fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/$1" \
+        --log-file "$WORK/$1.log" --log-format simple --no-epoch-checkpoints --num-workers 0 \
+        "${@:2}" ${TRAIN_FLAGS:-} ${SMOKE:+--max-update 2}
+}
+
+# adam RATE WARM-UP UPDATES: the flags for Adam with a linear warm-up and a linear decay.
+adam() {
+    echo --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr "$1" \
+        --lr-scheduler polynomial_decay --warmup-updates "$2" --total-num-update "$3" --max-update "$3"
+}
+
+# download URL FILE: fetch the file unless it is there, plain or gzipped.
+download() {
+    if [[ ! -e "$2" && ! -e "${2%.gz}" ]]; then
+        curl --fail --location --create-dirs --output "$2.partial" "$1"
+        mv "$2.partial" "$2"
+    fi
+}
