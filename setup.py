@@ -2,7 +2,7 @@
 
 from setuptools import setup
 
-HF = ["transformers>=4.45,<6"]
+HF = ["transformers>=4.56,<6"]
 REPORT = ["jinja2>=3.1,<4", "matplotlib>=3.8,<4"]
 
 setup(

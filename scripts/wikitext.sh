@@ -13,10 +13,11 @@ stage prepare preprocess_words "$TEXT"/{train,valid,test}.txt
 MODEL=(
     --task language_modeling --arch transformer_lm --dropout 0 --tokens-per-sample 150 --max-tokens 1200
     --decoder-layers 2 --decoder-embed-dim 128 --decoder-ffn-embed-dim 512 --decoder-attention-heads 4
+    --decoder-input-dim 128 --decoder-output-dim 128
     --adaptive-softmax-cutoff 2000,8000 --adaptive-softmax-factor 2 --tie-adaptive-weights
     --adaptive-input --adaptive-input-cutoff 2000,8000 --adaptive-input-factor 2
 )
-train likelihood "${MODEL[@]}" --criterion adaptive_loss $(adam 3e-3 200 3400)
+train likelihood "${MODEL[@]}" --criterion adaptive_loss --ddp-backend legacy_ddp $(adam 3e-3 200 3400)
 train unlikelihood "${MODEL[@]}" --finetune-from-model "$WORK/likelihood/checkpoint_last.pt" \
     --criterion unlikelihood_seq --ul-alpha 1 --disable-validation $(adam 1e-3 20 200)
 

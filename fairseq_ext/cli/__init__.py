@@ -13,7 +13,12 @@ _COMMANDS = (
     "distill",
     "align",
     "align-text",
+    "evaluate-mt",
     "repetition",
+    "evaluate-lm",
+    "import-hf",
+    "export-hf",
+    "model-flags",
     "path",
 )
 

@@ -10,6 +10,8 @@ from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.models.device import Placement
 from fairseq_ext.tasks.teacher_loading import TEACHER_DICT_HELP
 
+SPLITS = ("train", "valid", "test")
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -38,6 +40,11 @@ def add_aligner(parser: ArgumentParser) -> None:
         default="auto",
         help="auto takes fast_align if it is on the PATH or named by FAST_ALIGN",
     )
+
+
+def add_output(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with all texts")
+    parser.add_argument("--show", type=positive, metavar="N", help="print N evenly spaced examples")
 
 
 def add_placement(parser: ArgumentParser) -> None:

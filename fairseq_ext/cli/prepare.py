@@ -3,16 +3,14 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from fairseq_ext.cli.options import positive
+from fairseq_ext.cli.options import SPLITS, positive
 from fairseq_ext.data.prepare import Vocabulary, prepare
-
-_SPLITS = ("train", "valid", "test")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-s", "--source-lang", required=True)
     parser.add_argument("-t", "--target-lang", required=True)
-    for split in _SPLITS:
+    for split in SPLITS:
         parser.add_argument(
             f"--{split}",
             required=split == "train",
@@ -28,6 +26,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    prefixes = {split: getattr(args, split) for split in _SPLITS if getattr(args, split)}
+    prefixes = {split: getattr(args, split) for split in SPLITS if getattr(args, split)}
     vocabulary = Vocabulary(args.sentencepiece, args.dict, args.vocab_size)
     prepare((args.source_lang, args.target_lang), prefixes, vocabulary, args.out)

@@ -27,3 +27,10 @@ def encode(dictionary: Dictionary, tokens: Iterable[str]) -> list[int]:
     unknown = dictionary.unk()
     ids = (dictionary.indices.get(token, unknown) for token in tokens)
     return [*(i if i >= dictionary.nspecial else unknown for i in ids), dictionary.eos()]
+
+
+def subword_scheme(dictionary: Dictionary) -> str | None:
+    """The value of fairseq's `--post-process` that joins this dictionary's subwords."""
+    if any(symbol.startswith("▁") for symbol in dictionary.symbols):
+        return "sentencepiece"
+    return "@@ " if any(symbol.endswith("@@") for symbol in dictionary.symbols) else None

@@ -4,13 +4,14 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fairseq.data import data_utils
 from filelock import FileLock
 
-from fairseq_ext.data.dictionaries import digest_dictionary, load_dictionary
+from fairseq_ext.data.dictionaries import digest_dictionary, load_dictionary, subword_scheme
 from fairseq_ext.data.manifest import Manifest, Part
 from fairseq_ext.data.storage import Row, digest_rows, staged, write_rows
 from fairseq_ext.data.text import read_lines
@@ -61,13 +62,19 @@ class PreparedFolder:
         model = self.path / SENTENCEPIECE
         return model if model.is_file() else None
 
-    @property
+    @cached_property
     def subword_scheme(self) -> str | None:
-        """The value of fairseq's `--post-process` that joins the target's subwords."""
-        symbols = self.target_dictionary.symbols
-        if self.sentencepiece or any(symbol.startswith("▁") for symbol in symbols):
-            return "sentencepiece"
-        return "@@ " if any(symbol.endswith("@@") for symbol in symbols) else None
+        return "sentencepiece" if self.sentencepiece else subword_scheme(self.target_dictionary)
+
+    def target_text(self, tokens: Any, scheme: str | None = None, unknown: str = "<unk>") -> str:
+        """Target ids as a sentence, with the subwords joined."""
+        dictionary = self.target_dictionary
+        return dictionary.string(
+            tokens,
+            scheme or self.subword_scheme,
+            unk_string=unknown,
+            extra_symbols_to_ignore=[dictionary.pad()],
+        )
 
     def splits(self, lang: str | None = None) -> list[str]:
         """The splits that have text in `lang`, by default the source language."""

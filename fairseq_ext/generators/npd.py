@@ -9,12 +9,14 @@ import torch
 from fairseq.models.transformer import TransformerModelBase
 from torch import Tensor
 
+from fairseq_ext.errors import InputError
 from fairseq_ext.generators.one_pass import Hypothesis, OnePassGenerator
 from fairseq_ext.models.decoder import Encoded
 from fairseq_ext.models.teacher import score_outputs
 from fairseq_ext.ops.fertility import sample_fertilities
 
 MAX_SAMPLES = 1000
+MAX_TOKENS = 4096
 
 
 @dataclass
@@ -24,6 +26,10 @@ class Sampling:
     seed: int
     max_tokens: int
     """The most output tokens that are decoded or scored at once."""
+
+    def __post_init__(self) -> None:
+        if self.samples > MAX_SAMPLES:
+            raise InputError(f"--npd-samples must be at most {MAX_SAMPLES}, got {self.samples}")
 
 
 class NoisyParallelGenerator(OnePassGenerator):

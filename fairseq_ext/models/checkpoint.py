@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from fairseq import checkpoint_utils, models
 from fairseq.data import Dictionary
+from fairseq.models.transformer_lm import TransformerLanguageModel
 
 from fairseq_ext.errors import InputError
 
@@ -31,9 +32,21 @@ class Checkpoint:
     def architecture(self) -> str:
         return getattr(self.cfg.model, "_name", None) or self.cfg.model.arch
 
+    @property
+    def kind(self) -> type:
+        """The model's class, or `object` if this fairseq does not know it."""
+        return models.ARCH_MODEL_REGISTRY.get(self.architecture, object)
+
+    def build_language_model(self, dictionary: Dictionary) -> TransformerLanguageModel:
+        if not issubclass(self.kind, TransformerLanguageModel):
+            raise InputError(f"{self.path} is a {self.architecture} model; give a transformer_lm")
+        return self.build(dictionary, dictionary)
+
     def build(self, source: Dictionary, target: Dictionary) -> models.BaseFairseqModel:
         """The frozen model, in evaluation mode. Building it leaves the random state as it was."""
-        task = SimpleNamespace(source_dictionary=source, target_dictionary=target)
+        task = SimpleNamespace(
+            source_dictionary=source, target_dictionary=target, supports_fertilities=True
+        )
         with torch.random.fork_rng(devices=[]):
             return self.load_into(models.build_model(self.cfg.model, task, from_checkpoint=True))
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from fairseq.data import Dictionary
-from fairseq.models import ARCH_MODEL_REGISTRY
 from fairseq.models.nat import FairseqNATModel
 from fairseq.models.transformer import TransformerModelBase
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ def build_teacher(
     checkpoint: Checkpoint, source: Dictionary, target: Dictionary
 ) -> TransformerModelBase:
     """The checkpoint's model, if it can serve as a teacher."""
-    kind = ARCH_MODEL_REGISTRY.get(checkpoint.architecture, object)
+    kind = checkpoint.kind
     if not issubclass(kind, TransformerModelBase) or issubclass(
         kind, (FertilityTransformer, FairseqNATModel)
     ):

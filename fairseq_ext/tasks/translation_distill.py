@@ -14,14 +14,14 @@ from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from omegaconf import II
 
 from fairseq_ext.criterions.base import check_range, flag
-from fairseq_ext.data.dictionaries import digest_dictionary
 from fairseq_ext.data.folder import REFERENCES, TARGET_CHOICES, PreparedFolder
 from fairseq_ext.data.pair_dataset import PairDataset
 from fairseq_ext.errors import InputError
-from fairseq_ext.generators.npd import MAX_SAMPLES, NoisyParallelGenerator, Sampling
+from fairseq_ext.generators.npd import MAX_SAMPLES, MAX_TOKENS, NoisyParallelGenerator, Sampling
 from fairseq_ext.generators.one_pass import RULES, OnePassGenerator
 from fairseq_ext.models.nat_fertility import FertilityTransformer
 from fairseq_ext.models.teacher import start_from_teacher
+from fairseq_ext.tasks.student_loading import bind_dictionaries
 from fairseq_ext.tasks.teacher_loading import TEACHER_DICT_HELP, load_teacher
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,9 @@ class TranslationDistillConfig(TranslationConfig):
     teacher_dict: Optional[str] = flag(None, TEACHER_DICT_HELP)
     fertility_decoding: _Rule = flag("argmax", "how fertilities are chosen")
     npd_samples: int = flag(0, "fertility sequences for noisy parallel decoding; 0 turns it off")
-    npd_max_tokens: int = flag(4096, "the most candidate tokens that NPD decodes or scores at once")
+    npd_max_tokens: int = flag(
+        MAX_TOKENS, "the most candidate tokens that NPD decodes or scores at once"
+    )
     seed: int = II("common.seed")
 
 
@@ -75,13 +77,7 @@ class TranslationDistillTask(TranslationTask):
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
         model = super().build_model(cfg, from_checkpoint)
         if isinstance(model, FertilityTransformer):
-            # The model's arguments are saved with its checkpoints, and so are these digests.
-            digests = [digest_dictionary(self.src_dict), digest_dictionary(self.tgt_dict)]
-            if vars(cfg).setdefault("nat_dictionaries", digests) != digests:
-                raise InputError(
-                    f"this student was trained with other dictionaries than {self.folder.path} has; "
-                    "prepare the data with the student's --dict"
-                )
+            bind_dictionaries(cfg, self.folder)
             if self.cfg.teacher and not from_checkpoint:
                 start_from_teacher(model, self.teacher)
         return model
@@ -157,11 +153,9 @@ class TranslationDistillTask(TranslationTask):
 
     def _inference_with_bleu(self, generator: Any, sample: dict[str, Any], model: Any) -> Any:
         """BLEU on joined subwords, against the original references where the folder has them."""
-        scheme = self.cfg.eval_bleu_remove_bpe or self.folder.subword_scheme
 
         def text(tokens: Any, unknown: str) -> str:
-            tokens = utils.strip_pad(tokens, self.tgt_dict.pad()).cpu()
-            line = self.tgt_dict.string(tokens, scheme, unk_string=unknown)
+            line = self.folder.target_text(tokens.tolist(), self.cfg.eval_bleu_remove_bpe, unknown)
             return self.tokenizer.decode(line) if self.tokenizer else line
 
         found = self.inference_step(generator, [model], sample)

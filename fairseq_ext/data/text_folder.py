@@ -1,0 +1,67 @@
+"""A language model's `data-bin`: its token stream, and the way from tokens back to text."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq.data import data_utils
+from torch import Tensor
+
+from fairseq_ext.data.dictionaries import load_dictionary, subword_scheme
+from fairseq_ext.data.folder import Rows
+from fairseq_ext.errors import InputError
+from fairseq_ext.extras import require
+
+TOKENIZER = "tokenizer"
+"""The subfolder in which `import-hf` keeps the Hugging Face tokenizer."""
+
+
+class TextFolder:
+    def __init__(self, path: Path) -> None:
+        if not (path / "dict.txt").is_file():
+            raise InputError(
+                f"{path} has no dict.txt; make the folder with `fairseq-preprocess --only-source` "
+                "or `fairseq-ext import-hf`"
+            )
+        self.path = path
+        self.dictionary = load_dictionary(path / "dict.txt")
+
+    def rows(self, split: str) -> Rows:
+        rows = data_utils.load_indexed_dataset(str(self.path / split), self.dictionary)
+        if rows is None:
+            raise InputError(f"{self.path} has no split named '{split}'; choose one with --split")
+        return rows
+
+    def stream(self, split: str) -> Tensor:
+        """All the split's tokens, one line after the other."""
+        rows = self.rows(split)
+        return torch.cat([rows[i] for i in range(len(rows))])
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The Hugging Face tokenizer, if the folder was made with one."""
+        if not (self.path / TOKENIZER).is_dir():
+            return None
+        return require("transformers", "hf").AutoTokenizer.from_pretrained(self.path / TOKENIZER)
+
+    @cached_property
+    def _scheme(self) -> str | None:
+        return subword_scheme(self.dictionary)
+
+    @property
+    def has_subwords(self) -> bool:
+        return bool(self.tokenizer or self._scheme)
+
+    def text(self, tokens: Sequence[int]) -> str:
+        """Plain text, which starts with a space if it starts with a new word."""
+        symbols, eos = [self.dictionary[token] for token in tokens], self.dictionary.eos_word
+        if self.tokenizer:
+            symbols = [self.tokenizer.eos_token if s == eos else s for s in symbols]
+            return self.tokenizer.convert_tokens_to_string(symbols)
+        symbols = ["\n" if symbol == eos else symbol for symbol in symbols]
+        if self._scheme == "sentencepiece":
+            return "".join(symbols).replace("▁", " ")
+        text = "".join(f" {symbol}" for symbol in symbols)
+        return text.replace("@@ ", "") if self._scheme else text

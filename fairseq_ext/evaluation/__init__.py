@@ -1,0 +1,1 @@
+"""Measuring models: the degeneration table, the translation table, and reports."""

@@ -1,0 +1,15 @@
+"""Libraries that only some commands need."""
+
+import importlib
+from typing import Any
+
+from fairseq_ext.errors import InputError
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise InputError(
+            f"this needs {module}; run `pip install '.[{extra}]'` in the fairseq-ext checkout"
+        ) from None
