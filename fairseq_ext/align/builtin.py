@@ -71,8 +71,8 @@ def align(corpus: Corpus) -> Ragged:
             """Each stack with its cells and their unnormalised posteriors."""
             scratch.seek(0)
             for stack in stacks:
-                cells = np.frombuffer(scratch.read(4 * int(np.prod(stack.shape))), np.uint32)
-                cells = cells.astype(np.intp).reshape(stack.shape)
+                stored = np.frombuffer(scratch.read(4 * int(np.prod(stack.shape))), np.uint32)
+                cells = stored.astype(np.intp).reshape(stack.shape)
                 yield stack, cells, lexicon[cells] * np.exp(-tension * stack.distance())
                 progress.update()
 

@@ -18,7 +18,7 @@ def format_links(sources: np.ndarray) -> str:
 
 
 def parse_links(lines: Iterable[str], corpus: Corpus, pairs: Iterable[int], name: str) -> Ragged:
-    """Read one line for each of `pairs`. Of a target's links, the one nearest the diagonal stays."""
+    """Read a line for each of `pairs`. Of a target's links, the one nearest the diagonal stays."""
     alignment = corpus.blank_alignment()
     for number, (pair, line) in enumerate(zip(pairs, lines, strict=True), 1):
         sources, targets = len(corpus.sources[pair]), len(corpus.targets[pair])
@@ -30,8 +30,9 @@ def parse_links(lines: Iterable[str], corpus: Corpus, pairs: Iterable[int], name
             i, j = int(match[1]), int(match[2])
             if i >= sources or j >= targets:
                 raise InputError(
-                    f"{name}, line {number}: link {link} does not fit {sources} source and {targets} "
-                    "target tokens; links must be source-target, from 0, on the same subwords"
+                    f"{name}, line {number}: link {link} does not fit {sources} source and "
+                    f"{targets} target tokens; links must be source-target, from 0, on the same "
+                    "subwords"
                 )
             links.append((abs((2 * i + 1) * targets - (2 * j + 1) * sources), i, j))
         row = alignment[pair]

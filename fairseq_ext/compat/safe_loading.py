@@ -24,7 +24,7 @@ def apply() -> bool:
         *((helper, f"numpy.core.multiarray.{helper.__name__}") for helper in helpers),
     ]
     # On a resume, rank 0 pickles the loaded state for the other ranks.
-    broadcast = [
+    broadcast: list[typing.Any] = [
         omegaconf.DictConfig,
         omegaconf.ListConfig,
         omegaconf.base.ContainerMetadata,

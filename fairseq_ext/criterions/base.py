@@ -36,7 +36,7 @@ def total(logs: list[Log], key: str) -> float:
 
 
 def log_mean(name: str, value: float, count: float, unit: float = math.log(2)) -> None:
-    """Log `value / count`, by default in bits as fairseq does, unless there was nothing to count."""
+    """Log `value / count`, by default in bits as fairseq does, unless nothing was counted."""
     if count:
         metrics.log_scalar(name, value / count / unit, count, round=3)
 

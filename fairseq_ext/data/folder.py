@@ -31,7 +31,7 @@ def reference_path(folder: Path, split: str, lang: str) -> Path:
 
 
 class PreparedFolder:
-    """One direction of translation in a folder from `fairseq-ext prepare` or `fairseq-preprocess`."""
+    """One direction of a folder from `fairseq-ext prepare` or `fairseq-preprocess`."""
 
     def __init__(
         self, path: Path, source_lang: str | None = None, target_lang: str | None = None

@@ -43,7 +43,7 @@ class Manifest:
                 return cls(**fields, parts=parts)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
-                f"{path} is damaged ({error!r}); restore it, or remove it and distill and align again"
+                f"{path} is damaged ({error!r}); restore it, or remove it, then distill and align"
             ) from None
         raise InputError(
             f"{path} has format {version}, but this fairseq-ext reads format {FORMAT}; upgrade it"

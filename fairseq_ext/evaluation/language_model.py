@@ -41,7 +41,7 @@ class LanguageModel:
         limit = getattr(self.decoder.embed_positions, "max_positions", inputs.size(1))
         if inputs.size(1) > limit:
             raise InputError(
-                f"{self.path} has {limit} positions, too few for a text of {inputs.size(1)} tokens; "
+                f"{self.path} has {limit} positions, too few for {inputs.size(1)} tokens; "
                 "lower --tokens-per-sample or the lengths"
             )
         features = self.decoder.extract_features(inputs, None)[0][:, -targets.size(1) :]

@@ -46,7 +46,7 @@ def model_figures(model: LanguageModel, blocks: list[Block], max_tokens: int) ->
 
 
 def human_figures(blocks: list[Block]) -> Figures:
-    """The true tokens in place of predictions. They are never wrong, so they have no acc or wrep."""
+    """The true tokens in place of predictions. Being never wrong, they have no acc or wrep."""
     figures = _prediction_figures(blocks, [targets for _, targets in blocks])
     return {name: figure for name, figure in figures.items() if name.startswith(("rep", "uniq"))}
 

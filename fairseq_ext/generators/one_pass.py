@@ -98,7 +98,7 @@ class OnePassGenerator:
         return tokens.masked_fill_(is_last, self.eos), torch.where(is_last, end, scores)
 
     def hypotheses(self, tokens: Tensor, scores: Tensor, fertilities: Tensor) -> list[Hypothesis]:
-        """One for each row of `tokens` and `scores` [rows, target], and `fertilities` [rows, source]."""
+        """From `tokens` and `scores` [rows, target], and `fertilities` [rows, source]."""
         tokens, scores, fertilities = tokens.cpu(), scores.cpu(), fertilities.cpu()
         lengths = fertilities.sum(dim=1)
         totals = (scores.sum(dim=1) / lengths**self.lenpen).tolist()

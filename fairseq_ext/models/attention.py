@@ -1,4 +1,4 @@
-"""Attention for the one-pass decoder: fairseq's parameters, batch first, on torch's fused kernel."""
+"""The one-pass decoder's attention: fairseq's parameters, batch first, on torch's fused kernel."""
 
 import torch
 import torch.nn.functional as F

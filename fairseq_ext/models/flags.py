@@ -1,8 +1,10 @@
 """The `fairseq-train` flags that rebuild a checkpoint's model."""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
+from dataclasses import asdict
 
 from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_REGISTRY
+from fairseq.models.transformer_lm import TransformerLanguageModel, TransformerLanguageModelConfig
 from omegaconf import OmegaConf
 
 from fairseq_ext.errors import InputError
@@ -24,6 +26,10 @@ def model_flags(checkpoint: Checkpoint) -> list[str]:
         saved = Namespace(**OmegaConf.to_container(saved))  # type: ignore[arg-type]
     for values in (defaults, saved):
         ARCH_CONFIG_REGISTRY[name](values)
+
+    if issubclass(checkpoint.kind, TransformerLanguageModel):
+        # What its named architectures leave open falls back on the dataclass.
+        defaults = Namespace(**asdict(TransformerLanguageModelConfig()) | vars(defaults))
 
     options = {action.dest: action.option_strings[0] for action in parser._actions}
     options |= {dest: f"--{dest.replace('_', '-')}" for dest in _TASK_FLAGS}

@@ -53,7 +53,7 @@ def context_candidates(
 
 
 def repeated_ngrams(tokens: Tensor, n: int) -> Tensor:
-    """Whether each n-gram also starts earlier in its row: [batch, time] -> [batch, time - n + 1]."""
+    """Whether each n-gram occurs earlier in its row: [batch, time] -> [batch, time - n + 1]."""
     if n < 1:
         raise ValueError(f"an n-gram has at least 1 token, got n = {n}")
     count = max(tokens.size(1) - n + 1, 0)

@@ -86,7 +86,7 @@ def linear_unlikelihood_loss(
     alpha: float = 1.0,
     label_smoothing: float = 0.0,
 ) -> LossTerms:
-    """`unlikelihood_loss` of `features @ weight.T`, a chunk at a time: the logits never exist whole.
+    """`unlikelihood_loss` of `features @ weight.T`, in chunks: the logits never exist whole.
 
     Args:
         features: [..., width]

@@ -1,6 +1,7 @@
 """From a Hugging Face GPT-2 to a stock fairseq language model with its data, and back."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -52,7 +53,9 @@ def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
 
         flags = [str(draft), "--task", "language_modeling", *gpt2.fairseq_flags(source.config)]
         args = options.parse_args_and_arch(options.get_training_parser(), flags)
-        cfg = convert_namespace_to_omegaconf(args)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Hydra's notes on how fairseq calls it.
+            cfg = convert_namespace_to_omegaconf(args)
         model = tasks.setup_task(cfg.task).build_model(cfg.model)
         weights = source.transformer.state_dict()
         weights = gpt2.to_fairseq(weights, source.config.n_layer, places, len(dictionary))
