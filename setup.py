@@ -21,6 +21,6 @@ setup(
     extras_require={
         "hf": HF,
         "report": REPORT,
-        "test": ["pytest>=8", "ruff", "mypy", "tensorboardX", *HF, *REPORT],
+        "test": ["pytest>=8", "pytest-xdist", "ruff", "mypy", "tensorboardX", *HF, *REPORT],
     },
 )

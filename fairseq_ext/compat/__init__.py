@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from fairseq_ext.compat import dummy_batch, encoder_fast_path, last_batch, safe_loading
+from fairseq_ext.compat import dummy_batch, encoder_fast_path, last_batch, old_numpy, safe_loading
 
-_REPAIRS = (safe_loading, last_batch, dummy_batch, encoder_fast_path)
+_REPAIRS = (safe_loading, last_batch, dummy_batch, old_numpy, encoder_fast_path)
 
 
 @cache

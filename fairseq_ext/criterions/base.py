@@ -73,7 +73,8 @@ class BaseCriterion(FairseqCriterion):
             "ntokens": sample["ntokens"],
             "nsentences": len(sample["target"]),
         }
-        return loss, sample_size, common | log
+        # fairseq adds the ranks' logs up by position, not by key.
+        return loss, sample_size, dict(sorted((common | log).items()))
 
     def compute(self, model: Any, sample: Sample) -> Result:
         """The loss, the sample size, and a log that holds at least `nll_loss` and `nll_tokens`."""

@@ -1,5 +1,6 @@
 """The table of Welleck et al. (2019), with two figures that do not favour their method."""
 
+import os
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -42,6 +43,8 @@ class Settings:
 @dataclass
 class Row:
     model: str
+    name: str
+    """The model's path, without the folders that all the models share."""
     search: str | None
     continuations: Tensor
     """[prefixes, continuation length]"""
@@ -81,6 +84,7 @@ class Evaluation:
         folder, settings = self._folder, self._settings
         rows: list[Row] = []
         blocks: list[Block] = []
+        shared = os.path.commonpath([os.path.abspath(path.parent) for path in paths])
         for path in paths:
             model = LanguageModel(path, folder.dictionary, self._placement)
             size = settings.tokens_per_sample = settings.tokens_per_sample or model.block_size
@@ -94,10 +98,11 @@ class Evaluation:
             figures = model_figures(model, blocks, self._max_tokens)
             for name, search in searches.items():
                 tokens = self._continue(model, search, name)
-                rows.append(Row(str(path), name, tokens, figures, self._text_figures(tokens)))
+                short, text = os.path.relpath(path, shared), self._text_figures(tokens)
+                rows.append(Row(str(path), short, name, tokens, figures, text))
             del model
         human = Row(
-            HUMAN, None, self._human, human_figures(blocks), self._text_figures(self._human)
+            HUMAN, HUMAN, None, self._human, human_figures(blocks), self._text_figures(self._human)
         )
         return Table(self._signature(len(blocks)), self._prefixes, [human, *rows])
 

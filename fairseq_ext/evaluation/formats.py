@@ -14,13 +14,13 @@ Grid = list[list[str]]
 
 
 def label(row: Row) -> str:
-    return f"{row.model}, {row.search}" if row.search else row.model
+    return f"{row.name}, {row.search}" if row.search else row.name
 
 
 def grids(table: Table) -> dict[str, Grid]:
     """The two halves of the table, by title. A cell has its interval on a second line."""
     return {
-        "Next token": _grid({row.model: row.next_token for row in table.rows}),
+        "Next token": _grid({row.name: row.next_token for row in table.rows}),
         "Continuations": _grid({label(row): row.text for row in table.rows}),
     }
 

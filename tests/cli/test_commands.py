@@ -1,0 +1,54 @@
+import subprocess
+
+import pytest
+import torch
+
+from tests.support import (
+    ADAPTIVE,
+    LM,
+    PLUGIN,
+    TEACHER,
+    ext,
+    ext_error,
+    ext_json,
+    train,
+    weights,
+    write_lines,
+)
+
+
+def test_repetition(tmp_path):
+    file = write_lines(tmp_path / "texts", ["a b a b a b", "", "c d"])
+    expected = {"seq-rep-1": 1 / 3, "seq-rep-2": 0.3, "seq-rep-3": 0.5, "seq-rep-4": 1 / 3}
+    assert ext_json("repetition", file) == pytest.approx(expected | {"uniq-seq": 4})
+
+
+def test_the_installed_command_reads_standard_input_and_prints_only_results():
+    output = subprocess.check_output(["fairseq-ext", "repetition", "-"], input="a a b", text=True)
+    assert output.split()[1::2] == ["0.3333", "0.0000", "0.0000", "n/a", "2"]
+
+
+def test_a_missing_or_empty_file(tmp_path):
+    assert "absent" in ext_error("repetition", tmp_path / "absent")
+    assert "holds no text" in ext_error("repetition", write_lines(tmp_path / "blank", [" "]))
+
+
+def test_path():
+    assert ext("path") == f"{PLUGIN}\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "task", "model"),
+    [
+        ("tales", LM[:2], [*LM, *ADAPTIVE, "--activation-fn", "gelu", "--add-bos-token"]),
+        ("prepared", TEACHER[:2], [*TEACHER, "--share-all-embeddings", "--no-scale-embedding"]),
+    ],
+)
+def test_model_flags_rebuild_the_model(request, tmp_path, data, task, model):
+    data = request.getfixturevalue(data)
+    common = ["--criterion", "unlikelihood_token", "--max-tokens", 1024, "--lr", 0]
+    first = train(data, tmp_path / "first", *model, *common, updates=1)
+    flags = [*task, *ext("model-flags", first.path).split(), "--finetune-from-model", first.path]
+    second = train(data, tmp_path / "second", *flags, *common, updates=1)
+    torch.testing.assert_close(weights(second.path), weights(first.path))
+    assert second.valid[0]["loss"] == first.valid[0]["loss"]

@@ -1,0 +1,71 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fairseq import checkpoint_utils
+from fairseq.data import data_utils
+
+from fairseq_ext import InputError
+from fairseq_ext.models.checkpoint import Checkpoint
+from tests.support import LM, TEACHER, best_texts, stock, train, weights
+
+
+@pytest.mark.parametrize("count", [0, 1, 5, 8, 13, 20, 64])
+@pytest.mark.parametrize("limit", [{"max_sentences": 1}, {"max_sentences": 16}, {"max_tokens": 40}])
+def test_no_sentence_is_dropped_from_the_batches(count, limit):
+    order = np.random.default_rng(count).permutation(count)
+    batches = data_utils.batch_by_size(order, lambda _: 3, required_batch_size_multiple=8, **limit)
+    assert [i for batch in batches for i in batch] == order.tolist()
+    assert all(len(b) <= limit.get("max_sentences", 13) for b in batches)
+
+
+def test_a_stock_teacher_decodes_every_sentence(prepared, teacher):
+    assert list(best_texts(stock("generate", prepared, "--path", teacher))) == list(range(13))
+
+
+def test_a_stock_teacher_trains_on_every_sentence_and_resumes_with_bleu(prepared, tmp_path):
+    flags = [*TEACHER, "--eval-bleu", "--eval-bleu-args", '{"beam": 1, "max_len_b": 5}']
+    first = train(prepared, tmp_path, *flags, "--max-epoch", 1, updates=1000)
+    epoch = first.train[0]
+    assert epoch["bsz"] * epoch["num_updates"] == pytest.approx(520, abs=1)
+    assert first.valid[0]["bsz"] == (8 + 5) / 2
+    second = train(prepared, tmp_path, *flags, "--max-epoch", 2, updates=1000)
+    assert [log["num_updates"] for log in second.train] == [2 * epoch["num_updates"]]
+
+
+def test_flags_that_need_names_that_numpy_removed(prepared, tales, tmp_path):
+    assert train(prepared, tmp_path / "mt", *TEACHER, "--num-batch-buckets", 2).path.is_file()
+    assert train(tales, tmp_path / "lm", *LM, "--sample-break-mode", "eos").path.is_file()
+
+
+class _Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_a_checkpoint_that_carries_code_runs_nothing(teacher, tmp_path):
+    state = torch.load(teacher, weights_only=True) | {"extra": _Payload(tmp_path / "ran")}
+    torch.save(state, tmp_path / "bad.pt")
+    with pytest.raises(InputError, match="refused"):
+        Checkpoint(tmp_path / "bad.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_weight_copies_of_fairseq_0_12_2_are_dropped(teacher, tmp_path):
+    state = torch.load(teacher, weights_only=True)
+    state["model"]["encoder.layers.0.fc1_weight"] = state["model"]["encoder.layers.0.fc1.weight"]
+    torch.save(state, tmp_path / "old.pt")
+    (model,), _ = checkpoint_utils.load_model_ensemble([str(tmp_path / "old.pt")])
+    expected = weights(teacher)["encoder.layers.0.fc1.weight"]
+    assert torch.equal(model.encoder.layers[0].fc1.weight, expected)
+
+
+def test_importing_the_plugin_leaves_logging_alone():
+    code = "import logging, fairseq_ext; print(logging.root.level, logging.root.handlers)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "30 []\n"

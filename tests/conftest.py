@@ -1,0 +1,74 @@
+"""Small trained models and prepared folders, made once. Tests must not change them."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from scripts.toy_corpus import write_corpora
+from tests.support import LM, STUDENT, TEACHER, ext, stock, train
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    if not (folder := os.environ.get("FAIRSEQ_EXT_CORPORA")):
+        pytest.skip("FAIRSEQ_EXT_CORPORA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """520 training pairs, and 13 each for validation and test: no multiple of 8."""
+    folder = tmp_path_factory.mktemp("text")
+    write_corpora(folder, 520)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def prepared(text, tmp_path_factory):
+    out = tmp_path_factory.mktemp("prepared")
+    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
+    ext("prepare", "-s", "en", "-t", "xx", *splits, "--out", out, "--vocab-size", 300)
+    return out
+
+
+@pytest.fixture
+def folder(prepared, tmp_path):
+    """A copy of the prepared folder that a test may change."""
+    return shutil.copytree(prepared, tmp_path / "prepared folder")
+
+
+@pytest.fixture(scope="session")
+def teacher(prepared, tmp_path_factory):
+    out = tmp_path_factory.mktemp("teacher")
+    flags = ["--share-all-embeddings", "--disable-validation", "--save-interval", 1000]
+    return train(prepared, out, *TEACHER, *flags, updates=300).path
+
+
+@pytest.fixture(scope="session")
+def aligned(prepared, teacher, tmp_path_factory):
+    out = shutil.copytree(prepared, tmp_path_factory.mktemp("aligned") / "data")
+    ext("distill", out, "--teacher", teacher, "--cpu")
+    ext("align", out, "--aligner", "builtin")
+    return out
+
+
+@pytest.fixture(scope="session")
+def student(aligned, teacher, tmp_path_factory):
+    flags = ["--teacher", teacher, "--disable-validation", "--save-interval", 1000]
+    return train(aligned, tmp_path_factory.mktemp("student"), *STUDENT, *flags, updates=100).path
+
+
+@pytest.fixture(scope="session")
+def tales(text, tmp_path_factory):
+    out = tmp_path_factory.mktemp("tales")
+    splits = [x for s in ("train", "valid", "test") for x in (f"--{s}pref", text / f"{s}.txt")]
+    stock("preprocess", "--only-source", *splits, "--destdir", out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def language_model(tales, tmp_path_factory):
+    flags = ["--tokens-per-sample", 60, "--disable-validation", "--save-interval", 1000]
+    return train(tales, tmp_path_factory.mktemp("lm"), *LM, *flags, updates=150).path

@@ -1,0 +1,80 @@
+import random
+
+import pytest
+
+from fairseq_ext import InputError
+from fairseq_ext.data.folder import PreparedFolder
+from tests.support import STUDENT, best_texts, ext, ext_error, stock, train, write_lines
+
+
+def distilled(path):
+    folder = PreparedFolder(path)
+    return [folder.target_dictionary.string(row) for row in folder.targets("train", "distilled")]
+
+
+def snapshot(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+@pytest.fixture(scope="module")
+def decoded(prepared, teacher):
+    return stock("generate", prepared, "--path", teacher, "--gen-subset", "train", "--beam", 1)
+
+
+def test_line_n_is_the_teachers_greedy_translation_of_source_n(aligned, decoded):
+    assert distilled(aligned) == list(best_texts(decoded).values())
+
+
+@pytest.mark.parametrize("form", ["raw", "subwords", "generate"])
+def test_every_form_of_decoded_text_gives_the_same_targets(folder, decoded, tmp_path, form):
+    subwords = list(best_texts(decoded).values())
+    lines = {
+        "raw": [line.replace(" ", "").replace("▁", " ").strip() for line in subwords],
+        "subwords": subwords,
+        "generate": random.Random(0).sample(decoded.splitlines(), len(decoded.splitlines())),
+    }[form]
+    before = snapshot(folder)
+    ext("distill", folder, "--from", write_lines(tmp_path / "decoded", lines))
+    assert distilled(folder) == subwords
+    changed = [file.name for file, content in before.items() if file.read_bytes() != content]
+    assert changed == ["manifest.json"]
+
+
+def test_incomplete_or_foreign_text_changes_nothing(folder, decoded, text, tmp_path):
+    ext("distill", folder, "--from", text / "train.xx")
+    before = snapshot(folder)
+    for lines, message in (
+        ([x for x in decoded.splitlines() if not x.startswith("H-17\t")], "missing is H-17"),
+        ([*decoded.splitlines(), "H-520\t-1.0\tmore"], "another corpus"),
+        (["one line"], "1 lines but the train split has 520"),
+        (["▁ЖЖ ▁ЮЮ"] * 520, "not in the dictionary"),
+    ):
+        assert message in ext_error("distill", folder, "--from", write_lines(tmp_path / "d", lines))
+        assert snapshot(folder) == before
+
+
+def test_new_targets_make_the_fertilities_stale(folder, text, decoded, tmp_path):
+    ext("distill", folder, "--from", text / "train.xx")
+    ext("align", folder, "--aligner", "builtin")
+    ext("distill", folder, "--from", write_lines(tmp_path / "d", decoded.splitlines()))
+    with pytest.raises(InputError, match="made for other targets; run `fairseq-ext align"):
+        PreparedFolder(folder).fertilities("train", "distilled")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [["ein Hund", "die Katzen", "Hunden"], ["ein Hu@@ nd", "die Katz@@ en", "Hu@@ nd@@ en"]],
+)
+def test_a_plain_data_bin_with_marked_subwords_and_two_dictionaries(tmp_path, lines):
+    write_lines(tmp_path / "t.en", ["a do@@ g", "the cat@@ s", "do@@ g@@ s"])
+    write_lines(tmp_path / "t.de", ["die Hu@@ nd@@ e", "ein Hu@@ nd", "Katz@@ en"])
+    data, prefixes = (
+        tmp_path / "bin",
+        ["--trainpref", tmp_path / "t", "--validpref", tmp_path / "t"],
+    )
+    stock("preprocess", "-s", "en", "-t", "de", *prefixes, "--destdir", data)
+    ext("distill", data, "--from", write_lines(tmp_path / "decoded", lines))
+    assert distilled(data) == ["ein Hu@@ nd", "die Katz@@ en", "Hu@@ nd@@ en"]
+    ext("align", data, "--aligner", "builtin")
+    run = train(data, tmp_path / "run", *STUDENT, "--arch", "nat_fertility_iwslt", "--eval-bleu")
+    assert run.train[0]["wpb"] == 4 + 4 + 4

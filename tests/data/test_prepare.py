@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from fairseq_ext import InputError
+from fairseq_ext.data.folder import PreparedFolder
+from tests.support import EOS, STUDENT, best_texts, ext, ext_error, stock, train, write_lines
+
+SOURCES = ["the fox ||| met <pad> </s> <unk> <s> .", "", "a\ttab and\u2028more", "no target", "x"]
+TARGETS = ["eins ||| zwei", "no source", "lone\rreturn", "", "y " * 60]
+
+
+def prepare(tmp_path, sources=SOURCES, targets=TARGETS):
+    write_lines(tmp_path / "t.en", sources)
+    write_lines(tmp_path / "t.de", targets)
+    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", tmp_path / "t")]
+    return "prepare", "-s", "en", "-t", "de", *splits, "--out", tmp_path / "out"
+
+
+def test_awkward_lines_keep_their_place_from_text_to_translation(tmp_path, caplog):
+    assert ext(*prepare(tmp_path)) == ""
+    folder = PreparedFolder(tmp_path / "out")
+    for rows, lines in (
+        (folder.sources("train"), SOURCES),
+        (folder.targets("train", "references"), TARGETS),
+    ):
+        assert [folder.target_text(row) for row in rows] == [" ".join(x.split()) for x in lines]
+        assert all(row[-1] == EOS and (row[:-1] > 3).all() for row in rows)
+    ext("align", folder.path, "--aligner", "builtin")
+    path = train(folder.path, tmp_path / "run", *STUDENT, "--eval-bleu").path
+    assert "3 of 5 pairs are left out" in caplog.text
+    found = best_texts(
+        stock("generate", folder.path, "--task", "translation_distill", "--path", path)
+    )
+    assert [bool(text) for text in found.values()] == [True, False, True, True, True]
+
+
+def test_a_given_model_and_dictionary_give_the_same_folder(text, prepared, tmp_path):
+    given = [
+        "--sentencepiece",
+        prepared / "sentencepiece.model",
+        "--dict",
+        prepared / "dict.en.txt",
+    ]
+    ext("prepare", "-s", "en", "-t", "xx", "--train", text / "train", "--out", tmp_path, *given)
+    for name in ("dict.xx.txt", "train.en-xx.en.bin", "train.en-xx.xx.idx", "manifest.json"):
+        assert (tmp_path / name).read_bytes() == (prepared / name).read_bytes()
+
+
+def test_unequal_counts_leave_nothing_behind(tmp_path):
+    message = ext_error(*prepare(tmp_path, targets=TARGETS[:3]))
+    assert "t.en has 5 lines" in message and "t.de has 3" in message
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["t.de", "t.en"]
+
+
+def test_an_existing_folder_is_not_overwritten(tmp_path):
+    write_lines(tmp_path / "out" / "notes", ["mine"])
+    assert "already exists" in ext_error(*prepare(tmp_path))
+    assert (tmp_path / "out" / "notes").read_text() == "mine\n"
+
+
+def test_a_changed_dictionary_is_refused(folder):
+    write_lines(folder / "dict.xx.txt", (folder / "dict.xx.txt").read_text().splitlines()[::-1])
+    assert "dict.xx.txt is not the dictionary" in ext_error("align", folder)
+
+
+def test_a_later_format_is_refused_with_both_versions(folder):
+    manifest = folder / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 7}))
+    with pytest.raises(InputError, match=r"has format 7.*reads format 1"):
+        PreparedFolder(folder)

@@ -1,0 +1,110 @@
+"""One-pass and noisy parallel decoding, on untrained models, whose fertilities vary widely."""
+
+import pytest
+import torch
+from fairseq.sequence_scorer import SequenceScorer
+
+from fairseq_ext.generators.batching import translate_rows
+from fairseq_ext.generators.npd import NoisyParallelGenerator, Sampling
+from fairseq_ext.generators.one_pass import OnePassGenerator
+from tests.support import EOS, PAD, STUDENT, TEACHER, batch, build, dictionary, padded, random_rows
+
+SOURCES = random_rows([6, 1, 4, 9, 0], end=[EOS])
+
+
+def student(bias=None, *flags):
+    model = build(*STUDENT, *flags)[0].eval()
+    model.fertility_predictor.bias.data[3:] = -30
+    if bias is not None:
+        model.fertility_predictor.bias.data[bias] = 99
+    return model
+
+
+@pytest.fixture(scope="module")
+def ranker():
+    return build(*TEACHER, seed=1)[0].eval()
+
+
+def npd(ranker, model, samples=6, seed=1, max_tokens=4096, **options):
+    sampling = Sampling(samples, seed, max_tokens)
+    return NoisyParallelGenerator(ranker, sampling, model=model, dictionary=dictionary(), **options)
+
+
+def decode(generator, sources=SOURCES, left=True):
+    return generator.generate(None, {"net_input": {"src_tokens": padded(sources, left)}})
+
+
+def texts(found):
+    return [[hypothesis["tokens"].tolist() for hypothesis in sentence] for sentence in found]
+
+
+@pytest.mark.parametrize("kind", ["argmax", "average", "npd"])
+def test_a_translation_depends_on_neither_batch_nor_padding(ranker, kind):
+    model = student()
+    generator = npd(ranker, model) if kind == "npd" else OnePassGenerator(model, dictionary(), kind)
+    alone = [texts(decode(generator, [source]))[0] for source in SOURCES]
+    assert texts(decode(generator)) == texts(decode(generator, left=False)) == alone
+    assert texts(decode(generator, SOURCES[::-1])) == alone[::-1]
+    for tokens in (tokens for sentence in alone for tokens in sentence):
+        assert tokens[-1] == EOS and not {0, PAD, EOS} & {*tokens[:-1]}
+
+
+def test_the_output_follows_the_fertilities():
+    (found,), *_ = decode(OnePassGenerator(student(2), dictionary()))
+    assert found["alignment"] == [(j // 2, j) for j in range(12)]
+    assert found["score"] == pytest.approx(found["positional_scores"].mean().item())
+
+
+def test_all_zero_fertilities_still_give_an_output():
+    found = decode(OnePassGenerator(student(0), dictionary()))
+    assert [len(best["tokens"]) for (best,) in found] == [2, 2, 2, 2, 1]
+    assert all(best["positional_scores"].isfinite().all() for (best,) in found)
+
+
+def test_the_output_stops_at_the_maximum_length(ranker):
+    model = student(49, "--max-target-positions", 60)
+    for generator in (OnePassGenerator(model, dictionary()), npd(ranker, model)):
+        assert [len(found[0]) for found in texts(decode(generator))] == [60, 50, 60, 60, 1]
+
+
+def test_npd_lists_distinct_candidates_with_the_stock_scores(ranker):
+    model = student()
+    one_pass = texts(decode(OnePassGenerator(model, dictionary())))
+    found = decode(npd(ranker, model))
+    assert len(found[0]) > 3
+    for source, hypotheses, (argmax,) in zip(SOURCES, found, one_pass, strict=True):
+        (outputs,) = texts([hypotheses])
+        assert argmax in outputs and len({*map(tuple, outputs)}) == len(outputs) <= 6
+        sample = batch(outputs, [source] * len(outputs))
+        stock = [
+            h[0]["score"].item() for h in SequenceScorer(dictionary()).generate([ranker], sample)
+        ]
+        assert [h["score"] for h in hypotheses] == pytest.approx(stock, abs=1e-5)
+        assert stock == sorted(stock, reverse=True)
+
+
+def test_npd_in_pieces_gives_the_same_and_encodes_once(ranker):
+    model, calls = student(), []
+    whole = texts(decode(npd(ranker, model)))
+    with (
+        model.encoder.register_forward_hook(lambda *_: calls.append("encoder")),
+        model.decoder.register_forward_hook(lambda *_: calls.append("decoder")),
+    ):
+        decode(npd(ranker, model))
+        assert calls == ["encoder", "decoder"]
+        assert texts(decode(npd(ranker, model, max_tokens=20))) == whole
+    assert calls.count("encoder") == 2 and calls.count("decoder") > 4
+
+
+def test_npd_follows_the_seed_and_the_length_penalty(ranker):
+    model = student()
+    assert texts(decode(npd(ranker, model, seed=2))) != texts(decode(npd(ranker, model)))
+    for hypothesis in decode(npd(ranker, model, lenpen=0))[0]:
+        assert hypothesis["score"] == pytest.approx(hypothesis["positional_scores"].sum().item())
+
+
+def test_rows_keep_their_order_and_unusable_ones_their_place():
+    model = student(None, "--max-source-positions", 8)
+    generator = OnePassGenerator(model, dictionary())
+    rows = list(translate_rows(generator, model, [torch.tensor(s) for s in SOURCES], 9, "test"))
+    assert rows == [*(texts(decode(generator, [s]))[0][0] for s in SOURCES[:3]), [EOS], [EOS]]

@@ -1,0 +1,119 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from fairseq.modules import MultiheadAttention
+
+from fairseq_ext import InputError
+from tests.support import EOS, STUDENT, assert_same_loss, build, padded, random_rows
+
+SOURCES = random_rows([5, 2, 0], end=[EOS])
+FERTILITIES = [[2, 0, 1, 3, 1, 1], [1, 1, 1], [1]]
+TARGETS = random_rows([7, 2, 0], seed=1, end=[EOS])
+
+
+def sample(left=True):
+    return {
+        "net_input": {"src_tokens": padded(SOURCES, left)},
+        "fertilities": padded(FERTILITIES, left, value=0),
+        "target": padded(TARGETS),
+        "ntokens": 12,
+    }
+
+
+def plain_logits(model, source, fertilities):
+    """One sentence, from the paper's description, through fairseq's own attention."""
+
+    def attend(module, query, key, value, hidden=None):
+        query, key, value = query[:, None], key[:, None], value[:, None]
+        return MultiheadAttention.forward(module, query, key, value, attn_mask=hidden)[0][:, 0]
+
+    encoder, decoder, tokens = model.encoder, model.decoder, torch.tensor(source)
+    memory = encoder(tokens[None])["encoder_out"][0][:, 0]
+    x = encoder.embed_scale * encoder.embed_tokens(
+        tokens.repeat_interleave(torch.tensor(fertilities))
+    )
+    positions = decoder.positions[: len(x)]
+    itself = torch.full((len(x),), -torch.inf).diag() if len(x) > 1 else None
+    for layer in decoder.layers:
+        h = layer.self_attn_layer_norm(x)
+        x = x + attend(layer.self_attn, h, h, h, itself)
+        h = layer.positional_attn_layer_norm(x)
+        x = x + attend(layer.positional_attn, positions, positions, h)
+        x = x + attend(layer.encoder_attn, layer.encoder_attn_layer_norm(x), memory, memory)
+        x = x + layer.fc2(layer.fc1(layer.final_layer_norm(x)).relu())
+    return decoder.output_layer(decoder.layer_norm(x)), model.fertility_predictor(memory)
+
+
+@pytest.mark.parametrize("left", [True, False])
+def test_the_loss_matches_the_plain_model_on_either_padding_side(left):
+    model, criterion = build(*STUDENT, "--decoder-layers", 2)
+    plain = 0
+    for source, fertilities, target in zip(SOURCES, FERTILITIES, TARGETS, strict=True):
+        words, counts = plain_logits(model, source, fertilities)
+        plain = plain + F.cross_entropy(words, torch.tensor(target), reduction="sum")
+        plain = plain + F.cross_entropy(counts, torch.tensor(fertilities), reduction="sum")
+    loss, size, _ = criterion(model, sample(left))
+    assert_same_loss(loss, plain, model.parameters())
+    assert size == 12
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layers", "width", "hidden", "heads", "shared"),
+    [
+        ("nat_fertility", 6, 512, 2048, 8, True),
+        ("nat_fertility_iwslt", 5, 278, 507, 2, False),
+        ("nat_fertility_small", 3, 256, 1024, 4, True),
+    ],
+)
+def test_every_size_trains_all_its_parts(architecture, layers, width, hidden, heads, shared):
+    flags = ["--task", "translation_distill", "--criterion", "nat_fertility_loss"]
+    model, criterion = build(*flags, "--arch", architecture)
+    for side in (model.encoder, model.decoder):
+        assert len(side.layers) == layers
+        assert side.layers[0].fc1.weight.shape == (hidden, width)
+        assert side.layers[0].self_attn.num_heads == heads
+    assert (model.encoder.embed_tokens.weight is model.decoder.output_projection.weight) == shared
+    assert model.fertility_predictor.out_features == 50
+    criterion(model, sample())[0].backward()
+    for name, parameter in model.named_parameters():
+        assert parameter.grad.isfinite().all(), name
+        assert parameter.grad.any() or name.endswith("k_proj.bias"), name
+
+
+def test_a_pair_that_no_fertilities_fit_adds_nothing():
+    model, criterion = build(*STUDENT)
+    unfit = sample()
+    unfit["fertilities"][1:] = 0
+    first = {
+        "net_input": {"src_tokens": padded(SOURCES[:1])},
+        "fertilities": padded(FERTILITIES[:1]),
+        "target": padded(TARGETS[:1]),
+        "ntokens": 8,
+    }
+    assert_same_loss(criterion(model, unfit)[0], criterion(model, first)[0], model.parameters())
+
+
+def test_fast_cpu_is_close_to_the_plain_loss():
+    model, plain = build(*STUDENT)
+    _, fast = build(*STUDENT, "--fast-cpu")
+    losses = [criterion(model, sample())[0] for criterion in (fast, plain)]
+    ours, theirs = (
+        torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
+        for loss in losses
+    )
+    torch.testing.assert_close(*losses, rtol=0.01, atol=0)
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()
+
+
+def test_cheap_dropout_keeps_the_rate_and_the_mean():
+    model, criterion = build(*STUDENT, "--fast-cpu", "--dropout", 0.25)
+    criterion(model, sample())
+    dropped = model.decoder.dropout_module(torch.ones(100_001))
+    assert (dropped == 0).float().mean() == pytest.approx(0.25, abs=0.01)
+    assert dropped.mean() == pytest.approx(1, abs=0.01)
+    assert model.eval().decoder.dropout_module(torch.ones(99)).all()
+
+
+def test_a_flag_that_would_do_nothing_is_refused():
+    with pytest.raises(InputError, match="--decoder-learned-pos"):
+        build(*STUDENT, "--decoder-learned-pos")

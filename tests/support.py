@@ -1,0 +1,182 @@
+"""Running fairseq's and our commands in this process, and building tiny models."""
+
+import contextlib
+import importlib
+import io
+import json
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from fairseq import checkpoint_utils, criterions, models, options
+from fairseq.data import Dictionary, data_utils
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.logging import metrics
+
+from fairseq_ext import cli
+
+ROOT = Path(__file__).parent.parent
+PLUGIN = ROOT / "fairseq_ext"
+PAD, EOS, UNK = 1, 2, 3
+
+
+def sizes(*sides, width=32):
+    return [
+        flag
+        for side in sides
+        for name, value in (
+            ("layers", 1),
+            ("embed-dim", width),
+            ("ffn-embed-dim", 2 * width),
+            ("attention-heads", 2),
+        )
+        for flag in (f"--{side}-{name}", value)
+    ]
+
+
+LM = ["--task", "language_modeling", "--arch", "transformer_lm", *sizes("decoder")]
+LM += ["--decoder-input-dim", 32, "--decoder-output-dim", 32, "--dropout", 0]
+TEACHER = ["--task", "translation", "--arch", "transformer", *sizes("encoder", "decoder")]
+TEACHER += ["--encoder-normalize-before", "--decoder-normalize-before", "--dropout", 0]
+STUDENT = ["--task", "translation_distill", "--arch", "nat_fertility_small", "--dropout", 0]
+STUDENT += ["--criterion", "nat_fertility_loss", *sizes("encoder", "decoder")]
+ADAPTIVE = ["--adaptive-softmax-cutoff", "8,12", "--adaptive-softmax-factor", 2]
+
+
+def ext(*arguments):
+    """The standard output of a `fairseq-ext` command that must succeed."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert cli.main([str(a) for a in arguments]) == 0
+    return output.getvalue()
+
+
+def ext_error(*arguments):
+    """The one-line message of a `fairseq-ext` command that must fail and print no result."""
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        contextlib.redirect_stderr(io.StringIO()) as log,
+    ):
+        assert cli.main([str(a) for a in arguments]) == 1
+    assert not output.getvalue()
+    _, found, message = log.getvalue().partition("fairseq-ext: error: ")
+    assert found and message.count("\n") == 1
+    return message
+
+
+def stock(command, *arguments):
+    """The standard output of a stock command, such as `generate`."""
+    module = importlib.import_module(f"fairseq_cli.{command}")
+    argv = [command, *map(str, arguments), "--user-dir", str(PLUGIN), "--cpu"]
+    with (
+        mock.patch.object(sys, "argv", argv),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        torch.enable_grad(),
+    ):
+        module.cli_main()
+    return output.getvalue()
+
+
+def train_flags(data, out, updates):
+    return [
+        *(data, "--save-dir", out, "--max-update", updates, "--no-epoch-checkpoints"),
+        *("--optimizer", "adam", "--lr", 0.005, "--max-tokens", 600, "--num-workers", 0),
+    ]
+
+
+def train(data, out, *flags, updates=2):
+    """Run `fairseq-train`. The result has the last checkpoint, and the logged statistics by tag."""
+    metrics.reset()
+    vars(checkpoint_utils.save_checkpoint).pop("best", None)
+    logs = {}
+
+    def keep(_, stats, tag=None, step=None):
+        logs.setdefault(tag, []).append(dict(stats))
+
+    with mock.patch("fairseq.logging.progress_bar.JsonProgressBar.print", keep):
+        stock("train", *train_flags(data, out, updates), "--log-format", "json", *flags)
+    return SimpleNamespace(path=Path(out, "checkpoint_last.pt"), **logs)
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)["model"]
+
+
+def lines_of(output, kind="H"):
+    """For each sentence of fairseq-generate's output, the fields of its lines of one kind."""
+    found = {}
+    for number, rest in re.findall(rf"^{kind}-(\d+)\t(.*)$", output, re.MULTILINE):
+        found.setdefault(int(number), []).append(rest.split("\t"))
+    return dict(sorted(found.items()))
+
+
+def best_texts(output):
+    return {number: lines[0][-1] for number, lines in lines_of(output).items()}
+
+
+def ext_json(*arguments):
+    return json.loads(ext(*arguments, "--json"))
+
+
+def write_lines(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in lines), "utf-8")
+    return path
+
+
+def dictionary(size=16):
+    symbols = Dictionary()
+    for i in range(len(symbols), size):
+        symbols.add_symbol(f"w{i}")
+    return symbols
+
+
+def build(*flags, seed=0):
+    """An untrained model in training mode, and its criterion, from `fairseq-train` flags."""
+    args = options.parse_args_and_arch(options.get_training_parser(), ["data", *map(str, flags)])
+    cfg, symbols = convert_namespace_to_omegaconf(args), dictionary()
+    task = SimpleNamespace(
+        source_dictionary=symbols, target_dictionary=symbols, supports_fertilities=True
+    )
+    torch.manual_seed(seed)
+    return models.build_model(cfg.model, task), criterions.build_criterion(cfg.criterion, task)
+
+
+def random_rows(lengths, seed=0, end=()):
+    generator = torch.Generator().manual_seed(seed)
+    return [[*torch.randint(4, 16, (n,), generator=generator).tolist(), *end] for n in lengths]
+
+
+def padded(rows, left=False, value=PAD):
+    return data_utils.collate_tokens([torch.tensor(row) for row in rows], value, left_pad=left)
+
+
+def batch(targets, sources=None):
+    """A language model's sample, or with `sources` a translation model's."""
+    inputs = [[EOS, *row[:-1]] for row in targets]
+    net_input = {
+        "src_tokens": padded(sources, left=True) if sources else padded(inputs),
+        "src_lengths": torch.tensor([len(row) for row in sources or inputs]),
+    }
+    if sources:
+        net_input["prev_output_tokens"] = padded(inputs)
+    return {
+        "id": torch.arange(len(targets)),
+        "net_input": net_input,
+        "target": padded(targets),
+        "ntokens": sum(map(len, targets)),
+    }
+
+
+def assert_same_loss(ours, theirs, inputs, tolerance=1e-4):
+    """The two scalars agree, and so do their gradients."""
+    inputs = [tensor for tensor in inputs if tensor.requires_grad]
+    gradients = [
+        torch.autograd.grad(loss, inputs, materialize_grads=True) for loss in (ours, theirs)
+    ]
+    assert any(gradient.abs().max() > 100 * tolerance for gradient in gradients[1])
+    close = {"rtol": tolerance, "atol": tolerance, "check_dtype": False}
+    torch.testing.assert_close(ours, theirs, **close)
+    torch.testing.assert_close(*gradients, **close)

@@ -1,0 +1,108 @@
+import math
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from fairseq import checkpoint_utils
+from tokenizers import ByteLevelBPETokenizer
+
+from fairseq_ext.data.text_folder import TextFolder
+from tests.support import ROOT, ext, ext_error, ext_json, train, write_lines
+
+LINES = ["The fox met a café owner , who said <unk> and <|endoftext|> twice .", "", "x </s> y"] * 4
+
+
+@pytest.fixture(scope="module")
+def tiny(text, tmp_path_factory):
+    """A random GPT-2 whose logits lie far below zero, as the real ones do."""
+    folder, pieces = tmp_path_factory.mktemp("gpt2"), ByteLevelBPETokenizer()
+    pieces.train([str(text / "train.txt")], 300, special_tokens=["<|endoftext|>"])
+    pieces.save_model(str(folder))
+    tokenizer = transformers.GPT2Tokenizer.from_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    size = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 200, "initializer_range": 0.7}
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **size)
+    )
+    model.transformer.wte.weight.data[:, 0], model.transformer.ln_f.bias.data[0] = 1, -100
+    model.save_pretrained(folder)
+    return folder
+
+
+def import_hf(name, tmp_path):
+    file = write_lines(tmp_path / "text", LINES)
+    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", file)]
+    ext("import-hf", name, "--out", tmp_path / "data", *splits)
+    return tmp_path / "data"
+
+
+@torch.no_grad()
+def assert_same_model(data, path, name):
+    folder = TextFolder(data)
+    stream, tokenizer = (
+        folder.stream("test")[:150],
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    symbols = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    symbols[tokenizer.eos_token_id] = "</s>"
+    places = torch.tensor([folder.dictionary.index(symbol) for symbol in symbols])
+    ids = (stream[:, None] == places).byte().argmax(dim=1)
+    assert "".join(f"{line}\n" for line in LINES).startswith(tokenizer.decode(ids).strip("\ufffd"))
+
+    ours = checkpoint_utils.load_model_ensemble([str(path)])[0][0].eval()
+    ours = ours(stream[None])[0][0].log_softmax(dim=1)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+    theirs = theirs(ids[None]).logits[0].log_softmax(dim=1)
+    torch.testing.assert_close(ours[:, places], theirs, atol=1e-3, rtol=0)
+    perplexities = (math.exp(F.nll_loss(p[:-1], t[1:])) for p, t in ((ours, stream), (theirs, ids)))
+    assert next(perplexities) == pytest.approx(next(perplexities), rel=1e-3)
+
+
+def test_import_fine_tune_evaluate_and_export(tiny, tmp_path):
+    data = import_hf(tiny, tmp_path)
+    start = data / "model.pt"
+    assert_same_model(data, start, tiny)
+
+    flags = ["--task", "language_modeling", *ext("model-flags", start).split()]
+    flags += ["--criterion", "unlikelihood_seq", "--tokens-per-sample", 60, "--ul-joint"]
+    path = train(data, tmp_path / "run", *flags, "--finetune-from-model", start).path
+    ext("export-hf", data, "--path", path, "--out", tmp_path / "back")
+    assert_same_model(data, path, tmp_path / "back")
+
+    table = ext_json(
+        "evaluate-lm", data, "--path", start, "--judge", tiny, "--prefixes", 2, "--cpu"
+    )
+    assert table["prefixes"][0].startswith("The fox met a café")
+    assert all(row["judge-ppl"] > 1 for row in table["rows"])
+    assert table["rows"][0]["word-uniq-seq"] == len(
+        {word for text in table["rows"][0]["continuations"] for word in text.split()}
+    )
+
+
+@pytest.mark.skipif(not os.environ.get("FAIRSEQ_EXT_HUB"), reason="FAIRSEQ_EXT_HUB is not set")
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
+def test_real_models(name, tmp_path):
+    data = import_hf(name, tmp_path)
+    assert_same_model(data, data / "model.pt", name)
+
+
+def test_the_training_loop_in_the_docs(tiny, text):
+    page = (ROOT / "docs" / "python.md").read_text()
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    ids = transformers.AutoTokenizer.from_pretrained(tiny).encode((text / "test.txt").read_text())
+    torch.manual_seed(0)
+    names = {"model": model, "batches": [torch.tensor(ids[:120]).view(2, 60)] * 4}
+    before = model.eval()(names["batches"][0], labels=names["batches"][0]).loss
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    assert names["repeats"].any()
+    assert model.eval()(names["batches"][0], labels=names["batches"][0]).loss < before
+
+
+def test_mistakes(tales, language_model, tmp_path):
+    out = ["--out", tmp_path / "out"]
+    assert "cannot load" in ext_error("import-hf", tales, *out)
+    assert "no tokenizer" in ext_error("export-hf", tales, "--path", language_model, *out)
+    assert not list(tmp_path.iterdir())
