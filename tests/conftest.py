@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import fairseq_ext  # noqa: F401  # Before fairseq, which would set all logging to DEBUG.
 from scripts.toy_corpus import write_corpora
 from tests.support import LM, STUDENT, TEACHER, ext, stock, train
 

@@ -23,7 +23,10 @@ TARGET_CHOICES = ("auto", DISTILLED, REFERENCES)
 SENTENCEPIECE = "sentencepiece.model"
 
 Rows = Any
-"""A fairseq indexed dataset: `rows[i]` is a tensor, and `rows.sizes` has all the lengths."""
+"""A fairseq indexed dataset: `rows[i]` is a tensor, and `rows.sizes` has all the lengths.
+
+`sizes` is a view of a memory map that closes with the dataset, so it must not outlive `rows`.
+"""
 
 
 def reference_path(folder: Path, split: str, lang: str) -> Path:

@@ -35,7 +35,8 @@ def fairseq_flags(config: Any) -> list[str]:
         --decoder-ffn-embed-dim {config.n_inner or 4 * config.n_embd}
         --activation-fn {_ACTIVATIONS[config.activation_function]}
         --dropout {config.resid_pdrop} --attention-dropout {config.attn_pdrop}
-        --decoder-learned-pos --no-scale-embedding --share-decoder-input-output-embed
+        --decoder-normalize-before --decoder-learned-pos --no-scale-embedding
+        --share-decoder-input-output-embed
         --max-target-positions {config.n_positions} --tokens-per-sample {config.n_positions}
     """.split()
 
@@ -44,7 +45,8 @@ def gpt2_settings(decoder: Any) -> dict[str, Any]:
     """The arguments of `GPT2Config` for a stock decoder, whose weights must fit GPT-2's."""
     cfg = decoder.cfg
     activation = {ours: theirs for theirs, ours in _ACTIVATIONS.items()}.get(str(cfg.activation_fn))
-    if not (activation and decoder.embed_scale == 1 and decoder.share_input_output_embed):
+    shaped = cfg.decoder.normalize_before and decoder.share_input_output_embed
+    if not (activation and shaped and decoder.embed_scale == 1):
         raise InputError("this model is not shaped like GPT-2; export one that import-hf made")
     return {
         "n_layer": cfg.decoder.layers,

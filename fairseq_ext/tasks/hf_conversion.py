@@ -60,8 +60,8 @@ def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
         weights = source.transformer.state_dict()
         weights = gpt2.to_fairseq(weights, source.config.n_layer, places, len(dictionary))
         with torch.no_grad():
-            for key, parameter in model.decoder.named_parameters():
-                parameter.copy_(weights[key])
+            for key, value in weights.items():
+                model.decoder.get_parameter(key).copy_(value)
         cfg.task.data = str(out.resolve())
         state = {
             "cfg": OmegaConf.to_container(cfg, resolve=True, enum_to_str=True),

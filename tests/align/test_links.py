@@ -35,17 +35,18 @@ def test_fertilities_sum_to_the_target_length_wherever_they_can():
 def test_stored_fertilities_fit_their_pairs(aligned, split, kind):
     folder = PreparedFolder(aligned)
     rows = folder.fertilities(split, kind)
-    assert rows.sizes.tolist() == folder.sources(split).sizes.tolist()
-    assert [int(row.sum()) for row in rows] == folder.targets(split, kind).sizes.tolist()
+    assert list(map(len, rows)) == list(map(len, folder.sources(split)))
+    assert [int(row.sum()) for row in rows] == list(map(len, folder.targets(split, kind)))
     assert all(row[-1] == 1 for row in rows)
 
 
 def test_links_from_elsewhere(folder, tmp_path):
-    links = write_lines(tmp_path / "links", ["1-0 3-0 1-2"] * 520)
+    links = write_lines(tmp_path / "links", ["0-0 1-0 1-2"] * 520)
     ext("align", folder, "--from", links, "--aligner", "builtin")
     data = PreparedFolder(folder)
-    lengths = data.targets("train", "references").sizes
-    assert [row[1] + 1 for row in data.fertilities("train", "references")] == lengths.tolist()
+    lengths = map(len, data.targets("train", "references"))
+    for row, length in zip(data.fertilities("train", "references"), lengths, strict=True):
+        assert row[:2].tolist() == [2, length - 3]
     assert len(data.fertilities("valid", "references")) == 13
 
 

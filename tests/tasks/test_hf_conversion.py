@@ -23,7 +23,7 @@ def tiny(text, tmp_path_factory):
     tokenizer = transformers.GPT2Tokenizer.from_pretrained(folder)
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
-    size = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 200, "initializer_range": 0.7}
+    size = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 400, "initializer_range": 0.7}
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **size)
     )

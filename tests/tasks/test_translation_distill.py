@@ -107,9 +107,8 @@ def test_training_takes_the_targets_it_logs(aligned, kind, caplog):
         task.load_dataset("train")
     kind = kind.replace("auto", "distilled")
     assert f"targets: {kind}" in caplog.text
-    assert (
-        task.dataset("train").tgt_sizes.tolist()
-        == task.folder.targets("train", kind).sizes.tolist()
+    assert task.dataset("train").tgt_sizes.tolist() == list(
+        map(len, task.folder.targets("train", kind))
     )
 
 
