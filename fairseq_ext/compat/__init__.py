@@ -2,9 +2,16 @@
 
 from functools import cache
 
-from fairseq_ext.compat import dummy_batch, encoder_fast_path, last_batch, old_numpy, safe_loading
+from fairseq_ext.compat import (
+    dummy_batch,
+    encoder_fast_path,
+    last_batch,
+    old_numpy,
+    resumed_batches,
+    safe_loading,
+)
 
-_REPAIRS = (safe_loading, last_batch, dummy_batch, old_numpy, encoder_fast_path)
+_REPAIRS = (safe_loading, last_batch, dummy_batch, resumed_batches, old_numpy, encoder_fast_path)
 
 
 @cache

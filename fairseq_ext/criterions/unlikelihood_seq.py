@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Optional
 
 import torch
-import torch.nn.functional as F
 from fairseq.criterions import register_criterion
 from fairseq.dataclass import ChoiceEnum
 from omegaconf import II
@@ -19,6 +18,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.models.checkpoint import Checkpoint
 from fairseq_ext.models.output_layer import logits, with_features
 from fairseq_ext.ops import NO_TOKEN, repeat_mask
+from fairseq_ext.ops.candidates import onsets
 from fairseq_ext.ops.divergence import kl_divergence
 
 _Candidates: Any = ChoiceEnum(["repeat", "random"])
@@ -36,6 +36,7 @@ class SequenceConfig(TokenConfig):
     ul_penalize_prob: float = flag(0.1, "for random: the chance that a position is penalised")
     ul_count_prefix: bool = flag(False, "for repeat: the prefix's n-grams count as seen")
     ul_onsets_only: bool = flag(False, "for repeat: penalise only where a repeat begins")
+    ul_onset_length: int = flag(1, "with --ul-onsets-only: the tokens that count as a beginning")
     ul_seq_weight: float = flag(1.0, "weight of the sequence-level penalty")
     ul_joint: bool = flag(False, "sequence-level updates take the token-level loss too")
     ul_prefixes_per_row: Optional[int] = flag(None, "default: one for each prefix + continuation")
@@ -50,7 +51,7 @@ class SequenceCriterion(TokenCriterion):
         super().__init__(cfg, task)
         for name in ("ul_seq_rate", "ul_penalize_prob"):
             check_range(cfg, name, 0, 1)
-        for name in ("ul_ngram", "ul_prefixes_per_row"):
+        for name in ("ul_ngram", "ul_onset_length", "ul_prefixes_per_row"):
             check_range(cfg, name, 1)
         for name in ("ul_seq_weight", "ul_kl_weight"):
             check_range(cfg, name, 0)
@@ -119,8 +120,8 @@ class SequenceCriterion(TokenCriterion):
             marked = repeat_mask(tokens, cfg.ul_ngram, prefix=prefix)
         marked &= ~torch.isin(tokens, tokens.new_tensor(self.never))
         always = torch.isin(tokens, tokens.new_tensor(self.always))
-        follows_mark = F.pad(marked, (1, 0))[:, :-1] & cfg.ul_onsets_only
-        return marked | always, (marked & ~follows_mark) | always
+        penalized = onsets(marked, cfg.ul_onset_length) if cfg.ul_onsets_only else marked
+        return marked | always, penalized | always
 
     @torch.no_grad()
     def _start_logits(self, model: Any, rollout: Rollout, real: Tensor) -> Tensor | None:

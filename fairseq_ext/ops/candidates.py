@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 NO_TOKEN = -100
@@ -83,4 +82,11 @@ def repeat_mask(
     for shift in range(n):
         marked[:, shift : shift + starts.size(1)] |= starts
     marked = marked[:, text.size(1) - tokens.size(1) :]
-    return marked & ~F.pad(marked, (1, 0))[:, :-1] if onsets_only else marked
+    return onsets(marked) if onsets_only else marked
+
+
+def onsets(marked: Tensor, length: int = 1) -> Tensor:
+    """Keep the first `length` marks of each unbroken stretch: [batch, time] -> the same."""
+    position = torch.arange(marked.size(1), device=marked.device)
+    last_unmarked = torch.where(marked, -1, position).cummax(dim=1).values
+    return marked & (position - last_unmarked <= length)

@@ -1,0 +1,97 @@
+"""Two real processes on loopback, and runs that are stopped and resumed."""
+
+import socket
+import subprocess
+
+import pytest
+import torch
+from fairseq.distributed import ModuleProxyWrapper
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.support import (
+    EOS,
+    LM,
+    PLUGIN,
+    STUDENT,
+    batch,
+    build,
+    padded,
+    random_rows,
+    train,
+    train_flags,
+    weights,
+)
+
+TOKEN = [*LM, "--tokens-per-sample", 60, "--criterion", "unlikelihood_token"]
+SEQ = [*TOKEN, "--criterion", "unlikelihood_seq", "--ul-ngram", 1]
+SEQ += ["--ul-prefix-length", 5, "--ul-continuation-length", 20]
+RUNS = {"token": ("tales", TOKEN), "seq": ("tales", SEQ), "nat": ("aligned", STUDENT)}
+SGD = ["--optimizer", "sgd", "--lr", 0.1, "--required-batch-size-multiple", 1]
+
+
+def two_ranks(data, out, *flags):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = ["fairseq-train", *train_flags(data, out, 1000), "--user-dir", PLUGIN, *flags]
+    command += ["--cpu", "--ddp-backend", "legacy_ddp", "--distributed-backend", "gloo"]
+    command += ["--distributed-world-size", 2, "--distributed-no-spawn", "--num-workers", 1]
+    command += ["--distributed-init-method", f"tcp://127.0.0.1:{port}", "--distributed-rank"]
+    ranks = [subprocess.Popen([*map(str, command), rank]) for rank in "01"]
+    try:
+        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return out / "checkpoint_last.pt"
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_two_ranks_resume_and_match_one_process(request, tmp_path, name):
+    fixture, flags = RUNS[name]
+    data = request.getfixturevalue(fixture)
+    # 7 batches an epoch, so in every second update one rank ends on a dummy batch.
+    flags = [*flags, *SGD, "--max-tokens", 99999, "--batch-size", 80 if name == "nat" else 30]
+    two_ranks(data, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch", 1)
+    two = two_ranks(data, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch", 2)
+    one = train(data, tmp_path / "one", *flags, "--update-freq", 4, updates=4)
+    assert [log["num_updates"] for log in one.train] == [2, 4]
+    torch.testing.assert_close(weights(two), weights(one.path), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_resumed_run_matches_an_unbroken_one(request, tmp_path, name):
+    fixture, flags = RUNS[name]
+    data, flags = request.getfixturevalue(fixture), [*flags, "--dropout", 0.1, "--fast-cpu"]
+    flags += ["--max-tokens", 99999, "--batch-size", 96]  # The break is within epoch 2 or 3.
+    train(data, tmp_path / "broken", *flags, updates=8)
+    runs = (train(data, tmp_path / run, *flags, updates=14) for run in ("broken", "whole"))
+    torch.testing.assert_close(*(weights(run.path) for run in runs), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("find_unused", [False, True])
+@pytest.mark.parametrize("flags", [TOKEN, [*SEQ, "--ul-seq-rate", 1, "--ul-joint"], SEQ, STUDENT])
+def test_torch_ddp_reduces_every_gradient(tmp_path, flags, find_unused):
+    model, criterion = build(*flags)
+    rows = random_rows([9, 7], end=[EOS])
+    sample = batch(rows, rows if flags is STUDENT else None)
+    sample["fertilities"] = padded([[1] * len(row) for row in rows], left=True, value=0)
+    reduced = []
+
+    def count(_, bucket):
+        reduced.extend(bucket.parameters())
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        wrapped = DistributedDataParallel(model, find_unused_parameters=find_unused)
+        wrapped.register_comm_hook(None, count)
+        for seed in range(4):
+            torch.manual_seed(seed)
+            criterion(ModuleProxyWrapper(wrapped), sample)[0].backward()
+    finally:
+        distributed.destroy_process_group()
+    assert len(reduced) == 4 * len(list(model.parameters()))
