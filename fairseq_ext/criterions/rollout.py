@@ -5,7 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fairseq_ext.generators.continuation import continue_text, continue_translation
+from fairseq_ext.generators.continuation import (
+    Chooser,
+    continue_text,
+    continue_translation,
+    likeliest,
+)
 
 
 class Rollout(NamedTuple):
@@ -22,7 +27,12 @@ def is_translation(net_input: dict[str, Any]) -> bool:
 
 
 def roll_out(
-    model: Any, net_input: dict[str, Any], size: int, length: int, per_row: int | None
+    model: Any,
+    net_input: dict[str, Any],
+    size: int,
+    length: int,
+    per_row: int | None,
+    choose: Chooser = likeliest,
 ) -> Rollout | None:
     """Continue prefixes of `size` tokens greedily for `length`. None if no row is long enough.
 
@@ -44,9 +54,9 @@ def roll_out(
     if translation:
         inputs = {key: net_input[key][taken[:, 0]] for key in ("src_tokens", "src_lengths")}
         length = max(min(length, model.decoder.max_positions() - size + 1), 1)
-        tokens = continue_translation(model, inputs["src_tokens"], prefixes, length)
+        tokens = continue_translation(model, inputs["src_tokens"], prefixes, length, choose)
         inputs["prev_output_tokens"] = torch.cat([prefixes, tokens[:, :-1]], dim=1)
     else:
-        tokens = continue_text(model.decoder, prefixes, length)
+        tokens = continue_text(model.decoder, prefixes, length, choose=choose)
         inputs = {"src_tokens": torch.cat([prefixes, tokens[:, :-1]], dim=1)}
     return Rollout(prefixes, tokens, inputs)

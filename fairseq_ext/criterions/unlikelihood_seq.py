@@ -12,16 +12,18 @@ from omegaconf import II
 from torch import Tensor
 
 from fairseq_ext.criterions.base import Log, Result, Sample, check_range, flag, log_mean, total
+from fairseq_ext.criterions.detour import Detours
 from fairseq_ext.criterions.rollout import Rollout
 from fairseq_ext.criterions.unlikelihood_token import TokenConfig, TokenCriterion
 from fairseq_ext.errors import InputError
+from fairseq_ext.generators.continuation import likeliest
 from fairseq_ext.models.checkpoint import Checkpoint
 from fairseq_ext.models.output_layer import logits, with_features
 from fairseq_ext.ops import NO_TOKEN, repeat_mask
 from fairseq_ext.ops.candidates import onsets
 from fairseq_ext.ops.divergence import kl_divergence
 
-_Candidates: Any = ChoiceEnum(["repeat", "random"])
+_Candidates: Any = ChoiceEnum(["repeat", "completion", "random"])
 
 # Every batch logs every key, or ranks could not add their logs up.
 _NO_TOKEN_LOG = {"nll_loss": 0.0, "nll_tokens": 0, "ul_loss": 0.0, "ul_tokens": 0}
@@ -32,11 +34,11 @@ _NO_SEQUENCE_LOG = {"seq_loss": 0.0, "kl_loss": 0.0, "seq_tokens": 0, "kl_tokens
 class SequenceConfig(TokenConfig):
     ul_seq_rate: float = flag(0.5, "the share of updates that are sequence-level")
     ul_candidates: _Candidates = flag("repeat", "which positions of a continuation are penalised")
-    ul_ngram: int = flag(4, "for repeat: the length of the n-grams that may not come twice")
+    ul_ngram: int = flag(4, "the length of the n-grams that may not come twice")
     ul_penalize_prob: float = flag(0.1, "for random: the chance that a position is penalised")
-    ul_count_prefix: bool = flag(False, "for repeat: the prefix's n-grams count as seen")
-    ul_onsets_only: bool = flag(False, "for repeat: penalise only where a repeat begins")
-    ul_onset_length: int = flag(1, "with --ul-onsets-only: the tokens that count as a beginning")
+    ul_count_prefix: bool = flag(False, "the prefix's n-grams count as seen")
+    ul_onsets_only: bool = flag(False, "penalise only where a repeat begins")
+    ul_detour_prob: float = flag(0.5, "for completion: the chance that decoding avoids the repeat")
     ul_seq_weight: float = flag(1.0, "weight of the sequence-level penalty")
     ul_joint: bool = flag(False, "sequence-level updates take the token-level loss too")
     ul_prefixes_per_row: Optional[int] = flag(None, "default: one for each prefix + continuation")
@@ -49,13 +51,13 @@ class SequenceConfig(TokenConfig):
 class SequenceCriterion(TokenCriterion):
     def __init__(self, cfg: Any, task: Any) -> None:
         super().__init__(cfg, task)
-        for name in ("ul_seq_rate", "ul_penalize_prob"):
+        for name in ("ul_seq_rate", "ul_penalize_prob", "ul_detour_prob"):
             check_range(cfg, name, 0, 1)
-        for name in ("ul_ngram", "ul_onset_length", "ul_prefixes_per_row"):
+        for name in ("ul_ngram", "ul_prefixes_per_row"):
             check_range(cfg, name, 1)
         for name in ("ul_seq_weight", "ul_kl_weight"):
             check_range(cfg, name, 0)
-        if str(cfg.ul_candidates) == "repeat":
+        if str(cfg.ul_candidates) != "random":
             check_range(
                 cfg, "ul_continuation_length", 1 if cfg.ul_count_prefix else cfg.ul_ngram + 1
             )
@@ -69,34 +71,44 @@ class SequenceCriterion(TokenCriterion):
             ]
 
     def compute(self, model: Any, sample: Sample) -> Result:
-        rollout = None
+        cfg, rollout, detours = self.cfg, None, None
+        if str(cfg.ul_candidates) == "completion":
+            lists = self.never, self.always
+            detours = Detours(
+                cfg.ul_ngram, cfg.ul_detour_prob, cfg.ul_count_prefix, *lists, self.padding_idx
+            )
         # fairseq seeds torch with the update's number, so all ranks and micro-batches agree.
-        if model.training and random.Random(torch.initial_seed()).random() < self.cfg.ul_seq_rate:
-            rollout = self.roll_out(model, sample["net_input"], self.cfg.ul_prefixes_per_row)
+        if model.training and random.Random(torch.initial_seed()).random() < cfg.ul_seq_rate:
+            choose = detours or likeliest
+            rollout = self.roll_out(model, sample["net_input"], cfg.ul_prefixes_per_row, choose)
         if rollout is None:
             loss, size, log = super().compute(model, sample)
             return loss, size, log | _NO_SEQUENCE_LOG
-        loss, size, log = self._sequence_loss(model, rollout)
-        if not self.cfg.ul_joint:
+        unwanted = detours.unwanted() if detours else self._unwanted(rollout)
+        loss, size, log = self._sequence_loss(model, rollout, unwanted)
+        if not cfg.ul_joint:
             return loss, size, _NO_TOKEN_LOG | log
         token_loss, token_size, token_log = super().compute(model, sample)
         return loss + token_loss, size + token_size, token_log | log
 
-    def _sequence_loss(self, model: Any, rollout: Rollout) -> Result:
+    def _sequence_loss(self, model: Any, rollout: Rollout, unwanted: Tensor) -> Result:
+        """`unwanted` is [rollouts, time]: a token for each position, or `NO_TOKEN`."""
         tokens = rollout.tokens
         real = tokens != self.padding_idx
-        suspect, penalized = (mask & real for mask in self._choose(rollout))
+        penalized = real & (unwanted != NO_TOKEN)
+        if self.cfg.ul_onsets_only:
+            always = torch.isin(unwanted, unwanted.new_tensor(self.always))
+            penalized = onsets(penalized & ~always) | (penalized & always)
         start_logits = self._start_logits(model, rollout, real)
 
         def finish(features: Tensor) -> tuple[Tensor, Tensor]:
             features = features[:, -tokens.size(1) :]
-            terms = self.loss(model, features[penalized], None, tokens[penalized][:, None], 1.0)
+            terms = self.loss(model, features[penalized], None, unwanted[penalized][:, None], 1.0)
             if start_logits is None:
                 return terms.loss, torch.zeros_like(terms.loss)
             # The starting model is the one that repeats, so it has no say on the repeats.
-            left_out = tokens.masked_fill(~suspect, NO_TOKEN)[real]
             ours = logits(model.decoder, features[real])
-            return terms.loss, kl_divergence(start_logits, ours, left_out)
+            return terms.loss, kl_divergence(start_logits, ours, unwanted[real])
 
         penalty, divergence = with_features(model, rollout.inputs, finish)
         count = int(real.sum())
@@ -110,8 +122,8 @@ class SequenceCriterion(TokenCriterion):
         loss = self.cfg.ul_seq_weight * penalty + self.cfg.ul_kl_weight * divergence
         return loss, len(tokens) if self.cfg.sentence_avg else count, log
 
-    def _choose(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        """[rollouts, time] booleans: the unwanted tokens, and those of them that are penalised."""
+    def _unwanted(self, rollout: Rollout) -> Tensor:
+        """The paper's two rules: [rollouts, time] tokens, with `NO_TOKEN` for the unmarked ones."""
         tokens, cfg = rollout.tokens, self.cfg
         if str(cfg.ul_candidates) == "random":
             marked = torch.rand(tokens.shape, device=tokens.device) < cfg.ul_penalize_prob
@@ -119,9 +131,8 @@ class SequenceCriterion(TokenCriterion):
             prefix = rollout.prefixes if cfg.ul_count_prefix else None
             marked = repeat_mask(tokens, cfg.ul_ngram, prefix=prefix)
         marked &= ~torch.isin(tokens, tokens.new_tensor(self.never))
-        always = torch.isin(tokens, tokens.new_tensor(self.always))
-        penalized = onsets(marked, cfg.ul_onset_length) if cfg.ul_onsets_only else marked
-        return marked | always, penalized | always
+        marked |= torch.isin(tokens, tokens.new_tensor(self.always))
+        return tokens.masked_fill(~marked, NO_TOKEN)
 
     @torch.no_grad()
     def _start_logits(self, model: Any, rollout: Rollout, real: Tensor) -> Tensor | None:

@@ -20,6 +20,7 @@ from fairseq_ext.criterions.base import (
 )
 from fairseq_ext.criterions.rollout import Rollout, is_translation, roll_out
 from fairseq_ext.errors import InputError
+from fairseq_ext.generators.continuation import Chooser, likeliest
 from fairseq_ext.models.output_layer import logits, plain_weight, with_features
 from fairseq_ext.ops import (
     LossTerms,
@@ -109,9 +110,11 @@ class TokenCriterion(BaseCriterion):
             )
         return linear_unlikelihood_loss(features, weight, targets, candidates, **settings)
 
-    def roll_out(self, model: Any, net_input: Sample, per_row: int | None) -> Rollout | None:
+    def roll_out(
+        self, model: Any, net_input: Sample, per_row: int | None, choose: Chooser = likeliest
+    ) -> Rollout | None:
         size = self.cfg.ul_prefix_length or (1 if is_translation(net_input) else _PREFIX_LENGTH)
-        return roll_out(model, net_input, size, self.cfg.ul_continuation_length, per_row)
+        return roll_out(model, net_input, size, self.cfg.ul_continuation_length, per_row, choose)
 
     def repetition_log(self, rollout: Rollout | None) -> Log:
         rows = [] if rollout is None else rollout.tokens.tolist()

@@ -1,5 +1,6 @@
 """Continuing prefixes with a stock Transformer. Padding is never chosen."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,13 @@ from torch import Tensor
 from fairseq_ext.generators.cache import Stepper, evaluating, stepping
 from fairseq_ext.generators.search import GREEDY, Search, block_ngrams, sample
 
+Chooser = Callable[[Tensor, Tensor], Tensor]
+"""From scores [batch, vocabulary] and the text so far [batch, time] to the next tokens [batch]."""
+
+
+def likeliest(scores: Tensor, _: Tensor) -> Tensor:
+    return scores.argmax(dim=1)
+
 
 def continue_text(
     decoder: Any,
@@ -15,12 +23,14 @@ def continue_text(
     length: int,
     search: Search = GREEDY,
     uniforms: Tensor | None = None,
+    choose: Chooser = likeliest,
 ) -> Tensor:
     """Continue with a language model for exactly `length` tokens, past any end-of-sentence.
 
     Args:
         prefixes: [batch, time], without padding.
         uniforms: [batch, length] in [0, 1): the random draws, if the search samples.
+        choose: how greedy search takes its step.
 
     Returns:
         [batch, length]
@@ -36,12 +46,14 @@ def continue_text(
             if search.samples and uniforms is not None:
                 chosen = sample(scores, search, uniforms[:, time])
             else:
-                chosen = scores.argmax(dim=1)
+                chosen = choose(scores, tokens)
             tokens = torch.cat([tokens, chosen[:, None]], dim=1)
     return tokens[:, start:]
 
 
-def continue_translation(model: Any, sources: Tensor, prefixes: Tensor, length: int) -> Tensor:
+def continue_translation(
+    model: Any, sources: Tensor, prefixes: Tensor, length: int, choose: Chooser = likeliest
+) -> Tensor:
     """Translate [batch, source] greedily, from [batch, time] prefixes up to end-of-sentence.
 
     Returns:
@@ -53,7 +65,7 @@ def continue_translation(model: Any, sources: Tensor, prefixes: Tensor, length: 
     tokens, finished = prefixes, torch.zeros_like(prefixes[:, 0], dtype=torch.bool)
     with stepping(model.decoder, prefixes.size(1) + length - 1, memory) as step:
         for _ in range(length):
-            chosen = _allowed(step(tokens), tokens, GREEDY, pad).argmax(dim=1)
+            chosen = choose(_allowed(step(tokens), tokens, GREEDY, pad), tokens)
             tokens = torch.cat([tokens, chosen.masked_fill(finished, pad)[:, None]], dim=1)
             finished |= chosen == eos
             if finished.all():

@@ -85,8 +85,8 @@ def repeat_mask(
     return onsets(marked) if onsets_only else marked
 
 
-def onsets(marked: Tensor, length: int = 1) -> Tensor:
-    """Keep the first `length` marks of each unbroken stretch: [batch, time] -> the same."""
-    position = torch.arange(marked.size(1), device=marked.device)
-    last_unmarked = torch.where(marked, -1, position).cummax(dim=1).values
-    return marked & (position - last_unmarked <= length)
+def onsets(marked: Tensor) -> Tensor:
+    """Keep the first mark of each unbroken stretch: [batch, time] -> the same."""
+    first = marked.clone()
+    first[:, 1:] &= ~marked[:, :-1]
+    return first
