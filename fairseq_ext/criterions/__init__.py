@@ -1,3 +1,8 @@
 """The criterions that fairseq registers."""
 
-from fairseq_ext.criterions import nat_fertility_loss, unlikelihood_seq, unlikelihood_token  # noqa: F401
+from fairseq_ext.criterions import (  # noqa: F401
+    nat_fertility_loss,
+    nat_finetune,
+    unlikelihood_seq,
+    unlikelihood_token,
+)

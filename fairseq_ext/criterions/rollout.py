@@ -11,6 +11,7 @@ from fairseq_ext.generators.continuation import (
     continue_translation,
     likeliest,
 )
+from fairseq_ext.ops.padding import right_padded
 
 
 class Rollout(NamedTuple):
@@ -41,7 +42,7 @@ def roll_out(
     """
     pad, translation = model.decoder.padding_idx, is_translation(net_input)
     text = net_input["prev_output_tokens" if translation else "src_tokens"]
-    text = text.gather(1, (text == pad).byte().argsort(dim=1, stable=True))  # Pad on the right.
+    text = text.gather(1, right_padded(text == pad))
     lengths = (text != pad).sum(dim=1)
     limit = 1 if translation else per_row or (lengths // (size + length)).clamp(min=1)
     counts = (lengths // size).clamp(max=limit)

@@ -10,6 +10,7 @@ from fairseq.modules.transformer_layer import TransformerDecoderLayerBase
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.models.modes import evaluating
 from fairseq_ext.models.output_layer import gives_features, logits
 
 
@@ -92,16 +93,3 @@ def stepping(decoder: Any, capacity: int, memory: Any = None) -> Iterator[Steppe
     finally:
         for module in modules:
             del module.forward
-
-
-@contextmanager
-def evaluating(module: Any) -> Iterator[None]:
-    """Switch gradients and dropout off for a while, also in the middle of a training step."""
-    training = module.training
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        module.train(training)
-        torch.clear_autocast_cache()  # Weights that were cast just now would pass no gradient.

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fairseq_ext.generators.cache import Stepper, evaluating, stepping
+from fairseq_ext.generators.cache import Stepper, stepping
 from fairseq_ext.generators.search import GREEDY, Search, block_ngrams, sample
+from fairseq_ext.models.modes import evaluating
 
 Chooser = Callable[[Tensor, Tensor], Tensor]
 """From scores [batch, vocabulary] and the text so far [batch, time] to the next tokens [batch]."""

@@ -1,5 +1,6 @@
 """Noisy parallel decoding: decode several fertility sequences, and let the teacher choose."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.generators.one_pass import Hypothesis, OnePassGenerator
 from fairseq_ext.models.decoder import Encoded
 from fairseq_ext.models.teacher import score_outputs
-from fairseq_ext.ops.fertility import sample_fertilities
+from fairseq_ext.ops.fertility import likeliest_fertilities, sample_fertilities
 
 MAX_SAMPLES = 1000
 MAX_TOKENS = 4096
@@ -26,10 +27,15 @@ class Sampling:
     seed: int
     max_tokens: int
     """The most output tokens that are decoded or scored at once."""
+    k_best: bool = False
+    """Take the likeliest sequences, and draw none."""
+    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         if self.samples > MAX_SAMPLES:
             raise InputError(f"--npd-samples must be at most {MAX_SAMPLES}, got {self.samples}")
+        if not 0 < self.temperature < math.inf:
+            raise InputError(f"--npd-temperature must be above 0, got {self.temperature}")
 
 
 class NoisyParallelGenerator(OnePassGenerator):
@@ -41,6 +47,8 @@ class NoisyParallelGenerator(OnePassGenerator):
         self.max_length = min(self.max_length, teacher.max_decoder_positions())
 
     def propose(self, sources: Tensor, probabilities: Tensor) -> Tensor:
+        if self.sampling.k_best:
+            return likeliest_fertilities(probabilities, self.sampling.samples)
         drawn = self.sampling.samples - 1
         uniforms = np.zeros((len(sources), drawn, sources.size(1)), np.float32)
         for row, tokens in zip(uniforms, sources.tolist(), strict=True):
@@ -48,7 +56,8 @@ class NoisyParallelGenerator(OnePassGenerator):
             sentence = [token for token in tokens if token != self.pad]
             generator = np.random.default_rng([self.sampling.seed % 2**32, *sentence])
             row[:, : len(sentence)] = generator.random((drawn, len(sentence)), np.float32)
-        samples = sample_fertilities(probabilities, torch.from_numpy(uniforms).to(sources.device))
+        tempered = (probabilities.log() / self.sampling.temperature).softmax(dim=2)
+        samples = sample_fertilities(tempered, torch.from_numpy(uniforms).to(sources.device))
         return torch.cat([super().propose(sources, probabilities), samples], dim=1)
 
     def search(
@@ -67,13 +76,15 @@ class NoisyParallelGenerator(OnePassGenerator):
         for piece, width in self._pieces(lengths):
             used, rows = sentences[piece].unique(return_inverse=True)
             part = Encoded(*(tensor[used] for tensor in encoded))
-            tokens[piece, :width] = self.decode(part, fertilities[piece], rows)[0]
+            tokens[piece, :width], _, fertilities[piece] = self.decode(
+                part, fertilities[piece], rows
+            )
         keep = _first_of_each(sentences, tokens)
         sentences, fertilities, tokens = sentences[keep], fertilities[keep], tokens[keep]
 
         memory = self.teacher.encoder(sources)
         scores = torch.zeros_like(tokens, dtype=torch.float32)
-        for piece, width in self._pieces(lengths[keep]):
+        for piece, width in self._pieces(fertilities.sum(dim=1)):
             rows = self.teacher.encoder.reorder_encoder_out(memory, sentences[piece])
             scores[piece, :width] = score_outputs(self.teacher, rows, tokens[piece, :width])
 

@@ -10,17 +10,23 @@ from torch import Tensor
 from fairseq_ext.errors import InputError
 from fairseq_ext.models.decoder import Encoded
 from fairseq_ext.models.nat_fertility import FertilityTransformer
-from fairseq_ext.ops.fertility import average_fertilities, copy_positions, make_decodable
+from fairseq_ext.ops.fertility import (
+    average_fertilities,
+    copy_positions,
+    make_decodable,
+    running_fertilities,
+    word_probabilities,
+)
+from fairseq_ext.ops.padding import right_padded
 
 Hypothesis = dict[str, Any]
 
 RULES: dict[str, Callable[[Tensor], Tensor]] = {
     "argmax": lambda probabilities: probabilities.argmax(dim=-1),
     "average": average_fertilities,
+    "running": running_fertilities,
 }
 """From probabilities [batch, source, classes] to fertilities [batch, source]."""
-
-_PROJECTION_ROWS = 512
 
 
 class OnePassGenerator:
@@ -33,10 +39,11 @@ class OnePassGenerator:
         rule: str = "argmax",
         lenpen: float = 1.0,
         unkpen: float = 0.0,
+        remove_repeats: bool = False,
     ) -> None:
         self.model, self.rule, self.lenpen, self.unkpen = model, RULES[rule], lenpen, unkpen
-        self.pad, self.eos, self.unk = dictionary.pad(), dictionary.eos(), dictionary.unk()
-        self.banned = [self.pad, self.eos, dictionary.bos()]
+        self.pad, self.eos = dictionary.pad(), dictionary.eos()
+        self.remove_repeats = remove_repeats
         self.max_length = model.max_decoder_positions()
 
     @torch.no_grad()
@@ -54,12 +61,13 @@ class OnePassGenerator:
         sources = sample["net_input"]["src_tokens"]
         padding = sources == self.pad
         lengths = (~padding).sum(dim=1)
-        sources = sources.gather(1, padding.byte().argsort(dim=1, stable=True))  # Pad on the right.
+        sources = sources.gather(1, right_padded(padding))
         encoded, logits = self.model.encode(sources)
-        probabilities = logits.float().softmax(dim=-1)
+        probabilities = word_probabilities(logits, lengths)
         proposed = self.propose(sources, probabilities)
         fertilities = make_decodable(proposed, probabilities[..., 0], lengths, self.max_length)
-        return self.search(sources, encoded, fertilities)
+        copies = self.model.decoder.copies(fertilities, encoded.real[:, None])
+        return self.search(sources, encoded, copies)
 
     def propose(self, sources: Tensor, probabilities: Tensor) -> Tensor:
         """The fertilities to try: [batch, candidates, source]."""
@@ -68,34 +76,28 @@ class OnePassGenerator:
     def search(
         self, sources: Tensor, encoded: Encoded, fertilities: Tensor
     ) -> list[list[Hypothesis]]:
-        tokens, scores = self.decode(encoded, fertilities[:, 0])
-        return [[hypothesis] for hypothesis in self.hypotheses(tokens, scores, fertilities[:, 0])]
+        found = self.hypotheses(*self.decode(encoded, fertilities[:, 0]))
+        return [[hypothesis] for hypothesis in found]
 
     def decode(
         self, encoded: Encoded, fertilities: Tensor, rows: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The best tokens for [batch, source] fertilities, and their log-probabilities.
 
-        Both are [batch, target] and padded on the right.
+        Both are [batch, target] and padded on the right. Third come the fertilities, less the
+        copies whose output was removed as a repeat.
         """
-        features, real = self.model.decoder(encoded, fertilities, rows)
-        is_last = (real.cumsum(dim=1) == real.sum(dim=1, keepdim=True))[real]
-        pieces = zip(
-            features[real].split(_PROJECTION_ROWS), is_last.split(_PROJECTION_ROWS), strict=True
-        )
-        best, scores = map(torch.cat, zip(*(self._best(*piece) for piece in pieces), strict=True))
+        decoder = self.model.decoder
+        tokens, scores = decoder.best_tokens(*decoder(encoded, fertilities, rows), self.unkpen)
+        if not self.remove_repeats:
+            return tokens, scores, fertilities
+        repeats = (tokens == tokens.roll(1, dims=1)) & (tokens != self.pad) & (tokens != self.eos)
+        copied, order = copy_positions(fertilities, tokens.size(1))[0], right_padded(repeats)
         return (
-            best.new_full(real.shape, self.pad).masked_scatter_(real, best),
-            scores.new_zeros(real.shape).masked_scatter_(real, scores),
+            tokens.masked_fill(repeats, self.pad).gather(1, order),
+            scores.masked_fill(repeats, 0).gather(1, order),
+            fertilities.scatter_add(1, copied, -repeats.long()),
         )
-
-    def _best(self, features: Tensor, is_last: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = self.model.decoder.output_layer(features).log_softmax(-1, dtype=torch.float32)
-        end = log_probs[:, self.eos].clone()
-        log_probs[:, self.banned] = -torch.inf
-        log_probs[:, self.unk] -= self.unkpen
-        scores, tokens = log_probs.max(dim=1)
-        return tokens.masked_fill_(is_last, self.eos), torch.where(is_last, end, scores)
 
     def hypotheses(self, tokens: Tensor, scores: Tensor, fertilities: Tensor) -> list[Hypothesis]:
         """From `tokens` and `scores` [rows, target], and `fertilities` [rows, source]."""
@@ -109,6 +111,7 @@ class OnePassGenerator:
                 "score": totals[row],
                 "positional_scores": scores[row, :length],
                 "alignment": [(copied[row][j], j) for j in range(length - 1)],
+                "fertilities": fertilities[row],
                 "steps": 1,
                 "history": [{"tokens": tokens[row, :length]}],
             }

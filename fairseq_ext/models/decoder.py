@@ -10,7 +10,11 @@ from fairseq.modules import FairseqDropout, LayerNorm, SinusoidalPositionalEmbed
 from torch import Tensor, nn
 
 from fairseq_ext.models.layer import FertilityDecoderLayer, LayerContext
-from fairseq_ext.ops.fertility import copy_positions
+from fairseq_ext.models.rich_inputs import RichInputs
+from fairseq_ext.models.variant import Variant
+from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
+from fairseq_ext.ops.padding import unflatten
+from fairseq_ext.ops.reward import CHUNK_ROWS
 
 
 class Encoded(NamedTuple):
@@ -28,7 +32,11 @@ class FertilityDecoder(FairseqDecoder):
     """Reads copies of the source embeddings, and writes every output position at once."""
 
     def __init__(
-        self, cfg: TransformerConfig, dictionary: Dictionary, embed_tokens: nn.Embedding
+        self,
+        cfg: TransformerConfig,
+        dictionary: Dictionary,
+        embed_tokens: nn.Embedding,
+        variant: Variant,
     ) -> None:
         super().__init__(dictionary)
         width, source_width = cfg.decoder.embed_dim, cfg.encoder.embed_dim
@@ -37,36 +45,56 @@ class FertilityDecoder(FairseqDecoder):
             nn.Identity() if source_width == width else nn.Linear(source_width, width, bias=False)
         )
         self.dropout_module = FairseqDropout(cfg.dropout)
-        self.layers = nn.ModuleList(FertilityDecoderLayer(cfg) for _ in range(cfg.decoder.layers))
+        self.variant = variant
+        self.embed_scale = 1.0 if cfg.no_scale_embedding else width**0.5
+        self.rich_inputs = RichInputs(source_width, width) if variant.rich_inputs else None
+        self.layers = nn.ModuleList(
+            FertilityDecoderLayer(cfg, not variant.no_positional_attention)
+            for _ in range(cfg.decoder.layers)
+        )
         self.layer_norm = LayerNorm(width) if cfg.decoder.normalize_before else nn.Identity()
-        # No target token is ever read, so the target embeddings serve only as the output layer.
+        # Only glancing reads target tokens, so the target embeddings are just the output layer.
         self.output_projection = nn.Linear(width, len(dictionary), bias=False)
         self.output_projection.weight = embed_tokens.weight
         positions = SinusoidalPositionalEmbedding.get_embedding(self.max_target_positions, width)
         self.register_buffer("positions", positions, persistent=False)
 
     def forward(
-        self, encoded: Encoded, fertilities: Tensor, rows: Tensor | None = None
+        self,
+        encoded: Encoded,
+        fertilities: Tensor,
+        rows: Tensor | None = None,
+        revealed: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """
         Args:
             fertilities: [batch, source], 0 at padding.
             rows: [batch] each row's sentence in `encoded`, if they do not simply correspond.
+            revealed: [batch, target] tokens to read in place of the copies, negative where none.
 
         Returns:
             Features [batch, target, width], and [batch, target] booleans, false at the padding on
             their right.
         """
         width = max(int(fertilities.sum(dim=1).max()), 1)
+        sentences = (
+            torch.arange(len(fertilities), device=fertilities.device) if rows is None else rows
+        )
+        fertilities = self.copies(fertilities, encoded.real[sentences])
         copied, real = copy_positions(fertilities, width)
-        sentences = torch.arange(len(copied), device=copied.device) if rows is None else rows
         x = self.project_in_dim(encoded.embeddings[sentences[:, None], copied])
+        if revealed is not None:
+            shown = self.embed_scale * self.output_projection.weight[revealed.clamp(min=0)]
+            x = torch.where(revealed[..., None] >= 0, shown, x)
+        if self.rich_inputs is not None:
+            states = encoded.states[sentences[:, None], copied]
+            x = x + self.rich_inputs(states, fertilities, copied) + self.positions[:width]
         x = self.dropout_module(x)
 
         # A position is hidden from itself, unless that would leave it nothing to attend to.
         itself = torch.eye(width, dtype=torch.bool, device=x.device)
         visible = real | itself[0]  # Even a row of no copies needs one key.
-        alone = visible.sum(dim=1) == 1
+        alone = (visible.sum(dim=1) == 1) | self.variant.no_self_mask
         context = LayerContext(
             positions=self.positions[None, :width],
             self_mask=(visible[:, None] & (~itself | alone[:, None, None]))[:, None],
@@ -78,6 +106,33 @@ class FertilityDecoder(FairseqDecoder):
         for layer in self.layers:
             x = layer(x, context)
         return self.layer_norm(x), real
+
+    def copies(self, fertilities: Tensor, real: Tensor) -> Tensor:
+        """How often each token is really copied. All three are [..., source]."""
+        return uniform_fertilities(fertilities, real) if self.variant.uniform_copy else fertilities
+
+    @torch.no_grad()
+    def best_tokens(
+        self, features: Tensor, real: Tensor, unkpen: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """The output for the result of `forward`, and its log-probabilities: both [batch, target].
+
+        End-of-sentence comes last and only there; padding and beginning-of-sentence never do.
+        """
+        symbols, tokens, scores = self.dictionary, [], []
+        pad, eos = symbols.pad(), symbols.eos()
+        is_last = (real.cumsum(dim=1) == real.sum(dim=1, keepdim=True))[real]
+        for rows, last in zip(
+            features[real].split(CHUNK_ROWS), is_last.split(CHUNK_ROWS), strict=True
+        ):
+            log_probs = self.output_layer(rows).log_softmax(-1, dtype=torch.float32)
+            end = log_probs[:, eos].clone()
+            log_probs[:, [pad, eos, symbols.bos()]] = -torch.inf
+            log_probs[:, symbols.unk()] -= unkpen
+            score, best = log_probs.max(dim=1)
+            tokens.append(best.masked_fill_(last, eos))
+            scores.append(torch.where(last, end, score))
+        return unflatten(torch.cat(tokens), real, pad), unflatten(torch.cat(scores), real, 0)
 
     def output_layer(self, features: Tensor) -> Tensor:
         return self.output_projection(features)

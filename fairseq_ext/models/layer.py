@@ -31,14 +31,16 @@ class LayerContext(NamedTuple):
 class FertilityDecoderLayer(nn.Module):
     """Self-attention, positional attention, attention over the encoder, and feed-forward."""
 
-    def __init__(self, cfg: TransformerConfig) -> None:
+    def __init__(self, cfg: TransformerConfig, positional: bool) -> None:
         super().__init__()
         width, heads = cfg.decoder.embed_dim, cfg.decoder.attention_heads
         memory, dropout = cfg.encoder.embed_dim, cfg.attention_dropout
         self.self_attn = Attention(width, heads, dropout=dropout)
         self.self_attn_layer_norm = LayerNorm(width)
-        self.positional_attn = PositionalAttention(width, heads, dropout=dropout)
-        self.positional_attn_layer_norm = LayerNorm(width)
+        self.positional = positional
+        if positional:
+            self.positional_attn = PositionalAttention(width, heads, dropout=dropout)
+            self.positional_attn_layer_norm = LayerNorm(width)
         self.encoder_attn = Attention(width, heads, kdim=memory, vdim=memory, dropout=dropout)
         self.encoder_attn_layer_norm = LayerNorm(width)
         self.fc1 = nn.Linear(width, cfg.decoder.ffn_embed_dim)
@@ -53,11 +55,12 @@ class FertilityDecoderLayer(nn.Module):
         """[batch, target, width] -> the same."""
         positions, self_mask, output_mask, memory, memory_mask, rows = context
         x = self._block(x, self.self_attn_layer_norm, lambda h: self.self_attn(h, h, h, self_mask))
-        x = self._block(
-            x,
-            self.positional_attn_layer_norm,
-            lambda h: self.positional_attn(positions, positions, h, output_mask),
-        )
+        if self.positional:
+            x = self._block(
+                x,
+                self.positional_attn_layer_norm,
+                lambda h: self.positional_attn(positions, positions, h, output_mask),
+            )
         x = self._block(
             x,
             self.encoder_attn_layer_norm,

@@ -1,6 +1,7 @@
 """The non-autoregressive Transformer of Gu et al. (2018)."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from typing import Any
 
 from fairseq.data import Dictionary
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.models.decoder import Encoded, FertilityDecoder
+from fairseq_ext.models.variant import Variant
 from fairseq_ext.ops.fertility import MAX_FERTILITY
 
 FORMAT = 1
@@ -37,6 +39,11 @@ class FertilityTransformer(TransformerModel):
         return {}
 
     @classmethod
+    def add_args(cls, parser: ArgumentParser) -> None:
+        super().add_args(parser)
+        Variant.add_flags(parser)
+
+    @classmethod
     def build_model(cls, args: Namespace, task: Any) -> "FertilityTransformer":
         if not getattr(task, "supports_fertilities", False):
             raise InputError("a nat_fertility model needs --task translation_distill")
@@ -56,7 +63,9 @@ class FertilityTransformer(TransformerModel):
     def build_decoder(
         cls, args: Any, tgt_dict: Dictionary, embed_tokens: nn.Embedding
     ) -> FertilityDecoder:
-        return FertilityDecoder(TransformerConfig.from_namespace(args), tgt_dict, embed_tokens)
+        return FertilityDecoder(
+            TransformerConfig.from_namespace(args), tgt_dict, embed_tokens, Variant.read(args)
+        )
 
     def encode(self, src_tokens: Tensor) -> tuple[Encoded, Tensor]:
         """Encode [batch, source] tokens, and give fertility logits [batch, source, classes]."""
@@ -69,20 +78,13 @@ class FertilityTransformer(TransformerModel):
         return encoded, self.fertility_predictor(encoded.states)
 
     def forward(
-        self, src_tokens: Tensor, fertilities: Tensor | None = None, **_: Any
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """
-        Args:
-            src_tokens, fertilities: [batch, source]
+        self, src_tokens: Tensor, loss: Callable[[Encoded, Tensor], Any] | None = None, **_: Any
+    ) -> Any:
+        """Return `loss(*self.encode(src_tokens))`.
 
-        Returns:
-            The features of all output tokens, row after row, [tokens, width]; the fertility logits
-            [batch, source, classes]; and the output layer's weight [vocabulary, width]. The loss
-            applies that weight, and distributed wrappers must see it among the outputs.
+        A criterion runs the decoder within `loss`, and so within this call: distributed wrappers
+        account only for the parameters that are used here.
         """
-        if fertilities is None:
+        if loss is None:
             raise InputError("a nat_fertility model trains with --criterion nat_fertility_loss")
-        encoded, fertility_logits = self.encode(src_tokens)
-        features, real = self.decoder(encoded, fertilities)
-        weight = self.decoder.output_projection.weight
-        return features[real], fertility_logits, weight.view_as(weight)
+        return loss(*self.encode(src_tokens))

@@ -90,3 +90,19 @@ def onsets(marked: Tensor) -> Tensor:
     first = marked.clone()
     first[:, 1:] &= ~marked[:, :-1]
     return first
+
+
+def neighbor_candidates(targets: Tensor) -> Tensor:
+    """For each position, the targets to its left and right, where they differ from its own.
+
+    Args:
+        targets: [batch, time], with `NO_TOKEN` for padding.
+
+    Returns:
+        [batch, time, 2] token ids, distinct at each position, and `NO_TOKEN` for the rest.
+    """
+    framed = torch.nn.functional.pad(targets, (1, 1), value=NO_TOKEN)
+    left, right = framed[:, :-2], framed[:, 2:]
+    both = torch.stack([left, right.masked_fill(right == left, NO_TOKEN)], dim=2)
+    own = targets[..., None]
+    return both.masked_fill((both == own) | (own == NO_TOKEN), NO_TOKEN)

@@ -23,8 +23,67 @@ def copy_positions(fertilities: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 def average_fertilities(probabilities: Tensor) -> Tensor:
     """The rounded expected fertility: [..., classes] -> [...]."""
+    return _expected(probabilities).round().long()
+
+
+def running_fertilities(probabilities: Tensor) -> Tensor:
+    """Round the running sum of the expected fertilities: [..., source, classes] -> [..., source].
+
+    Two tokens that each have half a chance of the same output word then get one copy together,
+    where rounding each alone gives them none or two.
+    """
+    ends = _expected(probabilities).cumsum(dim=-1).round().long()
+    return ends.diff(prepend=torch.zeros_like(ends[..., :1]))
+
+
+def _expected(probabilities: Tensor) -> Tensor:
     classes = torch.arange(probabilities.size(-1), device=probabilities.device)
-    return (probabilities * classes).sum(dim=-1).round().long()
+    return (probabilities * classes).sum(dim=-1)
+
+
+def uniform_fertilities(fertilities: Tensor, real: Tensor) -> Tensor:
+    """Spread the same number of copies evenly: of T words, word t copies round(t * T' / T) of T'.
+
+    End-of-sentence keeps its copy. `fertilities`, `real` and the result are [..., source].
+    """
+    rank = real.cumsum(dim=-1)
+    words = rank[..., -1:] - 1
+    is_word = real & (rank <= words)
+    length = (fertilities * is_word).sum(dim=-1, keepdim=True)
+    # The outputs up to word i are those with t * T' / T < i + 1/2.
+    ends = (((2 * rank + 1) * length - 1) // (2 * words).clamp(min=1)).clamp(min=0).minimum(length)
+    ends = ends * (rank > 0)
+    return torch.where(is_word, ends.diff(prepend=torch.zeros_like(words)), fertilities)
+
+
+def likeliest_fertilities(probabilities: Tensor, count: int) -> Tensor:
+    """The `count` most likely sequences, best first. Where there are fewer, the best one fills up.
+
+    The positions are independent, so a beam of that size is exact.
+
+    Args:
+        probabilities: [batch, source, classes]
+
+    Returns:
+        [batch, at most `count`, source]
+    """
+    scores, classes = probabilities.log().topk(min(count, probabilities.size(2)))
+    totals = scores.new_zeros(len(scores), 1)
+    found = classes.new_empty(len(scores), 1, 0)
+    for options, values in zip(scores.unbind(1), classes.unbind(1), strict=True):
+        longer = (totals[:, :, None] + options[:, None]).flatten(1)
+        totals, places = longer.topk(min(count, longer.size(1)))
+        before = found.take_along_dim((places // options.size(1))[..., None], dim=1)
+        found = torch.cat([before, values.gather(1, places % options.size(1))[..., None]], dim=2)
+    return torch.where(totals[..., None] > -torch.inf, found, found[:, :1])
+
+
+def word_probabilities(logits: Tensor, lengths: Tensor) -> Tensor:
+    """The softmax of [batch, source, classes], certain of 0 from each row's end-of-sentence on."""
+    probabilities = logits.float().softmax(dim=-1)
+    is_word = torch.arange(logits.size(1), device=logits.device) < lengths[:, None] - 1
+    certain = torch.arange(logits.size(2), device=logits.device) == 0
+    return torch.where(is_word[..., None], probabilities, certain)
 
 
 def sample_fertilities(probabilities: Tensor, uniforms: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ from fairseq_ext.tasks.teacher_loading import TEACHER_DICT_HELP, load_teacher
 logger = logging.getLogger(__name__)
 
 _Targets: Any = ChoiceEnum(list(TARGET_CHOICES))
+_Start: Any = ChoiceEnum(["encoder", "all", "none"])
 _Rule: Any = ChoiceEnum(list(RULES))
 
 
@@ -35,8 +36,14 @@ class TranslationDistillConfig(TranslationConfig):
     train_targets: _Targets = flag("auto", "what to train on; auto prefers distilled targets")
     teacher: Optional[str] = flag(None, "a stock Transformer: starts a new student, and ranks NPD")
     teacher_dict: Optional[str] = flag(None, TEACHER_DICT_HELP)
+    teacher_init: _Start = flag(
+        "encoder", "what a new student takes from the teacher; all adds the decoder"
+    )
+    nat_remove_repeats: bool = flag(False, "drop each output token that repeats the one before")
     fertility_decoding: _Rule = flag("argmax", "how fertilities are chosen")
     npd_samples: int = flag(0, "fertility sequences for noisy parallel decoding; 0 turns it off")
+    npd_k_best: bool = flag(False, "take the likeliest fertility sequences in place of samples")
+    npd_temperature: float = flag(1.0, "below 1, the samples stay closer to the likeliest")
     npd_max_tokens: int = flag(
         MAX_TOKENS, "the most candidate tokens that NPD decodes or scores at once"
     )
@@ -71,6 +78,8 @@ class TranslationDistillTask(TranslationTask):
 
     @cached_property
     def teacher(self) -> Any:
+        if not self.cfg.teacher:
+            return None
         dictionary = Path(self.cfg.teacher_dict) if self.cfg.teacher_dict else None
         return load_teacher(Path(self.cfg.teacher), self.folder, dictionary)
 
@@ -78,8 +87,9 @@ class TranslationDistillTask(TranslationTask):
         model = super().build_model(cfg, from_checkpoint)
         if isinstance(model, FertilityTransformer):
             bind_dictionaries(cfg, self.folder)
-            if self.cfg.teacher and not from_checkpoint:
-                start_from_teacher(model, self.teacher)
+            start = str(self.cfg.teacher_init)
+            if self.cfg.teacher and start != "none" and not from_checkpoint:
+                start_from_teacher(model, self.teacher, decoder=start == "all")
         return model
 
     def build_criterion(self, *args: Any, **kwargs: Any) -> Any:
@@ -145,10 +155,14 @@ class TranslationDistillTask(TranslationTask):
             "rule": str(self.cfg.fertility_decoding),
             "lenpen": getattr(args, "lenpen", 1.0),
             "unkpen": getattr(args, "unkpen", 0.0),
+            "remove_repeats": self.cfg.nat_remove_repeats,
         }
-        if not self.cfg.npd_samples:
+        cfg = self.cfg
+        if not cfg.npd_samples:
             return OnePassGenerator(**student)
-        sampling = Sampling(self.cfg.npd_samples, self.cfg.seed, self.cfg.npd_max_tokens)
+        sampling = Sampling(
+            cfg.npd_samples, cfg.seed, cfg.npd_max_tokens, cfg.npd_k_best, cfg.npd_temperature
+        )
         return NoisyParallelGenerator(self.teacher, sampling, **student)
 
     def _inference_with_bleu(self, generator: Any, sample: dict[str, Any], model: Any) -> Any:

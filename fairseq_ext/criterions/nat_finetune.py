@@ -1,0 +1,108 @@
+"""`nat_finetune`: reward the student for outputs that its teacher finds likely."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.criterions import register_criterion
+from fairseq.distributed.utils import get_global_rank
+from torch import Tensor
+
+from fairseq_ext.criterions.base import Log, Sample, check_range, flag, log_mean, total
+from fairseq_ext.criterions.nat_fertility_loss import FertilityConfig, FertilityCriterion, Pairs
+from fairseq_ext.errors import InputError
+from fairseq_ext.models.modes import evaluating
+from fairseq_ext.models.teacher import read_outputs
+from fairseq_ext.ops.fertility import (
+    average_fertilities,
+    make_decodable,
+    sample_fertilities,
+    word_probabilities,
+)
+from fairseq_ext.ops.padding import unflatten
+from fairseq_ext.ops.reward import expected_score, reinforce
+
+
+@dataclass
+class FinetuneConfig(FertilityConfig):
+    nat_lambda: float = flag(0.25, "the loss is (1 - lambda) * KD - lambda * (RL + BP)")
+    nat_no_rl: bool = flag(False, "leave out RL, the reward for sampled fertilities")
+    nat_no_bp: bool = flag(False, "leave out BP, the reward for the aligner's fertilities")
+    nat_no_kd: bool = flag(False, "leave out KD, the loss of nat_fertility_loss")
+    nat_rl_scale: float = flag(0.1, "scale of RL's reward")
+
+
+@register_criterion("nat_finetune", dataclass=FinetuneConfig)
+class FinetuneCriterion(FertilityCriterion):
+    def __init__(self, cfg: Any, task: Any) -> None:
+        super().__init__(cfg, task)
+        check_range(cfg, "nat_lambda", 0, 1)
+        check_range(cfg, "nat_rl_scale", 0)
+        if cfg.nat_no_rl and cfg.nat_no_bp and cfg.nat_no_kd:
+            raise InputError("--nat-no-rl, --nat-no-bp and --nat-no-kd together leave no loss")
+        if getattr(task, "teacher", None) is None:
+            raise InputError("nat_finetune needs --task translation_distill and a --teacher")
+
+    def loss(self, model: Any, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
+        cfg, decoder = self.cfg, model.decoder
+        memory = self.task.teacher.to(next(model.parameters())).encoder(pairs.sources)
+        # KD is computed even when it is off: it is logged, and it keeps every parameter in use.
+        plain = None
+        if self.glances(model):
+            kd, log = super().loss(model, pairs, sample)
+        else:
+            plain = features, real = decoder(pairs.encoded, pairs.fertilities)
+            kd, log = self.likelihood(model, pairs, features, real, real)
+        rl = bp = torch.zeros_like(kd)
+        if not cfg.nat_no_bp and len(pairs.targets):
+            plain = plain or decoder(pairs.encoded, pairs.fertilities)
+            bp = self._reward(decoder, memory, *plain)[0]
+        if not cfg.nat_no_rl:
+            rl = self._reinforce(decoder, memory, pairs, _uniforms(sample["id"], pairs.sources))
+        count = len(pairs.targets)
+        for name, term in (("kd", kd), ("bp", bp), ("rl", rl)):
+            log[name] = term.detach()
+            log[f"{name}_tokens"] = 0 if getattr(cfg, f"nat_no_{name}") else count
+        kd_weight = 0 if cfg.nat_no_kd else 1 - cfg.nat_lambda
+        return kd_weight * kd - cfg.nat_lambda * (rl + bp), log
+
+    def _reward(
+        self, decoder: Any, memory: Any, features: Tensor, real: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The batch's summed reward, with its gradient, and each row's mean reward for a token."""
+        outputs, _ = decoder.best_tokens(features, real)
+        torch.clear_autocast_cache()  # The output layer was just cast without a gradient.
+        scores = read_outputs(self.task.teacher, memory, outputs)
+        summed, each = expected_score(features[real], decoder.output_projection.weight, scores)
+        return summed, unflatten(each, real, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
+
+    def _reinforce(self, decoder: Any, memory: Any, pairs: Pairs, uniforms: Tensor) -> Tensor:
+        """`uniforms` is [batch, source]. The average fertilities' reward is the baseline."""
+        lengths = pairs.encoded.real.sum(dim=1)
+        probabilities = word_probabilities(pairs.logits, lengths)
+        limit = min(decoder.max_positions(), self.task.teacher.max_decoder_positions())
+        with evaluating(decoder):
+            drawn = sample_fertilities(probabilities, uniforms[:, None])
+            tried = torch.cat([drawn, average_fertilities(probabilities)[:, None]], dim=1)
+            tried = make_decodable(tried, probabilities[..., 0], lengths, limit)
+            sampled, average = (
+                self._reward(decoder, memory, *decoder(pairs.encoded, fertilities))[1]
+                for fertilities in tried.unbind(1)
+            )
+        # A reward summed over the output would pay for short outputs, as every term is negative.
+        advantages = self.cfg.nat_rl_scale * pairs.fertilities.sum(dim=1) * (sampled - average)
+        chances = probabilities.gather(2, drawn.transpose(1, 2)).clamp(min=1e-30)
+        return reinforce(advantages, chances.log().sum(dim=(1, 2)))
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
+        super().reduce_metrics(logging_outputs)
+        for name, shown in (("kd", "kd_loss"), ("bp", "bp_reward"), ("rl", "rl_advantage")):
+            log_mean(shown, total(logging_outputs, name), total(logging_outputs, f"{name}_tokens"))
+
+
+def _uniforms(ids: Tensor, like: Tensor) -> Tensor:
+    """fairseq gives torch the same seed on all ranks, so the rank and the batch are added to it."""
+    generator = np.random.default_rng([torch.initial_seed(), get_global_rank(), *ids.tolist()])
+    return torch.from_numpy(generator.random(tuple(like.shape), np.float32)).to(like.device)
