@@ -1,11 +1,19 @@
-"""`--fast-cpu`: bfloat16 matrix products and cheap dropout, for running without a GPU."""
+"""`--fast-cpu`: bfloat16 matrix products, cheap dropout and reused memory, for training without a GPU."""
 
-from contextlib import AbstractContextManager, nullcontext
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from fairseq.modules import FairseqDropout
 from torch import Tensor, nn
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_attention = F.scaled_dot_product_attention
 
 
 class ByteDropout(FairseqDropout):
@@ -20,13 +28,42 @@ class ByteDropout(FairseqDropout):
         return x * kept.to(x.dtype) * (256 / (256 - dropped))
 
 
-def fast_cpu(model: nn.Module, enabled: bool) -> AbstractContextManager[Any]:
+def has_bfloat16() -> bool:
+    """Whether the CPU has bfloat16 instructions. Emulating them is slower than single precision."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def fast_cpu(model: nn.Module, enabled: bool) -> Iterator[None]:
     """The context for a forward pass. It does nothing on a GPU or in half precision."""
     parameter = next(model.parameters())
     if not enabled or parameter.device.type != "cpu" or parameter.dtype != torch.float32:
-        return nullcontext()
+        yield
+        return
+    _keep_freed_memory()
     for module in model.modules():
         if type(module) is FairseqDropout:
             module.__class__ = ByteDropout
-    # Emulated bfloat16 is slower than single precision.
-    return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
+    F.scaled_dot_product_attention = _single_precision_attention  # type: ignore[assignment]
+    try:
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16()):
+            yield
+    finally:
+        F.scaled_dot_product_attention = _attention
+
+
+def _single_precision_attention(*args: Any, **kwargs: Any) -> Tensor:
+    """On short rows, the backward pass of torch's bfloat16 kernel is several times slower."""
+    if not torch.is_grad_enabled():
+        return _attention(*args, **kwargs)
+    args = tuple(a.float() if torch.is_tensor(a) and a.is_floating_point() else a for a in args)
+    with torch.autocast("cpu", enabled=False):
+        return _attention(*args, **kwargs)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor to the system, which must then zero the next one's pages."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
