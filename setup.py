@@ -13,6 +13,7 @@ setup(
         "hydra-core>=1.3.2,<1.4",
         "omegaconf>=2.3,<2.4",
         "sacrebleu>=2.4,<3",
+        "sacremoses>=0.1,<1",
         "sentencepiece>=0.2,<0.3",
         "filelock>=3.12",
         "tabulate>=0.9",

@@ -20,5 +20,6 @@ compat.apply_repairs()
 # fairseq never imports a plugin's criterions, and skips its tasks and models once it is loaded.
 from fairseq_ext import criterions, models, ops, tasks  # noqa: E402, F401
 from fairseq_ext.errors import InputError  # noqa: E402
+from fairseq_ext.tasks.translator import Translator  # noqa: E402
 
-__all__ = ["InputError", "ops"]
+__all__ = ["InputError", "Translator", "ops"]

@@ -3,7 +3,7 @@
 import logging
 
 from fairseq_ext.align import binary, builtin
-from fairseq_ext.align.corpus import Corpus, Ragged
+from fairseq_ext.align.corpus import MAX_LENGTH, Corpus, Ragged
 from fairseq_ext.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,11 @@ class Aligner:
         count = len(corpus.alignable())
         logger.info("aligning %d pairs with %s", count, self._binary or "the built-in aligner")
         if count < len(corpus):
-            logger.warning("%d pairs have an empty side, and get no links", len(corpus) - count)
+            logger.warning(
+                "%d pairs have an empty side or one of over %d tokens, and get no links",
+                len(corpus) - count,
+                MAX_LENGTH,
+            )
         if not count:
             return corpus.blank_alignment()
         return binary.align(corpus, self._binary) if self._binary else builtin.align(corpus)

@@ -12,6 +12,9 @@ from fairseq_ext.errors import InputError
 
 Pair = tuple[list[int], list[int]]
 
+MAX_LENGTH = 2048
+"""Aligning a pair takes time and memory in proportion to the product of its lengths."""
+
 
 @dataclass
 class Ragged:
@@ -46,8 +49,9 @@ class Corpus:
         return len(self.sources)
 
     def alignable(self) -> np.ndarray:
-        """The numbers of the pairs that have no empty side."""
-        return np.flatnonzero((self.sources.lengths > 0) & (self.targets.lengths > 0))
+        """The numbers of the pairs that have no empty or overlong side."""
+        lengths = np.stack([self.sources.lengths, self.targets.lengths])
+        return np.flatnonzero(((lengths > 0) & (lengths <= MAX_LENGTH)).all(axis=0))
 
     def blank_alignment(self) -> Ragged:
         """An alignment holds, for each target token, the position of its source token or -1."""

@@ -13,6 +13,8 @@ _COMMANDS = (
     "distill",
     "align",
     "align-text",
+    "translate",
+    "explain",
     "evaluate-mt",
     "repetition",
     "evaluate-lm",
@@ -20,6 +22,7 @@ _COMMANDS = (
     "export-hf",
     "model-flags",
     "path",
+    "doctor",
 )
 
 

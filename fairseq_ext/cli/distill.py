@@ -6,7 +6,8 @@ from pathlib import Path
 from fairseq_ext.cli import options
 from fairseq_ext.data.decoded import FORMATS, read_decoded
 from fairseq_ext.data.storage import digest_files
-from fairseq_ext.tasks.distillation import distill
+from fairseq_ext.errors import InputError
+from fairseq_ext.tasks.distillation import Shard, distill
 from fairseq_ext.tasks.teacher_loading import load_teacher
 
 
@@ -26,13 +27,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_teacher_dict(parser)
     parser.add_argument("--beam", type=options.positive, default=1, help="default: 1, greedy")
+    options.add_max_tokens(parser, 4096)
     parser.add_argument(
-        "--max-tokens", type=options.positive, default=4096, help="source tokens a batch (4096)"
+        "--num-shards", type=options.positive, default=1, help="processes in all (1)"
     )
+    parser.add_argument("--shard-id", type=int, default=0, help="this one's number, from 0")
     options.add_placement(parser)
 
 
 def run(args: Namespace) -> None:
+    if not 0 <= args.shard_id < args.num_shards:
+        raise InputError(
+            f"--shard-id must be between 0 and {args.num_shards - 1}, got {args.shard_id}"
+        )
     folder = options.folder(args)
     if args.decoded:
         rows = read_decoded(folder, "train", args.decoded, args.format)
@@ -40,4 +47,6 @@ def run(args: Namespace) -> None:
         return
     teacher = load_teacher(args.teacher, folder, args.teacher_dict).to(*options.placement(args))
     origin = f"teacher {args.teacher.name} (sha256 {digest_files([args.teacher])})"
-    distill(folder, teacher, args.beam, args.max_tokens, origin)
+    distill(
+        folder, teacher, args.beam, args.max_tokens, origin, Shard(args.shard_id, args.num_shards)
+    )

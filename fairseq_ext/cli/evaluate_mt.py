@@ -1,70 +1,105 @@
 """Print BLEU, chrF and speed for a teacher, one pass and noisy parallel decoding."""
 
 import json
+import os
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from tabulate import tabulate
 
 from fairseq_ext.cli import options
+from fairseq_ext.data.decoded import read_decoded
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.errors import InputError
 from fairseq_ext.evaluation.estimates import spread
-from fairseq_ext.evaluation.translation import System, TranslationTest
+from fairseq_ext.evaluation.translation import Score, System, TranslationTest, without_repeats
 from fairseq_ext.generators.batching import beam_search
-from fairseq_ext.generators.npd import MAX_TOKENS, NoisyParallelGenerator, Sampling
-from fairseq_ext.generators.one_pass import RULES, OnePassGenerator
-from fairseq_ext.tasks.student_loading import load_student
+from fairseq_ext.generators.decoding import Decoding, build_generator, check_teacher, read_decoding
+from fairseq_ext.tasks.student_loading import load_student, read_student
 from fairseq_ext.tasks.teacher_loading import load_teacher
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     options.add_folder(parser)
-    parser.add_argument("--path", type=Path, required=True, metavar="NAT.pt", help="the student")
-    parser.add_argument("--teacher", type=Path, metavar="T.pt", help="a stock Transformer")
-    options.add_teacher_dict(parser)
-    parser.add_argument("--split", default="test", help="default: test")
-    parser.add_argument("--beam", type=options.positive, default=4, help="the teacher's (4)")
-    parser.add_argument(
-        "--npd-samples",
-        type=options.positive,
-        nargs="+",
-        default=[],
-        metavar="N",
-        help="a row each",
-    )
-    parser.add_argument("--seed", type=int, default=1, help="for NPD's samples (1)")
-    parser.add_argument(
-        "--max-tokens", type=options.positive, default=2048, help="source tokens a batch (2048)"
-    )
+    add("--path", type=Path, action="append", required=True, help="a student; may be repeated")
+    options.add_decoding(parser, nargs="+")
+    add("--split", default="test", help="default: test")
+    add("--beam", type=options.positive, default=4, help="the teacher's (4)")
+    text = "another system's output, as for distill --from; may be repeated"
+    add("--compare", type=Path, action="append", default=[], metavar="FILE", help=text)
+    add("--bootstrap", action="store_true", help="test each row against the first one-pass row")
+    add("--tokenized-bleu", action="store_true", help="also give BLEU on Moses tokens")
+    options.add_max_tokens(parser, 2048)
     options.add_output(parser)
     options.add_placement(parser)
 
 
+def _decodings(args: Namespace) -> dict[str, Decoding]:
+    """A row for each rule, then one for each number of samples, with the first rule."""
+    rules = vars(args).pop("fertility_decoding", ["argmax"])
+    counts = vars(args).pop("npd_samples", [])
+    first = replace(read_decoding(args), fertility_decoding=rules[0])
+    rows = {f"one pass, {rule}": replace(first, fertility_decoding=rule) for rule in rules}
+    kind = "best" if first.npd_k_best else "samples"
+    return rows | {f"NPD, {n} {kind}": replace(first, npd_samples=n) for n in counts if n}
+
+
 def _systems(args: Namespace, folder: PreparedFolder) -> dict[str, System]:
-    if args.npd_samples and not args.teacher:
-        raise InputError("--npd-samples needs a --teacher to rank the candidates")
-    dictionary, placement, systems = folder.target_dictionary, options.placement(args), {}
-    student = load_student(args.path, folder).to(*placement)
+    placement, decodings, systems, ranker = options.placement(args), _decodings(args), {}, None
+    for decoding in decodings.values():
+        check_teacher(decoding, args.teacher)
     if args.teacher:
-        teacher = load_teacher(args.teacher, folder, args.teacher_dict).to(*placement)
-        search = beam_search(teacher, dictionary, args.beam)
+        teacher, ranker = (load_teacher(args.teacher, folder, args.teacher_dict) for _ in range(2))
+        search = beam_search(teacher.to(*placement), folder.target_dictionary, args.beam)
         systems[f"teacher, beam {args.beam}"] = System(search, teacher)
-    for rule in RULES:
-        systems[f"one pass, {rule}"] = System(OnePassGenerator(student, dictionary, rule), student)
-    for samples in args.npd_samples:
-        ranker = load_teacher(args.teacher, folder, args.teacher_dict)
-        sampling = Sampling(samples, args.seed, MAX_TOKENS)
-        npd = NoisyParallelGenerator(ranker, sampling, model=student, dictionary=dictionary)
-        systems[f"NPD, {samples} samples"] = System(npd, student)
+    shared = os.path.commonpath([os.path.abspath(path.parent) for path in args.path])
+    for path in args.path:
+        student = load_student(read_student(path), folder, placement, "nat_bf16" in args)
+        prefix = f"{os.path.relpath(path, shared)}, " if len(args.path) > 1 else ""
+        for name, decoding in decodings.items():
+            systems[prefix + name] = System(build_generator(decoding, student, ranker), student)
     return systems
+
+
+def _table(scores: dict[str, Score], split: str) -> str:
+    first = next(iter(scores.values()))
+    speed = first.sentences_per_second
+    rows = [
+        {
+            split: name,
+            "BLEU": f"{score.bleu:.2f}",
+            "share": first.bleu and f"{score.bleu / first.bleu:.1%}",
+            "p (BLEU)": score.bleu_p and f"{score.bleu_p:.3f}",
+            "tokenised": score.tokenized_bleu and f"{score.tokenized_bleu:.2f}",
+            "chrF": f"{score.chrf:.2f}",
+            "p (chrF)": score.chrf_p and f"{score.chrf_p:.3f}",
+            "repeats": f"{score.adjacent_repeats:.2%}",
+            "sentences/s": (ours := score.sentences_per_second) and f"{ours:.0f}",
+            "speed-up": ours and speed and f"{ours / speed:.1f}",
+        }
+        for name, score in scores.items()
+    ]
+    columns = {key: [row[key] for row in rows] for key in rows[0]}
+    shown = {key: cells for key, cells in columns.items() if any(c is not None for c in cells)}
+    return tabulate(shown, "keys", disable_numparse=True)
 
 
 def run(args: Namespace) -> None:
     folder = options.folder(args)
     test = TranslationTest(folder, args.split, args.max_tokens)
-    scores = {name: test.score(name, system) for name, system in _systems(args, folder).items()}
+    tidy = without_repeats if "nat_remove_repeats" in args else list
+    others = {
+        str(file): test.score([tidy(row) for row in read_decoded(folder, args.split, file, "auto")])
+        for file in args.compare
+    }
+    scores = {name: test.run(name, system) for name, system in _systems(args, folder).items()}
+    scores |= others
+    every = list(scores.values())
+    if args.tokenized_bleu:
+        test.add_tokenized_bleu(every)
+    if args.bootstrap and len(every) > 1:
+        test.add_p_values(every, every[1 if args.teacher else 0])
     if args.json:
         rows = [{"system": name, **asdict(score)} for name, score in scores.items()]
         print(json.dumps({"signature": test.signature, "rows": rows}))
@@ -73,18 +108,4 @@ def run(args: Namespace) -> None:
         texts = {"source": test.source(line), "reference": test.references[line]}
         texts |= {name: score.translations[line] for name, score in scores.items()}
         print(tabulate(texts.items(), tablefmt="plain", disable_numparse=True), end="\n\n")
-    first = next(iter(scores.values()))
-    table = [
-        (
-            name,
-            score.bleu,
-            score.bleu / first.bleu if first.bleu else None,
-            score.chrf,
-            score.sentences_per_second,
-            score.sentences_per_second / first.sentences_per_second,
-        )
-        for name, score in scores.items()
-    ]
-    heading = (args.split, "BLEU", "share", "chrF", "sentences/s", "speed-up")
-    print(tabulate(table, heading, floatfmt=("", ".2f", ".1%", ".2f", ".0f", ".1f")))
-    print(test.signature)
+    print(_table(scores, args.split), test.signature, sep="\n")

@@ -1,14 +1,20 @@
 """Arguments that several commands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from fairseq_ext.align.aligners import ALIGNERS
 from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.generators.decoding import read_decoding
+from fairseq_ext.generators.one_pass import RULES
 from fairseq_ext.models.device import Placement
 from fairseq_ext.tasks.teacher_loading import TEACHER_DICT_HELP
+from fairseq_ext.tasks.translation_distill import TranslationDistillConfig
+from fairseq_ext.tasks.translator import Translator
 
 SPLITS = ("train", "valid", "test")
 
@@ -31,6 +37,51 @@ def folder(args: Namespace) -> PreparedFolder:
 
 def add_teacher_dict(parser: ArgumentParser) -> None:
     parser.add_argument("--teacher-dict", type=Path, metavar="PATH", help=TEACHER_DICT_HELP)
+
+
+def add_decoding(parser: ArgumentParser, **several: Any) -> None:
+    """The task's decoding flags. `nargs="+"` allows several rules and numbers of samples."""
+    add = parser.add_argument
+    add("--teacher", type=Path, metavar="T.pt", help="a stock Transformer")
+    add_teacher_dict(parser)
+    helps = TranslationDistillConfig.__dataclass_fields__
+    for name, options in (
+        ("fertility_decoding", {"choices": RULES, **several}),
+        ("nat_remove_repeats", {"action": "store_true"}),
+        ("nat_bf16", {"action": "store_true"}),
+        ("npd_samples", {"type": int, "metavar": "N", **several}),
+        ("npd_k_best", {"action": "store_true"}),
+        ("npd_temperature", {"type": float, "metavar": "T"}),
+        ("npd_max_tokens", {"type": int, "metavar": "N"}),
+    ):
+        text = helps[name].metadata["help"]
+        add(f"--{name.replace('_', '-')}", default=SUPPRESS, help=text, **options)
+    add("--lenpen", type=float, default=1.0, help="exponent of the length in NPD's scores (1)")
+    add("--seed", type=int, default=1, help="for NPD's samples (1)")
+
+
+def add_max_tokens(parser: ArgumentParser, default: int) -> None:
+    text = f"source tokens a batch ({default})"
+    parser.add_argument("--max-tokens", type=positive, default=default, metavar="N", help=text)
+
+
+def add_translator(parser: ArgumentParser) -> None:
+    text = "holds the dictionaries and sentencepiece.model"
+    parser.add_argument("folder", type=Path, metavar="DIR", help=text)
+    parser.add_argument("--path", type=Path, required=True, metavar="NAT.pt", help="the student")
+    add_decoding(parser)
+    add_placement(parser)
+
+
+def translator(args: Namespace) -> Translator:
+    return Translator(
+        args.folder,
+        args.path,
+        teacher=args.teacher,
+        teacher_dict=args.teacher_dict,
+        **placement(args)._asdict(),
+        **asdict(read_decoding(args)),
+    )
 
 
 def add_aligner(parser: ArgumentParser) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from fairseq_ext.data.folder import REFERENCES, SENTENCEPIECE, PreparedFolder
+from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.data.prepare import encode_checked
 from fairseq_ext.data.subwords import MarkedSubwords, load_sentencepiece
 from fairseq_ext.data.text import read_lines
+from fairseq_ext.data.vocabularies import SENTENCEPIECE
 from fairseq_ext.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -10,6 +10,11 @@ from fairseq.data import Dictionary
 from fairseq_ext.errors import InputError
 
 
+def find_dictionary(places: list[Path], langs: list[str]) -> Path | None:
+    names = [*(f"dict.{lang}.txt" for lang in langs), "dict.txt"]
+    return next(filter(Path.is_file, (place / name for place in places for name in names)), None)
+
+
 def load_dictionary(path: Path) -> Dictionary:
     try:
         return Dictionary.load(io.StringIO(path.read_text("utf-8-sig").rstrip()))

@@ -1,26 +1,26 @@
 """The prepared folder: a stock `data-bin`, plus distilled targets and fertilities."""
 
+import hashlib
 import re
 import shutil
 import uuid
 from collections.abc import Iterable
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fairseq.data import data_utils
 from filelock import FileLock
 
-from fairseq_ext.data.dictionaries import digest_dictionary, load_dictionary, subword_scheme
+from fairseq_ext.data.dictionaries import digest_dictionary
 from fairseq_ext.data.manifest import Manifest, Part
 from fairseq_ext.data.storage import Row, digest_rows, staged, write_rows
 from fairseq_ext.data.text import read_lines
+from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
 from fairseq_ext.ops.fertility import MAX_FERTILITY
 
 DISTILLED, REFERENCES = "distilled", "references"
 TARGET_CHOICES = ("auto", DISTILLED, REFERENCES)
-SENTENCEPIECE = "sentencepiece.model"
 
 Rows = Any
 """A fairseq indexed dataset: `rows[i]` is a tensor, and `rows.sizes` has all the lengths.
@@ -33,7 +33,7 @@ def reference_path(folder: Path, split: str, lang: str) -> Path:
     return folder / "references" / f"{split}.{lang}"
 
 
-class PreparedFolder:
+class PreparedFolder(Vocabularies):
     """One direction of a folder from `fairseq-ext prepare` or `fairseq-preprocess`."""
 
     def __init__(
@@ -41,11 +41,8 @@ class PreparedFolder:
     ) -> None:
         if not path.is_dir():
             raise InputError(f"{path} is not a folder; make it with `fairseq-ext prepare`")
-        self.path = path
         manifest = Manifest.read(path)
-        self.source_lang, self.target_lang = _languages(path, manifest, source_lang, target_lang)
-        self.source_dictionary = load_dictionary(path / f"dict.{self.source_lang}.txt")
-        self.target_dictionary = load_dictionary(path / f"dict.{self.target_lang}.txt")
+        super().__init__(path, *_languages(path, manifest, source_lang, target_lang))
         self._dictionary_digests = {
             self.source_lang: digest_dictionary(self.source_dictionary),
             self.target_lang: digest_dictionary(self.target_dictionary),
@@ -59,25 +56,6 @@ class PreparedFolder:
                     f"{path}/dict.{lang}.txt is not the dictionary that this folder was encoded "
                     "with; restore it, or prepare a new folder"
                 )
-
-    @property
-    def sentencepiece(self) -> Path | None:
-        model = self.path / SENTENCEPIECE
-        return model if model.is_file() else None
-
-    @cached_property
-    def subword_scheme(self) -> str | None:
-        return "sentencepiece" if self.sentencepiece else subword_scheme(self.target_dictionary)
-
-    def target_text(self, tokens: Any, scheme: str | None = None, unknown: str = "<unk>") -> str:
-        """Target ids as a sentence, with the subwords joined."""
-        dictionary = self.target_dictionary
-        return dictionary.string(
-            tokens,
-            scheme or self.subword_scheme,
-            unk_string=unknown,
-            extra_symbols_to_ignore=[dictionary.pad()],
-        )
 
     def splits(self, lang: str | None = None) -> list[str]:
         """The splits that have text in `lang`, by default the source language."""
@@ -111,6 +89,20 @@ class PreparedFolder:
         if choice != "auto":
             return choice
         return DISTILLED if self._name(split, DISTILLED) in self._manifest.parts else REFERENCES
+
+    def distilled_origin(self, split: str) -> str | None:
+        """What made the distilled targets, if they are there, whole and up to date."""
+        self._manifest = Manifest.read(self.path) or self._manifest
+        try:
+            self.targets(split, DISTILLED)
+        except InputError:
+            return None
+        return self._part(split, DISTILLED, "distill").origin
+
+    def scratch(self, split: str, origin: str) -> Path:
+        """A place for unfinished work on a split. Other sources or another origin get another."""
+        key = hashlib.sha256(repr((origin, self._inputs(split))).encode()).hexdigest()[:16]
+        return self.path / "parts" / f".{self._name(split, key)}"
 
     def original_references(self, split: str) -> list[str] | None:
         """The references as they were before encoding, where `prepare` kept them."""

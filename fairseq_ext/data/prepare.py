@@ -13,11 +13,12 @@ from fairseq.data import Dictionary
 from tqdm import tqdm
 
 from fairseq_ext.data.dictionaries import digest_dictionary, encode, load_dictionary
-from fairseq_ext.data.folder import SENTENCEPIECE, reference_path
+from fairseq_ext.data.folder import reference_path
 from fairseq_ext.data.manifest import Manifest
 from fairseq_ext.data.storage import new_folder, write_rows
 from fairseq_ext.data.subwords import load_sentencepiece, train_sentencepiece
 from fairseq_ext.data.text import count_lines, find_text, read_lines
+from fairseq_ext.data.vocabularies import SENTENCEPIECE
 from fairseq_ext.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +22,7 @@ def staged(path: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}-partial{os.getpid()}")
+    draft = path.with_name(f".{path.name}-partial-{uuid.uuid4().hex[:8]}")
     try:
         yield draft
         for file in draft.rglob("*") if draft.is_dir() else [draft]:

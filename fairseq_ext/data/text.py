@@ -4,10 +4,13 @@ import gzip
 import sys
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fairseq_ext.errors import InputError
+
+MAX_LINE_BYTES = 1_000_000
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -26,8 +29,13 @@ def read_lines(path: Path) -> Iterator[str]:
         raise InputError(f"{path} is not a whole gzip file ({error}); copy it again") from None
 
 
-def _decode(stream: Iterable[bytes], name: str) -> Iterator[str]:
-    for number, raw in enumerate(stream, 1):
+def _decode(stream: Any, name: str) -> Iterator[str]:
+    for number, raw in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b""), 1):
+        if len(raw) > MAX_LINE_BYTES:
+            raise InputError(
+                f"{name}, line {number}: over {MAX_LINE_BYTES:,} bytes long; split it, or check "
+                "that the lines end with line feeds"
+            )
         try:
             line = raw.decode("utf-8-sig")
         except UnicodeDecodeError:
@@ -36,7 +44,11 @@ def _decode(stream: Iterable[bytes], name: str) -> Iterator[str]:
             raise InputError(f"{name}, line {number}: not UTF-8 text; save the file as UTF-8")
         if number == 1 and line.endswith("\r") and line.count("\r") > 1:
             raise InputError(f"{name} ends its lines with carriage returns alone; use line feeds")
-        yield " ".join(unicodedata.normalize("NFC", line).split())
+        yield clean_line(line)
+
+
+def clean_line(line: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", line).split())
 
 
 def count_lines(path: Path) -> int:

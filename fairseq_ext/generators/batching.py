@@ -1,6 +1,6 @@
 """Translating a list of sentences in batches of like length, with the results in input order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,6 @@ import torch
 from fairseq.data import Dictionary, data_utils
 from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor
-from tqdm import tqdm
-
-from fairseq_ext.data.folder import Rows
-
-_WINDOW = 50_000
 
 
 def beam_search(teacher: Any, dictionary: Dictionary, beam: int, lenpen: float = 1.0) -> Any:
@@ -24,33 +19,34 @@ def beam_search(teacher: Any, dictionary: Dictionary, beam: int, lenpen: float =
 
 
 def translate_rows(
-    generator: Any, model: Any, sources: Rows, max_tokens: int, label: str
-) -> Iterator[list[int]]:
-    """Yield the best translation of each source, with its end-of-sentence.
+    generator: Any,
+    model: Any,
+    sources: list[Tensor],
+    max_tokens: int,
+    progress: Callable[[int], Any] = lambda _: None,
+) -> list[list[int]]:
+    """The best translation of each source, with its end-of-sentence.
 
     A source that is empty, or too long for the model, gets an empty translation.
     """
-    with tqdm(desc=label, total=len(sources), unit=" sentences") as progress:
-        for start in range(0, len(sources), _WINDOW):
-            window = [sources[i] for i in range(start, min(start + _WINDOW, len(sources)))]
-            sizes = np.array([len(source) for source in window])
-            order = np.argsort(sizes, kind="stable")
-            order = order[(sizes[order] > 1) & (sizes[order] <= model.encoder.max_positions())]
-            progress.update(len(window) - len(order))
-            outputs = [[generator.eos]] * len(window)
-            budget = max(max_tokens, int(sizes[order].max(initial=0)))
-            for batch in data_utils.batch_by_size(order, sizes.__getitem__, max_tokens=budget):
-                found = _translate(generator, model, [window[i] for i in batch])
-                for i, tokens in zip(batch, found, strict=True):
-                    outputs[i] = tokens
-                progress.update(len(batch))
-            yield from outputs
+    sizes = np.array([len(source) for source in sources])
+    order = np.argsort(sizes, kind="stable")
+    order = order[(sizes[order] > 1) & (sizes[order] <= model.encoder.max_positions())]
+    progress(len(sources) - len(order))
+    outputs = [[generator.eos]] * len(sources)
+    budget = max(max_tokens, int(sizes[order].max(initial=0)))
+    for batch in data_utils.batch_by_size(order, sizes.__getitem__, max_tokens=budget):
+        found = search(generator, model, [sources[i] for i in batch])
+        for i, hypotheses in zip(batch, found, strict=True):
+            outputs[i] = hypotheses[0]["tokens"].tolist()
+        progress(len(batch))
+    return outputs
 
 
-@torch.no_grad()
-def _translate(generator: Any, model: Any, sources: list[Tensor]) -> list[list[int]]:
+@torch.inference_mode()
+def search(generator: Any, model: Any, sources: list[Tensor]) -> list[list[dict[str, Any]]]:
+    """One batch: each source's hypotheses, best first."""
     tokens = data_utils.collate_tokens(sources, generator.pad, left_pad=True)
     tokens = tokens.to(next(model.parameters()).device)
     net_input = {"src_tokens": tokens, "src_lengths": (tokens != generator.pad).sum(dim=1)}
-    found = generator.generate([model], {"net_input": net_input})
-    return [hypotheses[0]["tokens"].tolist() for hypotheses in found]
+    return generator.generate([model], {"net_input": net_input})

@@ -1,6 +1,5 @@
 """Noisy parallel decoding: decode several fertility sequences, and let the teacher choose."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +9,10 @@ import torch
 from fairseq.models.transformer import TransformerModelBase
 from torch import Tensor
 
-from fairseq_ext.errors import InputError
 from fairseq_ext.generators.one_pass import Hypothesis, OnePassGenerator
 from fairseq_ext.models.decoder import Encoded
 from fairseq_ext.models.teacher import score_outputs
 from fairseq_ext.ops.fertility import likeliest_fertilities, sample_fertilities
-
-MAX_SAMPLES = 1000
-MAX_TOKENS = 4096
 
 
 @dataclass
@@ -30,12 +25,6 @@ class Sampling:
     k_best: bool = False
     """Take the likeliest sequences, and draw none."""
     temperature: float = 1.0
-
-    def __post_init__(self) -> None:
-        if self.samples > MAX_SAMPLES:
-            raise InputError(f"--npd-samples must be at most {MAX_SAMPLES}, got {self.samples}")
-        if not 0 < self.temperature < math.inf:
-            raise InputError(f"--npd-temperature must be above 0, got {self.temperature}")
 
 
 class NoisyParallelGenerator(OnePassGenerator):

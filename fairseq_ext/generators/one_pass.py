@@ -57,7 +57,8 @@ class OnePassGenerator:
         """For each sentence, its hypotheses in fairseq's form, best first."""
         if prefix_tokens is not None or constraints is not None:
             raise InputError("a one-pass model cannot follow --prefix-size or --constraints")
-        self.model.eval()
+        if self.model.training:
+            self.model.eval()
         sources = sample["net_input"]["src_tokens"]
         padding = sources == self.pad
         lengths = (~padding).sum(dim=1)

@@ -1,4 +1,4 @@
-"""`--fast-cpu`: bfloat16 matrix products, cheap dropout and reused memory, for training without a GPU."""
+"""`--fast-cpu`: bfloat16 matrix products, cheap dropout and reused memory."""
 
 import ctypes
 import platform

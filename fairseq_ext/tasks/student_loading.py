@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_ext.data.dictionaries import digest_dictionary
-from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
 from fairseq_ext.models.checkpoint import Checkpoint
+from fairseq_ext.models.device import Placement
+from fairseq_ext.models.frozen import freeze
 from fairseq_ext.models.nat_fertility import FertilityTransformer
 
 
-def bind_dictionaries(args: Any, folder: PreparedFolder) -> None:
+def bind_dictionaries(args: Any, folder: Vocabularies) -> None:
     """Note the dictionaries in a new model's arguments, which are saved; check an old model's."""
     digests = [digest_dictionary(d) for d in (folder.source_dictionary, folder.target_dictionary)]
     if vars(args).setdefault("nat_dictionaries", digests) != digests:
@@ -20,10 +22,17 @@ def bind_dictionaries(args: Any, folder: PreparedFolder) -> None:
         )
 
 
-def load_student(path: Path, folder: PreparedFolder) -> FertilityTransformer:
-    """A frozen student in evaluation mode, on the CPU."""
+def read_student(path: Path) -> Checkpoint:
     checkpoint = Checkpoint(path)
     if not issubclass(checkpoint.kind, FertilityTransformer):
         raise InputError(f"{path} is a {checkpoint.architecture} model; --path takes a student")
+    return checkpoint
+
+
+def load_student(
+    checkpoint: Checkpoint, folder: Vocabularies, placement: Placement, bfloat16: bool
+) -> FertilityTransformer:
+    """The student, ready to decode."""
     bind_dictionaries(checkpoint.cfg.model, folder)
-    return checkpoint.build(folder.source_dictionary, folder.target_dictionary)
+    model = checkpoint.build(folder.source_dictionary, folder.target_dictionary)
+    return freeze(model.to(*placement), bfloat16)

@@ -7,8 +7,8 @@ from pathlib import Path
 from fairseq import utils
 from fairseq.models.transformer import TransformerModelBase
 
-from fairseq_ext.data.dictionaries import load_dictionary
-from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
+from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
 from fairseq_ext.models.checkpoint import Checkpoint
 from fairseq_ext.models.teacher import build_teacher
@@ -22,7 +22,7 @@ TEACHER_DICT_HELP = (
 
 
 def load_teacher(
-    path: Path, folder: PreparedFolder, dictionary: Path | None = None
+    path: Path, folder: Vocabularies, dictionary: Path | None = None
 ) -> TransformerModelBase:
     """A frozen teacher in evaluation mode, on the CPU."""
     checkpoint = Checkpoint(path)
@@ -62,10 +62,9 @@ def _find_dictionary(checkpoint: Checkpoint, langs: list[str], given: Path | Non
         return given
     data = utils.split_paths(getattr(checkpoint.cfg.task, "data", None) or "")[:1]
     places = [given] if given else [checkpoint.path.parent, *map(Path, filter(None, data))]
-    names = [*(f"dict.{lang}.txt" for lang in langs), "dict.txt"]
-    for file in (place / name for place in places for name in names):
-        if file.is_file():
-            return file
-    if given:
-        raise InputError(f"--teacher-dict {given} is no dictionary, and holds no {names[0]}")
-    return None
+    file = find_dictionary(places, langs)
+    if given and not file:
+        raise InputError(
+            f"--teacher-dict {given} is no dictionary, and holds no dict.{langs[0]}.txt"
+        )
+    return file

@@ -13,12 +13,13 @@ from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from omegaconf import II
 
-from fairseq_ext.criterions.base import check_range, flag
+from fairseq_ext.criterions.base import flag
 from fairseq_ext.data.folder import REFERENCES, TARGET_CHOICES, PreparedFolder
 from fairseq_ext.data.pair_dataset import PairDataset
 from fairseq_ext.errors import InputError
-from fairseq_ext.generators.npd import MAX_SAMPLES, MAX_TOKENS, NoisyParallelGenerator, Sampling
-from fairseq_ext.generators.one_pass import RULES, OnePassGenerator
+from fairseq_ext.generators.decoding import Decoding, build_generator, check_teacher, read_decoding
+from fairseq_ext.generators.one_pass import RULES
+from fairseq_ext.models.frozen import freeze
 from fairseq_ext.models.nat_fertility import FertilityTransformer
 from fairseq_ext.models.teacher import start_from_teacher
 from fairseq_ext.tasks.student_loading import bind_dictionaries
@@ -40,12 +41,13 @@ class TranslationDistillConfig(TranslationConfig):
         "encoder", "what a new student takes from the teacher; all adds the decoder"
     )
     nat_remove_repeats: bool = flag(False, "drop each output token that repeats the one before")
+    nat_bf16: bool = flag(False, "decode in bfloat16, on a CPU that has those instructions")
     fertility_decoding: _Rule = flag("argmax", "how fertilities are chosen")
     npd_samples: int = flag(0, "fertility sequences for noisy parallel decoding; 0 turns it off")
     npd_k_best: bool = flag(False, "take the likeliest fertility sequences in place of samples")
     npd_temperature: float = flag(1.0, "below 1, the samples stay closer to the likeliest")
     npd_max_tokens: int = flag(
-        MAX_TOKENS, "the most candidate tokens that NPD decodes or scores at once"
+        Decoding.npd_max_tokens, "the most candidate tokens that NPD decodes or scores at once"
     )
     seed: int = II("common.seed")
 
@@ -63,10 +65,7 @@ class TranslationDistillTask(TranslationTask):
 
     @classmethod
     def setup_task(cls, cfg: Any, **kwargs: Any) -> "TranslationDistillTask":
-        check_range(cfg, "npd_samples", 0, MAX_SAMPLES)
-        check_range(cfg, "npd_max_tokens", 1)
-        if cfg.npd_samples and not cfg.teacher:
-            raise InputError("--npd-samples needs a --teacher to rank the candidates")
+        check_teacher(read_decoding(cfg), cfg.teacher)
         for name in ("load_alignments", "truncate_source", "num_batch_buckets"):
             if getattr(cfg, name):
                 raise InputError(f"translation_distill does not support --{name.replace('_', '-')}")
@@ -149,21 +148,10 @@ class TranslationDistillTask(TranslationTask):
             raise InputError(
                 "a one-pass model has only hard alignments; use --print-alignment hard"
             )
-        student = {
-            "model": models[0],
-            "dictionary": self.tgt_dict,
-            "rule": str(self.cfg.fertility_decoding),
-            "lenpen": getattr(args, "lenpen", 1.0),
-            "unkpen": getattr(args, "unkpen", 0.0),
-            "remove_repeats": self.cfg.nat_remove_repeats,
-        }
-        cfg = self.cfg
-        if not cfg.npd_samples:
-            return OnePassGenerator(**student)
-        sampling = Sampling(
-            cfg.npd_samples, cfg.seed, cfg.npd_max_tokens, cfg.npd_k_best, cfg.npd_temperature
-        )
-        return NoisyParallelGenerator(self.teacher, sampling, **student)
+        model, decoding = models[0], read_decoding(self.cfg, args)
+        if model._is_generation_fast:  # Not so while it trains, and --eval-bleu decodes with it.
+            freeze(model, decoding.nat_bf16)
+        return build_generator(decoding, model, self.teacher if decoding.npd_samples else None)
 
     def _inference_with_bleu(self, generator: Any, sample: dict[str, Any], model: Any) -> Any:
         """BLEU on joined subwords, against the original references where the folder has them."""
