@@ -5,6 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
+from tokenizers import ByteLevelBPETokenizer
 
 import fairseq_ext  # noqa: F401  # Before fairseq, which would set all logging to DEBUG.
 from scripts.toy_corpus import write_corpora
@@ -73,3 +76,21 @@ def tales(text, tmp_path_factory):
 def language_model(tales, tmp_path_factory):
     flags = ["--tokens-per-sample", 60, "--disable-validation", "--save-interval", 1000]
     return train(tales, tmp_path_factory.mktemp("lm"), *LM, *flags, updates=150).path
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2(text, tmp_path_factory):
+    """A random GPT-2 whose logits lie far below zero, as the real ones do."""
+    folder, pieces = tmp_path_factory.mktemp("gpt2"), ByteLevelBPETokenizer()
+    pieces.train([str(text / "train.txt")], 300, special_tokens=["<|endoftext|>"])
+    pieces.save_model(str(folder))
+    tokenizer = transformers.GPT2Tokenizer.from_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    size = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 400, "initializer_range": 0.7}
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **size)
+    )
+    model.transformer.wte.weight.data[:, 0], model.transformer.ln_f.bias.data[0] = 1, -100
+    model.save_pretrained(folder)
+    return folder

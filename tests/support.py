@@ -133,12 +133,15 @@ def dictionary(size=16):
     return symbols
 
 
-def build(*flags, seed=0):
+def build(*flags, seed=0, teacher=None):
     """An untrained model in training mode, and its criterion, from `fairseq-train` flags."""
     args = options.parse_args_and_arch(options.get_training_parser(), ["data", *map(str, flags)])
     cfg, symbols = convert_namespace_to_omegaconf(args), dictionary()
     task = SimpleNamespace(
-        source_dictionary=symbols, target_dictionary=symbols, supports_fertilities=True
+        source_dictionary=symbols,
+        target_dictionary=symbols,
+        supports_fertilities=True,
+        teacher=teacher,
     )
     torch.manual_seed(seed)
     return models.build_model(cfg.model, task), criterions.build_criterion(cfg.criterion, task)

@@ -14,6 +14,7 @@ from tests.support import (
     LM,
     PLUGIN,
     STUDENT,
+    TEACHER,
     batch,
     build,
     padded,
@@ -26,8 +27,16 @@ from tests.support import (
 TOKEN = [*LM, "--tokens-per-sample", 60, "--criterion", "unlikelihood_token"]
 SEQ = [*TOKEN, "--criterion", "unlikelihood_seq", "--ul-ngram", 1]
 SEQ += ["--ul-prefix-length", 5, "--ul-continuation-length", 20]
-RUNS = {"token": ("tales", TOKEN), "seq": ("tales", SEQ), "nat": ("aligned", STUDENT)}
+TUNE = [*STUDENT, "--criterion", "nat_finetune"]
+RUNS = {"token": TOKEN, "seq": SEQ, "nat": STUDENT, "tune": TUNE}
 SGD = ["--optimizer", "sgd", "--lr", 0.1, "--required-batch-size-multiple", 1]
+
+
+def data_and_flags(request, name):
+    if RUNS[name] in (TOKEN, SEQ):
+        return request.getfixturevalue("tales"), RUNS[name]
+    teacher = request.getfixturevalue("teacher")
+    return request.getfixturevalue("aligned"), [*RUNS[name], "--teacher", teacher]
 
 
 def two_ranks(data, out, *flags):
@@ -49,10 +58,18 @@ def two_ranks(data, out, *flags):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_two_ranks_resume_and_match_one_process(request, tmp_path, name):
-    fixture, flags = RUNS[name]
-    data = request.getfixturevalue(fixture)
+    data, flags = data_and_flags(request, name)
+    if name == "tune":  # The ranks draw samples as usual, but those do not move the weights.
+        flags = [*flags, "--nat-rl-scale", 0]
     # 7 batches an epoch, so in every second update one rank ends on a dummy batch.
-    flags = [*flags, *SGD, "--max-tokens", 99999, "--batch-size", 80 if name == "nat" else 30]
+    flags = [
+        *flags,
+        *SGD,
+        "--max-tokens",
+        99999,
+        "--batch-size",
+        30 if name in ("token", "seq") else 80,
+    ]
     two_ranks(data, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch", 1)
     two = two_ranks(data, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch", 2)
     one = train(data, tmp_path / "one", *flags, "--update-freq", 4, updates=4)
@@ -62,8 +79,8 @@ def test_two_ranks_resume_and_match_one_process(request, tmp_path, name):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_resumed_run_matches_an_unbroken_one(request, tmp_path, name):
-    fixture, flags = RUNS[name]
-    data, flags = request.getfixturevalue(fixture), [*flags, "--dropout", 0.1, "--fast-cpu"]
+    data, flags = data_and_flags(request, name)
+    flags = [*flags, "--dropout", 0.1, "--fast-cpu"]
     flags += ["--max-tokens", 99999, "--batch-size", 96]  # The break is within epoch 2 or 3.
     train(data, tmp_path / "broken", *flags, updates=8)
     runs = (train(data, tmp_path / run, *flags, updates=14) for run in ("broken", "whole"))
@@ -71,11 +88,23 @@ def test_a_resumed_run_matches_an_unbroken_one(request, tmp_path, name):
 
 
 @pytest.mark.parametrize("find_unused", [False, True])
-@pytest.mark.parametrize("flags", [TOKEN, [*SEQ, "--ul-seq-rate", 1, "--ul-joint"], SEQ, STUDENT])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        TOKEN,
+        [*SEQ, "--ul-seq-rate", 1, "--ul-joint"],
+        SEQ,
+        STUDENT,
+        [*STUDENT, "--nat-glancing", 0.5, "--nat-rich-inputs"],
+        TUNE,
+        [*TUNE, "--nat-no-kd", "--nat-no-bp"],
+        [*TUNE, "--nat-no-kd", "--nat-no-rl"],
+    ],
+)
 def test_torch_ddp_reduces_every_gradient(tmp_path, flags, find_unused):
-    model, criterion = build(*flags)
+    model, criterion = build(*flags, teacher=build(*TEACHER)[0].eval().requires_grad_(False))
     rows = random_rows([9, 7], end=[EOS])
-    sample = batch(rows, rows if flags is STUDENT else None)
+    sample = batch(rows, rows if "translation_distill" in flags else None)
     sample["fertilities"] = padded([[1] * len(row) for row in rows], left=True, value=0)
     reduced = []
 

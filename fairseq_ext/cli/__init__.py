@@ -1,6 +1,7 @@
 """The `fairseq-ext` command. Results go to standard output, and all else to standard error."""
 
 import argparse
+import errno
 import importlib
 import logging
 import os
@@ -46,12 +47,15 @@ def main(argv: list[str] | None = None) -> int:
     try:
         args.run(args)
         sys.stdout.flush()
+        return 0
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (InputError, OSError) as error:
-        print(f"fairseq-ext: error: {error}", file=sys.stderr)
-        return 1
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        message = f"{error}; free some space and run the command again" if full else str(error)
     except KeyboardInterrupt:
         return 130
-    return 0
+    # Out here the exception is gone, so the progress bars that it held have ended their lines.
+    print(f"fairseq-ext: error: {message}", file=sys.stderr)
+    return 1

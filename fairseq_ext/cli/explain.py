@@ -26,9 +26,11 @@ def run(args: Namespace) -> None:
         rows.append((piece, fertility, copies, "  ".join(islice(output, fertility))))
     print(tabulate(rows, ("source", "fertility", "copies", "output"), disable_numparse=True))
     judge = "teacher" if getattr(args, "npd_samples", 0) else "student"
-    rows = [
+    ranked = [
         (f"{h['score']:.3f}", " ".join(map(str, h["fertilities"].tolist())), h["text"])
         for h in found
     ]
     print()
-    print(tabulate(rows, (f"{judge}'s score", "fertilities", "translation"), disable_numparse=True))
+    print(
+        tabulate(ranked, (f"{judge}'s score", "fertilities", "translation"), disable_numparse=True)
+    )

@@ -16,7 +16,7 @@ from fairseq.distributed.utils import _TensorPlaceholder
 def apply() -> bool:
     # The meters of --eval-bleu hold arrays. numpy 1 pickled their helpers under another module.
     helpers: list[typing.Any] = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
-    meters = [
+    meters: list[typing.Any] = [
         np.ndarray,
         np.dtype,
         *(type(np.dtype(name)) for name in ("int32", "int64", "float32", "float64")),

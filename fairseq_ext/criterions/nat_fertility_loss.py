@@ -70,8 +70,8 @@ class FertilityCriterion(BaseCriterion):
         targets = sample["target"][(sample["target"] != self.padding_idx) & fitted]
         loss, log = model(
             sources,
-            lambda *encoded: self.loss(
-                model, Pairs(sources, *encoded, fertilities, targets), sample
+            lambda encoded, logits: self.loss(
+                model, Pairs(sources, encoded, logits, fertilities, targets), sample
             ),
         )
         return loss, len(sources) if self.cfg.sentence_avg else len(targets), log

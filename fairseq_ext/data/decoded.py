@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from tqdm import tqdm
@@ -27,10 +28,14 @@ def read_decoded(folder: PreparedFolder, split: str, path: Path, form: str) -> I
     says whether the translations are raw text or subwords.
     """
     count = len(folder.sources(split))
-    lines = list(read_lines(path))
-    if any(map(_HYPOTHESIS.fullmatch, lines)):
-        lines = _best_hypotheses(lines, count, path)
-    elif len(lines) != count:
+    lines: list[str] = []
+    rest = read_lines(path)
+    for line in rest:
+        if _HYPOTHESIS.fullmatch(line):
+            lines = _best_hypotheses(chain([line], rest), count, path)
+            break
+        lines.append(line)
+    if len(lines) != count:
         raise InputError(
             f"{path} has {len(lines)} lines but the {split} split has {count}; they must match"
         )
@@ -42,7 +47,7 @@ def read_decoded(folder: PreparedFolder, split: str, path: Path, form: str) -> I
     return encode_checked(folder.target_dictionary, sentences, path)
 
 
-def _best_hypotheses(lines: list[str], count: int, path: Path) -> list[str]:
+def _best_hypotheses(lines: Iterable[str], count: int, path: Path) -> list[str]:
     """The first H- line of each sentence, or its D- line in a file that has only those."""
     found: dict[str, dict[int, str]] = {"H": {}, "D": {}}
     for match in filter(None, map(_HYPOTHESIS.fullmatch, lines)):

@@ -60,5 +60,8 @@ class Report:
         for text in axes.legend(lines, [label(row) for row in table.rows]).get_texts():
             text.set_parse_math(False)
         image = io.BytesIO()
-        figure.savefig(image, format="svg", metadata={"Date": None})
+        with require("matplotlib", "report").rc_context(
+            {"svg.hashsalt": "fixed"}
+        ):  # Else the ids are random.
+            figure.savefig(image, format="svg", metadata={"Date": None})
         return base64.b64encode(image.getvalue()).decode()

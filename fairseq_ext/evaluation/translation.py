@@ -86,7 +86,7 @@ class TranslationTest:
     def add_p_values(self, scores: list[Score], baseline: Score) -> None:
         """sacreBLEU's paired bootstrap, of each other score against `baseline`."""
         others = [score for score in scores if score is not baseline]
-        systems = [(str(i), score.translations) for i, score in enumerate([baseline, *others])]
+        systems: Any = [(str(i), s.translations) for i, s in enumerate([baseline, *others])]
         metrics = {"BLEU": self._bleu, "chrF2": self._chrf}
         _, results = PairedTest(systems, metrics, None, test_type="bs")()
         for score, bleu, chrf in zip(

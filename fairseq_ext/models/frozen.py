@@ -34,7 +34,8 @@ def freeze(model: Any, bfloat16: bool = False) -> Any:
     ):
         return model
     dtype = torch.bfloat16 if bfloat16 and has_bfloat16() else torch.float32
-    encoder, decoder = model.eval().requires_grad_(False).encoder, model.decoder
+    model.requires_grad_(False).eval()
+    encoder, decoder = model.encoder, model.decoder
     encoder.layers = nn.ModuleList([_EncoderLayers(encoder.layers, dtype)])
     decoder.layers = nn.ModuleList([_DecoderLayers(decoder.layers, decoder.positions, dtype)])
     decoder.output_projection = _Linear(dtype, decoder.output_projection)

@@ -53,7 +53,7 @@ def uniform_fertilities(fertilities: Tensor, real: Tensor) -> Tensor:
     # The outputs up to word i are those with t * T' / T < i + 1/2.
     ends = (((2 * rank + 1) * length - 1) // (2 * words).clamp(min=1)).clamp(min=0).minimum(length)
     ends = ends * (rank > 0)
-    return torch.where(is_word, ends.diff(prepend=torch.zeros_like(words)), fertilities)
+    return torch.where(is_word, ends.diff(prepend=torch.zeros_like(length)), fertilities)
 
 
 def likeliest_fertilities(probabilities: Tensor, count: int) -> Tensor:

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,8 @@ def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
         for symbol in _symbols(tokenizer, dictionary):
             dictionary.add_symbol(symbol)
         dictionary.save(str(draft / "dict.txt"))
-        tokenizer.save_pretrained(draft / TOKENIZER)
+        with _writing(out):
+            tokenizer.save_pretrained(draft / TOKENIZER)
         places = _places(tokenizer, dictionary)
         for split, path in texts.items():
             rows = tqdm(_encode(path, tokenizer, places), split, counts[split], unit=" lines")
@@ -71,7 +73,7 @@ def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
             ],
             "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
         }
-        with (draft / "model.pt").open("wb") as stream:
+        with _writing(out), (draft / "model.pt").open("wb") as stream:
             torch.save(state, stream)
     logger.info("wrote %s", out / "model.pt")
 
@@ -94,9 +96,20 @@ def export_model(folder: TextFolder, path: Path, out: Path) -> None:
         weights = gpt2.to_gpt2(dict(decoder.named_parameters()), config.n_layer, places)
         model = transformers.GPT2LMHeadModel(config)
         model.transformer.load_state_dict(weights)
-        model.save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
+        with _writing(out):
+            model.save_pretrained(draft)
+            tokenizer.save_pretrained(draft)
     logger.info("wrote %s", out)
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    """torch, safetensors and tokenizers each report a full disk with an exception of their own."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error.__context__ or error).partition("\n")[0]
+        raise InputError(f"cannot write {out} ({cause}); is the disk full?") from None
 
 
 def _symbols(tokenizer: Any, dictionary: Dictionary) -> list[str]:

@@ -13,7 +13,12 @@ from fairseq_ext.models.nat_fertility import FertilityTransformer
 
 
 def bind_dictionaries(args: Any, folder: Vocabularies) -> None:
-    """Note the dictionaries in a new model's arguments, which are saved; check an old model's."""
+    """Note languages and dictionaries in a new model's saved arguments; check an old model's."""
+    languages = [folder.source_lang, folder.target_lang]
+    if vars(args).setdefault("nat_languages", languages) == languages[::-1]:
+        raise InputError(
+            f"this student translates {languages[1]} to {languages[0]}, the other direction"
+        )
     digests = [digest_dictionary(d) for d in (folder.source_dictionary, folder.target_dictionary)]
     if vars(args).setdefault("nat_dictionaries", digests) != digests:
         raise InputError(

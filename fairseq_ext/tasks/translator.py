@@ -51,8 +51,7 @@ class Translator:
         settings = Decoding(**decoding)
         check_teacher(settings, teacher)
         checkpoint = read_student(Path(path))
-        task = checkpoint.cfg.task
-        self._vocabularies = words = Vocabularies(Path(folder), task.source_lang, task.target_lang)
+        self._vocabularies = words = Vocabularies(Path(folder), *checkpoint.cfg.model.nat_languages)
         if not words.sentencepiece:
             raise InputError(
                 f"raw text needs the subword model; copy it to {folder}/{SENTENCEPIECE}"

@@ -33,6 +33,13 @@ def test_a_missing_or_empty_file(tmp_path):
     assert "holds no text" in ext_error("repetition", write_lines(tmp_path / "blank", [" "]))
 
 
+def test_doctor_names_the_versions_the_aligner_and_the_repairs(monkeypatch):
+    monkeypatch.setenv("FAST_ALIGN", "absent")
+    report = ext("doctor")
+    assert torch.__version__.partition("+")[0] in report
+    assert "FAST_ALIGN names absent" in report and "safe_loading" in report
+
+
 def test_path():
     assert ext("path") == f"{PLUGIN}\n"
 

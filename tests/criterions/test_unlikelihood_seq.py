@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -39,6 +41,26 @@ def test_matches_stepping_under_autograd(count_prefix):
     plain = sum(twins.sequence_loss(model, prefix, 12, 2, count_prefix) for prefix in PREFIXES)
     assert_same_loss(loss, plain, model.parameters())
     assert size == 3 * 12
+
+
+@pytest.mark.parametrize("detours", [0, 1])
+@pytest.mark.parametrize("count_prefix", [False, True])
+def test_completions_match_stepping_under_autograd(detours, count_prefix):
+    flags = ["--ul-candidates", "completion", "--ul-detour-prob", detours]
+    model, criterion = build(*LM, *SEQ, *flags, *["--ul-count-prefix"] * count_prefix)
+    plain = 0
+    for prefix in PREFIXES:
+        tokens = list(prefix)
+        for _ in range(12):
+            scores = twins.allowed_next(model, tokens)
+            seen, best = tokens if count_prefix else tokens[3:], int(scores.argmax())
+            repeats = [second for first, second in pairwise(seen) if first == tokens[-1]]
+            if best in repeats:
+                plain = plain - twins.log_one_minus(twins.next_logits(model, tokens), best)
+            if detours:
+                scores[repeats] = -torch.inf
+            tokens.append(int(scores.argmax()))
+    assert_same_loss(criterion(model, TEXT)[0], plain, model.parameters())
 
 
 def test_adaptive_softmax_gives_the_true_penalty():

@@ -1,9 +1,11 @@
 import random
+from unittest import mock
 
 import pytest
 
 from fairseq_ext import InputError
 from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.tasks import distillation
 from tests.support import STUDENT, best_texts, ext, ext_error, stock, train, write_lines
 
 
@@ -23,6 +25,24 @@ def decoded(prepared, teacher):
 
 def test_line_n_is_the_teachers_greedy_translation_of_source_n(aligned, decoded):
     assert distilled(aligned) == list(best_texts(decoded).values())
+
+
+def test_shards_give_the_whole_and_no_piece_is_translated_twice(
+    folder, teacher, aligned, monkeypatch
+):
+    monkeypatch.setattr(distillation, "PIECE", 200)
+    command = ["distill", folder, "--teacher", teacher, "--cpu"]
+    with mock.patch.object(
+        distillation, "translate_rows", wraps=distillation.translate_rows
+    ) as run:
+        ext(*command, "--num-shards", 2, "--shard-id", 1)
+        with pytest.raises(InputError, match="fairseq-ext distill"):
+            distilled(folder)
+        for shard in (1, 0, 1):
+            ext(*command, "--num-shards", 2, "--shard-id", shard)
+    assert [len(call.args[2]) for call in run.call_args_list] == [200, 200, 120]
+    assert distilled(folder) == distilled(aligned)
+    assert "between 0 and 0" in ext_error(*command, "--shard-id", 1)
 
 
 @pytest.mark.parametrize("form", ["raw", "subwords", "generate"])

@@ -31,9 +31,11 @@ def test_text_as_people_save_it_reads_as_the_clean_text(tmp_path, form, name):
         ("a", "fine\nCafé\n".encode("latin-1"), "line 2: not UTF-8"),
         ("a", CLEAN.encode("utf-16"), "line 1: not UTF-8"),
         ("a", "plain\n".encode("utf-16-le"), "line 1: not UTF-8"),
+        ("a", b"short\n" + b"x" * 1_000_001, "line 2: over 1,000,000 bytes"),
         ("a", b"one\rtwo\r", "carriage returns alone"),
         ("a.gz", gzip.compress(CLEAN.encode())[:-9], "not a whole gzip file"),
     ],
+    ids=lambda value: None if isinstance(value, str) else "",
 )
 def test_unreadable_text_names_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

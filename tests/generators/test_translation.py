@@ -1,12 +1,14 @@
 """One-pass and noisy parallel decoding, on untrained models, whose fertilities vary widely."""
 
+from itertools import groupby
+
 import pytest
 import torch
 from fairseq.sequence_scorer import SequenceScorer
 
 from fairseq_ext.generators.batching import translate_rows
-from fairseq_ext.generators.npd import NoisyParallelGenerator, Sampling
-from fairseq_ext.generators.one_pass import OnePassGenerator
+from fairseq_ext.generators.decoding import Decoding, build_generator
+from fairseq_ext.generators.one_pass import RULES, OnePassGenerator
 from tests.support import EOS, PAD, STUDENT, TEACHER, batch, build, dictionary, padded, random_rows
 
 SOURCES = random_rows([6, 1, 4, 9, 0], end=[EOS])
@@ -25,9 +27,8 @@ def ranker():
     return build(*TEACHER, seed=1)[0].eval()
 
 
-def npd(ranker, model, samples=6, seed=1, max_tokens=4096, **options):
-    sampling = Sampling(samples, seed, max_tokens)
-    return NoisyParallelGenerator(ranker, sampling, model=model, dictionary=dictionary(), **options)
+def npd(ranker, model, **options):
+    return build_generator(Decoding(**{"npd_samples": 6} | options), model, ranker)
 
 
 def decode(generator, sources=SOURCES, left=True):
@@ -38,10 +39,17 @@ def texts(found):
     return [[hypothesis["tokens"].tolist() for hypothesis in sentence] for sentence in found]
 
 
-@pytest.mark.parametrize("kind", ["argmax", "average", "npd"])
-def test_a_translation_depends_on_neither_batch_nor_padding(ranker, kind):
-    model = student()
-    generator = npd(ranker, model) if kind == "npd" else OnePassGenerator(model, dictionary(), kind)
+@pytest.mark.parametrize("flags", [[], ["--nat-rich-inputs"], ["--nat-uniform-copy"]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"npd_samples": 0, "fertility_decoding": rule} for rule in RULES),
+        {},
+        {"npd_k_best": True, "nat_remove_repeats": True},
+    ],
+)
+def test_a_translation_depends_on_neither_batch_nor_padding(ranker, options, flags):
+    generator = npd(ranker, student(None, *flags), **options)
     alone = [texts(decode(generator, [source]))[0] for source in SOURCES]
     assert texts(decode(generator)) == texts(decode(generator, left=False)) == alone
     assert texts(decode(generator, SOURCES[::-1])) == alone[::-1]
@@ -92,7 +100,7 @@ def test_npd_in_pieces_gives_the_same_and_encodes_once(ranker):
     ):
         decode(npd(ranker, model))
         assert calls == ["encoder", "decoder"]
-        assert texts(decode(npd(ranker, model, max_tokens=20))) == whole
+        assert texts(decode(npd(ranker, model, npd_max_tokens=20))) == whole
     assert calls.count("encoder") == 2 and calls.count("decoder") > 4
 
 
@@ -106,5 +114,32 @@ def test_npd_follows_the_seed_and_the_length_penalty(ranker):
 def test_rows_keep_their_order_and_unusable_ones_their_place():
     model = student(None, "--max-source-positions", 8)
     generator = OnePassGenerator(model, dictionary())
-    rows = list(translate_rows(generator, model, [torch.tensor(s) for s in SOURCES], 9, "test"))
+    rows = translate_rows(generator, model, [torch.tensor(s) for s in SOURCES], 9)
     assert rows == [*(texts(decode(generator, [s]))[0][0] for s in SOURCES[:3]), [EOS], [EOS]]
+
+
+def test_removed_repeats_leave_the_scores_and_the_alignment():
+    model = student(3)
+    found = (decode(OnePassGenerator(model, dictionary(), remove_repeats=r)) for r in (False, True))
+    removed = 0
+    for (plain,), (tidy,) in zip(*found, strict=True):
+        tokens = plain["tokens"].tolist()
+        kept = [next(run) for _, run in groupby(range(len(tokens)), tokens.__getitem__)]
+        removed += len(tokens) - len(kept)
+        assert torch.equal(tidy["tokens"], plain["tokens"][kept])
+        assert torch.equal(tidy["positional_scores"], plain["positional_scores"][kept])
+        assert tidy["alignment"] == [(old // 3, new) for new, old in enumerate(kept[:-1])]
+    assert removed
+
+
+def test_cold_samples_are_the_argmax_and_no_duplicate_is_decoded(ranker):
+    model, decoded = student(), []
+    one_pass = texts(decode(OnePassGenerator(model, dictionary())))
+    with model.decoder.register_forward_hook(lambda _, args, __: decoded.append(len(args[1]))):
+        assert texts(decode(npd(ranker, model, npd_temperature=1e-4))) == one_pass
+    assert decoded == [len(SOURCES)]
+
+
+def test_the_best_fertilities_need_no_seed(ranker):
+    found = [texts(decode(npd(ranker, student(), npd_k_best=True, seed=seed))) for seed in (1, 2)]
+    assert found[0] == found[1] and len(found[0][0]) > 3

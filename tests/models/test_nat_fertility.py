@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from fairseq.modules import MultiheadAttention
 
 from fairseq_ext import InputError
+from tests import twins
 from tests.support import EOS, STUDENT, assert_same_loss, build, padded, random_rows
 
 SOURCES = random_rows([5, 2, 0], end=[EOS])
@@ -20,7 +21,7 @@ def sample(left=True):
     }
 
 
-def plain_logits(model, source, fertilities):
+def plain_logits(model, source, fertilities, flag=None):
     """One sentence, from the paper's description, through fairseq's own attention."""
 
     def attend(module, query, key, value, hidden=None):
@@ -33,23 +34,33 @@ def plain_logits(model, source, fertilities):
         tokens.repeat_interleave(torch.tensor(fertilities))
     )
     positions = decoder.positions[: len(x)]
-    itself = torch.full((len(x),), -torch.inf).diag() if len(x) > 1 else None
+    if flag == "--nat-rich-inputs":
+        copies = [(i, k, n - 1 - k) for i, n in enumerate(fertilities) for k in range(n)]
+        rich = decoder.rich_inputs
+        added = [rich.state(memory[i]) + rich.place.weight[4 * a + b] for i, a, b in copies]
+        x = x + torch.stack(added) + positions
+    masked = len(x) > 1 and flag != "--nat-no-self-mask"
+    itself = torch.full((len(x),), -torch.inf).diag() if masked else None
     for layer in decoder.layers:
         h = layer.self_attn_layer_norm(x)
         x = x + attend(layer.self_attn, h, h, h, itself)
-        h = layer.positional_attn_layer_norm(x)
-        x = x + attend(layer.positional_attn, positions, positions, h)
+        if flag != "--nat-no-positional-attention":
+            h = layer.positional_attn_layer_norm(x)
+            x = x + attend(layer.positional_attn, positions, positions, h)
         x = x + attend(layer.encoder_attn, layer.encoder_attn_layer_norm(x), memory, memory)
         x = x + layer.fc2(layer.fc1(layer.final_layer_norm(x)).relu())
     return decoder.output_layer(decoder.layer_norm(x)), model.fertility_predictor(memory)
 
 
 @pytest.mark.parametrize("left", [True, False])
-def test_the_loss_matches_the_plain_model_on_either_padding_side(left):
-    model, criterion = build(*STUDENT, "--decoder-layers", 2)
+@pytest.mark.parametrize(
+    "flag", [None, "--nat-rich-inputs", "--nat-no-self-mask", "--nat-no-positional-attention"]
+)
+def test_the_loss_matches_the_plain_model_on_either_padding_side(left, flag):
+    model, criterion = build(*STUDENT, "--decoder-layers", 2, *filter(None, [flag]))
     plain = 0
     for source, fertilities, target in zip(SOURCES, FERTILITIES, TARGETS, strict=True):
-        words, counts = plain_logits(model, source, fertilities)
+        words, counts = plain_logits(model, source, fertilities, flag)
         plain = plain + F.cross_entropy(words, torch.tensor(target), reduction="sum")
         plain = plain + F.cross_entropy(counts, torch.tensor(fertilities), reduction="sum")
     loss, size, _ = criterion(model, sample(left))
@@ -78,6 +89,32 @@ def test_every_size_trains_all_its_parts(architecture, layers, width, hidden, he
     for name, parameter in model.named_parameters():
         assert parameter.grad.isfinite().all(), name
         assert parameter.grad.any() or name.endswith("k_proj.bias"), name
+
+
+def test_the_penalty_on_neighbours_matches_a_loop():
+    model, criterion = build(*STUDENT, "--nat-repeat-alpha", 0.5)
+    plain = build(*STUDENT)[1](model, sample())[0]
+    for source, fertilities, target in zip(SOURCES, FERTILITIES, TARGETS, strict=True):
+        for t, logits in enumerate(plain_logits(model, source, fertilities)[0]):
+            for token in {*target[max(t - 1, 0) : t + 2]} - {target[t]}:
+                plain = plain - 0.5 * twins.log_one_minus(logits, token)
+    assert_same_loss(criterion(model, sample())[0], plain, model.parameters())
+
+
+def test_glancing_scores_only_the_hidden_targets_and_never_runs_in_validation():
+    model, criterion = build(*STUDENT, "--nat-glancing", 0.5)
+    calls = []
+    with model.decoder.register_forward_hook(
+        lambda _, __, given, found: calls.append((given.get("revealed"), *found)), with_kwargs=True
+    ):
+        log = criterion(model, sample())[2]
+    (_, guessed, _), (revealed, features, real) = calls
+    hidden = real & (revealed < 0)
+    logits = model.decoder.output_layer(features[hidden])
+    plain = F.cross_entropy(logits, padded(TARGETS)[hidden], reduction="sum")
+    assert log["nll_loss"] == pytest.approx(plain.item()) and log["revealed"] > 0
+    assert not guessed.requires_grad and not torch.allclose(guessed[hidden], features[hidden])
+    assert criterion(model.eval(), sample())[0] == build(*STUDENT)[1](model, sample())[0]
 
 
 def test_a_pair_that_no_fertilities_fit_adds_nothing():

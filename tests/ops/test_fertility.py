@@ -1,11 +1,17 @@
+from itertools import product
+
 import pytest
 import torch
 
 from fairseq_ext.ops.fertility import (
     average_fertilities,
     copy_positions,
+    likeliest_fertilities,
     make_decodable,
+    running_fertilities,
     sample_fertilities,
+    uniform_fertilities,
+    word_probabilities,
 )
 
 
@@ -40,3 +46,27 @@ def test_make_decodable(predicted, length, expected):
     p_zero = torch.tensor([[0.9, 0.6, 0.8, 0.1, 0.0]])
     found = make_decodable(torch.tensor([[predicted]]), p_zero, torch.tensor([length]), 6)
     assert found.tolist() == [[expected]]
+
+
+@pytest.mark.parametrize("count", [1, 5, 100])
+def test_the_likeliest_sequences_match_an_enumeration(count):
+    torch.manual_seed(count)
+    probabilities = word_probabilities(torch.randn(2, 4, 3), torch.tensor([4, 2]))
+    for row, found in zip(probabilities, likeliest_fertilities(probabilities, count), strict=True):
+        chances = {s: row[range(4), s].prod().item() for s in product(range(3), repeat=4)}
+        possible = sorted((s for s in chances if chances[s]), key=chances.get, reverse=True)
+        assert list(dict.fromkeys(map(tuple, found.tolist()))) == possible[:count]
+
+
+@pytest.mark.parametrize(("words", "length"), list(product(range(1, 7), range(1, 9))))
+def test_uniform_copies_follow_the_papers_formula(words, length):
+    copied = [max(int(t * words / length + 0.5), 1) for t in range(1, length + 1)]
+    expected = [*(copied.count(word) for word in range(1, words + 1)), 1]
+    given = torch.tensor([[0, length, *[0] * (words - 1), 1, 0]])
+    real = torch.tensor([[False, *[True] * (words + 1), False]])
+    assert uniform_fertilities(given, real).tolist() == [[0, *expected, 0]]
+
+
+def test_the_running_sum_keeps_the_expected_length():
+    probabilities = torch.tensor([[0.6, 0.4, 0], [0.6, 0.4, 0], [0, 0.6, 0.4], [0, 0.6, 0.4]])
+    assert running_fertilities(probabilities).tolist() == [0, 1, 1, 2]

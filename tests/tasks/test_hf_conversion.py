@@ -6,30 +6,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 from fairseq import checkpoint_utils
-from tokenizers import ByteLevelBPETokenizer
 
 from fairseq_ext.data.text_folder import TextFolder
 from tests.support import ROOT, ext, ext_error, ext_json, train, write_lines
 
 LINES = ["The fox met a café owner , who said <unk> and <|endoftext|> twice .", "", "x </s> y"] * 4
-
-
-@pytest.fixture(scope="module")
-def tiny(text, tmp_path_factory):
-    """A random GPT-2 whose logits lie far below zero, as the real ones do."""
-    folder, pieces = tmp_path_factory.mktemp("gpt2"), ByteLevelBPETokenizer()
-    pieces.train([str(text / "train.txt")], 300, special_tokens=["<|endoftext|>"])
-    pieces.save_model(str(folder))
-    tokenizer = transformers.GPT2Tokenizer.from_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    size = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 400, "initializer_range": 0.7}
-    model = transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **size)
-    )
-    model.transformer.wte.weight.data[:, 0], model.transformer.ln_f.bias.data[0] = 1, -100
-    model.save_pretrained(folder)
-    return folder
 
 
 def import_hf(name, tmp_path):
@@ -61,10 +42,10 @@ def assert_same_model(data, path, name):
     assert next(perplexities) == pytest.approx(next(perplexities), rel=1e-3)
 
 
-def test_import_fine_tune_evaluate_and_export(tiny, tmp_path):
-    data = import_hf(tiny, tmp_path)
+def test_import_fine_tune_evaluate_and_export(tiny_gpt2, tmp_path):
+    data = import_hf(tiny_gpt2, tmp_path)
     start = data / "model.pt"
-    assert_same_model(data, start, tiny)
+    assert_same_model(data, start, tiny_gpt2)
 
     flags = ["--task", "language_modeling", *ext("model-flags", start).split()]
     flags += ["--criterion", "unlikelihood_seq", "--tokens-per-sample", 60, "--ul-joint"]
@@ -73,7 +54,7 @@ def test_import_fine_tune_evaluate_and_export(tiny, tmp_path):
     assert_same_model(data, path, tmp_path / "back")
 
     table = ext_json(
-        "evaluate-lm", data, "--path", start, "--judge", tiny, "--prefixes", 2, "--cpu"
+        "evaluate-lm", data, "--path", start, "--judge", tiny_gpt2, "--prefixes", 2, "--cpu"
     )
     assert table["prefixes"][0].startswith("The fox met a café")
     assert all(row["judge-ppl"] > 1 for row in table["rows"])
@@ -89,10 +70,12 @@ def test_real_models(name, tmp_path):
     assert_same_model(data, data / "model.pt", name)
 
 
-def test_the_training_loop_in_the_docs(tiny, text):
+def test_the_training_loop_in_the_docs(tiny_gpt2, text):
     page = (ROOT / "docs" / "python.md").read_text()
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
-    ids = transformers.AutoTokenizer.from_pretrained(tiny).encode((text / "test.txt").read_text())
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_gpt2)
+    ids = transformers.AutoTokenizer.from_pretrained(tiny_gpt2).encode(
+        (text / "test.txt").read_text()
+    )
     torch.manual_seed(0)
     names = {"model": model, "batches": [torch.tensor(ids[:120]).view(2, 60)] * 4}
     before = model.eval()(names["batches"][0], labels=names["batches"][0]).loss

@@ -50,11 +50,20 @@ def test_generate_interactive_and_the_table_agree(text, aligned, teacher, studen
     )
     assert best_texts(typed) == found
 
-    rows = ext_json("evaluate-mt", aligned, "--path", student, *npd, "--cpu")["rows"]
+    rules = ["--fertility-decoding", "argmax", "average"]
+    rows = ext_json("evaluate-mt", aligned, "--path", student, *npd, *rules, "--cpu")["rows"]
     (row,) = (row for row in rows if rule in row["system"].lower())
     references = (text / "test.xx").read_text().splitlines()
     assert row["translations"] == list(found.values())
     assert row["bleu"] == sacrebleu.corpus_bleu(row["translations"], [references]).score > 10
+
+
+def test_the_table_compares_another_system(text, aligned, student):
+    flags = ["--path", student, "--compare", text / "test.xx", "--bootstrap", "--tokenized-bleu"]
+    ours, perfect = ext_json("evaluate-mt", aligned, *flags, "--cpu")["rows"]
+    assert (perfect["bleu"], perfect["tokenized_bleu"]) == pytest.approx((100, 100))
+    assert ours["bleu_p"] is None and perfect["bleu_p"] < 0.05
+    assert f"{ours['chrf']:.2f}" in ext("evaluate-mt", aligned, *flags, "--cpu")
 
 
 def test_nbest_and_alignments(aligned, teacher, student):
@@ -90,6 +99,14 @@ def test_a_new_student_starts_from_the_teacher_and_a_loaded_one_does_not(
     torch.testing.assert_close({key: new[key] for key in theirs}, theirs)
     torch.testing.assert_close(loaded, weights(student))
     assert new.keys() == weights(train(aligned, tmp_path / "alone", *STUDENT).path).keys()
+
+
+@pytest.mark.parametrize(("start", "parts"), [("none", 0), ("encoder", 1), ("all", 2)])
+def test_the_parts_that_start_from_the_teacher(aligned, teacher, start, parts):
+    task, args = setup_task(aligned, "--teacher", teacher, "--teacher-init", start)
+    ours, theirs = task.build_model(args).state_dict(), weights(teacher)
+    keys = [f"{side}.layers.0.self_attn.v_proj.weight" for side in ("encoder", "decoder")]
+    assert [torch.equal(ours[key], theirs[key]) for key in keys] == [parts > 0, parts > 1]
 
 
 def test_the_teacher_is_frozen_and_other_shapes_are_logged(aligned, teacher, caplog):

@@ -1,0 +1,138 @@
+"""Commands that are killed, or run out of disk, in the middle of their writing."""
+
+import contextlib
+import io
+import itertools
+import multiprocessing
+import os
+import resource
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+
+from fairseq_ext import InputError, cli
+from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.tasks import distillation
+from tests.support import ext, write_lines
+
+
+def content(place):
+    """What a reader finds: the added parts, and all other visible files."""
+    found, folder = {}, PreparedFolder(place / "data")
+    for name, load in (
+        ("distilled", lambda: folder.targets("train", "distilled")),
+        ("train", lambda: folder.fertilities("train", "distilled")),
+        ("valid", lambda: folder.fertilities("valid", "references")),
+    ):
+        with contextlib.suppress(InputError):
+            found[name] = [row.tolist() for row in load()]
+    for file in (place / "out").rglob("*"):
+        name = str(file.relative_to(place))
+        if file.is_file() and "/." not in name:
+            is_model = file.suffix == ".pt"
+            found[name] = str(torch.load(file)["model"]) if is_model else file.read_bytes()
+    return found
+
+
+@pytest.fixture(
+    params=[
+        "prepare",
+        "distill",
+        "distill --from",
+        "align",
+        "evaluate-lm",
+        "import-hf",
+        "export-hf",
+    ]
+)
+def command(request, text, aligned, teacher, tmp_path, monkeypatch):
+    """Arguments, for a working folder that has `data` and may get `out`."""
+    name, get = request.param, request.getfixturevalue
+    monkeypatch.setattr(distillation, "PIECE", 200)
+    if name == "prepare":
+        splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
+        model = aligned / "sentencepiece.model"
+        return [name, "-s", "en", "-t", "xx", *splits, "--out", "out", "--sentencepiece", model]
+    if name == "distill":
+        return [name, "data", "--teacher", teacher, "--beam", 2, "--cpu"]
+    if name == "distill --from":
+        return ["distill", "data", "--from", text / "train.xx"]
+    if name == "align":
+        links = write_lines(tmp_path / "links", ["0-0"] * 520)
+        return [name, "data", "--aligner", "builtin", "--from", links]
+    if name == "evaluate-lm":
+        page = ["--prefixes", 2, "--html", "out/page.html", "--cpu"]
+        return [name, get("tales"), "--path", get("language_model"), *page]
+    if name == "import-hf":
+        return [name, get("tiny_gpt2"), "--test", text / "test.txt", "--out", "out"]
+    ext("import-hf", get("tiny_gpt2"), "--out", tmp_path / "gpt2")
+    return [name, tmp_path / "gpt2", "--path", tmp_path / "gpt2" / "model.pt", "--out", "out"]
+
+
+def run(command, place, fault=lambda: None):
+    """The exit status of a forked process. An exception or a longer message gives 2."""
+
+    def child():
+        os.chdir(place)
+        sys.stdout, sys.stderr = io.StringIO(), io.StringIO()
+        fault()
+        try:
+            status = cli.main([*map(str, command)])
+            message = sys.stderr.getvalue().partition("fairseq-ext: error: ")[2]
+            os._exit(status if message.count("\n") == status else 2)
+        finally:
+            os._exit(2)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(120)
+    process.kill()
+    return process.exitcode
+
+
+def kill_at(point):
+    """Die just before the `point`-th file is opened for writing, renamed or removed."""
+    count = itertools.count()
+
+    def watch(event, arguments):
+        writes = event == "open" and arguments[2] & os.O_WRONLY
+        if (writes or event in ("os.rename", "shutil.rmtree")) and next(count) == point:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return lambda: sys.addaudithook(watch)
+
+
+def fill_disk_at(size):
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def test_a_fault_loses_nothing_and_a_rerun_gives_the_same(command, aligned, tmp_path):
+    places = (
+        shutil.copytree(aligned, tmp_path / str(i) / "data").parent for i in itertools.count()
+    )
+    with contextlib.ExitStack() as stack:  # Here, so that the forks inherit all it imports.
+        stack.callback(os.chdir, os.getcwd())
+        os.chdir(place := next(places))
+        before = content(place)
+        ext(*command)
+    after = content(place)
+    assert before != after
+
+    for faults, status in (
+        (map(kill_at, itertools.accumulate(itertools.count())), -signal.SIGKILL),
+        (map(fill_disk_at, (10 * 30**i for i in itertools.count())), 1),
+    ):
+        for done, fault in enumerate(faults):
+            place = next(places)
+            if (found := run(command, place, fault)) == 0:
+                assert done and content(place) == after
+                break
+            assert found == status
+            left = content(place)
+            # `align` adopts one split at a time.
+            by_split = all(left.get(k) in (before.get(k), after.get(k)) for k in {*left, *before})
+            assert left in (before, after) or (command[0] == "align" and by_split)
+            assert run(command, place) == 0 and content(place) == after
