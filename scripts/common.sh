@@ -38,7 +38,25 @@ adam() {
 # download URL FILE: fetch the file unless it is there, plain or gzipped.
 download() {
     if [[ ! -e "$2" && ! -e "${2%.gz}" ]]; then
-        curl --fail --location --create-dirs --output "$2.partial" "$1"
+        if ! curl --fail --location --create-dirs --output "$2.partial" "$1"; then
+            echo "cannot download $1; get the file another way, and save it as $2" >&2
+            exit 1
+        fi
         mv "$2.partial" "$2"
     fi
+}
+
+# plain FILE: print the file, or else its gzipped twin.
+plain() {
+    if [[ -e "$1" ]]; then cat "$1"; else gzip --decompress --stdout "$1.gz"; fi
+}
+
+# read_runs RUN... -- FLAG...: set EVALUATION to a --path for each run's last checkpoint, and the flags.
+read_runs() {
+    EVALUATION=()
+    while [[ "$1" != -- ]]; do
+        EVALUATION+=(--path "$WORK/$1/checkpoint_last.pt")
+        shift
+    done
+    EVALUATION+=("${@:2}")
 }

@@ -9,26 +9,21 @@ download_wikitext2() {
 
 # preprocess_words TRAIN VALID TEST: a stock word-level data-bin from these files, or their .gz twins.
 preprocess_words() {
-    local plain=() file
+    local copies=() file
     for file in "$@"; do
-        [[ -e "$file" ]] || file="$file.gz"
-        plain+=("$WORK/text${#plain[@]}")
-        gzip --decompress --force --stdout "$file" >"${plain[-1]}"
+        copies+=("$WORK/text${#copies[@]}")
+        plain "$file" | sed -n "${SMOKE:+1,100}p" >"${copies[-1]}"
     done
     rm -f "$DATA/dict.txt" # A stopped run leaves one, which fairseq would refuse to replace.
     fairseq-preprocess --only-source --destdir "$DATA" \
-        --trainpref "${plain[0]}" --validpref "${plain[1]}" --testpref "${plain[2]}"
-    rm "${plain[@]}"
+        --trainpref "${copies[0]}" --validpref "${copies[1]}" --testpref "${copies[2]}"
+    rm "${copies[@]}"
 }
 
 # evaluate RUN... -- FLAG...: the table for the last checkpoints of these runs.
 # SPLIT=valid scores the validation split in place of the test split.
 evaluate() {
-    local paths=()
-    while [[ "$1" != -- ]]; do
-        paths+=(--path "$WORK/$1/checkpoint_last.pt")
-        shift
-    done
-    fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" "${paths[@]}" --show 2 \
-        --html "$WORK/report.html" "${@:2}" ${SMOKE:+--prefixes 2 --blocks 2} | tee "$WORK/results.txt"
+    read_runs "$@"
+    fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --show 2 --html "$WORK/report.html" \
+        "${EVALUATION[@]}" ${SMOKE:+--prefixes 2 --blocks 2} | tee "$WORK/results.txt"
 }

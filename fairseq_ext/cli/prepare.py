@@ -23,9 +23,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--vocab-size", type=positive, default=8000, help="the most subwords to learn (8000)"
     )
+    parser.add_argument(
+        "--separate-dictionaries",
+        action="store_true",
+        help="one a language; the subwords are joint",
+    )
 
 
 def run(args: Namespace) -> None:
     prefixes = {split: getattr(args, split) for split in SPLITS if getattr(args, split)}
-    vocabulary = Vocabulary(args.sentencepiece, args.dict, args.vocab_size)
+    vocabulary = Vocabulary(
+        args.sentencepiece, args.dict, args.vocab_size, args.separate_dictionaries
+    )
     prepare((args.source_lang, args.target_lang), prefixes, vocabulary, args.out)

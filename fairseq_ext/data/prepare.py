@@ -33,6 +33,8 @@ class Vocabulary:
     sentencepiece: Path | None
     dictionary: Path | None
     size: int
+    separate: bool = False
+    """Learn a dictionary for each language, in place of a joint one."""
 
 
 def prepare(
@@ -44,6 +46,8 @@ def prepare(
         raise InputError("-s and -t must differ, and hold only letters, digits and underscores")
     if vocabulary.dictionary and not vocabulary.sentencepiece:
         raise InputError("--dict needs the --sentencepiece model whose pieces it lists")
+    if vocabulary.dictionary and vocabulary.separate:
+        raise InputError("--dict is a joint dictionary; leave out --separate-dictionaries")
     files = {
         split: [find_text(Path(f"{prefix}.{lang}")) for lang in languages]
         for split, prefix in prefixes.items()
@@ -52,9 +56,9 @@ def prepare(
     with new_folder(out) as draft:
         counts = {split: _count_pairs(*pair) for split, pair in files.items()}
 
-        def training_lines(step: str) -> Iterator[str]:
-            lines = chain.from_iterable(map(read_lines, files["train"]))
-            return iter(tqdm(lines, step, 2 * counts["train"], unit=" lines"))
+        def training_lines(step: str, sides: list[Path] = files["train"]) -> Iterator[str]:
+            lines = chain.from_iterable(map(read_lines, sides))
+            return iter(tqdm(lines, step, len(sides) * counts["train"], unit=" lines"))
 
         if vocabulary.sentencepiece:
             pieces = load_sentencepiece(vocabulary.sentencepiece)
@@ -67,23 +71,29 @@ def prepare(
         def cut(lines: Iterable[str]) -> Iterator[list[str]]:
             return (pieces.encode(line, out_type=str) for line in lines)
 
+        def learn(sides: list[Path]) -> Dictionary:
+            return _build_dictionary(cut(training_lines("counting subwords", sides)))
+
         if vocabulary.dictionary:
-            dictionary = load_dictionary(vocabulary.dictionary)
+            both = [load_dictionary(vocabulary.dictionary)] * 2
+        elif vocabulary.separate:
+            both = [learn([side]) for side in files["train"]]
         else:
-            dictionary = _build_dictionary(cut(training_lines("counting subwords")))
+            both = [learn(files["train"])] * 2
+        dictionaries = dict(zip(languages, both, strict=True))
 
         for split, pair in files.items():
-            for lang, file in zip(languages, pair, strict=True):
+            for (lang, dictionary), file in zip(dictionaries.items(), pair, strict=True):
                 lines = tqdm(read_lines(file), f"{split}.{lang}", counts[split], unit=" lines")
                 rows = encode_checked(dictionary, cut(lines), file, strict=split == "train")
                 write_rows(draft / f"{split}.{source}-{target}.{lang}", rows, len(dictionary))
                 if split != "train":
                     _keep_text(file, reference_path(draft, split, lang))
-        for lang in languages:
+        for lang, dictionary in dictionaries.items():
             dictionary.save(str(draft / f"dict.{lang}.txt"))
-        digests = dict.fromkeys(languages, digest_dictionary(dictionary))
+        digests = {lang: digest_dictionary(dictionaries[lang]) for lang in languages}
         Manifest(source, target, digests).write(draft)
-    logger.info("wrote %s: %s pairs, %d symbols", out, counts, len(dictionary))
+    logger.info("wrote %s: %s pairs, %s symbols", out, counts, [len(d) for d in both])
 
 
 def encode_checked(

@@ -1,0 +1,70 @@
+"""The output layer and the token-level loss, forward and backward."""
+
+import torch
+import torch.nn.functional as F
+from harness import parser, race, report
+
+from fairseq_ext import ops
+
+arguments = parser(__doc__, rounds=9)
+arguments.add_argument(
+    "--shape",
+    type=int,
+    nargs=4,
+    default=(1, 1536, 33280, 256),
+    metavar=("ROWS", "TIME", "WORDS", "WIDTH"),
+)
+arguments.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
+args = arguments.parse_args()
+rows, time, words, width = args.shape
+
+torch.manual_seed(0)
+place = {"device": args.device, "dtype": getattr(torch, args.dtype)}
+features = torch.randn(rows, time, width, **place).requires_grad_()
+weight = (torch.randn(words, width, **place) / width**0.5).requires_grad_()
+zipf = 1 / torch.arange(1, words + 1, device=args.device)
+targets = zipf.multinomial(rows * time, replacement=True).view(rows, time)
+logits = torch.empty(rows * time, words, **place)
+
+
+def differentiate(loss: torch.Tensor) -> float:
+    torch.autograd.grad(loss, (features, weight))
+    return loss.item()
+
+
+def ours() -> float:
+    candidates = ops.context_candidates(targets)
+    return differentiate(ops.linear_unlikelihood_loss(features, weight, targets, candidates).loss)
+
+
+def log_probs() -> torch.Tensor:
+    return F.linear(features, weight).log_softmax(dim=2, dtype=torch.float32)
+
+
+def cross_entropy() -> float:
+    return differentiate(F.nll_loss(log_probs().flatten(0, 1), targets.flatten(), reduction="sum"))
+
+
+def dense_mask() -> float:
+    scores, own = log_probs(), targets[..., None]
+    earlier = torch.ones(time, time, dtype=torch.bool, device=args.device).tril(-1)
+    seen = torch.where(earlier, targets[:, None], own)
+    mask = torch.zeros_like(scores).scatter_(2, seen, 1).scatter_(2, own, 0)
+    return differentiate(-scores.gather(2, own).sum() - (mask * torch.log1p(-scores.exp())).sum())
+
+
+@torch.no_grad()
+def floor() -> None:
+    flat = features.flatten(0, 1)
+    torch.mm(flat, weight.T, out=logits)
+    _ = logits @ weight, logits.T @ flat
+
+
+torch.testing.assert_close(ours(), dense_mask(), rtol=1e-3, atol=0)
+jobs = {"ours": ours, "cross-entropy": cross_entropy, "dense mask": dense_mask, "floor": floor}
+found = race(jobs, args.device, args.rounds)
+table = [
+    {"form": name, "ms": 1000 * seconds, "our time / its": found["ours"][0] / seconds, "MB": peak}
+    for name, (seconds, peak) in found.items()
+]
+report(table, args.device)
