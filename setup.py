@@ -22,6 +22,16 @@ setup(
     extras_require={
         "hf": HF,
         "report": REPORT,
-        "test": ["pytest>=8", "pytest-xdist", "ruff", "mypy", "tensorboardX", *HF, *REPORT],
+        "test": [
+            "pytest>=8",
+            "pytest-xdist",
+            "ruff",
+            "mypy",
+            "tensorboardX",
+            "setuptools>=77",
+            "ctranslate2",
+            *HF,
+            *REPORT,
+        ],
     },
 )

@@ -21,9 +21,10 @@ preprocess_words() {
 }
 
 # evaluate RUN... -- FLAG...: the table for the last checkpoints of these runs.
+# It is saved in $WORK, as $REPORT.txt and $REPORT.html.
 # SPLIT=valid scores the validation split in place of the test split.
 evaluate() {
     read_runs "$@"
-    fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --show 2 --html "$WORK/report.html" \
-        "${EVALUATION[@]}" ${SMOKE:+--prefixes 2 --blocks 2} | tee "$WORK/results.txt"
+    fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --show 2 --html "$WORK/${REPORT:-results}.html" \
+        "${EVALUATION[@]}" ${SMOKE:+--prefixes 2 --blocks 2} | tee "$WORK/${REPORT:-results}.txt"
 }

@@ -25,9 +25,10 @@ row no-positional-attention --nat-no-positional-attention
 row no-self-mask --nat-no-self-mask
 row no-teacher-start --teacher-init none
 row repeat-penalty --nat-repeat-alpha 1
-row decoder-start --teacher-init all
-row decoder-start+rich --teacher-init all --nat-rich-inputs
-row decoder-start+rich+glancing --teacher-init all --nat-rich-inputs --nat-glancing 0.5
+row 1-decoder-start --teacher-init all
+row 2-rich-inputs --teacher-init all --nat-rich-inputs
+row 3-glancing --teacher-init all --nat-rich-inputs --nat-glancing 0.5
+row 4-spare-copies --teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5
 tuned kd --nat-no-rl --nat-no-bp
 tuned rl --nat-no-bp --nat-no-kd
 tuned bp --nat-no-rl --nat-no-kd
@@ -38,4 +39,7 @@ stage distill-beam fairseq-ext distill "$DATA" --teacher "$TEACHER" --beam 4
 stage align-beam fairseq-ext align "$DATA"
 row beam-targets
 
-evaluate "${RUNS[@]}" -- | tee "$WORK/results.txt"
+{
+    evaluate "${RUNS[@]}" -- --nat-bf16
+    evaluate "${RUNS[@]}" -- --nat-bf16 --fertility-decoding average --nat-remove-repeats
+} | tee "$WORK/results.txt"

@@ -5,7 +5,7 @@ NAME=toy-translation TEXT=${1:?usage: $0 DIR} TEACHER= SOURCE=en TARGET=xx
 source "$(dirname "$0")/common.sh"
 source "$ROOT/scripts/translation_pipeline.sh"
 
-PREPARE=(--vocab-size 600) DISTILL=() SAMPLES=(10)
+PREPARE=(--vocab-size 600) DISTILL=() SAMPLES=("${SAMPLES[0]}")
 SIZE=(
     --{encoder,decoder}-{layers=2,embed-dim=64,ffn-embed-dim=256,attention-heads=4,normalize-before}
     --share-all-embeddings --dropout 0 --max-tokens 1024

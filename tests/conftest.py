@@ -11,6 +11,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 import fairseq_ext  # noqa: F401  # Before fairseq, which would set all logging to DEBUG.
 from scripts.toy_corpus import write_corpora
+from tests.shell import warm_shell
 from tests.support import LM, STUDENT, TEACHER, ext, stock, train
 
 
@@ -94,3 +95,9 @@ def tiny_gpt2(text, tmp_path_factory):
     model.transformer.wte.weight.data[:, 0], model.transformer.ln_f.bias.data[0] = 1, -100
     model.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def shell():
+    with warm_shell() as run:
+        yield run

@@ -95,7 +95,7 @@ def test_a_resumed_run_matches_an_unbroken_one(request, tmp_path, name):
         [*SEQ, "--ul-seq-rate", 1, "--ul-joint"],
         SEQ,
         STUDENT,
-        [*STUDENT, "--nat-glancing", 0.5, "--nat-rich-inputs"],
+        [*STUDENT, "--nat-glancing", 0.5, "--nat-rich-inputs", "--nat-spare-copies", 0.5],
         TUNE,
         [*TUNE, "--nat-no-kd", "--nat-no-bp"],
         [*TUNE, "--nat-no-kd", "--nat-no-rl"],

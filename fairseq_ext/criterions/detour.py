@@ -25,6 +25,7 @@ class Detours:
     always: list[int]
     padding_idx: int
     _unwanted: list[Tensor] = field(default_factory=list)
+    _others: list[Tensor] = field(default_factory=list)
 
     def __call__(self, scores: Tensor, text: Tensor) -> Tensor:
         """[batch, vocabulary] scores and [batch, time] text -> [batch] tokens."""
@@ -36,9 +37,14 @@ class Detours:
         best, other = scores.max(dim=1)
         unwanted = scores.gather(1, first[:, None])[:, 0] == -torch.inf
         self._unwanted.append(first.masked_fill(~unwanted, NO_TOKEN))
+        self._others.append(other)
         leave = unwanted & (best > -torch.inf) & (torch.rand_like(best) < self.probability)
         return torch.where(leave, other, first)
 
     def unwanted(self) -> Tensor:
         """[batch, steps]: greedy search's unwanted choices, and `NO_TOKEN` at the other steps."""
         return torch.stack(self._unwanted, dim=1)
+
+    def others(self) -> Tensor:
+        """[batch, steps]: the best token that is not unwanted."""
+        return torch.stack(self._others, dim=1)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from fairseq.criterions import register_criterion
 from torch import Tensor
@@ -23,8 +24,10 @@ from fairseq_ext.models.decoder import Encoded
 from fairseq_ext.models.modes import evaluating
 from fairseq_ext.ops import NO_TOKEN, linear_unlikelihood_loss
 from fairseq_ext.ops.candidates import neighbor_candidates
+from fairseq_ext.ops.fertility import make_decodable, running_fertilities, word_probabilities
 from fairseq_ext.ops.glancing import reveal
 from fairseq_ext.ops.padding import right_padded, unflatten
+from fairseq_ext.ops.stretching import stretch
 
 
 @dataclass
@@ -44,7 +47,7 @@ class Pairs(NamedTuple):
     fertilities: Tensor
     """[batch, source], the aligner's; all 0 for an unfit pair, which counts for BLEU alone."""
     targets: Tensor
-    """[target tokens], row after row"""
+    """[batch, target], with `NO_TOKEN` for padding and for an unfit pair"""
 
 
 @register_criterion("nat_fertility_loss", dataclass=FertilityConfig)
@@ -67,40 +70,26 @@ class FertilityCriterion(BaseCriterion):
         order = right_padded(sources == self.padding_idx)
         sources, fertilities = sources.gather(1, order), sample["fertilities"].gather(1, order)
         fitted = fertilities.any(dim=1, keepdim=True)
-        targets = sample["target"][(sample["target"] != self.padding_idx) & fitted]
+        tokens = sample["target"][(sample["target"] != self.padding_idx) & fitted]
+        lengths = fertilities.sum(dim=1, keepdim=True)
+        places = torch.arange(max(int(lengths.max()), 1), device=tokens.device)
+        targets = unflatten(tokens, places < lengths, NO_TOKEN)
         loss, log = model(
             sources,
             lambda encoded, logits: self.loss(
                 model, Pairs(sources, encoded, logits, fertilities, targets), sample
             ),
         )
-        return loss, len(sources) if self.cfg.sentence_avg else len(targets), log
+        return loss, len(sources) if self.cfg.sentence_avg else len(tokens), log
 
     def loss(self, model: Any, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
-        revealed = self._glance(model.decoder, pairs) if self.glances(model) else None
-        features, real = model.decoder(pairs.encoded, pairs.fertilities, revealed=revealed)
-        return self.likelihood(
-            model, pairs, features, real, real if revealed is None else real & (revealed < 0)
-        )
-
-    def glances(self, model: Any) -> bool:
-        return model.training and self.cfg.nat_glancing > 0
-
-    def _glance(self, decoder: Any, pairs: Pairs) -> Tensor:
-        """[batch, target] tokens to reveal."""
-        with evaluating(decoder):
-            features, real = decoder(pairs.encoded, pairs.fertilities)
-            guesses = unflatten(decoder.output_layer(features[real]).argmax(dim=1), real, NO_TOKEN)
-        return reveal(guesses, unflatten(pairs.targets, real, NO_TOKEN), self.cfg.nat_glancing)
-
-    def likelihood(
-        self, model: Any, pairs: Pairs, features: Tensor, real: Tensor, hidden: Tensor
-    ) -> tuple[Tensor, Log]:
-        """Both cross-entropies, from the decoder's result. `hidden` marks the targets to score."""
-        targets, alpha = unflatten(pairs.targets, real, NO_TOKEN), self.cfg.nat_repeat_alpha
+        decoder, alpha = model.decoder, self.cfg.nat_repeat_alpha
+        copies, targets, revealed = self._lesson(decoder, pairs)
+        features, real = decoder(pairs.encoded, copies, revealed=revealed)
+        hidden = real if revealed is None else real & (revealed < 0)
         translation = linear_unlikelihood_loss(
             features[hidden],
-            model.decoder.output_projection.weight,
+            decoder.output_projection.weight,
             targets[hidden],
             neighbor_candidates(targets)[hidden] if alpha else None,
             alpha=alpha,
@@ -115,13 +104,33 @@ class FertilityCriterion(BaseCriterion):
             "nll_tokens": count,
             "ul_loss": translation.penalty,
             "ul_tokens": count if alpha else 0,
-            "revealed": len(pairs.targets) - count,
-            "glanced_tokens": len(pairs.targets) if self.glances(model) else 0,
+            "revealed": real.sum() - count,
+            "glanced_tokens": 0 if revealed is None else real.sum(),
             "fertility_loss": fertility_loss.detach(),
             "fertility_correct": (logits.argmax(dim=1) == fertilities).sum(),
             "fertility_tokens": len(fertilities),
         }
         return translation.loss + fertility_loss, log
+
+    def _lesson(self, decoder: Any, pairs: Pairs) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The copies [batch, source], each output's target, and the targets to reveal, if any."""
+        glances, stretches = (
+            decoder.training and self.cfg.nat_glancing,
+            decoder.variant.spare_copies,
+        )
+        copies = _copies(decoder, pairs)
+        targets, revealed = pairs.targets, None
+        if glances or stretches:
+            with evaluating(decoder):
+                features, real = decoder(pairs.encoded, copies)
+                if stretches:
+                    words = decoder.output_projection.weight[targets.clamp(min=0)]
+                    with torch.autocast(words.device.type, enabled=False):
+                        targets = stretch(features.float() @ words.float().mT, targets, real)
+                if glances:
+                    guesses = decoder.output_layer(features[real]).argmax(dim=1)
+                    revealed = reveal(unflatten(guesses, real, NO_TOKEN), targets, glances)
+        return copies, targets, revealed
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
@@ -131,3 +140,22 @@ class FertilityCriterion(BaseCriterion):
         log_mean("fertility_acc", total(logs, "fertility_correct"), tokens, unit=1)
         log_mean("ul_loss", total(logs, "ul_loss"), total(logs, "ul_tokens"))
         log_mean("revealed", total(logs, "revealed"), total(logs, "glanced_tokens"), unit=1)
+
+
+def _copies(decoder: Any, pairs: Pairs) -> Tensor:
+    """From the aligner's fertilities. With spare copies, from the predicted ones where they fit."""
+    real, limit = pairs.encoded.real, decoder.max_positions()
+    aligned = decoder.copies(pairs.fertilities, real, limit)
+    if not decoder.variant.spare_copies:
+        return aligned
+    lengths, needed = real.sum(dim=1), pairs.fertilities.sum(dim=1)
+    probabilities = word_probabilities(pairs.logits.detach(), lengths)
+    predicted = running_fertilities(probabilities)[:, None]
+    predicted = make_decodable(predicted, probabilities[..., 0], lengths, limit)[:, 0]
+    predicted = decoder.copies(predicted, real, limit)
+    # An untrained predictor asks for some 25 copies a token, so too long is no fit either.
+    size = predicted.sum(dim=1)
+    fits = (needed > 1) & (needed <= size) & (size <= 1.5 * aligned.sum(dim=1))
+    if decoder.training:  # Half of the rows keep the aligner's, so that fertilities still steer.
+        fits &= torch.rand(len(fits), device=fits.device) >= 0.5
+    return torch.where(fits[:, None], predicted, aligned)

@@ -20,8 +20,9 @@ from fairseq_ext.ops.fertility import (
     sample_fertilities,
     word_probabilities,
 )
-from fairseq_ext.ops.padding import unflatten
+from fairseq_ext.ops.padding import right_padded, unflatten
 from fairseq_ext.ops.reward import expected_score, reinforce
+from fairseq_ext.ops.stretching import adjacent_repeats
 
 
 @dataclass
@@ -48,30 +49,32 @@ class FinetuneCriterion(FertilityCriterion):
         cfg, decoder = self.cfg, model.decoder
         memory = self.task.teacher.to(next(model.parameters())).encoder(pairs.sources)
         # KD is computed even when it is off: it is logged, and it keeps every parameter in use.
-        plain = None
-        if self.glances(model):
-            kd, log = super().loss(model, pairs, sample)
-        else:
-            plain = features, real = decoder(pairs.encoded, pairs.fertilities)
-            kd, log = self.likelihood(model, pairs, features, real, real)
+        kd, log = super().loss(model, pairs, sample)
         rl = bp = torch.zeros_like(kd)
-        if not cfg.nat_no_bp and len(pairs.targets):
-            plain = plain or decoder(pairs.encoded, pairs.fertilities)
-            bp = self._reward(decoder, memory, *plain)[0]
+        count = int(pairs.fertilities.sum())
+        if not cfg.nat_no_bp and count:
+            bp = self._reward(decoder, memory, pairs, pairs.fertilities)[0]
         if not cfg.nat_no_rl:
             rl = self._reinforce(decoder, memory, pairs, _uniforms(sample["id"], pairs.sources))
-        count = len(pairs.targets)
         for name, term in (("kd", kd), ("bp", bp), ("rl", rl)):
             log[name] = term.detach()
             log[f"{name}_tokens"] = 0 if getattr(cfg, f"nat_no_{name}") else count
         kd_weight = 0 if cfg.nat_no_kd else 1 - cfg.nat_lambda
         return kd_weight * kd - cfg.nat_lambda * (rl + bp), log
 
+    def _limit(self, decoder: Any) -> int:
+        return min(decoder.max_positions(), self.task.teacher.max_decoder_positions())
+
     def _reward(
-        self, decoder: Any, memory: Any, features: Tensor, real: Tensor
+        self, decoder: Any, memory: Any, pairs: Pairs, fertilities: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The batch's summed reward, with its gradient, and each row's mean reward for a token."""
+        copies = decoder.copies(fertilities, pairs.encoded.real, self._limit(decoder))
+        features, real = decoder(pairs.encoded, copies)
         outputs, _ = decoder.best_tokens(features, real)
+        if decoder.variant.spare_copies:  # The teacher reads what decoding would leave.
+            real = real & ~adjacent_repeats(outputs)
+            outputs = outputs.masked_fill(~real, self.padding_idx).gather(1, right_padded(~real))
         torch.clear_autocast_cache()  # The output layer was just cast without a gradient.
         scores = read_outputs(self.task.teacher, memory, outputs)
         summed, each = expected_score(features[real], decoder.output_projection.weight, scores)
@@ -81,13 +84,12 @@ class FinetuneCriterion(FertilityCriterion):
         """`uniforms` is [batch, source]. The average fertilities' reward is the baseline."""
         lengths = pairs.encoded.real.sum(dim=1)
         probabilities = word_probabilities(pairs.logits, lengths)
-        limit = min(decoder.max_positions(), self.task.teacher.max_decoder_positions())
         with evaluating(decoder):
             drawn = sample_fertilities(probabilities, uniforms[:, None])
             tried = torch.cat([drawn, average_fertilities(probabilities)[:, None]], dim=1)
-            tried = make_decodable(tried, probabilities[..., 0], lengths, limit)
+            tried = make_decodable(tried, probabilities[..., 0], lengths, self._limit(decoder))
             sampled, average = (
-                self._reward(decoder, memory, *decoder(pairs.encoded, fertilities))[1]
+                self._reward(decoder, memory, pairs, fertilities)[1]
                 for fertilities in tried.unbind(1)
             )
         # A reward summed over the output would pay for short outputs, as every term is negative.

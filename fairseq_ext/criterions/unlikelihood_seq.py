@@ -19,7 +19,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.generators.continuation import likeliest
 from fairseq_ext.models.checkpoint import Checkpoint
 from fairseq_ext.models.output_layer import logits, with_features
-from fairseq_ext.ops import NO_TOKEN, repeat_mask
+from fairseq_ext.ops import NO_TOKEN, repeat_mask, unlikelihood_loss
 from fairseq_ext.ops.candidates import onsets
 from fairseq_ext.ops.divergence import kl_divergence
 
@@ -39,6 +39,9 @@ class SequenceConfig(TokenConfig):
     ul_count_prefix: bool = flag(False, "the prefix's n-grams count as seen")
     ul_onsets_only: bool = flag(False, "penalise only where a repeat begins")
     ul_detour_prob: float = flag(0.5, "for completion: the chance that decoding avoids the repeat")
+    ul_pairwise: bool = flag(
+        False, "for completion: weigh a repeat against the best other token alone"
+    )
     ul_seq_weight: float = flag(1.0, "weight of the sequence-level penalty")
     ul_joint: bool = flag(False, "sequence-level updates take the token-level loss too")
     ul_prefixes_per_row: Optional[int] = flag(None, "default: one for each prefix + continuation")
@@ -61,6 +64,8 @@ class SequenceCriterion(TokenCriterion):
             check_range(
                 cfg, "ul_continuation_length", 1 if cfg.ul_count_prefix else cfg.ul_ngram + 1
             )
+        if cfg.ul_pairwise and str(cfg.ul_candidates) != "completion":
+            raise InputError("--ul-pairwise needs --ul-candidates completion")
         self._start = []  # In a list, the model is never saved, wrapped or put in training mode.
         if cfg.ul_kl_weight:
             path = cfg.ul_kl_model or cfg.finetune_from_model
@@ -85,14 +90,20 @@ class SequenceCriterion(TokenCriterion):
             loss, size, log = super().compute(model, sample)
             return loss, size, log | _NO_SEQUENCE_LOG
         unwanted = detours.unwanted() if detours else self._unwanted(rollout)
-        loss, size, log = self._sequence_loss(model, rollout, unwanted)
+        others = detours.others() if detours and cfg.ul_pairwise else None
+        loss, size, log = self._sequence_loss(model, rollout, unwanted, others)
         if not cfg.ul_joint:
             return loss, size, _NO_TOKEN_LOG | log
         token_loss, token_size, token_log = super().compute(model, sample)
         return loss + token_loss, size + token_size, token_log | log
 
-    def _sequence_loss(self, model: Any, rollout: Rollout, unwanted: Tensor) -> Result:
-        """`unwanted` is [rollouts, time]: a token for each position, or `NO_TOKEN`."""
+    def _sequence_loss(
+        self, model: Any, rollout: Rollout, unwanted: Tensor, others: Tensor | None
+    ) -> Result:
+        """`unwanted` is [rollouts, time]: a token for each position, or `NO_TOKEN`.
+
+        `others` has the same shape. With it, p is normalised over the two tokens alone.
+        """
         tokens = rollout.tokens
         real = tokens != self.padding_idx
         penalized = real & (unwanted != NO_TOKEN)
@@ -103,7 +114,13 @@ class SequenceCriterion(TokenCriterion):
 
         def finish(features: Tensor) -> tuple[Tensor, Tensor]:
             features = features[:, -tokens.size(1) :]
-            terms = self.loss(model, features[penalized], None, unwanted[penalized][:, None], 1.0)
+            rows, marked = features[penalized], unwanted[penalized][:, None]
+            if others is None:
+                terms = self.loss(model, rows, None, marked, 1.0)
+            else:
+                pairs = torch.cat([marked, others[penalized][:, None]], dim=1)
+                scores = logits(model.decoder, rows).gather(1, pairs)
+                terms = unlikelihood_loss(scores, None, torch.zeros_like(marked))
             if start_logits is None:
                 return terms.loss, torch.zeros_like(terms.loss)
             # The starting model is the one that repeats, so it has no say on the repeats.

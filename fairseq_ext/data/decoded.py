@@ -44,7 +44,7 @@ def read_decoded(folder: PreparedFolder, split: str, path: Path, form: str) -> I
         logger.info("reading %s as --format %s", path, form)
     cut = str.split if form == "subwords" else _cutter(folder, split)
     sentences = map(cut, tqdm(lines, "encoding", unit=" lines"))
-    return encode_checked(folder.target_dictionary, sentences, path)
+    return encode_checked(folder.target_dictionary, sentences, path, strict=split == "train")
 
 
 def _best_hypotheses(lines: Iterable[str], count: int, path: Path) -> list[str]:

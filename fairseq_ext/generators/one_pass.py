@@ -18,6 +18,7 @@ from fairseq_ext.ops.fertility import (
     word_probabilities,
 )
 from fairseq_ext.ops.padding import right_padded
+from fairseq_ext.ops.stretching import adjacent_repeats
 
 Hypothesis = dict[str, Any]
 
@@ -43,7 +44,7 @@ class OnePassGenerator:
     ) -> None:
         self.model, self.rule, self.lenpen, self.unkpen = model, RULES[rule], lenpen, unkpen
         self.pad, self.eos = dictionary.pad(), dictionary.eos()
-        self.remove_repeats = remove_repeats
+        self.remove_repeats = remove_repeats or model.decoder.variant.spare_copies > 0
         self.max_length = model.max_decoder_positions()
 
     @torch.no_grad()
@@ -67,7 +68,7 @@ class OnePassGenerator:
         probabilities = word_probabilities(logits, lengths)
         proposed = self.propose(sources, probabilities)
         fertilities = make_decodable(proposed, probabilities[..., 0], lengths, self.max_length)
-        copies = self.model.decoder.copies(fertilities, encoded.real[:, None])
+        copies = self.model.decoder.copies(fertilities, encoded.real[:, None], self.max_length)
         return self.search(sources, encoded, copies)
 
     def propose(self, sources: Tensor, probabilities: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ class OnePassGenerator:
         tokens, scores = decoder.best_tokens(*decoder(encoded, fertilities, rows), self.unkpen)
         if not self.remove_repeats:
             return tokens, scores, fertilities
-        repeats = (tokens == tokens.roll(1, dims=1)) & (tokens != self.pad) & (tokens != self.eos)
+        repeats = adjacent_repeats(tokens) & (tokens != self.pad)
         copied, order = copy_positions(fertilities, tokens.size(1))[0], right_padded(repeats)
         return (
             tokens.masked_fill(repeats, self.pad).gather(1, order),

@@ -15,6 +15,7 @@ from fairseq_ext.models.variant import Variant
 from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
 from fairseq_ext.ops.padding import unflatten
 from fairseq_ext.ops.reward import CHUNK_ROWS
+from fairseq_ext.ops.stretching import spare_copies
 
 
 class Encoded(NamedTuple):
@@ -68,7 +69,7 @@ class FertilityDecoder(FairseqDecoder):
     ) -> tuple[Tensor, Tensor]:
         """
         Args:
-            fertilities: [batch, source], 0 at padding.
+            fertilities: [batch, source], 0 at padding; they have been through `copies`.
             rows: [batch] each row's sentence in `encoded`, if they do not simply correspond.
             revealed: [batch, target] tokens to read in place of the copies, negative where none.
 
@@ -80,7 +81,6 @@ class FertilityDecoder(FairseqDecoder):
         sentences = (
             torch.arange(len(fertilities), device=fertilities.device) if rows is None else rows
         )
-        fertilities = self.copies(fertilities, encoded.real[sentences])
         copied, real = copy_positions(fertilities, width)
         x = self.project_in_dim(encoded.embeddings[sentences[:, None], copied])
         if revealed is not None:
@@ -107,8 +107,10 @@ class FertilityDecoder(FairseqDecoder):
             x = layer(x, context)
         return self.layer_norm(x), real
 
-    def copies(self, fertilities: Tensor, real: Tensor) -> Tensor:
-        """How often each token is really copied. All three are [..., source]."""
+    def copies(self, fertilities: Tensor, real: Tensor, limit: int) -> Tensor:
+        """How often each token is really copied, for at most `limit` outputs: all [..., source]."""
+        if self.variant.spare_copies:
+            fertilities = spare_copies(fertilities, real, self.variant.spare_copies, limit)
         return uniform_fertilities(fertilities, real) if self.variant.uniform_copy else fertilities
 
     @torch.no_grad()

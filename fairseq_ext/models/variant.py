@@ -4,6 +4,10 @@ from argparse import ArgumentParser
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from fairseq_ext.errors import InputError
+
+_MAX_SPARE = 4
+
 
 def _switch(text: str) -> Any:
     return field(default=False, metadata={"help": text})
@@ -19,13 +23,26 @@ class Variant:
     rich_inputs: bool = _switch(
         "add to each copy its encoder state, its position, and its place among its token's copies"
     )
+    spare_copies: float = field(
+        default=0.0,
+        metadata={
+            "help": "extra copies a source token, to be filled with repeats that are removed"
+        },
+    )
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.spare_copies <= _MAX_SPARE:
+            raise InputError(
+                f"--nat-spare-copies must be between 0 and {_MAX_SPARE}, got {self.spare_copies}"
+            )
 
     @classmethod
     def add_flags(cls, parser: ArgumentParser) -> None:
         for switch in fields(cls):
             name = f"--nat-{switch.name.replace('_', '-')}"
-            parser.add_argument(name, action="store_true", help=switch.metadata["help"])
+            kind: Any = {"action": "store_true"} if switch.type is bool else {"type": switch.type}
+            parser.add_argument(name, help=switch.metadata["help"], **kind)
 
     @classmethod
     def read(cls, args: Any) -> "Variant":
-        return cls(*(getattr(args, f"nat_{switch.name}", False) for switch in fields(cls)))
+        return cls(*(getattr(args, f"nat_{f.name}", None) or f.default for f in fields(cls)))

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,9 @@ from fairseq.data import data_utils
 
 from fairseq_ext import InputError
 from fairseq_ext.models.checkpoint import Checkpoint
-from tests.support import LM, TEACHER, best_texts, stock, train, weights
+from tests.support import LM, PLUGIN, TEACHER, best_texts, stock, train, train_flags, weights
+
+OTHER_BIN = os.environ.get("FAIRSEQ_EXT_OTHER_BIN")
 
 
 @pytest.mark.parametrize("count", [0, 1, 5, 8, 13, 20, 64])
@@ -69,3 +72,16 @@ def test_the_weight_copies_of_fairseq_0_12_2_are_dropped(teacher, tmp_path):
 def test_importing_the_plugin_leaves_logging_alone():
     code = "import logging, fairseq_ext; print(logging.root.level, logging.root.handlers)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "30 []\n"
+
+
+@pytest.mark.skipif(not OTHER_BIN, reason="FAIRSEQ_EXT_OTHER_BIN is not set")
+def test_teachers_pass_between_two_builds_of_fairseq(prepared, teacher, tmp_path):
+    def other(command, *arguments):
+        line = [Path(OTHER_BIN, f"fairseq-{command}"), *arguments, "--user-dir", PLUGIN, "--cpu"]
+        return subprocess.check_output([*map(str, line)], text=True)
+
+    other("train", *train_flags(prepared, tmp_path, 30), *TEACHER)
+    for path in (teacher, tmp_path / "checkpoint_last.pt"):
+        flags = [prepared, "--path", path, "--beam", 1, "--max-len-b", 20]
+        ours, theirs = (best_texts(run("generate", *flags)) for run in (stock, other))
+        assert ours == theirs and len(ours) == 13

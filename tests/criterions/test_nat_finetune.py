@@ -38,12 +38,16 @@ def sample(sources=SOURCES, targets=TARGETS, fertilities=FERTILITIES):
     return batch(targets, sources) | {"fertilities": padded(fertilities, left=True, value=0)}
 
 
-def reward(model, judge, source, fertilities):
+def reward(model, judge, source, fertilities, tidy=False):
     """The paper's reward for one sentence, through the stock forward passes."""
     source = torch.tensor([source])
     features, _ = model.decoder(model.encode(source)[0], torch.tensor([fertilities]))
     logits = model.decoder.output_layer(features[0])
     words = logits.detach().index_fill(1, torch.tensor([0, PAD, EOS]), -torch.inf).argmax(dim=1)
+    if tidy:
+        words[-1] = EOS
+        kept = [t for t in range(len(words)) if t == 0 or words[t] != words[t - 1]]
+        words, logits = words[kept], logits[kept]
     scores = judge(source, None, torch.tensor([[EOS, *words[:-1]]]))[0][0].log_softmax(dim=1)
     return (logits.softmax(dim=1) * scores).sum()
 
@@ -67,6 +71,13 @@ def test_bp_and_kd_match_the_plain_forms(judge):
     loss, size, log = criterion(model, sample())
     assert size == 7 and (log["kd"], log["bp"]) == pytest.approx((kd.item(), bp.item()), rel=1e-5)
     assert_same_loss(loss, 0.6 * kd - 0.4 * bp, model.parameters())
+
+
+def test_with_spare_copies_the_teacher_reads_no_repeats(judge):
+    model, criterion = setup(judge, "--nat-spare-copies", 1, "--nat-no-rl", "--nat-no-kd")
+    pairs = zip(SOURCES, [[3, 1, 2, 1], [3, 1]], strict=True)
+    bp = sum(reward(model, judge, *pair, tidy=True) for pair in pairs)
+    assert_same_loss(criterion(model, sample())[0], -0.25 * bp, model.parameters())
 
 
 def test_the_reinforce_estimate_is_unbiased(judge):

@@ -44,10 +44,11 @@ def test_matches_stepping_under_autograd(count_prefix):
 
 
 @pytest.mark.parametrize("detours", [0, 1])
-@pytest.mark.parametrize("count_prefix", [False, True])
-def test_completions_match_stepping_under_autograd(detours, count_prefix):
-    flags = ["--ul-candidates", "completion", "--ul-detour-prob", detours]
-    model, criterion = build(*LM, *SEQ, *flags, *["--ul-count-prefix"] * count_prefix)
+@pytest.mark.parametrize("flags", [[], ["--ul-count-prefix"], ["--ul-pairwise"]])
+def test_completions_match_stepping_under_autograd(detours, flags):
+    rule = ["--ul-candidates", "completion", "--ul-detour-prob", detours]
+    model, criterion = build(*LM, *SEQ, *rule, *flags)
+    count_prefix = "--ul-count-prefix" in flags
     plain = 0
     for prefix in PREFIXES:
         tokens = list(prefix)
@@ -55,11 +56,13 @@ def test_completions_match_stepping_under_autograd(detours, count_prefix):
             scores = twins.allowed_next(model, tokens)
             seen, best = tokens if count_prefix else tokens[3:], int(scores.argmax())
             repeats = [second for first, second in pairwise(seen) if first == tokens[-1]]
-            if best in repeats:
-                plain = plain - twins.log_one_minus(twins.next_logits(model, tokens), best)
-            if detours:
-                scores[repeats] = -torch.inf
-            tokens.append(int(scores.argmax()))
+            scores[repeats] = -torch.inf
+            other, logits = int(scores.argmax()), twins.next_logits(model, tokens)
+            if best in repeats and "--ul-pairwise" in flags:
+                plain = plain - twins.log_one_minus(logits[[best, other]], 0)
+            elif best in repeats:
+                plain = plain - twins.log_one_minus(logits, best)
+            tokens.append(other if detours else best)
     assert_same_loss(criterion(model, TEXT)[0], plain, model.parameters())
 
 

@@ -39,7 +39,9 @@ def texts(found):
     return [[hypothesis["tokens"].tolist() for hypothesis in sentence] for sentence in found]
 
 
-@pytest.mark.parametrize("flags", [[], ["--nat-rich-inputs"], ["--nat-uniform-copy"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--nat-rich-inputs", "--nat-spare-copies", 0.5], ["--nat-uniform-copy"]]
+)
 @pytest.mark.parametrize(
     "options",
     [
@@ -130,6 +132,15 @@ def test_removed_repeats_leave_the_scores_and_the_alignment():
         assert torch.equal(tidy["positional_scores"], plain["positional_scores"][kept])
         assert tidy["alignment"] == [(old // 3, new) for new, old in enumerate(kept[:-1])]
     assert removed
+
+
+def test_spare_copies_keep_to_the_maximum_length_and_leave_no_repeat():
+    model = student(2, "--nat-spare-copies", 1, "--max-target-positions", 20)
+    widths = []
+    with model.decoder.register_forward_hook(lambda *call: widths.extend(call[2][1].sum(dim=1))):
+        found = texts(decode(OnePassGenerator(model, dictionary())))
+    assert widths == [19, 4, 13, 20, 1]
+    assert all(row == [token for token, _ in groupby(row)] for (row,) in found)
 
 
 def test_cold_samples_are_the_argmax_and_no_duplicate_is_decoded(ranker):

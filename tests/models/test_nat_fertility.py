@@ -12,12 +12,12 @@ FERTILITIES = [[2, 0, 1, 3, 1, 1], [1, 1, 1], [1]]
 TARGETS = random_rows([7, 2, 0], seed=1, end=[EOS])
 
 
-def sample(left=True):
+def sample(left=True, rows=3):
     return {
-        "net_input": {"src_tokens": padded(SOURCES, left)},
-        "fertilities": padded(FERTILITIES, left, value=0),
-        "target": padded(TARGETS),
-        "ntokens": 12,
+        "net_input": {"src_tokens": padded(SOURCES[:rows], left)},
+        "fertilities": padded(FERTILITIES[:rows], left, value=0),
+        "target": padded(TARGETS[:rows]),
+        "ntokens": sum(map(len, TARGETS[:rows])),
     }
 
 
@@ -117,17 +117,29 @@ def test_glancing_scores_only_the_hidden_targets_and_never_runs_in_validation():
     assert criterion(model.eval(), sample())[0] == build(*STUDENT)[1](model, sample())[0]
 
 
-def test_a_pair_that_no_fertilities_fit_adds_nothing():
-    model, criterion = build(*STUDENT)
+@pytest.mark.parametrize(
+    ("predicted", "copies"), [(1, [2, 2, 2, 2, 2, 1]), (9, [3, 1, 2, 4, 2, 1])]
+)
+def test_spare_copies_train_on_the_best_stretch_of_the_target(predicted, copies):
+    """A prediction that is far too long gives way to the aligner's fertilities."""
+    model, criterion = build(*STUDENT, "--nat-spare-copies", 1)
+    model.fertility_predictor.bias.data[predicted] = 30
+    words, counts = plain_logits(model, SOURCES[0], copies)
+    stretched = twins.best_stretch(words[:, TARGETS[0]], TARGETS[0], sum(copies))
+    plain = F.cross_entropy(words, torch.tensor(stretched), reduction="sum")
+    plain = plain + F.cross_entropy(counts, torch.tensor(FERTILITIES[0]), reduction="sum")
+    assert_same_loss(criterion(model.eval(), sample(rows=1))[0], plain, model.parameters())
+
+
+@pytest.mark.parametrize("flags", [[], ["--nat-spare-copies", 0.5]])
+def test_a_pair_that_no_fertilities_fit_adds_nothing(flags):
+    model, criterion = build(*STUDENT, *flags)
     unfit = sample()
     unfit["fertilities"][1:] = 0
-    first = {
-        "net_input": {"src_tokens": padded(SOURCES[:1])},
-        "fertilities": padded(FERTILITIES[:1]),
-        "target": padded(TARGETS[:1]),
-        "ntokens": 8,
-    }
-    assert_same_loss(criterion(model, unfit)[0], criterion(model, first)[0], model.parameters())
+    losses = (criterion(model, given)[0] for given in (unfit, sample(rows=1)))
+    assert_same_loss(*losses, model.parameters())
+    unfit["fertilities"][:] = 0
+    assert criterion(model, unfit)[0] == 0
 
 
 def test_fast_cpu_is_close_to_the_plain_loss():

@@ -1,0 +1,50 @@
+"""Train fairseq's nonautoregressive_transformer as a fair rival: peer.py TEACHER DATA FLAG...
+
+It gets what our student gets: the distilled targets, the teacher's encoder and decoder to start
+from, and the arithmetic of --fast-cpu. The flags are those of fairseq-train.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from fairseq_ext.data.folder import DISTILLED, PreparedFolder
+from fairseq_ext.models.fast_cpu import fast_cpu
+from fairseq_ext.models.teacher import start_from_teacher
+from fairseq_ext.tasks.teacher_loading import load_teacher
+
+# isort: split
+from fairseq.data import PrependTokenDataset
+from fairseq.tasks import TASK_REGISTRY
+from fairseq.tasks.translation_lev import TranslationLevenshteinTask
+from fairseq_cli.train import cli_main
+
+teacher, folder = Path(sys.argv.pop(1)), PreparedFolder(Path(sys.argv[1]))
+
+
+class PeerTask(TranslationLevenshteinTask):
+    def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
+        super().load_dataset(split, *args, **kwargs)
+        if split == "train":
+            pairs = self.datasets[split]
+            pairs.tgt = PrependTokenDataset(folder.targets(split, DISTILLED), self.tgt_dict.bos())
+            pairs.tgt_sizes = pairs.sizes[:, 1] = pairs.tgt.sizes
+
+    def build_model(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().build_model(*args, **kwargs)
+        start_from_teacher(model, load_teacher(teacher, folder), decoder=True)
+        return model
+
+    def train_step(self, sample: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any) -> Any:
+        def loss(model: Any, sample: Any) -> Any:
+            with fast_cpu(model, True):
+                return criterion(model, sample)
+
+        return super().train_step(sample, model, loss, *args, **kwargs)
+
+
+TASK_REGISTRY["translation_lev"] = PeerTask
+sys.argv += ["--task", "translation_lev", "--criterion", "nat_loss"]
+sys.argv += ["--arch", "nonautoregressive_transformer"]
+sys.argv += ["--noise", "full_mask", "--src-embedding-copy", "--pred-length-offset"]
+cli_main()

@@ -1,0 +1,55 @@
+"""Fitting a target to an output that is longer, by letting its tokens repeat."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fairseq_ext.ops.candidates import NO_TOKEN
+
+
+def spare_copies(fertilities: Tensor, real: Tensor, spare: float, limit: int) -> Tensor:
+    """Add `spare` copies a word, rounding their running sum, up to `limit` output tokens.
+
+    End-of-sentence gets none. `fertilities`, `real` and the result are [..., source].
+    """
+    rank = real.cumsum(dim=-1)
+    is_word = real & (rank < rank[..., -1:])
+    ends = (fertilities * is_word).cumsum(dim=-1) + (spare * rank).ceil().long()
+    ends = ends.clamp(max=limit - 1)
+    spread = ends.diff(prepend=torch.zeros_like(ends[..., :1]))
+    return torch.where(is_word & fertilities.any(dim=-1, keepdim=True), spread, fertilities)
+
+
+def stretch(scores: Tensor, targets: Tensor, real: Tensor) -> Tensor:
+    """Give each target token one or more output positions, in order, for the best total score.
+
+    A row's last token gets its last position alone. No row may have more tokens than positions.
+
+    Args:
+        scores: [batch, output, target], of each position for each token.
+        targets: [batch, target], padded on the right with `NO_TOKEN`.
+        real: [batch, output], false at the padding on the right.
+
+    Returns:
+        [batch, output] tokens, with `NO_TOKEN` at the padding.
+    """
+    best = torch.full_like(scores[:, 0], -torch.inf)  # Of the paths that end in each token.
+    best[:, 0] = scores[:, 0, 0]
+    moved = [torch.zeros_like(targets, dtype=torch.bool)]
+    for column in scores.unbind(1)[1:]:
+        before = F.pad(best[:, :-1], (1, 0), value=-torch.inf)
+        moved.append(before > best)
+        best = torch.maximum(before, best) + column
+
+    place = (targets != NO_TOKEN).sum(dim=1, keepdim=True) - 1
+    last, places = real.sum(dim=1, keepdim=True) - 1, []
+    for position in reversed(range(real.size(1))):
+        places.append(place := place.clamp(min=0))
+        move = (position == last) | ((position < last) & moved[position].gather(1, place))
+        place = place - move.long()
+    return targets.gather(1, torch.cat(places[::-1], dim=1)).masked_fill_(~real, NO_TOKEN)
+
+
+def adjacent_repeats(tokens: Tensor) -> Tensor:
+    """[batch, time] booleans, true where a token equals the one before."""
+    return F.pad(tokens[:, 1:] == tokens[:, :-1], (1, 0))

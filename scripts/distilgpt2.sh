@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Cure distilgpt2's repetition on WikiText-2, beside a control that sees the same tokens.
+#   scripts/distilgpt2.sh DIR
+# DIR holds {train,valid,test}.txt[.gz]; what is missing is downloaded into it.
+# ROWS=1 adds shorter runs of the paper's methods and of single levers, and the decoding rivals.
+# MODEL and JUDGE name other Hugging Face models. It needs the hf and report extras.
+NAME=distilgpt2 TEXT=${1:?usage: $0 DIR}
+source "$(dirname "$0")/common.sh"
+source "$ROOT/scripts/language_pipeline.sh"
+
+download_wikitext2
+stage import fairseq-ext import-hf "${MODEL:-distilbert/distilgpt2}" --out "$DATA" \
+    --train "$TEXT/train.txt" --valid "$TEXT/valid.txt" --test "$TEXT/test.txt"
+COMMON=(
+    --task language_modeling $(fairseq-ext model-flags "$DATA/model.pt") --dropout 0 --attention-dropout 0
+    --tokens-per-sample 150 --max-tokens 600 --fast-cpu --disable-validation --ul-alpha 0
+)
+train adapted "${COMMON[@]}" --finetune-from-model "$DATA/model.pt" --criterion unlikelihood_token \
+    $(adam 1e-4 10 150)
+
+# tune RUN UPDATES FLAG...
+tune() {
+    train "$1" "${COMMON[@]}" --finetune-from-model "$WORK/adapted/checkpoint_last.pt" --seed 2 \
+        $(adam 1e-4 10 "$2") --criterion unlikelihood_seq "${@:3}"
+}
+# WikiText's <unk> is three tokens here. Greedy search loops on it, so its first one is penalised.
+UNKNOWN=(--ul-always-penalize 'Ġ<' --ul-never-penalize 'unk >')
+if [[ -n "${SMOKE:-}" ]]; then UNKNOWN=(); fi
+JOINT=(--ul-seq-rate 1 --ul-joint)
+tune cured "${UPDATES:-200}" "${JOINT[@]}" "${UNKNOWN[@]}" --ul-prefixes-per-row 2 \
+    --ul-candidates completion --ul-ngram 3 --ul-detour-prob 0.3 --ul-pairwise --ul-seq-weight 2
+tune control "${UPDATES:-200}" --ul-seq-rate 0
+
+MEASURE=(--tokens-per-sample 150 --prefixes 64 --blocks 100 --judge "${JUDGE:-openai-community/gpt2}")
+evaluate control cured -- "${MEASURE[@]}"
+if [[ -z "${ROWS:-}" ]]; then exit; fi
+
+tune token 60 --ul-seq-rate 0 --ul-alpha 1
+tune sequence 60
+tune both 60 --ul-alpha 1
+tune random 60 --ul-candidates random
+tune joint 60 "${JOINT[@]}"
+tune joint-onsets 60 "${JOINT[@]}" --ul-onsets-only
+tune joint-kl 60 "${JOINT[@]}" --ul-kl-weight 1
+REPORT=rows evaluate token sequence both random joint joint-onsets joint-kl -- "${MEASURE[@]}"
+REPORT=rivals evaluate control -- "${MEASURE[@]}" \
+    --search={beam:10,greedy+block:4,top-k:3,top-k:50,nucleus:0.3,nucleus:0.9}

@@ -1,0 +1,90 @@
+"""Running shell scripts whose fairseq commands start at once.
+
+Importing torch takes longer than a smoke run. So the commands on the script's PATH are stubs, and
+each has a fork of one warm process run the real entry point. Run this file to be that process.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import socketserver
+import subprocess
+import sys
+import tempfile
+import traceback
+from importlib.metadata import entry_points
+from pathlib import Path
+
+COMMANDS = [f"fairseq-{name}" for name in ("ext", "train", "preprocess", "generate", "interactive")]
+STUB = """#!{python} -S
+import json, os, socket, sys
+with socket.socket(socket.AF_UNIX) as server:
+    server.connect({address!r})
+    socket.send_fds(server, [b"!"], [0, 1, 2])
+    server.sendall(json.dumps([sys.argv, os.getcwd()]).encode() + b"\\n")
+    sys.exit(server.recv(1) != b"0")
+"""
+
+
+@contextlib.contextmanager
+def warm_shell():
+    """Yields `run(script, folder, **variables)`, which returns the standard output."""
+    with tempfile.TemporaryDirectory() as stubs:
+        address = f"{stubs}/socket"
+        for name in COMMANDS:
+            Path(stubs, name).write_text(STUB.format(python=sys.executable, address=address))
+            Path(stubs, name).chmod(0o755)
+        Path(stubs, "curl").symlink_to(shutil.which("false"))  # No test may download.
+        path = os.pathsep.join([stubs, str(Path(sys.executable).parent), os.environ["PATH"]])
+
+        def run(script, folder, **variables):
+            variables = {name: str(value) for name, value in variables.items()}
+            environment = os.environ | {"PATH": path, "VIRTUAL_ENV": ""} | variables
+            command = ["bash", "-euo", "pipefail", "-c", script]
+            done = subprocess.run(
+                command, cwd=folder, env=environment, capture_output=True, text=True, input=""
+            )
+            assert done.returncode == 0, done.stderr[-3000:]
+            return done.stdout
+
+        with subprocess.Popen(
+            [sys.executable, __file__, address], stdout=subprocess.PIPE
+        ) as server:
+            try:
+                assert server.stdout.readline() == b"ready\n"
+                yield run
+            finally:
+                server.kill()
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    def handle(self):
+        for number, descriptor in enumerate(socket.recv_fds(self.request, 1, 3)[1]):
+            os.dup2(descriptor, number)
+        sys.argv, folder = json.loads(self.rfile.readline())
+        os.chdir(folder)
+        try:
+            status = entry_points(group="console_scripts")[Path(sys.argv[0]).name].load()()
+        except SystemExit as stop:
+            status = stop.code
+        except Exception:
+            status = traceback.print_exc() or 1
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self.wfile.write(b"1" if status else b"0")
+
+
+class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
+    pass
+
+
+if __name__ == "__main__":
+    import torch._dynamo  # noqa: F401  # Each optimizer would import it.
+
+    import fairseq_ext.cli.options  # noqa: F401
+
+    with _Server(sys.argv[1], _Handler) as listener:
+        print("ready", flush=True)
+        listener.serve_forever()

@@ -1,0 +1,47 @@
+"""The benchmarks run and print their tables. No time is asserted."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, write_lines
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+
+
+def run(name, *arguments, **variables):
+    command = [sys.executable, ROOT / "benchmarks" / f"{name}.py", *arguments]
+    return subprocess.check_output([*map(str, command)], text=True, env=os.environ | variables)
+
+
+def test_token_loss():
+    assert "dense mask" in run("token_loss", "--shape", 2, 30, 50, 8, "--rounds", 1)
+
+
+def test_sequence_step():
+    output = run("sequence_step", "--layers", 1, "--width", 16, "--words", 30, "--rounds", 1)
+    ours, stepping = (float(part.split()[-1]) for part in output.splitlines()[0].split(","))
+    assert 0 < ours == pytest.approx(stepping, rel=1e-3)
+
+
+def test_translation(aligned, teacher, student):
+    output = run("translation", aligned, teacher, student, "--rounds", 1, "--max-tokens", 512)
+    assert "CTranslate2, greedy, float32" in output
+
+
+def test_aligner(text, tmp_path):
+    program = write_lines(tmp_path / "fast_align", ["#!/bin/sh", 'sed "s/.*/0-0 1-1/" "$2"'])
+    program.chmod(0o755)
+    pairs, gold = (
+        write_lines(tmp_path / "p", ["a b ||| c d"]),
+        write_lines(tmp_path / "g", ["1p1 1-2"]),
+    )
+    more = (text / "test.en", text / "test.xx")
+    output = run("aligner", pairs, gold, *more, "--rounds", 1, FAST_ALIGN=str(program))
+    assert "66.67" in output.splitlines()[3]  # 1 - (0 sure + 1 possible) / (2 found + 1 sure)
+
+
+def test_scale(text):
+    assert "projected for WMT14" in run("scale", text / "test.en", text / "test.xx", "--copies", 2)

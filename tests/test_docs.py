@@ -1,0 +1,57 @@
+"""The manual's commands, run as they are printed, on tiny text and with tiny models."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.support import ROOT, sizes
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language="bash"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def run_page(shell, name, folder, flags, models=None):
+    script = "".join(blocks(ROOT / "docs" / name))
+    script = re.sub(r"\S+/(distil)?gpt2", str(models), script)
+    shorten = f'fairseq-train() {{ command fairseq-train "$@" {shlex.join(map(str, flags))}; }}\n'
+    return shell(shorten + script, folder)
+
+
+def test_the_unlikelihood_page(shell, text, tiny_gpt2, tmp_path):
+    for split in ("train", "valid", "test"):
+        shutil.copy(text / "test.txt", tmp_path / f"{split}.txt")
+    output = run_page(shell, "unlikelihood.md", tmp_path, ["--max-update", 2], tiny_gpt2)
+    assert "seq_rep_4" in output and "judge-ppl" in output
+    assert (tmp_path / "report.html").is_file() and (tmp_path / "cured-hf/config.json").is_file()
+
+
+def test_the_translation_page(shell, text, tmp_path):
+    for split in ("train", "valid", "test"):
+        for old, new in (("en", "en"), ("xx", "de")):
+            shutil.copy(text / f"test.{old}", tmp_path / f"{split}.{new}")
+    flags = ["--max-update", 2, *sizes("encoder", "decoder")]
+    output = run_page(shell, "translation.md", tmp_path, flags)
+    for mark in ("bp_reward", "A-12\t", "NPD, 10 samples", "student's score", "0-0 1-1"):
+        assert mark in output
+
+
+def test_the_translator_example(aligned, student):
+    names = {"folder": aligned, "checkpoint": student}
+    exec(blocks(ROOT / "docs" / "python.md", "python")[1], names)
+    assert [bool(line) for line in names["translations"]] == [True, False]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_scripts_exist(page):
+    text = page.read_text()
+    for name in re.findall(r"\b(?:scripts|benchmarks|tests)/[\w-]+\.\w+", text):
+        assert (ROOT / name).is_file()
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / name if name else page
+        headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings]

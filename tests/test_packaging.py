@@ -1,0 +1,57 @@
+"""The package as a wheel, outside the checkout, under the real commands."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import LM, PLUGIN, ROOT, train_flags
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("installed")
+    shutil.copytree(PLUGIN, source / PLUGIN.name)
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+    ]
+    subprocess.run([*pip, "--target", target, source], check=True)
+    return target
+
+
+def run(installed, *command):
+    environment = os.environ | {"PYTHONPATH": str(installed)}
+    return subprocess.run(
+        [*map(str, command)], cwd=installed.parent, env=environment, capture_output=True, text=True
+    )
+
+
+def test_the_wheel_holds_every_file(installed):
+    def files(root):
+        found = root.rglob("*.*")
+        return {path.relative_to(root) for path in found if "__pycache__" not in path.parts}
+
+    assert files(installed / PLUGIN.name) == files(PLUGIN)
+
+
+@pytest.mark.parametrize("copy", ["installed", "checkout"])
+def test_either_copy_serves_as_the_user_dir(installed, tales, tmp_path, copy):
+    path = PLUGIN
+    if copy == "installed":
+        path = run(installed, installed / "bin" / "fairseq-ext", "path").stdout.strip()
+        assert path == str(installed / PLUGIN.name)
+    flags = [*LM, "--criterion", "unlikelihood_token", "--tokens-per-sample", 60, "--cpu"]
+    done = run(
+        installed, "fairseq-train", *train_flags(tales, tmp_path, 1), *flags, "--user-dir", path
+    )
+    assert "ul_loss" in done.stdout and (tmp_path / "checkpoint_last.pt").is_file(), done.stderr

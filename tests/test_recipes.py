@@ -1,0 +1,139 @@
+"""Every recipe runs from a local folder to its table, with the smoke setting."""
+
+import gzip
+import io
+import re
+import shlex
+import tarfile
+import zipfile
+
+import pytest
+
+from tests.support import ROOT
+
+
+@pytest.fixture
+def recipe(shell, tmp_path):
+    def run(name, *arguments, **variables):
+        script = shlex.join(map(str, [ROOT / "scripts" / f"{name}.sh", *arguments]))
+        return shell(script, tmp_path, SMOKE=1, OUT=tmp_path / "my runs", **variables)
+
+    return run
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    (tmp_path / "my text").mkdir()
+    return tmp_path / "my text"
+
+
+def parallel(text, corpus, other, splits=("train", "valid", "test")):
+    for split in splits:
+        for old, new in (("en", "en"), ("xx", other)):
+            content = gzip.compress((text / f"{split}.{old}").read_bytes())
+            (corpus / f"{split}.{new}.gz").write_bytes(content)
+    return corpus
+
+
+def tar(files):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w:gz") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return stream.getvalue()
+
+
+def sides(text, pattern, other, split="train"):
+    """An archive's two files, named by `pattern`."""
+    languages = {"en": "en", other: "xx"}
+    return {pattern.format(k): (text / f"{split}.{v}").read_bytes() for k, v in languages.items()}
+
+
+def assert_translation_table(output):
+    for word in ("teacher, beam 4", "one pass", "NPD, 2", "tokenised", "chrF", "tok:13a"):
+        assert word in output
+
+
+def test_quickstart(recipe):
+    output = recipe("quickstart")
+    assert "seq-rep-4" in output and "unlikelihood/checkpoint_last.pt, greedy" in output
+    assert_translation_table(output)
+
+
+def test_multi30k_and_a_rerun_that_trains_nothing(recipe, text, corpus, tmp_path):
+    assert_translation_table(recipe("multi30k", parallel(text, corpus, "de")))
+    times = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.pt")}
+    assert_translation_table(recipe("multi30k", corpus))
+    assert times and times == {path: path.stat().st_mtime_ns for path in times}
+    assert "translation_lev" in recipe("multi30k-peer", corpus)
+
+
+def test_the_ablation_with_a_ready_teacher(recipe, text, corpus, prepared, teacher, tmp_path):
+    (tmp_path / "teacher.pt").symlink_to(teacher)
+    (tmp_path / "dict.txt").symlink_to(prepared / "dict.en.txt")
+    (tmp_path / "sentencepiece.model").symlink_to(prepared / "sentencepiece.model")
+    output = recipe("multi30k-ablation", parallel(text, corpus, "de"), tmp_path)
+    assert "rl+bp+kd/" in output and "beam-targets/" in output
+
+
+def test_wmt14(recipe, text, corpus):
+    for archive, member in (
+        ("europarl-v7", "training/europarl-v7"),
+        ("commoncrawl", "commoncrawl"),
+        ("nc-v9", "training/news-commentary-v9"),
+    ):
+        files = sides(text, member + ".de-en.{}", "de")
+        (corpus / f"training-parallel-{archive}.tgz").write_bytes(tar(files))
+    assert_translation_table(recipe("wmt14", parallel(text, corpus, "de", ("valid", "test"))))
+    assert (corpus / "train.de").read_text() == 3 * (text / "train.xx").read_text()
+
+
+def test_wmt16_into_english_by_the_papers_method(recipe, text, corpus):
+    files = sides(text, "training-parallel-ep-v8/europarl-v8.ro-en.{}", "ro")
+    (corpus / "training-parallel-ep-v8.tgz").write_bytes(tar(files))
+    with zipfile.ZipFile(corpus / "en-ro.txt.zip", "w") as archive:
+        for name, content in sides(text, "SETIMES.en-ro.{}", "ro").items():
+            archive.writestr(name, content)
+    parallel(text, corpus, "ro", ("valid", "test"))
+    output = recipe("wmt16", corpus, "ro-en", PAPER=1)
+    assert_translation_table(output)
+    english = (text / "test.en").read_text().splitlines()[0]
+    assert "argmax" in output and re.search(f"reference +{re.escape(english)}", output)
+
+
+def test_iwslt16(recipe, text, corpus):
+    talks = sides(text, "de-en/train.tags.de-en.{}", "de")
+    files = {name: b"<url>a talk</url>\n" + content for name, content in talks.items()}
+    for split, year in (("valid", 2012), ("test", 2013)):
+        pattern = f"de-en/IWSLT16.TED.tst{year}.de-en.{{}}.xml"
+        for name, content in sides(text, pattern, "de", split).items():
+            segments = (b'<seg id="1">%s</seg>\n' % line for line in content.splitlines())
+            files[name] = b"<doc>\n" + b"".join(segments)
+    (corpus / "2016-01.tgz").write_bytes(tar({"2016-01/texts/de/en/de-en.tgz": tar(files)}))
+    assert_translation_table(recipe("iwslt16", corpus))
+    for split in ("train", "test"):
+        assert (corpus / f"{split}.de").read_text() == (text / f"{split}.xx").read_text()
+
+
+def test_a_failed_download_names_the_file_to_supply(recipe, corpus):
+    with pytest.raises(AssertionError, match=r"save it as .*2016-01\.tgz"):
+        recipe("iwslt16", corpus)
+    assert not (corpus / "train.en").exists()
+
+
+def test_wikitext(recipe, text):
+    assert "unlikelihood/checkpoint_last.pt, greedy" in recipe("wikitext", text)
+
+
+def test_wikitext103(recipe, text, corpus):
+    with zipfile.ZipFile(corpus / "wikitext-103-v1.zip", "w") as archive:
+        for split in ("train", "valid", "test"):
+            archive.write(text / f"{split}.txt", f"wikitext-103/wiki.{split}.tokens")
+    assert "both/checkpoint_last.pt, nucleus:0.9" in recipe("wikitext103", corpus)
+
+
+def test_distilgpt2(recipe, text, tiny_gpt2):
+    output = recipe("distilgpt2", text, MODEL=tiny_gpt2, JUDGE=tiny_gpt2, ROWS=1)
+    assert "judge-ppl" in output and "cured/" in output and "random/" in output
