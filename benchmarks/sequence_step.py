@@ -48,7 +48,7 @@ def stepping() -> float:
     """It has fairseq's cache, and skips the output layer within the prefix."""
     cache, tokens, chosen = {}, prefixes, []
     for end in range(1, PREFIX):
-        model.decoder.extract_features(tokens[:, :end], incremental_state=cache)
+        model.decoder.extract_features(tokens[:, :end], None, incremental_state=cache)
     for _ in range(LENGTH):
         best = (
             model.decoder(tokens, incremental_state=cache)[0][:, -1].log_softmax(dim=1).max(dim=1)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from harness import parser, race, report
 
 from fairseq_ext import ops
+from fairseq_ext.ops.products import linear, suits_onednn
 
 arguments = parser(__doc__, rounds=9)
 arguments.add_argument(
@@ -60,8 +61,18 @@ def floor() -> None:
     _ = logits @ weight, logits.T @ flat
 
 
+@torch.no_grad()
+def fastest_floor() -> None:
+    """The same products, by the library that our loss calls."""
+    for part in features.flatten(0, 1).split(512):
+        scores = linear(part, weight)
+        _ = linear(scores, weight.T), linear(part.T, scores.T)
+
+
 torch.testing.assert_close(ours(), dense_mask(), rtol=1e-3, atol=0)
 jobs = {"ours": ours, "cross-entropy": cross_entropy, "dense mask": dense_mask, "floor": floor}
+if suits_onednn(weight):
+    jobs["floor, by oneDNN"] = fastest_floor
 found = race(jobs, args.device, args.rounds)
 table = [
     {"form": name, "ms": 1000 * seconds, "our time / its": found["ours"][0] / seconds, "MB": peak}

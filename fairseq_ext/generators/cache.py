@@ -1,17 +1,18 @@
 """Running a stock Transformer decoder step by step, on a preallocated cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.models.modes import evaluating
 from fairseq_ext.models.output_layer import gives_features, logits
+from fairseq_ext.ops.products import packed_linear, suits_onednn
 
 
 class _CachedAttention:
@@ -85,11 +86,23 @@ def stepping(decoder: Any, capacity: int, memory: Any = None) -> Iterator[Steppe
             "shorten them"
         )
     modules = [m.self_attn for m in decoder.modules() if isinstance(m, TransformerDecoderLayerBase)]
-    for module in modules:
-        module.forward = _CachedAttention(module, capacity)
+    attentions = [_CachedAttention(module, capacity) for module in modules]
+    stand_ins: dict[Any, Any] = dict(zip(modules, attentions, strict=True))
+    for module in decoder.modules():
+        if type(module) is nn.Linear and suits_onednn(module.weight):
+            stand_ins[module] = _packed(module)
+    for module, forward in stand_ins.items():
+        module.forward = forward
     try:
         with evaluating(decoder):
-            yield Stepper(decoder, [module.forward for module in modules], memory)
+            yield Stepper(decoder, attentions, memory)
     finally:
-        for module in modules:
+        for module in stand_ins:
             del module.forward
+
+
+def _packed(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """With a few rows a step, laying the weight out for the product is most of its cost."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+    run = packed_linear(layer.weight, layer.bias, dtype)
+    return lambda x: run(x.to(dtype))

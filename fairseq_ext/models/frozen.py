@@ -4,7 +4,6 @@ The weights are packed once for oneDNN, projections of the same input are joined
 of the matrix products, and the positional attention's scores are computed once for each length.
 """
 
-import platform
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from fairseq_ext.models.fast_cpu import has_bfloat16
 from fairseq_ext.models.layer import LayerContext
+from fairseq_ext.ops.products import packed_linear, suits_onednn
 
 _FEW_ROWS = 4  # Up to here torch's fused attention wins; above it, plain batched products do.
 
@@ -24,13 +24,8 @@ def freeze(model: Any, bfloat16: bool = False) -> Any:
     After that it can decode, but neither train, move nor be saved. `bfloat16` is ignored on a CPU
     without those instructions.
     """
-    weight = next(model.parameters())
-    if (
-        weight.device.type != "cpu"
-        or weight.dtype != torch.float32
-        or platform.machine() not in ("x86_64", "AMD64")
-        or not torch.backends.mkldnn.is_available()
-        or isinstance(model.decoder.output_projection, _Linear)
+    if not suits_onednn(next(model.parameters())) or isinstance(
+        model.decoder.output_projection, _Linear
     ):
         return model
     dtype = torch.bfloat16 if bfloat16 and has_bfloat16() else torch.float32
@@ -47,15 +42,9 @@ class _Linear(nn.Module):
 
     def __init__(self, dtype: torch.dtype, *layers: Any) -> None:
         super().__init__()
-        weight = torch.cat([layer.weight for layer in layers]).to(dtype)
-        self._packed, self._dtype = torch.ops.mkldnn._reorder_linear_weight(weight, 64), dtype
-        self._bias = None
-        if layers[0].bias is not None:
-            self._bias = torch.cat([layer.bias for layer in layers]).to(dtype)
-        self._product = torch.ops.mkldnn._linear_pointwise.default
-
-    def run(self, x: Tensor) -> Tensor:
-        return self._product(x, self._packed, self._bias, "none", [], "")
+        weight = torch.cat([layer.weight for layer in layers])
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        self.run, self._dtype = packed_linear(weight, bias, dtype), dtype
 
     def forward(self, x: Tensor) -> Tensor:
         return self.run(x.to(self._dtype))

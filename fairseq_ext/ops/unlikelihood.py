@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from fairseq_ext.ops.candidates import NO_TOKEN, context_candidates
 from fairseq_ext.ops.loss_kernel import Weights, loss_in_place
+from fairseq_ext.ops.products import linear, suits_onednn
 
 _MIN_CHUNK_ROWS = 256
 
@@ -166,7 +167,9 @@ class _FromFeatures(torch.autograd.Function):
         weight, features = weight.to(narrow), features.to(narrow)
         sums = features.new_zeros(3, dtype=wide)
         if train:
-            weight_gradient = torch.zeros_like(weight, dtype=wide)
+            weight_gradient = weight.new_zeros(weight.shape, dtype=wide)
+            if transposed := suits_onednn(weight):  # It would otherwise copy each chunk.
+                weight_gradient = weight_gradient.view(weight.T.shape).T
             feature_gradient = torch.empty_like(features, dtype=wide)
             ctx.save_for_backward(weight_gradient, feature_gradient)
 
@@ -174,16 +177,18 @@ class _FromFeatures(torch.autograd.Function):
         step = max(_MIN_CHUNK_ROWS, weight.size(1))
         for start in range(0, len(features), step):
             rows = slice(start, start + step)
-            products = features[rows] @ weight.T  # [rows, vocabulary]
+            products = linear(features[rows], weight)  # [rows, vocabulary]
             logits = products.to(wide)
             sums += loss_in_place(logits, targets[rows], candidates[rows], weights, train)
-            if not train:
-                continue
-            if narrow == wide:
-                weight_gradient.addmm_(logits.T, features[rows])
-            else:
-                weight_gradient += products.copy_(logits).T @ features[rows]
-            feature_gradient[rows] = products @ weight
+            if train:
+                if narrow != wide:
+                    products.copy_(logits)
+                if transposed:
+                    weight_gradient.T.add_(linear(features[rows].T, products.T))
+                else:
+                    weight_gradient += products.T @ features[rows]
+                feature_gradient[rows] = linear(products, weight.T)
+            del products, logits  # Else two chunks would be held at once.
         return _outputs(ctx, sums)
 
     @staticmethod

@@ -1,0 +1,33 @@
+"""Matrix products through oneDNN, outside autograd.
+
+For single precision torch calls MKL, which runs at about half of oneDNN's speed on AMD processors.
+"""
+
+import platform
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_AVAILABLE = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
+
+
+def suits_onednn(values: Tensor) -> bool:
+    return _AVAILABLE and values.device.type == "cpu" and values.dtype == torch.float32
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """[rows, width] and [outputs, width] -> [rows, outputs]."""
+    if not suits_onednn(weight):
+        return x @ weight.T
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+
+
+def packed_linear(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Callable[[Tensor], Tensor]:
+    """A linear layer whose weight is laid out once, for many calls with inputs of `dtype`."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype), 64)
+    bias = None if bias is None else bias.detach().to(dtype)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: product(x, packed, bias, "none", [], "")
