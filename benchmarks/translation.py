@@ -30,6 +30,7 @@ arguments.add_argument("student", type=Path)
 arguments.add_argument("--split", default="test")
 arguments.add_argument("--singles", type=int, default=100, help="sentences timed one at a time")
 arguments.add_argument("--max-tokens", type=int, nargs="+", default=[1024, 4096], help="best wins")
+arguments.add_argument("--npd", type=int, nargs="*", default=[10, 100], help="candidates")
 args = arguments.parse_args()
 
 folder, on_cpu = PreparedFolder(args.folder), args.device == "cpu"
@@ -42,7 +43,7 @@ sources = [stored[i] for i in range(len(stored))]
 def student(bfloat16: bool, samples: int = 0) -> Engine:
     model = load_student(read_student(args.student), folder, placement, bfloat16)
     decoding = Decoding(
-        fertility_decoding="running", nat_remove_repeats=True, npd_samples=samples, npd_k_best=True
+        fertility_decoding="average", nat_remove_repeats=True, npd_samples=samples, npd_k_best=True
     )
     ranker = load_teacher(args.teacher, folder) if samples else None
     return partial(translate_rows, build_generator(decoding, model, ranker), model)
@@ -53,9 +54,10 @@ def stock(beam: int) -> Engine:
     return partial(translate_rows, beam_search(model, folder.target_dictionary, beam), model)
 
 
-def tuned(converted: str, compute_type: str, beam: int) -> Engine:
+def tuned(converted: str, compute_type: str, beam: int, workers: int = 1) -> Engine:
+    threads = {"inter_threads": workers, "intra_threads": torch.get_num_threads() // workers}
     engine = ctranslate2.Translator(
-        converted, args.device, compute_type=compute_type, intra_threads=torch.get_num_threads()
+        converted, args.device, compute_type=compute_type, **threads
     )
     symbols, target = folder.source_dictionary.symbols, folder.target_dictionary
 
@@ -72,7 +74,7 @@ def tuned(converted: str, compute_type: str, beam: int) -> Engine:
 engines = {f"one pass, {precision}": student(False)}
 if on_cpu:
     engines["one pass, bfloat16"] = student(True)
-engines |= {f"NPD {n}, {precision}": student(False, n) for n in (10, 100)}
+engines |= {f"NPD {n}, {precision}": student(False, n) for n in args.npd}
 engines |= {f"fairseq, beam 4, {precision}": stock(4)}
 with tempfile.TemporaryDirectory() as scratch:
     languages = {"source_lang": folder.source_lang, "target_lang": folder.target_lang}
@@ -80,6 +82,8 @@ with tempfile.TemporaryDirectory() as scratch:
     converter.convert(scratch, force=True)
     for kind in sorted(ctranslate2.get_supported_compute_types(args.device) - {"int8"}):
         engines[f"CTranslate2, greedy, {kind}"] = tuned(scratch, kind, 1)
+        if on_cpu and (workers := torch.get_num_threads()) > 1:
+            engines[f"CTranslate2, greedy, {kind}, a batch a thread"] = tuned(scratch, kind, 1, workers)
     engines[f"CTranslate2, beam 4, {precision}"] = tuned(scratch, precision, 4)
 
 outputs: dict[str, list[list[int]]] = {}
