@@ -13,7 +13,7 @@ stage import fairseq-ext import-hf "${MODEL:-distilbert/distilgpt2}" --out "$DAT
     --train "$TEXT/train.txt" --valid "$TEXT/valid.txt" --test "$TEXT/test.txt"
 COMMON=(
     --task language_modeling $(fairseq-ext model-flags "$DATA/model.pt") --dropout 0 --attention-dropout 0
-    --tokens-per-sample 150 --max-tokens 600 --fast-cpu --disable-validation --ul-alpha 0
+    --tokens-per-sample 150 --max-tokens 400 --fast-cpu --disable-validation --ul-alpha 0
 )
 train adapted "${COMMON[@]}" --finetune-from-model "$DATA/model.pt" --criterion unlikelihood_token \
     $(adam 1e-4 10 150)
@@ -26,22 +26,22 @@ tune() {
 # WikiText's <unk> is three tokens here. Greedy search loops on it, so its first one is penalised.
 UNKNOWN=(--ul-always-penalize 'Ġ<' --ul-never-penalize 'unk >')
 if [[ -n "${SMOKE:-}" ]]; then UNKNOWN=(); fi
-JOINT=(--ul-seq-rate 1 --ul-joint)
-tune cured "${UPDATES:-200}" "${JOINT[@]}" "${UNKNOWN[@]}" --ul-prefixes-per-row 2 \
-    --ul-candidates completion --ul-ngram 3 --ul-detour-prob 0.3 --ul-pairwise --ul-seq-weight 2
+tune cured "${UPDATES:-200}" "${CURE[@]}" "${UNKNOWN[@]}" --ul-prefixes-per-row 2 --ul-seq-weight 2
 tune control "${UPDATES:-200}" --ul-seq-rate 0
 
-MEASURE=(--tokens-per-sample 150 --prefixes 64 --blocks 100 --judge "${JUDGE:-openai-community/gpt2}")
-evaluate control cured -- "${MEASURE[@]}"
+MEASURE=(--tokens-per-sample 150 --judge "${JUDGE:-openai-community/gpt2}")
+evaluate control cured -- "${MEASURE[@]}" --prefixes 100 --blocks 150
 if [[ -z "${ROWS:-}" ]]; then exit; fi
 
-tune token 60 --ul-seq-rate 0 --ul-alpha 1
-tune sequence 60
-tune both 60 --ul-alpha 1
-tune random 60 --ul-candidates random
-tune joint 60 "${JOINT[@]}"
-tune joint-onsets 60 "${JOINT[@]}" --ul-onsets-only
-tune joint-kl 60 "${JOINT[@]}" --ul-kl-weight 1
+JOINT=(--ul-seq-rate 1 --ul-joint)
+tune token 40 --ul-seq-rate 0 --ul-alpha 1
+tune sequence 40
+tune both 40 --ul-alpha 1
+tune random 40 --ul-candidates random
+tune joint 40 "${JOINT[@]}"
+tune joint-onsets 40 "${JOINT[@]}" --ul-onsets-only
+tune joint-kl 40 "${JOINT[@]}" --ul-kl-weight 1
+MEASURE+=(--prefixes 32 --blocks 40)
 REPORT=rows evaluate token sequence both random joint joint-onsets joint-kl -- "${MEASURE[@]}"
 REPORT=rivals evaluate control -- "${MEASURE[@]}" \
     --search={beam:10,greedy+block:4,top-k:3,top-k:50,nucleus:0.3,nucleus:0.9}

@@ -1,5 +1,11 @@
 # Steps that the language-model recipes share. Source it after common.sh.
 
+# Both losses in each update, and a pairwise penalty on each choice that would repeat a trigram.
+CURE=(
+    --criterion unlikelihood_seq --ul-alpha 0 --ul-seq-rate 1 --ul-joint
+    --ul-candidates completion --ul-ngram 3 --ul-detour-prob 0.3 --ul-pairwise
+)
+
 download_wikitext2() {
     local origin=https://raw.githubusercontent.com/pytorch/examples/main/word_language_model/data/wikitext-2
     for split in train valid test; do

@@ -13,6 +13,6 @@ MODEL=(
 )
 train likelihood "${MODEL[@]}" --criterion cross_entropy $(adam 5e-3 50 900)
 train unlikelihood "${MODEL[@]}" --finetune-from-model "$WORK/likelihood/checkpoint_last.pt" \
-    --criterion unlikelihood_seq --ul-alpha 0 --ul-onsets-only $(adam 2e-3 20 500)
+    "${CURE[@]}" $(adam 2e-3 20 300)
 
 evaluate likelihood unlikelihood --

@@ -19,8 +19,8 @@ MODEL=(
     --adaptive-softmax-cutoff $CUTOFFS --adaptive-softmax-factor 2 --tie-adaptive-weights
     --adaptive-input --adaptive-input-cutoff $CUTOFFS --adaptive-input-factor 2
 )
-train likelihood "${MODEL[@]}" --criterion adaptive_loss --ddp-backend legacy_ddp $(adam 3e-3 200 3400)
+train likelihood "${MODEL[@]}" --criterion adaptive_loss --ddp-backend legacy_ddp --disable-validation $(adam 3e-3 200 2400)
 train unlikelihood "${MODEL[@]}" --finetune-from-model "$WORK/likelihood/checkpoint_last.pt" \
-    --criterion unlikelihood_seq --ul-alpha 1 --disable-validation $(adam 1e-3 20 200)
+    "${CURE[@]}" --disable-validation $(adam 5e-4 10 120)
 
-evaluate likelihood unlikelihood -- --prefixes 256
+evaluate likelihood unlikelihood -- --prefixes 256 --blocks 400
