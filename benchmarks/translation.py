@@ -56,9 +56,7 @@ def stock(beam: int) -> Engine:
 
 def tuned(converted: str, compute_type: str, beam: int, workers: int = 1) -> Engine:
     threads = {"inter_threads": workers, "intra_threads": torch.get_num_threads() // workers}
-    engine = ctranslate2.Translator(
-        converted, args.device, compute_type=compute_type, **threads
-    )
+    engine = ctranslate2.Translator(converted, args.device, compute_type=compute_type, **threads)
     symbols, target = folder.source_dictionary.symbols, folder.target_dictionary
 
     def translate(rows: list[torch.Tensor], max_tokens: int) -> list[list[int]]:
@@ -83,7 +81,9 @@ with tempfile.TemporaryDirectory() as scratch:
     for kind in sorted(ctranslate2.get_supported_compute_types(args.device) - {"int8"}):
         engines[f"CTranslate2, greedy, {kind}"] = tuned(scratch, kind, 1)
         if on_cpu and (workers := torch.get_num_threads()) > 1:
-            engines[f"CTranslate2, greedy, {kind}, a batch a thread"] = tuned(scratch, kind, 1, workers)
+            engines[f"CTranslate2, greedy, {kind}, a batch a thread"] = tuned(
+                scratch, kind, 1, workers
+            )
     engines[f"CTranslate2, beam 4, {precision}"] = tuned(scratch, precision, 4)
 
 outputs: dict[str, list[list[int]]] = {}

@@ -27,7 +27,7 @@ from fairseq_ext.ops.candidates import neighbor_candidates
 from fairseq_ext.ops.fertility import make_decodable, running_fertilities, word_probabilities
 from fairseq_ext.ops.glancing import reveal
 from fairseq_ext.ops.padding import right_padded, unflatten
-from fairseq_ext.ops.stretching import stretch
+from fairseq_ext.ops.stretching import evenness, stretch
 
 
 @dataclass
@@ -126,7 +126,8 @@ class FertilityCriterion(BaseCriterion):
                 if stretches:
                     words = decoder.output_projection.weight[targets.clamp(min=0)]
                     with torch.autocast(words.device.type, enabled=False):
-                        targets = stretch(features.float() @ words.float().mT, targets, real)
+                        scores = features.float() @ words.float().mT
+                    targets = stretch(scores + evenness(targets, real), targets, real)
                 if glances:
                     guesses = decoder.output_layer(features[real]).argmax(dim=1)
                     revealed = reveal(unflatten(guesses, real, NO_TOKEN), targets, glances)

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from fairseq_ext.ops.candidates import NO_TOKEN
 
+_PULL = 3.0
+
 
 def spare_copies(fertilities: Tensor, real: Tensor, spare: float, limit: int) -> Tensor:
     """Add `spare` copies a word, rounding their running sum, up to `limit` output tokens.
@@ -18,6 +20,19 @@ def spare_copies(fertilities: Tensor, real: Tensor, spare: float, limit: int) ->
     ends = ends.clamp(max=limit - 1)
     spread = ends.diff(prepend=torch.zeros_like(ends[..., :1]))
     return torch.where(is_word & fertilities.any(dim=-1, keepdim=True), spread, fertilities)
+
+
+def evenness(targets: Tensor, real: Tensor) -> Tensor:
+    """A log-prior [batch, output, target] for `stretch`, which favours an even spread.
+
+    Without it, training ends up giving all the spare room to the full stop. The variance of a
+    token's place grows with the length of its sentence.
+    """
+    tokens, outputs = (
+        (mask.sum(dim=1) - 1).clamp(min=1)[:, None, None] for mask in (targets != NO_TOKEN, real)
+    )
+    output, token = (torch.arange(x.size(1), device=x.device) + 0.5 for x in (real, targets))
+    return -_PULL / tokens * (output[:, None] * tokens / outputs - token) ** 2
 
 
 def stretch(scores: Tensor, targets: Tensor, real: Tensor) -> Tensor:

@@ -125,7 +125,10 @@ def test_spare_copies_train_on_the_best_stretch_of_the_target(predicted, copies)
     model, criterion = build(*STUDENT, "--nat-spare-copies", 1)
     model.fertility_predictor.bias.data[predicted] = 30
     words, counts = plain_logits(model, SOURCES[0], copies)
-    stretched = twins.best_stretch(words[:, TARGETS[0]], TARGETS[0], sum(copies))
+    length = sum(copies)
+    even = [[(t + 0.5) * 7 / (length - 1) - (j + 0.5) for j in range(8)] for t in range(length)]
+    scores = words[:, TARGETS[0]] - 3 / 7 * torch.tensor(even) ** 2
+    stretched = twins.best_stretch(scores, TARGETS[0], length)
     plain = F.cross_entropy(words, torch.tensor(stretched), reduction="sum")
     plain = plain + F.cross_entropy(counts, torch.tensor(FERTILITIES[0]), reduction="sum")
     assert_same_loss(criterion(model.eval(), sample(rows=1))[0], plain, model.parameters())

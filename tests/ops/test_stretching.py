@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fairseq_ext.ops import NO_TOKEN
-from fairseq_ext.ops.stretching import spare_copies, stretch
+from fairseq_ext.ops.stretching import evenness, spare_copies, stretch
 from tests.support import padded
 from tests.twins import best_stretch
 
@@ -15,6 +15,14 @@ def test_stretching_matches_an_enumeration(seed):
     found = stretch(scores, padded(rows, value=NO_TOKEN), real)
     expected = [best_stretch(*case) for case in zip(scores, rows, lengths, strict=True)]
     assert torch.equal(found, padded(expected, value=NO_TOKEN))
+
+
+def test_the_prior_spreads_the_room_although_the_full_stop_scores_better():
+    targets, real = torch.tensor([[4, 5, 6, 7, 2]]), torch.ones(1, 9, dtype=torch.bool)
+    scores = torch.tensor([0, 0, 0, 0.2, 0]).expand(1, 9, 5)
+    assert stretch(scores, targets, real).tolist() == [[4, 5, 6, 7, 7, 7, 7, 7, 2]]
+    even = stretch(scores + evenness(targets, real), targets, real)
+    assert even.tolist() == [[4, 4, 5, 5, 6, 6, 7, 7, 2]]
 
 
 def test_spare_copies():
