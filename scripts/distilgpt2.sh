@@ -3,6 +3,7 @@
 #   scripts/distilgpt2.sh DIR
 # DIR holds {train,valid,test}.txt[.gz]; what is missing is downloaded into it.
 # ROWS=1 adds shorter runs of the paper's methods and of single levers, and the decoding rivals.
+# Those take the validation split. WEIGHT is the weight of the sequence-level penalty.
 # MODEL and JUDGE name other Hugging Face models. It needs the hf and report extras.
 NAME=distilgpt2 TEXT=${1:?usage: $0 DIR}
 source "$(dirname "$0")/common.sh"
@@ -26,7 +27,8 @@ tune() {
 # WikiText's <unk> is three tokens here. Greedy search loops on it, so its first one is penalised.
 UNKNOWN=(--ul-always-penalize 'Ġ<' --ul-never-penalize 'unk >')
 if [[ -n "${SMOKE:-}" ]]; then UNKNOWN=(); fi
-tune cured "${UPDATES:-200}" "${CURE[@]}" "${UNKNOWN[@]}" --ul-prefixes-per-row 2 --ul-seq-weight 2
+RECIPE=("${CURE[@]}" "${UNKNOWN[@]}" --ul-prefixes-per-row 2 --ul-seq-weight "${WEIGHT:-2}")
+tune cured "${UPDATES:-200}" "${RECIPE[@]}"
 tune control "${UPDATES:-200}" --ul-seq-rate 0
 
 MEASURE=(--tokens-per-sample 150 --judge "${JUDGE:-openai-community/gpt2}")
@@ -34,6 +36,7 @@ evaluate control cured -- "${MEASURE[@]}" --prefixes 100 --blocks 150
 if [[ -z "${ROWS:-}" ]]; then exit; fi
 
 JOINT=(--ul-seq-rate 1 --ul-joint)
+tune likelihood 40 --ul-seq-rate 0
 tune token 40 --ul-seq-rate 0 --ul-alpha 1
 tune sequence 40
 tune both 40 --ul-alpha 1
@@ -41,7 +44,11 @@ tune random 40 --ul-candidates random
 tune joint 40 "${JOINT[@]}"
 tune joint-onsets 40 "${JOINT[@]}" --ul-onsets-only
 tune joint-kl 40 "${JOINT[@]}" --ul-kl-weight 1
-MEASURE+=(--prefixes 32 --blocks 40)
-REPORT=rows evaluate token sequence both random joint joint-onsets joint-kl -- "${MEASURE[@]}"
+tune cured-short 40 "${RECIPE[@]}"
+
+MEASURE+=(--prefixes 32 --blocks 40 --split valid)
+REPORT=rows evaluate likelihood token sequence both random joint joint-{onsets,kl} cured-short control cured \
+    -- "${MEASURE[@]}" --json >/dev/null
+python "$ROOT/scripts/plot_tradeoff.py" "$WORK/rows.txt" "$WORK/tradeoff.png"
 REPORT=rivals evaluate control -- "${MEASURE[@]}" \
     --search={beam:10,greedy+block:4,top-k:3,top-k:50,nucleus:0.3,nucleus:0.9}

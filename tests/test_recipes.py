@@ -134,6 +134,7 @@ def test_wikitext103(recipe, text, corpus):
     assert "both/checkpoint_last.pt, nucleus:0.9" in recipe("wikitext103", corpus)
 
 
-def test_distilgpt2(recipe, text, tiny_gpt2):
+def test_distilgpt2(recipe, text, tiny_gpt2, tmp_path):
     output = recipe("distilgpt2", text, MODEL=tiny_gpt2, JUDGE=tiny_gpt2, ROWS=1)
-    assert "judge-ppl" in output and "cured/" in output and "random/" in output
+    assert "judge-ppl" in output and "cured/" in output and "random" in output
+    assert next(tmp_path.rglob("tradeoff.png")).read_bytes().startswith(b"\x89PNG")

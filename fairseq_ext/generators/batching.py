@@ -12,7 +12,8 @@ from torch import Tensor
 
 def beam_search(teacher: Any, dictionary: Dictionary, beam: int, lenpen: float = 1.0) -> Any:
     """Stock beam search, with fairseq's limit of 200 tokens raised for long sources."""
-    teacher.make_generation_fast_(beamable_mm_beam_size=beam, need_attn=False)
+    # With frozen weights, torch takes a step's output layer row by row, several times slower.
+    teacher.requires_grad_().make_generation_fast_(beamable_mm_beam_size=beam, need_attn=False)
     return SequenceGenerator(
         [teacher], dictionary, beam_size=beam, max_len_a=1.2, max_len_b=200, len_penalty=lenpen
     )

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from fairseq.modules import FairseqDropout
 from torch import Tensor, nn
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _attention = F.scaled_dot_product_attention
 
 
@@ -63,7 +63,10 @@ def _single_precision_attention(*args: Any, **kwargs: Any) -> Tensor:
 
 @cache
 def _keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system, which must then zero the next one's pages."""
+    """glibc returns each large tensor to the system, which must then zero the next one's pages.
+
+    Those over 32 MB are still returned: on the heap they leave holes, and it grows at every update.
+    """
     if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+        for option, value in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)

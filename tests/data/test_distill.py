@@ -2,10 +2,13 @@ import random
 from unittest import mock
 
 import pytest
+import torch
 
 from fairseq_ext import InputError
 from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.generators.batching import beam_search, search
 from fairseq_ext.tasks import distillation
+from fairseq_ext.tasks.teacher_loading import load_teacher
 from tests.support import STUDENT, best_texts, ext, ext_error, stock, train, write_lines
 
 
@@ -25,6 +28,16 @@ def decoded(prepared, teacher):
 
 def test_line_n_is_the_teachers_greedy_translation_of_source_n(aligned, decoded):
     assert distilled(aligned) == list(best_texts(decoded).values())
+
+
+def test_a_step_of_the_teacher_takes_its_output_layer_in_one_product(prepared, teacher):
+    folder = PreparedFolder(prepared)
+    model, words = load_teacher(teacher, folder), len(folder.target_dictionary)
+    generator = beam_search(model, folder.target_dictionary, 2)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        search(generator, model, [folder.sources("test")[i] for i in range(3)])
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
+    assert {event.name for event in products if words in event.input_shapes[1]} == {"aten::mm"}
 
 
 def test_shards_give_the_whole_and_no_piece_is_translated_twice(
