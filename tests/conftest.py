@@ -93,6 +93,7 @@ def tiny_gpt2(text, tmp_path_factory):
         transformers.GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **size)
     )
     model.transformer.wte.weight.data[:, 0], model.transformer.ln_f.bias.data[0] = 1, -100
+    model.transformer.ln_f.weight.data *= 2  # On a flat row, fairseq's added symbols take 1%.
     model.save_pretrained(folder)
     return folder
 
