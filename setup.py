@@ -22,6 +22,7 @@ setup(
     extras_require={
         "hf": HF,
         "report": REPORT,
+        "triton": ["triton>=3.2"],
         "test": [
             "pytest>=8",
             "pytest-xdist",
@@ -30,6 +31,7 @@ setup(
             "tensorboardX",
             "setuptools>=77",
             "ctranslate2",
+            "triton",
             *HF,
             *REPORT,
         ],

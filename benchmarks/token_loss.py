@@ -1,5 +1,7 @@
 """The output layer and the token-level loss, forward and backward."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from harness import parser, race, report
@@ -33,9 +35,10 @@ def differentiate(loss: torch.Tensor) -> float:
     return loss.item()
 
 
-def ours() -> float:
+def ours(triton: bool = False) -> float:
     candidates = ops.context_candidates(targets)
-    return differentiate(ops.linear_unlikelihood_loss(features, weight, targets, candidates).loss)
+    terms = ops.linear_unlikelihood_loss(features, weight, targets, candidates, triton=triton)
+    return differentiate(terms.loss)
 
 
 def log_probs() -> torch.Tensor:
@@ -71,6 +74,9 @@ def fastest_floor() -> None:
 
 torch.testing.assert_close(ours(), dense_mask(), rtol=1e-3, atol=0)
 jobs = {"ours": ours, "cross-entropy": cross_entropy, "dense mask": dense_mask, "floor": floor}
+if weight.is_cuda:
+    torch.testing.assert_close(ours(triton=True), ours(), rtol=1e-3, atol=0)
+    jobs["ours, Triton"] = partial(ours, triton=True)
 if suits_onednn(weight):
     jobs["floor, by oneDNN"] = fastest_floor
 found = race(jobs, args.device, args.rounds)

@@ -9,7 +9,7 @@ from fairseq_ext.errors import InputError
 def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
-    except ModuleNotFoundError:
+    except ModuleNotFoundError as error:
         raise InputError(
-            f"this needs {module}; run `pip install '.[{extra}]'` in the fairseq-ext checkout"
+            f"this needs {error.name}; run `pip install '.[{extra}]'` in the fairseq-ext checkout"
         ) from None

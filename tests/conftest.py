@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when transformers imports it.
+
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 

@@ -47,6 +47,7 @@ class TokenConfig(BaseConfig):
     ul_valid_prefixes: int = flag(
         0, "log the seq-rep-4 of this many validation rows' continuations"
     )
+    ul_triton: bool = flag(False, "on a GPU, use the Triton kernels, which have never run on one")
 
 
 @register_criterion("unlikelihood_token", dataclass=TokenConfig)
@@ -108,6 +109,7 @@ class TokenCriterion(BaseCriterion):
             return unlikelihood_loss(
                 logits(model.decoder, features), targets, candidates, **settings
             )
+        settings["triton"] = self.cfg.ul_triton and weight.is_cuda
         return linear_unlikelihood_loss(features, weight, targets, candidates, **settings)
 
     def roll_out(

@@ -45,4 +45,5 @@ class Variant:
 
     @classmethod
     def read(cls, args: Any) -> "Variant":
-        return cls(*(getattr(args, f"nat_{f.name}", None) or f.default for f in fields(cls)))
+        values: list[Any] = [getattr(args, f"nat_{f.name}", None) or f.default for f in fields(cls)]
+        return cls(*values)

@@ -8,7 +8,7 @@ log(1 - p) and p / (1 - p) are harmless while p <= 1/2, and only a row's likelie
 all the others, and its gradient is written in a form whose large terms have already cancelled.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,13 +20,49 @@ class Weights(NamedTuple):
     label_smoothing: float
 
 
+class TorchPasses:
+    """The two passes over [rows, vocabulary] logits, which they overwrite.
+
+    The first is made at once. It finds `peak` and `others_sum`, the highest logit and the sum of
+    exp(logit - peak) without the `leader` (negative: none), and the `mean`. All are [rows, 1].
+    """
+
+    def __init__(self, logits: Tensor, leader: Tensor, with_mean: bool) -> None:
+        self.mean = logits.mean(dim=1, keepdim=True) if with_mean else None
+        place = leader.clamp(min=0)
+        logits.scatter_(1, place, logits.gather(1, place).masked_fill_(leader >= 0, -torch.inf))
+        self.peak = logits.amax(dim=1, keepdim=True)
+        self._others = logits.sub_(self.peak).exp_()
+        self.others_sum = self._others.sum(dim=1, keepdim=True)
+
+    def write_gradient(
+        self, factor: Tensor, shift: Tensor | None, places: Tensor, additions: Tensor
+    ) -> None:
+        """Leave exp(logit - peak) * factor - shift, plus `additions` at `places`.
+
+        Those two are [rows, width]. Only a row's last place may also come earlier in it.
+        """
+        gradient = self._others.mul_(factor).scatter_add_(1, places, additions)
+        if shift is not None:
+            gradient.sub_(shift)
+
+
+def at_least_single(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 def loss_in_place(
-    logits: Tensor, targets: Tensor, candidates: Tensor, weights: Weights, with_gradient: bool
+    logits: Tensor,
+    targets: Tensor,
+    candidates: Tensor,
+    weights: Weights,
+    with_gradient: bool,
+    passes: Any = TorchPasses,
 ) -> Tensor:
     """Sum the loss over rows, and overwrite `logits`: with its gradient, if `with_gradient`.
 
     Args:
-        logits: [rows, vocabulary], in single or double precision.
+        logits: [rows, vocabulary]; for `TorchPasses`, in single or double precision.
         targets: [rows], negative where a row has no likelihood term.
         candidates: [rows, width >= 1], distinct within a row, negative where unused.
 
@@ -39,21 +75,16 @@ def loss_in_place(
     has_target = (targets >= 0)[:, None]  # Every per-row value is [rows, 1].
     targets = targets.clamp(min=0)[:, None]
     unused = candidates < 0
-    candidates = candidates.clamp(min=0)
+    places = torch.cat([torch.where(unused, targets, candidates), targets], dim=1)
 
-    target_logit = logits.gather(1, targets)
-    candidate_logits = logits.gather(1, candidates).masked_fill_(unused, -torch.inf)
+    listed = logits.gather(1, places).to(at_least_single(logits.dtype))
+    candidate_logits, target_logit = listed[:, :-1].masked_fill(unused, -torch.inf), listed[:, -1:]
     slot = candidate_logits.argmax(dim=1, keepdim=True)
-    has_leader = ~unused.gather(1, slot)
-    leader = candidates.gather(1, slot)
     leader_logit = candidate_logits.gather(1, slot)  # -inf in a row with no candidate
     candidate_logits.scatter_(1, slot, -torch.inf)
-    mean_logit = logits.mean(dim=1, keepdim=True) if smoothing else None
 
-    logits.scatter_(1, leader, logits.gather(1, leader).masked_fill_(has_leader, -torch.inf))
-    peak = logits.amax(dim=1, keepdim=True)
-    others = logits.sub_(peak).exp_()
-    others_sum = others.sum(dim=1, keepdim=True)
+    dense = passes(logits, candidates.gather(1, slot), smoothing > 0)
+    peak, others_sum = dense.peak, dense.others_sum
     leader_odds = (leader_logit - peak) - others_sum.log()  # log(p / (1 - p))
     leader_penalty = F.softplus(leader_odds, threshold=40)  # -log(1 - p)
 
@@ -65,18 +96,20 @@ def loss_in_place(
     nll = torch.where(has_target, log_sum - (target_logit - top), 0).sum()
     penalty = leader_penalty.sum() - torch.log1p(-probabilities).sum()
     likelihood = nll
-    if mean_logit is not None:
-        uniform_nll = torch.where(has_target, log_sum - (mean_logit - top), 0).sum()
+    if smoothing:
+        uniform_nll = torch.where(has_target, log_sum - (dense.mean - top), 0).sum()
         likelihood = (1 - smoothing - spread) * nll + spread * vocabulary * uniform_nll
 
     if with_gradient:
-        likelihood_weight = has_target.to(logits.dtype)
+        likelihood_weight = has_target.to(listed.dtype)
         odds = probabilities.div_(1 - probabilities).mul_(alpha)
         scale = likelihood_weight - odds.sum(dim=1, keepdim=True)
         p_leader, p_others = torch.sigmoid(leader_odds), torch.sigmoid(-leader_odds)
-        gradient = others.mul_((p_others * scale - alpha * p_leader) / others_sum)
-        gradient.scatter_add_(1, candidates, odds.scatter_(1, slot, p_leader * (scale + alpha)))
-        gradient.scatter_add_(1, targets, likelihood_weight * (smoothing + spread - 1))
-        if smoothing:
-            gradient.sub_(likelihood_weight * spread)
+        odds.scatter_(1, slot, p_leader * (scale + alpha))
+        dense.write_gradient(
+            (p_others * scale - alpha * p_leader) / others_sum,
+            likelihood_weight * spread if smoothing else None,
+            places,
+            torch.cat([odds, likelihood_weight * (smoothing + spread - 1)], dim=1),
+        )
     return torch.stack([likelihood + alpha * penalty, nll, penalty])

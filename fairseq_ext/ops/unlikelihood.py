@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fairseq_ext.extras import require
 from fairseq_ext.ops.candidates import NO_TOKEN, context_candidates
-from fairseq_ext.ops.loss_kernel import Weights, loss_in_place
+from fairseq_ext.ops.loss_kernel import TorchPasses, Weights, at_least_single, loss_in_place
 from fairseq_ext.ops.products import linear, suits_onednn
 
 _MIN_CHUNK_ROWS = 256
@@ -86,16 +87,21 @@ def linear_unlikelihood_loss(
     *,
     alpha: float = 1.0,
     label_smoothing: float = 0.0,
+    triton: bool = False,
 ) -> LossTerms:
     """`unlikelihood_loss` of `features @ weight.T`, in chunks: the logits never exist whole.
 
     Args:
         features: [..., width]
         weight: [vocabulary, width]
+        triton: use the Triton kernels, for a GPU. They have run only in Triton's interpreter.
     """
     rows = _flatten(features, targets, candidates)
     weights = Weights(alpha, label_smoothing)
-    return LossTerms(*_FromFeatures.apply(weight, *rows, weights, torch.is_grad_enabled()))
+    passes = TorchPasses
+    if triton:
+        passes = require("fairseq_ext.ops.triton_passes", "triton").TritonPasses
+    return LossTerms(*_FromFeatures.apply(weight, *rows, weights, torch.is_grad_enabled(), passes))
 
 
 def _flatten(
@@ -119,10 +125,6 @@ def _flatten(
     )
 
 
-def _at_least_single(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def _outputs(ctx: Any, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # Copies, not views, since fairseq multiplies the loss of a dummy batch in place.
     loss, nll, penalty = (value.clone() for value in sums)
@@ -135,7 +137,7 @@ class _FromLogits(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, targets: Tensor, candidates: Tensor, weights: Weights, train: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        gradient = logits.to(_at_least_single(logits.dtype), copy=True)
+        gradient = logits.to(at_least_single(logits.dtype), copy=True)
         sums = loss_in_place(gradient, targets, candidates, weights, train)
         ctx.save_for_backward(gradient)
         return _outputs(ctx, sums)
@@ -158,12 +160,13 @@ class _FromFeatures(torch.autograd.Function):
         candidates: Tensor,
         weights: Weights,
         train: bool,
+        passes: Any,
     ) -> tuple[Tensor, Tensor, Tensor]:
         device = features.device.type
         narrow = weight.dtype
         if torch.is_autocast_enabled(device):
             narrow = torch.get_autocast_dtype(device)
-        wide = _at_least_single(narrow)
+        wide = at_least_single(narrow)
         weight, features = weight.to(narrow), features.to(narrow)
         sums = features.new_zeros(3, dtype=wide)
         if train:
@@ -178,10 +181,10 @@ class _FromFeatures(torch.autograd.Function):
         for start in range(0, len(features), step):
             rows = slice(start, start + step)
             products = linear(features[rows], weight)  # [rows, vocabulary]
-            logits = products.to(wide)
-            sums += loss_in_place(logits, targets[rows], candidates[rows], weights, train)
+            logits = products.to(wide) if passes is TorchPasses else products
+            sums += loss_in_place(logits, targets[rows], candidates[rows], weights, train, passes)
             if train:
-                if narrow != wide:
+                if logits is not products:
                     products.copy_(logits)
                 if transposed:
                     weight_gradient.T.add_(linear(features[rows].T, products.T))
@@ -195,4 +198,4 @@ class _FromFeatures(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         weight_gradient, feature_gradient = ctx.saved_tensors
-        return weight_gradient * scale, feature_gradient * scale, None, None, None, None
+        return weight_gradient * scale, feature_gradient * scale, *[None] * 5
