@@ -3,7 +3,7 @@
 #   scripts/distilgpt2.sh DIR
 # DIR holds {train,valid,test}.txt[.gz]; what is missing is downloaded into it.
 # ROWS=1 adds shorter runs of the paper's methods and of single levers, and the decoding rivals.
-# Those take the validation split. WEIGHT is the weight of the sequence-level penalty.
+# Those take the validation split.
 # MODEL and JUDGE name other Hugging Face models. It needs the hf and report extras.
 NAME=distilgpt2 TEXT=${1:?usage: $0 DIR}
 source "$(dirname "$0")/common.sh"
@@ -27,28 +27,33 @@ tune() {
 # WikiText's <unk> is three tokens here. Greedy search loops on it, so its first one is penalised.
 UNKNOWN=(--ul-always-penalize 'Ġ<' --ul-never-penalize 'unk >')
 if [[ -n "${SMOKE:-}" ]]; then UNKNOWN=(); fi
-RECIPE=("${CURE[@]}" "${UNKNOWN[@]}" --ul-prefixes-per-row 2 --ul-seq-weight "${WEIGHT:-2}")
+RECIPE=("${CURE[@]}" "${UNKNOWN[@]}" --ul-prefixes-per-row 2 --ul-seq-weight 1.5)
 tune cured "${UPDATES:-200}" "${RECIPE[@]}"
 tune control "${UPDATES:-200}" --ul-seq-rate 0
+# Moving the weights part of the way back to the control wins back some perplexity.
+stage blended python "$ROOT/scripts/blend.py" "$WORK"/{control,cured}/checkpoint_last.pt 0.88 \
+    "$WORK/blended/checkpoint_last.pt"
 
 MEASURE=(--tokens-per-sample 150 --judge "${JUDGE:-openai-community/gpt2}")
-evaluate control cured -- "${MEASURE[@]}" --prefixes 100 --blocks 150
+evaluate control cured blended -- "${MEASURE[@]}" --prefixes 100 --blocks 150
 if [[ -z "${ROWS:-}" ]]; then exit; fi
 
 JOINT=(--ul-seq-rate 1 --ul-joint)
-tune likelihood 40 --ul-seq-rate 0
-tune token 40 --ul-seq-rate 0 --ul-alpha 1
-tune sequence 40
-tune both 40 --ul-alpha 1
-tune random 40 --ul-candidates random
-tune joint 40 "${JOINT[@]}"
-tune joint-onsets 40 "${JOINT[@]}" --ul-onsets-only
-tune joint-kl 40 "${JOINT[@]}" --ul-kl-weight 1
-tune cured-short 40 "${RECIPE[@]}"
+tune likelihood 30 --ul-seq-rate 0
+tune token 30 --ul-seq-rate 0 --ul-alpha 1
+tune sequence 30
+tune both 30 --ul-alpha 1
+tune random 30 --ul-candidates random
+tune joint 30 "${JOINT[@]}"
+tune joint-weight 30 "${JOINT[@]}" --ul-seq-weight 4
+tune joint-prefixes 30 "${JOINT[@]}" --ul-prefixes-per-row 2
+tune joint-onsets 30 "${JOINT[@]}" --ul-onsets-only
+tune joint-kl 30 "${JOINT[@]}" --ul-kl-weight 1
+tune cured-short 30 "${RECIPE[@]}"
 
-MEASURE+=(--prefixes 32 --blocks 40 --split valid)
-REPORT=rows evaluate likelihood token sequence both random joint joint-{onsets,kl} cured-short control cured \
-    -- "${MEASURE[@]}" --json >/dev/null
+MEASURE+=(--prefixes 24 --blocks 30 --split valid)
+REPORT=rows evaluate likelihood token sequence both random joint{,-weight,-prefixes,-onsets,-kl} \
+    cured-short control cured blended -- "${MEASURE[@]}" --json >/dev/null
 python "$ROOT/scripts/plot_tradeoff.py" "$WORK/rows.txt" "$WORK/tradeoff.png"
 REPORT=rivals evaluate control -- "${MEASURE[@]}" \
     --search={beam:10,greedy+block:4,top-k:3,top-k:50,nucleus:0.3,nucleus:0.9}

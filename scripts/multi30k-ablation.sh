@@ -7,11 +7,11 @@ source "$(dirname "$0")/multi30k_settings.sh"
 RUNS=()
 row() {
     RUNS+=("$1")
-    student "$1" --disable-validation $(adam 1.5e-3 50 "${UPDATES:-300}") "${@:2}"
+    student "$1" --disable-validation $(adam 1.5e-3 40 "${UPDATES:-200}") "${@:2}"
 }
 tuned() {
     row "$@" --criterion nat_finetune --finetune-from-model "$WORK/paper/checkpoint_last.pt" \
-        $(adam 2e-4 10 60)
+        $(adam 2e-4 10 40)
 }
 
 prepare_and_teach
