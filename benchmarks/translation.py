@@ -42,9 +42,7 @@ sources = [stored[i] for i in range(len(stored))]
 
 def student(bfloat16: bool, samples: int = 0) -> Engine:
     model = load_student(read_student(args.student), folder, placement, bfloat16)
-    decoding = Decoding(
-        fertility_decoding="average", nat_remove_repeats=True, npd_samples=samples, npd_k_best=True
-    )
+    decoding = Decoding(fertility_decoding="running", nat_remove_repeats=True, npd_samples=samples)
     ranker = load_teacher(args.teacher, folder) if samples else None
     return partial(translate_rows, build_generator(decoding, model, ranker), model)
 

@@ -41,5 +41,5 @@ row beam-targets
 
 {
     evaluate "${RUNS[@]}" -- --nat-bf16
-    evaluate "${RUNS[@]}" -- --nat-bf16 --fertility-decoding average --nat-remove-repeats
+    evaluate "${RUNS[@]}" -- --nat-bf16 --fertility-decoding running --nat-remove-repeats
 } | tee "$WORK/results.txt"

@@ -25,4 +25,3 @@ TEACHER_FLAGS=("${SIZE[@]}" --dropout 0.25 --label-smoothing 0.1 --max-tokens 20
 BATCHES=(--dropout 0.1 --label-smoothing 0.1 --max-tokens 1536)
 STUDENT=(--arch nat_fertility_small "${BATCHES[@]}")
 SCHEDULE=($(adam 1.5e-3 100 "${UPDATES:-1800}"))
-TUNING=($(adam 1e-4 10 100))

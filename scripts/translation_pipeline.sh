@@ -11,7 +11,7 @@
 # What each addition is worth is in docs/results.md.
 DISTILL=(--beam 4)
 ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
-DECODING=(--fertility-decoding average --nat-remove-repeats --npd-k-best)
+DECODING=(--fertility-decoding running --nat-remove-repeats)
 if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=() DECODING=(); fi
 TUNING=() SAMPLES=(10 100)
 TINY=()
