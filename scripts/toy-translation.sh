@@ -10,7 +10,7 @@ SIZE=(
     --{encoder,decoder}-{layers=2,embed-dim=64,ffn-embed-dim=256,attention-heads=4,normalize-before}
     --share-all-embeddings --dropout 0 --max-tokens 1024
 )
-TEACHER_FLAGS=("${SIZE[@]}" $(adam 5e-3 100 1500))
+TEACHER_FLAGS=("${SIZE[@]}" $(adam 5e-3 100 700))
 STUDENT=(--arch nat_fertility_small "${SIZE[@]}")
-SCHEDULE=($(adam 3e-3 50 600))
+SCHEDULE=($(adam 3e-3 50 400))
 pipeline

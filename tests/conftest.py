@@ -1,5 +1,6 @@
 """Small trained models and prepared folders, made once. Tests must not change them."""
 
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -17,6 +18,8 @@ import fairseq_ext  # noqa: F401  # Before fairseq, which would set all logging 
 from scripts.toy_corpus import write_corpora
 from tests.shell import warm_shell
 from tests.support import LM, STUDENT, TEACHER, ext, stock, train
+
+gc.freeze()  # Each full collection would walk all that torch and fairseq import.
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,17 @@
 """Running shell scripts whose fairseq commands start at once.
 
 Importing torch takes longer than a smoke run. So the commands on the script's PATH are stubs, and
-each has a fork of one warm process run the real entry point. Run this file to be that process.
+each has a fork of one warm process run the real entry point; so does `python SCRIPT`. Run this file
+to be that process.
 """
 
 import contextlib
+import gc
 import json
 import os
+import runpy
 import shutil
+import signal
 import socket
 import socketserver
 import subprocess
@@ -23,7 +27,7 @@ import json, os, socket, sys
 with socket.socket(socket.AF_UNIX) as server:
     server.connect({address!r})
     socket.send_fds(server, [b"!"], [0, 1, 2])
-    server.sendall(json.dumps([sys.argv, os.getcwd()]).encode() + b"\\n")
+    server.sendall(json.dumps([sys.argv, os.getcwd(), dict(os.environ)]).encode() + b"\\n")
     sys.exit(server.recv(1) != b"0")
 """
 
@@ -33,7 +37,7 @@ def warm_shell():
     """Yields `run(script, folder, **variables)`, which returns the standard output."""
     with tempfile.TemporaryDirectory() as stubs:
         address = f"{stubs}/socket"
-        for name in COMMANDS:
+        for name in (*COMMANDS, "python"):
             Path(stubs, name).write_text(STUB.format(python=sys.executable, address=address))
             Path(stubs, name).chmod(0o755)
         Path(stubs, "curl").symlink_to(shutil.which("false"))  # No test may download.
@@ -59,14 +63,25 @@ def warm_shell():
                 server.kill()
 
 
+def _run(command):
+    if command != "python":
+        return entry_points(group="console_scripts")[command].load()()
+    del sys.argv[0]
+    sys.path[0] = str(Path(sys.argv[0]).parent)
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    return 0
+
+
 class _Handler(socketserver.StreamRequestHandler):
     def handle(self):
         for number, descriptor in enumerate(socket.recv_fds(self.request, 1, 3)[1]):
             os.dup2(descriptor, number)
-        sys.argv, folder = json.loads(self.rfile.readline())
+        sys.argv, folder, variables = json.loads(self.rfile.readline())
         os.chdir(folder)
+        os.environ.update(variables)
+        signal.alarm(300)  # A command that hangs fails.
         try:
-            status = entry_points(group="console_scripts")[Path(sys.argv[0]).name].load()()
+            status = _run(Path(sys.argv[0]).name)
         except SystemExit as stop:
             status = stop.code
         except Exception:
@@ -82,9 +97,11 @@ class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 
 if __name__ == "__main__":
     import torch._dynamo  # noqa: F401  # Each optimizer would import it.
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel  # noqa: F401
 
     import fairseq_ext.cli.options  # noqa: F401
 
+    gc.freeze()
     with _Server(sys.argv[1], _Handler) as listener:
         print("ready", flush=True)
         listener.serve_forever()

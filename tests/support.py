@@ -13,7 +13,6 @@ from unittest import mock
 import torch
 from fairseq import checkpoint_utils, criterions, models, options
 from fairseq.data import Dictionary, data_utils
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.logging import metrics
 
 from fairseq_ext import cli
@@ -136,7 +135,7 @@ def dictionary(size=16):
 def build(*flags, seed=0, teacher=None):
     """An untrained model in training mode, and its criterion, from `fairseq-train` flags."""
     args = options.parse_args_and_arch(options.get_training_parser(), ["data", *map(str, flags)])
-    cfg, symbols = convert_namespace_to_omegaconf(args), dictionary()
+    symbols = dictionary()
     task = SimpleNamespace(
         source_dictionary=symbols,
         target_dictionary=symbols,
@@ -144,7 +143,7 @@ def build(*flags, seed=0, teacher=None):
         teacher=teacher,
     )
     torch.manual_seed(seed)
-    return models.build_model(cfg.model, task), criterions.build_criterion(cfg.criterion, task)
+    return models.build_model(args, task), criterions.build_criterion(args, task)
 
 
 def random_rows(lengths, seed=0, end=()):

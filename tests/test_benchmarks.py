@@ -1,7 +1,6 @@
 """The benchmarks run and print their tables. No time is asserted."""
 
-import os
-import subprocess
+import shlex
 import sys
 
 import pytest
@@ -11,27 +10,31 @@ from tests.support import ROOT, write_lines
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
 
-def run(name, *arguments, **variables):
-    command = [sys.executable, ROOT / "benchmarks" / f"{name}.py", *arguments]
-    return subprocess.check_output([*map(str, command)], text=True, env=os.environ | variables)
+@pytest.fixture
+def run(shell, tmp_path):
+    def benchmark(name, *arguments, **variables):
+        command = ["python", ROOT / "benchmarks" / f"{name}.py", *arguments]
+        return shell(shlex.join(map(str, command)), tmp_path, **variables)
+
+    return benchmark
 
 
-def test_token_loss():
+def test_token_loss(run):
     assert "dense mask" in run("token_loss", "--shape", 2, 30, 50, 8, "--rounds", 1)
 
 
-def test_sequence_step():
+def test_sequence_step(run):
     output = run("sequence_step", "--layers", 1, "--width", 16, "--words", 30, "--rounds", 1)
     ours, stepping = (float(part.split()[-1]) for part in output.splitlines()[0].split(","))
     assert 0 < ours == pytest.approx(stepping, rel=1e-3)
 
 
-def test_translation(aligned, teacher, student):
+def test_translation(run, aligned, teacher, student):
     output = run("translation", aligned, teacher, student, "--rounds", 1, "--max-tokens", 512)
     assert "CTranslate2, greedy, float32" in output
 
 
-def test_aligner(text, tmp_path):
+def test_aligner(run, text, tmp_path):
     program = write_lines(tmp_path / "fast_align", ["#!/bin/sh", 'sed "s/.*/0-0 1-1/" "$2"'])
     program.chmod(0o755)
     pairs, gold = (
@@ -43,5 +46,5 @@ def test_aligner(text, tmp_path):
     assert "66.67" in output.splitlines()[3]  # 1 - (0 sure + 1 possible) / (2 found + 1 sure)
 
 
-def test_scale(text):
+def test_scale(run, text):
     assert "projected for WMT14" in run("scale", text / "test.en", text / "test.xx", "--copies", 2)

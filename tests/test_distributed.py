@@ -1,7 +1,8 @@
 """Two real processes on loopback, and runs that are stopped and resumed."""
 
+import shlex
+import shutil
 import socket
-import subprocess
 
 import pytest
 import torch
@@ -35,29 +36,27 @@ SGD = ["--optimizer", "sgd", "--lr", 0.1, "--required-batch-size-multiple", 1]
 def data_and_flags(request, name):
     if RUNS[name] in (TOKEN, SEQ):
         return request.getfixturevalue("tales"), RUNS[name]
-    teacher = request.getfixturevalue("teacher")
-    return request.getfixturevalue("aligned"), [*RUNS[name], "--teacher", teacher]
+    flags = [*RUNS[name], "--teacher", request.getfixturevalue("teacher")]
+    if name == "tune":
+        flags += ["--finetune-from-model", request.getfixturevalue("student")]
+    return request.getfixturevalue("aligned"), flags
 
 
-def two_ranks(data, out, *flags):
+def two_ranks(shell, data, out, *flags, program="fairseq-train"):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = ["fairseq-train", *train_flags(data, out, 1000), "--user-dir", PLUGIN, *flags]
+    command = [program, *train_flags(data, out, 1000), "--user-dir", PLUGIN, *flags]
     command += ["--cpu", "--ddp-backend", "legacy_ddp", "--distributed-backend", "gloo"]
     command += ["--distributed-world-size", 2, "--distributed-no-spawn", "--num-workers", 1]
     command += ["--distributed-init-method", f"tcp://127.0.0.1:{port}", "--distributed-rank"]
-    ranks = [subprocess.Popen([*map(str, command), rank]) for rank in "01"]
-    try:
-        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    line = shlex.join(map(str, ["timeout", 240, *command]))
+    shell(f"{line} 0 & {line} 1; wait $!", out.parent)
     return out / "checkpoint_last.pt"
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_two_ranks_resume_and_match_one_process(request, tmp_path, name):
+def test_two_ranks_resume_and_match_one_process(request, shell, tmp_path, name):
     data, flags = data_and_flags(request, name)
     if name == "tune":  # The ranks draw samples as usual, but those do not move the weights.
         flags = [*flags, "--nat-rl-scale", 0]
@@ -70,8 +69,12 @@ def test_two_ranks_resume_and_match_one_process(request, tmp_path, name):
         "--batch-size",
         30 if name in ("token", "seq") else 80,
     ]
-    two_ranks(data, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch", 1)
-    two = two_ranks(data, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch", 2)
+    job = [shell, data, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch"]
+    two_ranks(*job, 1)
+    # Once, the ranks start cold and so get the plugin from --user-dir alone.
+    two = two_ranks(
+        *job, 2, program=shutil.which("fairseq-train") if name == "nat" else "fairseq-train"
+    )
     one = train(data, tmp_path / "one", *flags, "--update-freq", 4, updates=4)
     assert [log["num_updates"] for log in one.train] == [2, 4]
     torch.testing.assert_close(weights(two), weights(one.path), atol=1e-5, rtol=1e-4)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 RESAMPLES = 1000
+_AT_ONCE = 50
 
 
 class Estimate(NamedTuple):
@@ -24,9 +25,10 @@ def mean(
     """`transform` of the ratio of the totals, from each segment's sum and count."""
     segments = np.array([sums, counts], dtype=np.float64)  # [2, segments]
     size, generator = segments.shape[1], np.random.default_rng(0)
-    draws = (generator.integers(size, size=size) for _ in range(RESAMPLES))
-    totals = np.array([segments.sum(axis=1), *(segments[:, draw].sum(axis=1) for draw in draws)])
-    ratios = transform(totals[:, 0] / totals[:, 1])
+    draws = (generator.integers(size, size=(_AT_ONCE, size)) for _ in range(RESAMPLES // _AT_ONCE))
+    resampled = (segments[:, draw].sum(axis=2) for draw in draws)
+    totals = np.column_stack([segments.sum(axis=1), *resampled])  # [2, 1 + RESAMPLES]
+    ratios = transform(totals[0] / totals[1])
     low, high = np.percentile(ratios[1:], [2.5, 97.5])
     return Estimate(float(ratios[0]), (float(low), float(high)))
 

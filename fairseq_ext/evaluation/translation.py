@@ -35,6 +35,11 @@ def without_repeats(row: list[int]) -> list[int]:
     return [token for token, _ in groupby(row)]
 
 
+def _p_value(result: Any, score: float, baseline: float) -> float:
+    """sacreBLEU counts only the resamples with a larger gap, so it finds a tie significant."""
+    return 1.0 if score == baseline else result.p_value
+
+
 class TranslationTest:
     """Scores joined subwords against the original references, where the folder has them."""
 
@@ -92,4 +97,5 @@ class TranslationTest:
         for score, bleu, chrf in zip(
             others, results["BLEU"][1:], results["chrF2"][1:], strict=True
         ):
-            score.bleu_p, score.chrf_p = bleu.p_value, chrf.p_value  # type: ignore[union-attr]
+            score.bleu_p = _p_value(bleu, score.bleu, baseline.bleu)
+            score.chrf_p = _p_value(chrf, score.chrf, baseline.chrf)

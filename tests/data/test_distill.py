@@ -34,6 +34,7 @@ def test_a_step_of_the_teacher_takes_its_output_layer_in_one_product(prepared, t
     folder = PreparedFolder(prepared)
     model, words = load_teacher(teacher, folder), len(folder.target_dictionary)
     generator = beam_search(model, folder.target_dictionary, 2)
+    generator.max_len = 3
     with torch.profiler.profile(record_shapes=True) as profile:
         search(generator, model, [folder.sources("test")[i] for i in range(3)])
     products = [event for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
