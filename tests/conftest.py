@@ -1,6 +1,5 @@
 """Small trained models and prepared folders, made once. Tests must not change them."""
 
-import gc
 import os
 import shutil
 from pathlib import Path
@@ -16,10 +15,10 @@ from tokenizers import ByteLevelBPETokenizer
 
 import fairseq_ext  # noqa: F401  # Before fairseq, which would set all logging to DEBUG.
 from scripts.toy_corpus import write_corpora
-from tests.shell import warm_shell
+from tests.shell import warm_shell, warm_up
 from tests.support import LM, STUDENT, TEACHER, ext, stock, train
 
-gc.freeze()  # Each full collection would walk all that torch and fairseq import.
+warm_up()
 
 
 @pytest.fixture(scope="session")

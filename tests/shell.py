@@ -6,6 +6,7 @@ to be that process.
 """
 
 import contextlib
+import copy
 import gc
 import json
 import os
@@ -18,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -63,6 +65,24 @@ def warm_shell():
                 server.kill()
 
 
+def warm_up():
+    """Pay once for what each fairseq command would: most of a tiny run is parsing its defaults."""
+    import fairseq_ext.cli.options  # noqa: F401
+
+    # isort: split
+    from fairseq import options
+    from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    parse = cache(OverridesParser.create().parse_rule)
+    OverridesParser.parse_rule = lambda _, text, rule: copy.deepcopy(parse(text, rule))
+    flags = ["data", "--arch", "transformer"]
+    convert_namespace_to_omegaconf(
+        options.parse_args_and_arch(options.get_training_parser(), flags)
+    )
+    gc.freeze()  # Each full collection would walk all that torch and fairseq import.
+
+
 def _run(command):
     if command != "python":
         return entry_points(group="console_scripts")[command].load()()
@@ -99,9 +119,7 @@ if __name__ == "__main__":
     import torch._dynamo  # noqa: F401  # Each optimizer would import it.
     from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel  # noqa: F401
 
-    import fairseq_ext.cli.options  # noqa: F401
-
-    gc.freeze()
+    warm_up()
     with _Server(sys.argv[1], _Handler) as listener:
         print("ready", flush=True)
         listener.serve_forever()
