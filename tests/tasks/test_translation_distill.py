@@ -66,8 +66,8 @@ def test_the_table_compares_another_system(text, aligned, student):
     assert f"{ours['chrf']:.2f}" in ext("evaluate-mt", aligned, *flags, "--cpu")
 
 
-def test_equal_systems_do_not_differ_significantly(aligned, student):
-    flags = ["--path", student, "--path", student, "--bootstrap", "--cpu"]
+def test_equal_systems_do_not_differ_significantly(aligned, student, tmp_path):
+    flags = ["--path", student, "--path", shutil.copy(student, tmp_path), "--bootstrap", "--cpu"]
     _, second = ext_json("evaluate-mt", aligned, *flags)["rows"]
     assert second["bleu_p"] == second["chrf_p"] == 1
 
