@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from harness import parser, race, report
 
 from fairseq_ext import ops
-from fairseq_ext.ops.products import linear, suits_onednn
+from fairseq_ext.ops.products import linear, prefers_onednn
 
 arguments = parser(__doc__, rounds=9)
 arguments.add_argument(
@@ -77,7 +77,7 @@ jobs = {"ours": ours, "cross-entropy": cross_entropy, "dense mask": dense_mask, 
 if weight.is_cuda:
     torch.testing.assert_close(ours(triton=True), ours(), rtol=1e-3, atol=0)
     jobs["ours, Triton"] = partial(ours, triton=True)
-if suits_onednn(weight):
+if prefers_onednn(weight):
     jobs["floor, by oneDNN"] = fastest_floor
 found = race(jobs, args.device, args.rounds)
 table = [

@@ -1,24 +1,33 @@
 """Matrix products through oneDNN, outside autograd.
 
 For single precision torch calls MKL, which runs at about half of oneDNN's speed on AMD processors.
+On Intel's, MKL is the faster for large products.
 """
 
 import platform
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 _AVAILABLE = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
+_CPU_INFO = Path("/proc/cpuinfo")
+_ON_AMD = _CPU_INFO.exists() and b"AuthenticAMD" in _CPU_INFO.read_bytes()
 
 
 def suits_onednn(values: Tensor) -> bool:
     return _AVAILABLE and values.device.type == "cpu" and values.dtype == torch.float32
 
 
+def prefers_onednn(values: Tensor) -> bool:
+    """For large products of weights that are not packed."""
+    return _ON_AMD and suits_onednn(values)
+
+
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """[rows, width] and [outputs, width] -> [rows, outputs]."""
-    if not suits_onednn(weight):
+    if not prefers_onednn(weight):
         return x @ weight.T
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from fairseq_ext.extras import require
 from fairseq_ext.ops.candidates import NO_TOKEN, context_candidates
 from fairseq_ext.ops.loss_kernel import TorchPasses, Weights, at_least_single, loss_in_place
-from fairseq_ext.ops.products import linear, suits_onednn
+from fairseq_ext.ops.products import linear, prefers_onednn
 
 _MIN_CHUNK_ROWS = 256
 
@@ -171,7 +171,7 @@ class _FromFeatures(torch.autograd.Function):
         sums = features.new_zeros(3, dtype=wide)
         if train:
             weight_gradient = weight.new_zeros(weight.shape, dtype=wide)
-            if transposed := suits_onednn(weight):  # It would otherwise copy each chunk.
+            if transposed := prefers_onednn(weight):  # It would otherwise copy each chunk.
                 weight_gradient = weight_gradient.view(weight.T.shape).T
             feature_gradient = torch.empty_like(features, dtype=wide)
             ctx.save_for_backward(weight_gradient, feature_gradient)
@@ -188,6 +188,8 @@ class _FromFeatures(torch.autograd.Function):
                     products.copy_(logits)
                 if transposed:
                     weight_gradient.T.add_(linear(features[rows].T, products.T))
+                elif narrow == wide:
+                    weight_gradient.addmm_(products.T, features[rows])
                 else:
                     weight_gradient += products.T @ features[rows]
                 feature_gradient[rows] = linear(products, weight.T)

@@ -37,6 +37,16 @@ def test_token_loss_matches_a_loop(scale, padding_idx, alpha, smoothing):
     assert_same_loss(3 * ours.loss, 3 * theirs, [logits], 1e-9)
 
 
+@pytest.mark.parametrize("on_amd", [False, True])
+def test_the_fused_loss_is_the_same_by_either_matrix_library(on_amd, monkeypatch):
+    monkeypatch.setattr(ops.products, "_ON_AMD", on_amd)
+    features, targets = problem(0, shape=(60, 9))  # More than one chunk of rows.
+    inputs = [features.detach().float().requires_grad_(), torch.randn(7, 7, requires_grad=True)]
+    ours = ops.linear_unlikelihood_loss(*inputs, targets, ops.context_candidates(targets)).loss
+    theirs = ops.token_unlikelihood_loss(F.linear(*inputs), targets).loss
+    assert_same_loss(ours, theirs, inputs, 1e-3)
+
+
 def test_a_batch_is_the_sum_of_its_rows():
     logits, targets = problem(0)
     rows = [ops.token_unlikelihood_loss(logits[[i]], targets[[i]]).loss for i in range(3)]
