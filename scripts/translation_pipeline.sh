@@ -8,7 +8,7 @@
 #   PAPER=1       the paper's method alone, without the additions below
 #   SPLIT=valid   score the validation split in place of the test split
 
-# What each addition is worth is in docs/results.md.
+# multi30k-ablation.sh measures what each addition is worth.
 DISTILL=(--beam 4)
 ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
 DECODING=(--fertility-decoding running --nat-remove-repeats)
