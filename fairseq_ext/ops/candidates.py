@@ -42,8 +42,8 @@ def context_candidates(
         expiry = torch.minimum(expiry, position + window + 1)
     expiry.masked_fill_(torch.isin(targets, targets.new_tensor([padding_idx, *never, *always])), 0)
 
-    now = position[:, None]
-    candidates = torch.where((position < now) & (now < expiry[:, None]), targets[:, None], NO_TOKEN)
+    alive = (position.int()[:, None] < expiry.int()[:, None]).tril_(-1)  # [batch, time, time]
+    candidates = torch.where(alive, targets[:, None], NO_TOKEN)
     if fixed := sorted({*always} - {*never, padding_idx}):
         tokens = targets.new_tensor(fixed)
         extra = torch.where(tokens != targets[..., None], tokens, NO_TOKEN)

@@ -25,10 +25,14 @@ def prefers_onednn(values: Tensor) -> bool:
     return _ON_AMD and suits_onednn(values)
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """[rows, width] and [outputs, width] -> [rows, outputs]."""
+def linear(x: Tensor, weight: Tensor, spare: Tensor | None = None) -> Tensor:
+    """[rows, width] and [outputs, width] -> [rows, outputs].
+
+    `spare` is an earlier result, of at least as many rows, that may be overwritten. On a CPU, fresh
+    memory for a large result can cost as much as the product.
+    """
     if not prefers_onednn(weight):
-        return x @ weight.T
+        return x @ weight.T if spare is None else torch.mm(x, weight.T, out=spare[: len(x)])
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 
 

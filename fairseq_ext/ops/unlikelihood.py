@@ -125,6 +125,15 @@ def _flatten(
     )
 
 
+def _used_columns(candidates: Tensor) -> Tensor:
+    """[rows, width] -> [rows, 1 to width]. A GPU keeps all, so as not to wait for the count."""
+    if not candidates.is_cpu:
+        return candidates
+    used = candidates.amax(dim=0) >= 0
+    used[0] = True
+    return candidates[:, used]
+
+
 def _outputs(ctx: Any, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # Copies, not views, since fairseq multiplies the loss of a dummy batch in place.
     loss, nll, penalty = (value.clone() for value in sums)
@@ -178,11 +187,13 @@ class _FromFeatures(torch.autograd.Function):
 
         # A chunk of logits about as large as the weight keeps the matrix products efficient.
         step = max(_MIN_CHUNK_ROWS, weight.size(1))
+        products = None
         for start in range(0, len(features), step):
             rows = slice(start, start + step)
-            products = linear(features[rows], weight)  # [rows, vocabulary]
+            products = linear(features[rows], weight, products)  # [rows, vocabulary]
             logits = products.to(wide) if passes is TorchPasses else products
-            sums += loss_in_place(logits, targets[rows], candidates[rows], weights, train, passes)
+            listed = _used_columns(candidates[rows])
+            sums += loss_in_place(logits, targets[rows], listed, weights, train, passes)
             if train:
                 if logits is not products:
                     products.copy_(logits)
@@ -193,11 +204,15 @@ class _FromFeatures(torch.autograd.Function):
                 else:
                     weight_gradient += products.T @ features[rows]
                 feature_gradient[rows] = linear(products, weight.T)
-            del products, logits  # Else two chunks would be held at once.
+            del logits  # Else two chunks would be held at once.
+            if prefers_onednn(weight):  # It cannot write into the old one.
+                products = None
         return _outputs(ctx, sums)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        weight_gradient, feature_gradient = ctx.saved_tensors
-        return weight_gradient * scale, feature_gradient * scale, *[None] * 5
+        gradients = ctx.saved_tensors
+        if not (scale.is_cpu and scale == 1):
+            gradients = [gradient * scale for gradient in gradients]
+        return *gradients, *[None] * 5

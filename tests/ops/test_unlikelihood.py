@@ -47,6 +47,17 @@ def test_the_fused_loss_is_the_same_by_either_matrix_library(on_amd, monkeypatch
     assert_same_loss(ours, theirs, inputs, 1e-3)
 
 
+def test_the_fused_loss_can_be_differentiated_again():
+    features, targets = problem(0)
+    weight = torch.randn(7, 7, dtype=torch.float64, requires_grad=True)
+    loss = ops.linear_unlikelihood_loss(features, weight, targets, None).loss
+    loss.backward(retain_graph=True)
+    once = weight.grad.clone()
+    weight.grad.mul_(10)
+    loss.backward()
+    torch.testing.assert_close(weight.grad, 11 * once)
+
+
 def test_a_batch_is_the_sum_of_its_rows():
     logits, targets = problem(0)
     rows = [ops.token_unlikelihood_loss(logits[[i]], targets[[i]]).loss for i in range(3)]
