@@ -3,7 +3,7 @@
 #   scripts/distilgpt2.sh DIR
 # DIR holds {train,valid,test}.txt[.gz]; what is missing is downloaded into it.
 # ROWS=1 adds shorter runs of the paper's methods and of single levers, and the decoding rivals.
-# Those take the validation split.
+# Those take the validation split. ROWS=only makes them alone.
 # MODEL and JUDGE name other Hugging Face models. It needs the hf and report extras.
 NAME=distilgpt2 TEXT=${1:?usage: $0 DIR}
 source "$(dirname "$0")/common.sh"
@@ -28,14 +28,17 @@ tune() {
 UNKNOWN=(--ul-always-penalize 'Ġ<' --ul-never-penalize 'unk >')
 if [[ -n "${SMOKE:-}" ]]; then UNKNOWN=(); fi
 RECIPE=("${CURE[@]}" "${UNKNOWN[@]}" --ul-prefixes-per-row 2 --ul-seq-weight 1.5)
-tune cured "${UPDATES:-200}" "${RECIPE[@]}"
-tune control "${UPDATES:-200}" --ul-seq-rate 0
-# Moving the weights part of the way back to the control wins back some perplexity.
-stage blended python "$ROOT/scripts/blend.py" "$WORK"/{control,cured}/checkpoint_last.pt 0.88 \
-    "$WORK/blended/checkpoint_last.pt"
-
 MEASURE=(--tokens-per-sample 150 --judge "${JUDGE:-openai-community/gpt2}")
-evaluate control cured blended -- "${MEASURE[@]}" --prefixes 100 --blocks 150
+LONG=()
+if [[ "${ROWS:-}" != only ]]; then
+    LONG=(control cured blended)
+    tune cured "${UPDATES:-200}" "${RECIPE[@]}"
+    tune control "${UPDATES:-200}" --ul-seq-rate 0
+    # Moving the weights part of the way back to the control wins back some perplexity.
+    stage blended python "$ROOT/scripts/blend.py" "$WORK"/{control,cured}/checkpoint_last.pt 0.88 \
+        "$WORK/blended/checkpoint_last.pt"
+    evaluate "${LONG[@]}" -- "${MEASURE[@]}" --prefixes 100 --blocks 150
+fi
 if [[ -z "${ROWS:-}" ]]; then exit; fi
 
 JOINT=(--ul-seq-rate 1 --ul-joint)
@@ -53,7 +56,7 @@ tune cured-short 30 "${RECIPE[@]}"
 
 MEASURE+=(--prefixes 24 --blocks 30 --split valid)
 REPORT=rows evaluate likelihood token sequence both random joint{,-weight,-prefixes,-onsets,-kl} \
-    cured-short control cured blended -- "${MEASURE[@]}" --json >/dev/null
+    cured-short "${LONG[@]}" -- "${MEASURE[@]}" --json >/dev/null
 python "$ROOT/scripts/plot_tradeoff.py" "$WORK/rows.txt" "$WORK/tradeoff.png"
-REPORT=rivals evaluate control -- "${MEASURE[@]}" \
+REPORT=rivals evaluate likelihood -- "${MEASURE[@]}" \
     --search={beam:10,greedy+block:4,top-k:3,top-k:50,nucleus:0.3,nucleus:0.9}
