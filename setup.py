@@ -3,6 +3,7 @@
 from setuptools import setup
 
 HF = ["transformers>=4.56,<6"]
+ONNX = ["onnx>=1.16,<2", "onnxruntime>=1.20,<2"]
 REPORT = ["jinja2>=3.1,<4", "matplotlib>=3.8,<4"]
 
 setup(
@@ -21,6 +22,7 @@ setup(
     ],
     extras_require={
         "hf": HF,
+        "onnx": ONNX,
         "report": REPORT,
         "triton": ["triton>=3.2"],
         "test": [
@@ -33,6 +35,7 @@ setup(
             "ctranslate2",
             "triton",
             *HF,
+            *ONNX,
             *REPORT,
         ],
     },

@@ -1,12 +1,14 @@
 """Translation speed and BLEU against the teacher, in fairseq and in CTranslate2.
 
-Times run from subword ids to subword ids. It needs `pip install ctranslate2`.
+Times run from subword ids to subword ids. BLEU is on the whole split. It needs the test extra.
 """
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import ctranslate2
 import torch
@@ -15,8 +17,9 @@ from harness import parser, race, report
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.evaluation.translation import TranslationTest
 from fairseq_ext.generators.batching import beam_search, translate_rows
-from fairseq_ext.generators.decoding import Decoding, build_generator
+from fairseq_ext.generators.decoding import ONNX_PRECISIONS, Decoding, build_generator
 from fairseq_ext.models.device import Placement
+from fairseq_ext.models.fast_cpu import has_bfloat16
 from fairseq_ext.tasks.student_loading import load_student, read_student
 from fairseq_ext.tasks.teacher_loading import load_teacher
 
@@ -29,6 +32,7 @@ arguments.add_argument("teacher", type=Path)
 arguments.add_argument("student", type=Path)
 arguments.add_argument("--split", default="test")
 arguments.add_argument("--singles", type=int, default=100, help="sentences timed one at a time")
+arguments.add_argument("--batched", type=int, help="sentences timed in batches (all)")
 arguments.add_argument("--max-tokens", type=int, nargs="+", default=[1024, 4096], help="best wins")
 arguments.add_argument("--npd", type=int, nargs="*", default=[10, 100], help="candidates")
 args = arguments.parse_args()
@@ -38,13 +42,28 @@ placement = Placement(torch.device(args.device), torch.float32 if on_cpu else to
 precision = "float32" if on_cpu else "float16"
 test, stored = TranslationTest(folder, args.split, 2048), folder.sources(args.split)
 sources = [stored[i] for i in range(len(stored))]
+threads = torch.get_num_threads()
 
 
-def student(bfloat16: bool, samples: int = 0) -> Engine:
-    model = load_student(read_student(args.student), folder, placement, bfloat16)
-    decoding = Decoding(fertility_decoding="running", nat_remove_repeats=True, npd_samples=samples)
-    ranker = load_teacher(args.teacher, folder) if samples else None
+def student(**flags: Any) -> Engine:
+    decoding = Decoding(fertility_decoding="running", nat_remove_repeats=True, **flags)
+    model = load_student(read_student(args.student), folder, placement, decoding)
+    ranker = load_teacher(args.teacher, folder) if decoding.npd_samples else None
     return partial(translate_rows, build_generator(decoding, model, ranker), model)
+
+
+def batch_a_thread(**flags: Any) -> Engine:
+    """As `OMP_NUM_THREADS=1 fairseq-ext translate --workers THREADS`."""
+    with one_thread():
+        engine = student(**flags)
+    return one_thread()(partial(engine, workers=threads))
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def stock(beam: int) -> Engine:
@@ -53,8 +72,8 @@ def stock(beam: int) -> Engine:
 
 
 def tuned(converted: str, compute_type: str, beam: int, workers: int = 1) -> Engine:
-    threads = {"inter_threads": workers, "intra_threads": torch.get_num_threads() // workers}
-    engine = ctranslate2.Translator(converted, args.device, compute_type=compute_type, **threads)
+    share = {"inter_threads": workers, "intra_threads": threads // workers}
+    engine = ctranslate2.Translator(converted, args.device, compute_type=compute_type, **share)
     symbols, target = folder.source_dictionary.symbols, folder.target_dictionary
 
     def translate(rows: list[torch.Tensor], max_tokens: int) -> list[list[int]]:
@@ -67,10 +86,14 @@ def tuned(converted: str, compute_type: str, beam: int, workers: int = 1) -> Eng
     return translate
 
 
-engines = {f"one pass, {precision}": student(False)}
+engines = {f"one pass, {precision}": student()}
 if on_cpu:
-    engines["one pass, bfloat16"] = student(True)
-engines |= {f"NPD {n}, {precision}": student(False, n) for n in args.npd}
+    for kind in ONNX_PRECISIONS:
+        engines[f"one pass, ONNX, {kind}"] = student(nat_onnx=kind)
+        engines[f"one pass, ONNX, {kind}, a batch a thread"] = batch_a_thread(nat_onnx=kind)
+    if has_bfloat16():
+        engines["one pass, bfloat16"] = student(nat_bf16=True)
+engines |= {f"NPD {n}, {precision}": student(npd_samples=n) for n in args.npd}
 engines |= {f"fairseq, beam 4, {precision}": stock(4)}
 with tempfile.TemporaryDirectory() as scratch:
     languages = {"source_lang": folder.source_lang, "target_lang": folder.target_lang}
@@ -78,13 +101,11 @@ with tempfile.TemporaryDirectory() as scratch:
     converter.convert(scratch, force=True)
     for kind in sorted(ctranslate2.get_supported_compute_types(args.device) - {"int8"}):
         engines[f"CTranslate2, greedy, {kind}"] = tuned(scratch, kind, 1)
-        if on_cpu and (workers := torch.get_num_threads()) > 1:
+        if on_cpu and threads > 1:
             engines[f"CTranslate2, greedy, {kind}, a batch a thread"] = tuned(
-                scratch, kind, 1, workers
+                scratch, kind, 1, threads
             )
     engines[f"CTranslate2, beam 4, {precision}"] = tuned(scratch, precision, 4)
-
-outputs: dict[str, list[list[int]]] = {}
 
 
 def one_at_a_time(engine: Engine) -> None:
@@ -92,23 +113,22 @@ def one_at_a_time(engine: Engine) -> None:
         engine([source], 1)
 
 
-def in_batches(name: str, max_tokens: int) -> None:
-    outputs[name] = engines[name](sources, max_tokens)
-
-
+timed = sources[: args.batched]
 jobs = {name: partial(one_at_a_time, engine) for name, engine in engines.items()}
 singles = race(jobs, args.device, args.rounds)
-jobs = {f"{n} {size}": partial(in_batches, n, size) for n in engines for size in args.max_tokens}
+jobs = {
+    f"{n} {size}": partial(engines[n], timed, size) for n in engines for size in args.max_tokens
+}
 batched = race(jobs, args.device, args.rounds)
 table = []
 for name in engines:
-    seconds, peak = min(batched[f"{name} {size}"] for size in args.max_tokens)
+    (seconds, peak), size = min((batched[f"{name} {size}"], size) for size in args.max_tokens)
     table.append(
         {
             "engine": name,
-            "BLEU": test.score(outputs[name]).bleu,
+            "BLEU": test.score(engines[name](sources, size)).bleu,
             "ms, one sentence": 1000 * singles[name][0] / len(sources[: args.singles]),
-            "sentences/s, batches": len(sources) / seconds,
+            "sentences/s, batches": len(timed) / seconds,
             "MB, batches": peak,
         }
     )

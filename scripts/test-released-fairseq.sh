@@ -12,6 +12,6 @@ if [[ ! -x "$RELEASED/bin/fairseq-train" ]]; then
 fi
 PATH="$RELEASED/bin:$PATH"
 pip install --quiet sacremoses sentencepiece filelock tabulate \
-    pytest pytest-xdist tensorboardX transformers jinja2 matplotlib ctranslate2 triton
+    pytest pytest-xdist tensorboardX transformers jinja2 matplotlib ctranslate2 triton onnx onnxruntime
 pip install --quiet --no-deps --editable "$ROOT"
 VIRTUAL_ENV='' "$ROOT/scripts/test.sh" "$@"

@@ -54,8 +54,9 @@ def _systems(args: Namespace, folder: PreparedFolder) -> dict[str, System]:
         search = beam_search(teacher.to(*placement), folder.target_dictionary, args.beam)
         systems[f"teacher, beam {args.beam}"] = System(search, teacher)
     shared = os.path.commonpath([os.path.abspath(path.parent) for path in args.path])
+    first = next(iter(decodings.values()))  # They differ in rule and samples alone.
     for path in args.path:
-        student = load_student(read_student(path), folder, placement, "nat_bf16" in args)
+        student = load_student(read_student(path), folder, placement, first)
         prefix = f"{os.path.relpath(path, shared)}, " if len(args.path) > 1 else ""
         for name, decoding in decodings.items():
             systems[prefix + name] = System(build_generator(decoding, student, ranker), student)

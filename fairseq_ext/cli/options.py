@@ -9,7 +9,7 @@ import torch
 
 from fairseq_ext.align.aligners import ALIGNERS
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.generators.decoding import read_decoding
+from fairseq_ext.generators.decoding import ONNX_PRECISIONS, read_decoding
 from fairseq_ext.generators.one_pass import RULES
 from fairseq_ext.models.device import Placement
 from fairseq_ext.tasks.teacher_loading import TEACHER_DICT_HELP
@@ -49,6 +49,7 @@ def add_decoding(parser: ArgumentParser, **several: Any) -> None:
         ("fertility_decoding", {"choices": RULES, **several}),
         ("nat_remove_repeats", {"action": "store_true"}),
         ("nat_bf16", {"action": "store_true"}),
+        ("nat_onnx", {"choices": ONNX_PRECISIONS}),
         ("npd_samples", {"type": int, "metavar": "N", **several}),
         ("npd_k_best", {"action": "store_true"}),
         ("npd_temperature", {"type": float, "metavar": "T"}),

@@ -20,13 +20,20 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="lines read ahead and sorted by length (2000, or 1 from a terminal)",
     )
+    parser.add_argument(
+        "--workers",
+        type=options.positive,
+        default=1,
+        metavar="N",
+        help="batches decoded at a time; on a CPU, give one a core and set OMP_NUM_THREADS=1",
+    )
 
 
 def run(args: Namespace) -> None:
     typed = str(args.input) == "-" and sys.stdin.isatty()
     size = args.buffer_size or (1 if typed else 2000)
     lines = options.translator(args).stream(
-        read_lines(args.input), max_tokens=args.max_tokens, buffer_size=size
+        read_lines(args.input), max_tokens=args.max_tokens, buffer_size=size, workers=args.workers
     )
     for number, line in enumerate(lines, 1):
         print(line, flush=number % size == 0)

@@ -1,6 +1,7 @@
 """Translating a list of sentences in batches of like length, with the results in input order."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,12 @@ def translate_rows(
     sources: list[Tensor],
     max_tokens: int,
     progress: Callable[[int], Any] = lambda _: None,
+    workers: int = 1,
 ) -> list[list[int]]:
     """The best translation of each source, with its end-of-sentence.
 
-    A source that is empty, or too long for the model, gets an empty translation.
+    A source that is empty, or too long for the model, gets an empty translation. `workers` batches
+    are decoded at a time.
     """
     sizes = np.array([len(source) for source in sources])
     order = np.argsort(sizes, kind="stable")
@@ -36,11 +39,17 @@ def translate_rows(
     progress(len(sources) - len(order))
     outputs = [[generator.eos]] * len(sources)
     budget = max(max_tokens, int(sizes[order].max(initial=0)))
-    for batch in data_utils.batch_by_size(order, sizes.__getitem__, max_tokens=budget):
+    batches = data_utils.batch_by_size(order, sizes.__getitem__, max_tokens=budget)
+
+    def translate(batch: np.ndarray) -> int:
         found = search(generator, model, [sources[i] for i in batch])
         for i, hypotheses in zip(batch, found, strict=True):
             outputs[i] = hypotheses[0]["tokens"].tolist()
-        progress(len(batch))
+        return len(batch)
+
+    with ThreadPoolExecutor(workers) as pool:
+        for count in (pool.map if min(workers, len(batches)) > 1 else map)(translate, batches):
+            progress(count)
     return outputs
 
 

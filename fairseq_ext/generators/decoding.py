@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.extras import require
 from fairseq_ext.generators.npd import NoisyParallelGenerator, Sampling
 from fairseq_ext.generators.one_pass import RULES, OnePassGenerator
+from fairseq_ext.models.frozen import freeze
 
 MAX_SAMPLES = 1000
+ONNX_PRECISIONS = ("float32", "int8")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +21,7 @@ class Decoding:
     fertility_decoding: str = "argmax"
     nat_remove_repeats: bool = False
     nat_bf16: bool = False
+    nat_onnx: str | None = None
     npd_samples: int = 0
     npd_k_best: bool = False
     npd_temperature: float = 1.0
@@ -29,6 +33,7 @@ class Decoding:
     def __post_init__(self) -> None:
         for name, valid, demand in (
             ("fertility_decoding", self.fertility_decoding in RULES, f"one of {', '.join(RULES)}"),
+            ("nat_onnx", self.nat_onnx in (None, *ONNX_PRECISIONS), " or ".join(ONNX_PRECISIONS)),
             ("npd_samples", 0 <= self.npd_samples <= MAX_SAMPLES, f"between 0 and {MAX_SAMPLES}"),
             ("npd_temperature", 0 < self.npd_temperature < math.inf, "above 0"),
             ("npd_max_tokens", self.npd_max_tokens > 0, "at least 1"),
@@ -36,6 +41,8 @@ class Decoding:
             if not valid:
                 flag = f"--{name.replace('_', '-')}"
                 raise InputError(f"{flag} must be {demand}, got {getattr(self, name)}")
+        if self.nat_onnx and self.nat_bf16:
+            raise InputError("--nat-onnx has no bfloat16; leave out --nat-bf16")
 
 
 def read_decoding(*sources: Any) -> Decoding:
@@ -49,6 +56,14 @@ def read_decoding(*sources: Any) -> Decoding:
 def check_teacher(decoding: Decoding, teacher: Any) -> None:
     if decoding.npd_samples and not teacher:
         raise InputError("--npd-samples needs a --teacher to rank the candidates")
+
+
+def speed_up(model: Any, decoding: Decoding) -> Any:
+    """Rebuild a student that will only decode, in place."""
+    if not decoding.nat_onnx:
+        return freeze(model, decoding.nat_bf16)
+    backend = require("fairseq_ext.models.onnx_student", "onnx")
+    return backend.compile_student(model, int8=decoding.nat_onnx == "int8")
 
 
 def build_generator(decoding: Decoding, model: Any, teacher: Any) -> OnePassGenerator:

@@ -124,20 +124,30 @@ class FertilityDecoder(FairseqDecoder):
         symbols, tokens, scores = self.dictionary, [], []
         pad, eos = symbols.pad(), symbols.eos()
         is_last = (real.cumsum(dim=1) == real.sum(dim=1, keepdim=True))[real]
-        for rows, last in zip(
-            features[real].split(CHUNK_ROWS), is_last.split(CHUNK_ROWS), strict=True
-        ):
-            log_probs = self.output_layer(rows).log_softmax(-1, dtype=torch.float32)
+        # Indexing by the mask would wake torch's threads, even for one sentence.
+        features = features.flatten(0, 1).index_select(0, real.flatten().nonzero()[:, 0])
+        for rows, last in zip(features.split(CHUNK_ROWS), is_last.split(CHUNK_ROWS), strict=True):
+            log_probs = self.log_probs(rows)
             end = log_probs[:, eos].clone()
-            log_probs[:, [pad, eos, symbols.bos()]] = -torch.inf
+            for symbol in (pad, eos, symbols.bos()):
+                log_probs[:, symbol] = -torch.inf
             log_probs[:, symbols.unk()] -= unkpen
-            score, best = log_probs.max(dim=1)
+            best = _row_argmax(log_probs)
+            scores.append(torch.where(last, end, log_probs.gather(1, best[:, None])[:, 0]))
             tokens.append(best.masked_fill_(last, eos))
-            scores.append(torch.where(last, end, score))
         return unflatten(torch.cat(tokens), real, pad), unflatten(torch.cat(scores), real, 0)
 
     def output_layer(self, features: Tensor) -> Tensor:
         return self.output_projection(features)
 
+    def log_probs(self, features: Tensor) -> Tensor:
+        """[rows, width] -> [rows, vocabulary], in single precision."""
+        return self.output_layer(features).log_softmax(-1, dtype=torch.float32)
+
     def max_positions(self) -> int:
         return self.max_target_positions
+
+
+def _row_argmax(values: Tensor) -> Tensor:
+    """[rows, columns] -> [rows]. On a CPU, numpy's is vectorised and torch's is not."""
+    return torch.from_numpy(values.numpy().argmax(1)) if values.is_cpu else values.argmax(1)

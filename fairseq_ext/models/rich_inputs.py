@@ -22,8 +22,13 @@ class RichInputs(nn.Module):
             fertilities: [batch, source]
             copied: [batch, target] source positions.
         """
-        position = torch.arange(copied.size(1), device=copied.device)
-        after = fertilities.cumsum(dim=1).gather(1, copied) - 1 - position
-        before = fertilities.gather(1, copied) - 1 - after
-        before, after = (count.clamp(0, _PLACES - 1) for count in (before, after))
-        return self.state(states) + self.place(before * _PLACES + after)
+        return self.state(states) + self.place(copy_places(fertilities, copied))
+
+
+def copy_places(fertilities: Tensor, copied: Tensor) -> Tensor:
+    """[batch, target] classes, by how many copies of the same token come before and after."""
+    position = torch.arange(copied.size(1), device=copied.device)
+    after = fertilities.cumsum(dim=1).gather(1, copied) - 1 - position
+    before = fertilities.gather(1, copied) - 1 - after
+    before, after = (count.clamp(0, _PLACES - 1) for count in (before, after))
+    return before * _PLACES + after

@@ -6,9 +6,9 @@ from typing import Any
 from fairseq_ext.data.dictionaries import digest_dictionary
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
+from fairseq_ext.generators.decoding import Decoding, speed_up
 from fairseq_ext.models.checkpoint import Checkpoint
 from fairseq_ext.models.device import Placement
-from fairseq_ext.models.frozen import freeze
 from fairseq_ext.models.nat_fertility import FertilityTransformer
 
 
@@ -35,9 +35,9 @@ def read_student(path: Path) -> Checkpoint:
 
 
 def load_student(
-    checkpoint: Checkpoint, folder: Vocabularies, placement: Placement, bfloat16: bool
+    checkpoint: Checkpoint, folder: Vocabularies, placement: Placement, decoding: Decoding
 ) -> FertilityTransformer:
     """The student, ready to decode."""
     bind_dictionaries(checkpoint.cfg.model, folder)
     model = checkpoint.build(folder.source_dictionary, folder.target_dictionary)
-    return freeze(model.to(*placement), bfloat16)
+    return speed_up(model.to(*placement), decoding)

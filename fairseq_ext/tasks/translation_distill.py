@@ -17,9 +17,14 @@ from fairseq_ext.criterions.base import flag
 from fairseq_ext.data.folder import REFERENCES, TARGET_CHOICES, PreparedFolder
 from fairseq_ext.data.pair_dataset import PairDataset
 from fairseq_ext.errors import InputError
-from fairseq_ext.generators.decoding import Decoding, build_generator, check_teacher, read_decoding
+from fairseq_ext.generators.decoding import (
+    Decoding,
+    build_generator,
+    check_teacher,
+    read_decoding,
+    speed_up,
+)
 from fairseq_ext.generators.one_pass import RULES
-from fairseq_ext.models.frozen import freeze
 from fairseq_ext.models.nat_fertility import FertilityTransformer
 from fairseq_ext.models.teacher import start_from_teacher
 from fairseq_ext.tasks.student_loading import bind_dictionaries
@@ -42,6 +47,7 @@ class TranslationDistillConfig(TranslationConfig):
     )
     nat_remove_repeats: bool = flag(False, "drop each output token that repeats the one before")
     nat_bf16: bool = flag(False, "decode in bfloat16, on a CPU that has those instructions")
+    nat_onnx: Optional[str] = flag(None, "decode on a CPU with ONNX Runtime, in float32 or int8")
     fertility_decoding: _Rule = flag("argmax", "how fertilities are chosen")
     npd_samples: int = flag(0, "fertility sequences for noisy parallel decoding; 0 turns it off")
     npd_k_best: bool = flag(False, "take the likeliest fertility sequences in place of samples")
@@ -150,7 +156,7 @@ class TranslationDistillTask(TranslationTask):
             )
         model, decoding = models[0], read_decoding(self.cfg, args)
         if model._is_generation_fast:  # Not so while it trains, and --eval-bleu decodes with it.
-            freeze(model, decoding.nat_bf16)
+            speed_up(model, decoding)
         return build_generator(decoding, model, self.teacher if decoding.npd_samples else None)
 
     def _inference_with_bleu(self, generator: Any, sample: dict[str, Any], model: Any) -> Any:

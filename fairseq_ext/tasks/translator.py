@@ -58,7 +58,7 @@ class Translator:
             )
         self._pieces = load_sentencepiece(words.sentencepiece)
         placement, ranker = Placement(torch.device(device), dtype), None
-        self._model = load_student(checkpoint, words, placement, settings.nat_bf16)
+        self._model = load_student(checkpoint, words, placement, settings)
         if teacher and settings.npd_samples:
             ranker = load_teacher(
                 Path(teacher), words, Path(teacher_dict) if teacher_dict else None
@@ -68,25 +68,33 @@ class Translator:
         if ranker is not None:
             self._limit = min(self._limit, ranker.encoder.max_positions())
 
-    def translate(self, lines: Iterable[str], *, max_tokens: int = 2048) -> list[str]:
+    def translate(
+        self, lines: Iterable[str], *, max_tokens: int = 2048, workers: int = 1
+    ) -> list[str]:
         """One translation for each line, in order. `stream` has the details."""
-        return list(self.stream(lines, max_tokens=max_tokens))
+        return list(self.stream(lines, max_tokens=max_tokens, workers=workers))
 
     def stream(
-        self, lines: Iterable[str], *, max_tokens: int = 2048, buffer_size: int = 2000
+        self,
+        lines: Iterable[str],
+        *,
+        max_tokens: int = 2048,
+        buffer_size: int = 2000,
+        workers: int = 1,
     ) -> Iterator[str]:
         """Yield one translation for each line, in order, reading `buffer_size` lines ahead.
 
         Lines of like length share a batch of up to `max_tokens` subwords. An empty line gives an
         empty translation. So does, with a warning, a line that is too long for the model.
+        `workers` batches are decoded at a time, each with as many threads as torch is set to.
         """
         if isinstance(lines, str):
             raise InputError("give a list of lines, not one string")
-        if min(max_tokens, buffer_size) < 1:
-            raise InputError("max_tokens and buffer_size must be at least 1")
+        if min(max_tokens, buffer_size, workers) < 1:
+            raise InputError("max_tokens, buffer_size and workers must be at least 1")
         sources = (self._source(line, number) for number, line in enumerate(lines, 1))
         while window := list(islice(sources, buffer_size)):
-            rows = translate_rows(self._generator, self._model, window, max_tokens)
+            rows = translate_rows(self._generator, self._model, window, max_tokens, workers=workers)
             yield from map(self._vocabularies.target_text, rows)
 
     def _cut(self, line: str) -> list[str]:

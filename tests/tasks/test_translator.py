@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fairseq_ext import InputError, Translator
-from tests.support import ext, ext_error, ext_json, write_lines
+from tests.support import best_texts, ext, ext_error, ext_json, stock, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +30,28 @@ def test_three_files_give_the_tables_translations(
     translator = Translator(str(tmp_path), str(student), teacher=teacher, npd_samples=samples)
     assert translator.translate(lines) == expected
     assert list(translator.stream(lines, max_tokens=1, buffer_size=5)) == expected
+    assert translator.translate(lines, max_tokens=20, workers=3) == expected
 
     typed = "\ufeff" + "\r\n".join(["", *lines[:2], " ", lines[2].replace(" ", "\u2028")])
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
     printed = ext("translate", tmp_path, *flags).split("\n")
     assert printed == ["", *expected[:2], "", expected[2], ""]
+
+
+def test_onnx_gives_the_plain_translations(aligned, teacher, student, lines, tmp_path):
+    flags = [aligned, "--path", student, "--teacher", teacher, "--npd-samples", 4]
+    onnx = [*flags, "--nat-onnx", "float32"]
+    plain, fast = (
+        best_texts(stock("generate", *given, "--task", "translation_distill"))
+        for given in (flags, onnx)
+    )
+    assert fast == plain and len(plain) == 13
+    text = ["--input", write_lines(tmp_path / "text", lines), "--cpu"]
+    assert ext("translate", *onnx, *text, "--workers", 2) == ext("translate", *flags, *text)
+    assert "leave out --fp16" in ext_error("translate", *onnx, *text, "--fp16")
+    assert "leave out --nat-bf16" in ext_error("translate", *onnx, *text, "--nat-bf16")
+    with pytest.raises(InputError, match="float32 or int8"):
+        Translator(aligned, student, nat_onnx="int4")
 
 
 def test_it_reads_no_further_than_its_buffer(translator, lines):
