@@ -16,6 +16,7 @@ from fairseq.data import Dictionary, data_utils
 from fairseq.logging import metrics
 
 from fairseq_ext import cli
+from fairseq_ext.compat.encoder_fast_path import is_copy
 
 ROOT = Path(__file__).parent.parent
 PLUGIN = ROOT / "fairseq_ext"
@@ -100,7 +101,14 @@ def train(data, out, *flags, updates=2):
 
 
 def weights(path):
-    return torch.load(path, weights_only=True)["model"]
+    """Less a placeholder that fairseq 0.12.2 saves uninitialised."""
+    saved = torch.load(path, weights_only=True)["model"]
+    return {name: value for name, value in saved.items() if not name.endswith("._float_tensor")}
+
+
+def used_parameters(model):
+    """By name. fairseq 0.12.2 also keeps idle copies."""
+    return {name: value for name, value in model.named_parameters() if not is_copy(name)}
 
 
 def lines_of(output, kind="H"):

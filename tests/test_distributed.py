@@ -22,6 +22,7 @@ from tests.support import (
     random_rows,
     train,
     train_flags,
+    used_parameters,
     weights,
 )
 
@@ -126,4 +127,4 @@ def test_torch_ddp_reduces_every_gradient(tmp_path, flags, find_unused):
             criterion(ModuleProxyWrapper(wrapped), sample)[0].backward()
     finally:
         distributed.destroy_process_group()
-    assert len(reduced) == 4 * len(list(model.parameters()))
+    assert len(reduced) == 4 * len(used_parameters(model))

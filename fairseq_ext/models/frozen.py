@@ -157,6 +157,8 @@ class _DecoderLayer(_Layer):
 
 
 class _EncoderLayers(nn.Module):
+    load_to_BT = False  # The encoder of fairseq 0.12.2 asks its first layer.
+
     def __init__(self, layers: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self._layers, self._dtype = [_Layer(layer, dtype) for layer in layers], dtype

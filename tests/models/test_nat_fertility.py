@@ -5,7 +5,15 @@ from fairseq.modules import MultiheadAttention
 
 from fairseq_ext import InputError
 from tests import twins
-from tests.support import EOS, STUDENT, assert_same_loss, build, padded, random_rows
+from tests.support import (
+    EOS,
+    STUDENT,
+    assert_same_loss,
+    build,
+    padded,
+    random_rows,
+    used_parameters,
+)
 
 SOURCES = random_rows([5, 2, 0], end=[EOS])
 FERTILITIES = [[2, 0, 1, 3, 1, 1], [1, 1, 1], [1]]
@@ -86,7 +94,7 @@ def test_every_size_trains_all_its_parts(architecture, layers, width, hidden, he
     assert (model.encoder.embed_tokens.weight is model.decoder.output_projection.weight) == shared
     assert model.fertility_predictor.out_features == 50
     criterion(model, sample())[0].backward()
-    for name, parameter in model.named_parameters():
+    for name, parameter in used_parameters(model).items():
         assert parameter.grad.isfinite().all(), name
         assert parameter.grad.any() or name.endswith("k_proj.bias"), name
 
@@ -149,9 +157,9 @@ def test_fast_cpu_is_close_to_the_plain_loss():
     model, plain = build(*STUDENT)
     _, fast = build(*STUDENT, "--fast-cpu")
     losses = [criterion(model, sample())[0] for criterion in (fast, plain)]
+    parameters = list(used_parameters(model).values())
     ours, theirs = (
-        torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
-        for loss in losses
+        torch.cat([g.flatten() for g in torch.autograd.grad(loss, parameters)]) for loss in losses
     )
     torch.testing.assert_close(*losses, rtol=0.01, atol=0)
     assert (ours - theirs).norm() < 0.1 * theirs.norm()
