@@ -101,9 +101,11 @@ def train(data, out, *flags, updates=2):
 
 
 def weights(path):
-    """Less a placeholder that fairseq 0.12.2 saves uninitialised."""
+    """Less what fairseq 0.12.2 saves besides: idle copies, and an uninitialised placeholder."""
     saved = torch.load(path, weights_only=True)["model"]
-    return {name: value for name, value in saved.items() if not name.endswith("._float_tensor")}
+    return {
+        name: value for name, value in saved.items() if not is_copy(name) and "._float_" not in name
+    }
 
 
 def used_parameters(model):
