@@ -18,7 +18,7 @@ LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 @pytest.mark.parametrize("package", sorted(p.name for p in PLUGIN.glob("[a-z]*") if p.is_dir()))
 def test_imports_run_one_way(package):
-    source = "".join(file.read_text() for file in (PLUGIN / package).glob("*.py"))
+    source = "".join(file.read_text() for file in (PLUGIN / package).rglob("*.py"))
     imported = set(re.findall(r"^\s*(?:from|import) fairseq_ext\.(\w+)", source, re.MULTILINE))
     assert imported and not {name for name in imported if LEVEL[name] > LEVEL[package]}
 

@@ -55,3 +55,15 @@ def test_either_copy_serves_as_the_user_dir(installed, tales, tmp_path, copy):
         installed, "fairseq-train", *train_flags(tales, tmp_path, 1), *flags, "--user-dir", path
     )
     assert "ul_loss" in done.stdout and (tmp_path / "checkpoint_last.pt").is_file(), done.stderr
+
+
+def test_the_plugin_loads_without_its_extras():
+    code = f"""
+import argparse, sys
+sys.modules |= dict.fromkeys(["transformers", "onnx", "onnxruntime", "matplotlib", "triton"])
+from fairseq import utils
+utils.import_user_module(argparse.Namespace(user_dir={str(PLUGIN)!r}))
+from fairseq_ext import cli
+cli.main(["translate", "--help"])
+"""
+    assert "--nat-onnx" in subprocess.check_output([sys.executable, "-c", code], text=True)

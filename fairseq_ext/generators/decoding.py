@@ -62,7 +62,7 @@ def speed_up(model: Any, decoding: Decoding) -> Any:
     """Rebuild a student that will only decode, in place."""
     if not decoding.nat_onnx:
         return freeze(model, decoding.nat_bf16)
-    backend = require("fairseq_ext.models.onnx_student", "onnx")
+    backend = require("fairseq_ext.models.onnx.student", "onnx")
     return backend.compile_student(model, int8=decoding.nat_onnx == "int8")
 
 

@@ -7,7 +7,7 @@ import torch
 
 from fairseq_ext.models.fast_cpu import has_bfloat16
 from fairseq_ext.models.frozen import freeze
-from fairseq_ext.models.onnx_student import compile_student
+from fairseq_ext.models.onnx.student import compile_student
 from tests.support import EOS, STUDENT, build, padded, random_rows
 
 

@@ -1,4 +1,4 @@
-"""Writing an ONNX graph node by node, and running it. Importing this needs the `onnx` extra."""
+"""Writing an ONNX graph node by node, and running it."""
 
 from collections.abc import Callable
 from typing import Any

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.models.decoder import Encoded
-from fairseq_ext.models.onnx_graph import Graph
+from fairseq_ext.models.onnx.graph import Graph
 from fairseq_ext.models.rich_inputs import copy_places
 from fairseq_ext.ops.fertility import copy_positions
 

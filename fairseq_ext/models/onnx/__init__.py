@@ -1,0 +1,1 @@
+"""Needs the `onnx` extra. It is a folder because fairseq imports every file in `models`."""
