@@ -1,11 +1,10 @@
-"""Time and peak memory of each data step, on a corpus and on several copies of it."""
+"""Processor time and peak memory of each data step, on a corpus and on several copies of it."""
 
 import argparse
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from harness import report
@@ -32,12 +31,11 @@ args = arguments.parse_args()
 
 
 def cost(command: list) -> tuple[float, float]:
-    """Seconds and peak megabytes of a process, its start included."""
-    start = time.perf_counter()
+    """Processor seconds and peak megabytes of a process, its start included."""
     _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
     if status:
         sys.exit(f"{command} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def steps(copies: int) -> dict[str, tuple[float, float]]:
