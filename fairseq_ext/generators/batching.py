@@ -42,15 +42,21 @@ def translate_rows(
     batches = data_utils.batch_by_size(order, sizes.__getitem__, max_tokens=budget)
 
     def translate(batch: np.ndarray) -> int:
-        found = search(generator, model, [sources[i] for i in batch])
-        for i, hypotheses in zip(batch, found, strict=True):
-            outputs[i] = hypotheses[0]["tokens"].tolist()
+        found = _best_rows(generator, model, [sources[i] for i in batch])
+        for i, row in zip(batch, found, strict=True):
+            outputs[i] = row
         return len(batch)
 
     with ThreadPoolExecutor(workers) as pool:
         for count in (pool.map if min(workers, len(batches)) > 1 else map)(translate, batches):
             progress(count)
     return outputs
+
+
+def _best_rows(generator: Any, model: Any, sources: list[Tensor]) -> list[list[int]]:
+    if hasattr(generator, "best_rows"):
+        return generator.best_rows(sources)
+    return [found[0]["tokens"].tolist() for found in search(generator, model, sources)]
 
 
 @torch.inference_mode()

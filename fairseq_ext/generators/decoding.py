@@ -75,6 +75,9 @@ def build_generator(decoding: Decoding, model: Any, teacher: Any) -> OnePassGene
         "unkpen": decoding.unkpen,
         "remove_repeats": decoding.nat_remove_repeats,
     }
+    if decoding.nat_onnx and not decoding.npd_samples:
+        backend = require("fairseq_ext.generators.compiled", "onnx")
+        return backend.one_pass(decoding.nat_onnx == "int8", **student)
     if not decoding.npd_samples:
         return OnePassGenerator(**student)
     sampling = Sampling(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-_PLACES = 4  # Copies to either side are counted as 0, 1, 2 or more.
+PLACES = 4  # Copies to either side are counted as 0, 1, 2 or more.
 
 
 class RichInputs(nn.Module):
@@ -12,7 +12,7 @@ class RichInputs(nn.Module):
     def __init__(self, source_width: int, width: int) -> None:
         super().__init__()
         self.state = nn.Linear(source_width, width, bias=False)
-        self.place = nn.Embedding(_PLACES**2, width)
+        self.place = nn.Embedding(PLACES**2, width)
         nn.init.normal_(self.place.weight, std=0.5)
 
     def forward(self, states: Tensor, fertilities: Tensor, copied: Tensor) -> Tensor:
@@ -30,5 +30,5 @@ def copy_places(fertilities: Tensor, copied: Tensor) -> Tensor:
     position = torch.arange(copied.size(1), device=copied.device)
     after = fertilities.cumsum(dim=1).gather(1, copied) - 1 - position
     before = fertilities.gather(1, copied) - 1 - after
-    before, after = (count.clamp(0, _PLACES - 1) for count in (before, after))
-    return before * _PLACES + after
+    before, after = (count.clamp(0, PLACES - 1) for count in (before, after))
+    return before * PLACES + after

@@ -24,7 +24,9 @@ def outputs(model, sources, fertilities, rows):
     [
         [],
         ["--nat-rich-inputs", "--nat-no-self-mask", "--activation-fn", "gelu"],
-        ["--nat-uniform-copy", "--nat-no-positional-attention"],
+        ["--nat-uniform-copy", "--nat-no-positional-attention", "--no-token-positional-embeddings"],
+        ["--encoder-learned-pos", "--layernorm-embedding", "--no-scale-embedding"],
+        ["--quant-noise-pq", 0.1],
         ["--arch", "nat_fertility_iwslt", "--encoder-embed-dim", 16, "--decoder-layers", 2],
     ],
 )
