@@ -5,6 +5,7 @@ The table comes from `fairseq-ext evaluate-lm --json --judge MODEL` on an import
 
 import json
 import sys
+from itertools import cycle
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -19,14 +20,11 @@ print(tabulate(cells, ["run", *COLUMNS], floatfmt=".4g"), table["signature"], se
 
 figure = Figure(figsize=(7, 4.5), layout="constrained")
 axes = figure.subplots()
-for name, row in runs.items():
+for (name, row), marker in zip(runs.items(), cycle("os^vD<>PX*p")):
     if "ppl" in row:
-        point = row["ppl"], row["seq-rep-4"]
-        axes.plot(*point, "o", color="C0")
-        axes.annotate(name, point, xytext=(5, 3), textcoords="offset points", fontsize=9)
+        axes.plot(row["ppl"], row["seq-rep-4"], marker, markersize=8, label=name)
     else:
         axes.axhline(row["seq-rep-4"], color="black", linestyle="--", label="human text")
 axes.set(xlabel="perplexity", ylabel="seq-rep-4 of greedy continuations")
-axes.margins(x=0.15)
-axes.legend()
+figure.legend(loc="outside right upper")
 figure.savefig(sys.argv[2], dpi=100)
