@@ -48,6 +48,7 @@ def add_decoding(parser: ArgumentParser, **several: Any) -> None:
     for name, options in (
         ("fertility_decoding", {"choices": RULES, **several}),
         ("nat_remove_repeats", {"action": "store_true"}),
+        ("nat_extra_copies", {"type": float, "metavar": "R"}),
         ("nat_bf16", {"action": "store_true"}),
         ("nat_onnx", {"choices": ONNX_PRECISIONS}),
         ("npd_samples", {"type": int, "metavar": "N", **several}),

@@ -1,6 +1,7 @@
 """One pass for callers that want only the tokens. Needs the `onnx` extra."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby, islice
 from types import SimpleNamespace
@@ -48,8 +49,11 @@ class CompiledGenerator(OnePassGenerator):
         """Tokens [batch, source] -> features [words, width], and each row's words [batch, 1]."""
         g, decoder = Graph(self._int8), self.model.decoder
         *encoded, logits = stacks.encode(g, self.model, g.input(torch.int64, 2))
-        ends = predict_ends(g, logits, encoded[2], self._rule, decoder.variant, self.max_length)
-        copies = Copies(g, ends)
+        spare = decoder.variant.spare_copies + self.extra_copies
+        variant = replace(decoder.variant, spare_copies=spare)
+        copies = Copies(
+            g, predict_ends(g, logits, encoded[2], self._rule, variant, self.max_length)
+        )
         counts = g("Sub", copies.lengths, 1)
         words = Blocks(g, g("Less", copies.time, counts))
         return g.compile(words.pack(stacks.decode(g, decoder, encoded, copies)), counts)

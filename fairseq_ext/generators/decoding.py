@@ -20,6 +20,7 @@ class Decoding:
 
     fertility_decoding: str = "argmax"
     nat_remove_repeats: bool = False
+    nat_extra_copies: float = 0.0
     nat_bf16: bool = False
     nat_onnx: str | None = None
     npd_samples: int = 0
@@ -33,6 +34,7 @@ class Decoding:
     def __post_init__(self) -> None:
         for name, valid, demand in (
             ("fertility_decoding", self.fertility_decoding in RULES, f"one of {', '.join(RULES)}"),
+            ("nat_extra_copies", 0 <= self.nat_extra_copies <= 10, "between 0 and 10"),
             ("nat_onnx", self.nat_onnx in (None, *ONNX_PRECISIONS), " or ".join(ONNX_PRECISIONS)),
             ("npd_samples", 0 <= self.npd_samples <= MAX_SAMPLES, f"between 0 and {MAX_SAMPLES}"),
             ("npd_temperature", 0 < self.npd_temperature < math.inf, "above 0"),
@@ -74,6 +76,7 @@ def build_generator(decoding: Decoding, model: Any, teacher: Any) -> OnePassGene
         "lenpen": decoding.lenpen,
         "unkpen": decoding.unkpen,
         "remove_repeats": decoding.nat_remove_repeats,
+        "extra_copies": decoding.nat_extra_copies,
     }
     if decoding.nat_onnx and not decoding.npd_samples:
         backend = require("fairseq_ext.generators.compiled", "onnx")

@@ -41,10 +41,12 @@ class OnePassGenerator:
         lenpen: float = 1.0,
         unkpen: float = 0.0,
         remove_repeats: bool = False,
+        extra_copies: float = 0.0,
     ) -> None:
         self.model, self.rule, self.lenpen, self.unkpen = model, RULES[rule], lenpen, unkpen
         self.pad, self.eos = dictionary.pad(), dictionary.eos()
         self.remove_repeats = remove_repeats or model.decoder.variant.spare_copies > 0
+        self.extra_copies = extra_copies
         self.max_length = model.max_decoder_positions()
 
     @torch.no_grad()
@@ -68,7 +70,9 @@ class OnePassGenerator:
         probabilities = word_probabilities(logits, lengths)
         proposed = self.propose(sources, probabilities)
         fertilities = make_decodable(proposed, probabilities[..., 0], lengths, self.max_length)
-        copies = self.model.decoder.copies(fertilities, encoded.real[:, None], self.max_length)
+        copies = self.model.decoder.copies(
+            fertilities, encoded.real[:, None], self.max_length, self.extra_copies
+        )
         return self.search(sources, encoded, copies)
 
     def propose(self, sources: Tensor, probabilities: Tensor) -> Tensor:

@@ -107,10 +107,13 @@ class FertilityDecoder(FairseqDecoder):
             x = layer(x, context)
         return self.layer_norm(x), real
 
-    def copies(self, fertilities: Tensor, real: Tensor, limit: int) -> Tensor:
-        """How often each token is really copied, for at most `limit` outputs: all [..., source]."""
-        if self.variant.spare_copies:
-            fertilities = spare_copies(fertilities, real, self.variant.spare_copies, limit)
+    def copies(self, fertilities: Tensor, real: Tensor, limit: int, extra: float = 0.0) -> Tensor:
+        """How often each token is really copied, for at most `limit` outputs: all [..., source].
+
+        Each word gets `extra` spare copies beyond those of training.
+        """
+        if spare := self.variant.spare_copies + extra:
+            fertilities = spare_copies(fertilities, real, spare, limit)
         return uniform_fertilities(fertilities, real) if self.variant.uniform_copy else fertilities
 
     @torch.no_grad()

@@ -46,6 +46,7 @@ class TranslationDistillConfig(TranslationConfig):
         "encoder", "what a new student takes from the teacher; all adds the decoder"
     )
     nat_remove_repeats: bool = flag(False, "drop each output token that repeats the one before")
+    nat_extra_copies: float = flag(0.0, "more copies for each source token, for longer output")
     nat_bf16: bool = flag(False, "decode in bfloat16, on a CPU that has those instructions")
     nat_onnx: Optional[str] = flag(None, "decode on a CPU with ONNX Runtime, in float32 or int8")
     fertility_decoding: _Rule = flag("argmax", "how fertilities are chosen")

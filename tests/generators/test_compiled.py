@@ -53,6 +53,12 @@ def test_repeats_and_the_unknown_word_follow_their_flags():
     assert all(unknown not in row for row in both(model, unkpen=99)[1])
 
 
+def test_extra_copies_add_to_the_spare_ones():
+    more = student(["--nat-spare-copies", 0.75], -0.8)
+    fewer = student(["--nat-spare-copies", 0.25], -0.8)
+    assert both(fewer, nat_extra_copies=0.5)[1] == both(more)[1] != both(fewer)[1]
+
+
 def test_a_rule_without_nodes_still_decodes(monkeypatch):
     monkeypatch.setitem(RULES, "ones", lambda p: torch.ones(p.shape[:2], dtype=torch.long))
     assert [len(row) for row in both(student([], 0), fertility_decoding="ones")[1][:3]] == [7, 2, 5]

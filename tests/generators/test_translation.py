@@ -6,6 +6,7 @@ import pytest
 import torch
 from fairseq.sequence_scorer import SequenceScorer
 
+from fairseq_ext.errors import InputError
 from fairseq_ext.generators.batching import translate_rows
 from fairseq_ext.generators.decoding import Decoding, build_generator
 from fairseq_ext.generators.one_pass import RULES, OnePassGenerator
@@ -47,7 +48,7 @@ def texts(found):
     [
         *({"npd_samples": 0, "fertility_decoding": rule} for rule in RULES),
         {},
-        {"npd_k_best": True, "nat_remove_repeats": True},
+        {"npd_k_best": True, "nat_remove_repeats": True, "nat_extra_copies": 0.3},
     ],
 )
 def test_a_translation_depends_on_neither_batch_nor_padding(ranker, options, flags):
@@ -154,3 +155,11 @@ def test_cold_samples_are_the_argmax_and_no_duplicate_is_decoded(ranker):
 def test_the_best_fertilities_need_no_seed(ranker):
     found = [texts(decode(npd(ranker, student(), npd_k_best=True, seed=seed))) for seed in (1, 2)]
     assert found[0] == found[1] and len(found[0][0]) > 3
+
+
+def test_extra_copies_lengthen_the_output():
+    generator = build_generator(Decoding(nat_extra_copies=0.5), student(1), None)
+    assert [len(found[0]) for found in texts(decode(generator))] == [10, 3, 7, 15, 1]
+    for bad in (-0.1, 11, float("nan")):
+        with pytest.raises(InputError, match="--nat-extra-copies must be between 0 and 10"):
+            Decoding(nat_extra_copies=bad)
