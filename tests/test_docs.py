@@ -53,5 +53,7 @@ def test_links_and_scripts_exist(page):
         assert (ROOT / name).is_file()
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / name if name else page
-        headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings]
+        assert target.is_file()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [heading.replace(" ", "-") for heading in headings]

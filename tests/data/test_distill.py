@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+from sentencepiece import SentencePieceProcessor
 
 from fairseq_ext import InputError
 from fairseq_ext.data.folder import PreparedFolder
@@ -67,6 +68,11 @@ def test_every_form_of_decoded_text_gives_the_same_targets(folder, decoded, tmp_
         "subwords": subwords,
         "generate": random.Random(0).sample(decoded.splitlines(), len(decoded.splitlines())),
     }[form]
+    if form == "raw":  # A teacher may cut a word its own way, which raw text cannot show.
+        cutter = SentencePieceProcessor(str(folder / "sentencepiece.model"))
+        known = PreparedFolder(folder).target_dictionary.indices
+        pieces = cutter.encode(lines, out_type=str)
+        subwords = [" ".join(x if x in known else "<unk>" for x in row) for row in pieces]
     before = snapshot(folder)
     ext("distill", folder, "--from", write_lines(tmp_path / "decoded", lines))
     assert distilled(folder) == subwords
