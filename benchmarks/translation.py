@@ -35,6 +35,7 @@ arguments.add_argument("--singles", type=int, default=100, help="sentences timed
 arguments.add_argument("--batched", type=int, help="sentences timed in batches (all)")
 arguments.add_argument("--max-tokens", type=int, nargs="+", default=[1024, 4096], help="best wins")
 arguments.add_argument("--npd", type=int, nargs="*", default=[10, 100], help="candidates")
+arguments.add_argument("--nat-extra-copies", type=float, default=0.0, help="as in decoding")
 args = arguments.parse_args()
 
 folder, on_cpu = PreparedFolder(args.folder), args.device == "cpu"
@@ -46,6 +47,7 @@ threads = torch.get_num_threads()
 
 
 def student(**flags: Any) -> Engine:
+    flags["nat_extra_copies"] = args.nat_extra_copies
     decoding = Decoding(fertility_decoding="running", nat_remove_repeats=True, **flags)
     model = load_student(read_student(args.student), folder, placement, decoding)
     ranker = load_teacher(args.teacher, folder) if decoding.npd_samples else None
