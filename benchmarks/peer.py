@@ -2,6 +2,9 @@
 
 It gets what our student gets: the distilled targets, the teacher's encoder and decoder to start
 from, and the arithmetic of --fast-cpu. The flags are those of fairseq-train.
+
+The model copies a source from its first column on, so it would copy the task's padding on the left.
+Here sources are padded on the right. Decode with --batch-size 1, which needs no padding.
 """
 
 import sys
@@ -27,6 +30,7 @@ class PeerTask(TranslationLevenshteinTask):
         super().load_dataset(split, *args, **kwargs)
         if split == "train":
             pairs = self.datasets[split]
+            pairs.left_pad_source = False
             pairs.tgt = PrependTokenDataset(folder.targets(split, DISTILLED), self.tgt_dict.bos())
             pairs.tgt_sizes = pairs.sizes[:, 1] = pairs.tgt.sizes
 

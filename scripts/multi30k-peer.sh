@@ -11,5 +11,5 @@ stage peer python "$ROOT/benchmarks/peer.py" "$TEACHER" "$DATA" --save-dir "$WOR
 
 OUTPUT="$WORK/translation_lev.${SPLIT:-test}"
 fairseq-generate "$DATA" --user-dir "$PLUGIN" --gen-subset "${SPLIT:-test}" --task translation_lev \
-    --path "$WORK/peer/checkpoint_last.pt" --iter-decode-max-iter 0 --beam 1 >"$OUTPUT"
+    --path "$WORK/peer/checkpoint_last.pt" --iter-decode-max-iter 0 --beam 1 --batch-size 1 >"$OUTPUT"
 evaluate student -- --compare "$OUTPUT" "${DECODING[@]}" | tee "$WORK/peer.txt"
