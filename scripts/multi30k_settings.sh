@@ -25,3 +25,4 @@ TEACHER_FLAGS=("${SIZE[@]}" --dropout 0.25 --label-smoothing 0.1 --max-tokens 20
 BATCHES=(--dropout 0.1 --label-smoothing 0.1 --max-tokens 1536)
 STUDENT=(--arch nat_fertility_small "${BATCHES[@]}")
 SCHEDULE=($(adam 1.5e-3 100 "${UPDATES:-1800}"))
+if [[ -z "${PAPER:-}" ]]; then DECODING+=(--nat-extra-copies 0.2); fi
