@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# fairseq's own one-pass model, with the size, distilled data and updates of our student.
+# fairseq's own one-pass model, with the size, distilled data and updates of our student's first round.
 #   scripts/multi30k-peer.sh DIR [TEACHER]      after multi30k.sh, with the same arguments
 NAME=multi30k TEXT=${1:?usage: $0 DIR [TEACHER]} TEACHER=${2:-}
 source "$(dirname "$0")/multi30k_settings.sh"

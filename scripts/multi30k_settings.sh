@@ -25,4 +25,7 @@ TEACHER_FLAGS=("${SIZE[@]}" --dropout 0.25 --label-smoothing 0.1 --max-tokens 20
 BATCHES=(--dropout 0.1 --label-smoothing 0.1 --max-tokens 1536)
 STUDENT=(--arch nat_fertility_small "${BATCHES[@]}")
 SCHEDULE=($(adam 1.5e-3 100 "${UPDATES:-1800}"))
-if [[ -z "${PAPER:-}" ]]; then DECODING+=(--nat-extra-copies 0.2); fi
+if [[ -z "${PAPER:-}" ]]; then
+    RESTART=(--seed 2 $(adam 7e-4 30 $((${UPDATES:-1800} * 7 / 18))))
+    DECODING+=(--nat-extra-copies 0.2)
+fi

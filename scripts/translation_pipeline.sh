@@ -4,6 +4,7 @@
 #   TEACHER                a ready teacher, or empty to train one with TEACHER_FLAGS
 #   STUDENT                the student's architecture and batches
 #   SCHEDULE, TUNING       the flags of its training, and of its fine-tuning if it has one
+#   RESTART                the flags of a second round of training before that, if it has one
 # From the environment:
 #   PAPER=1       the paper's method alone, without the additions below
 #   SPLIT=valid   score the validation split in place of the test split
@@ -13,7 +14,7 @@ DISTILL=(--beam 4)
 ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
 DECODING=(--fertility-decoding running --nat-remove-repeats)
 if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=() DECODING=(); fi
-TUNING=() SAMPLES=(10 100)
+RESTART=() TUNING=() SAMPLES=(10 100)
 TINY=()
 if [[ -n "${SMOKE:-}" ]]; then
     SAMPLES=(2) TINY=(--{encoder,decoder}-{layers=1,embed-dim=32,ffn-embed-dim=32,attention-heads=2})
@@ -59,10 +60,15 @@ pipeline() {
     stage align fairseq-ext align "$DATA"
     local runs=(student)
     student student "${ADDITIONS[@]}" "${SCHEDULE[@]}"
+    if ((${#RESTART[@]})); then
+        student restarted "${ADDITIONS[@]}" "${RESTART[@]}" \
+            --finetune-from-model "$WORK/student/checkpoint_last.pt"
+        runs=(restarted)
+    fi
     if ((${#TUNING[@]})); then
         runs+=(tuned)
         student tuned "${ADDITIONS[@]}" "${TUNING[@]}" --criterion nat_finetune \
-            --finetune-from-model "$WORK/student/checkpoint_last.pt"
+            --finetune-from-model "$WORK/${runs[0]}/checkpoint_last.pt"
     fi
     evaluate "${runs[@]}" -- --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" "${DECODING[@]}" \
         --tokenized-bleu --show 3 | tee "$WORK/results.txt"

@@ -67,6 +67,7 @@ def test_multi30k_and_a_rerun_that_trains_nothing(recipe, text, corpus, tmp_path
     times = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.pt")}
     assert_translation_table(recipe("multi30k", corpus))
     assert times and times == {path: path.stat().st_mtime_ns for path in times}
+    assert "restarted" in {path.parent.name for path in times}
     assert "translation_lev" in recipe("multi30k-peer", corpus)
 
 
