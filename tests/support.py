@@ -70,6 +70,8 @@ def stock(command, *arguments):
     """The standard output of a stock command, such as `generate`."""
     module = importlib.import_module(f"fairseq_cli.{command}")
     argv = [command, *map(str, arguments), "--user-dir", str(PLUGIN), "--cpu"]
+    if command == "generate":  # Its loader's worker takes five seconds to stop.
+        argv += ["--num-workers", "0"]
     with (
         mock.patch.object(sys, "argv", argv),
         contextlib.redirect_stdout(io.StringIO()) as output,

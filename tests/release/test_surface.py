@@ -1,0 +1,57 @@
+"""Programs written against release 0b21500 keep working."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fairseq_ext
+from fairseq_ext import ops
+from tests.release import surface
+from tests.support import ROOT
+
+RELEASED = json.loads(Path(__file__).with_name("0b21500.json").read_text())
+SCRIPTS = """quickstart test test-released-fairseq multi30k multi30k-ablation multi30k-peer wmt14
+    wmt16 iwslt16 distilgpt2 wikitext wikitext103""".split()  # noqa: SIM905
+BENCHMARKS = ("token_loss", "sequence_step", "translation", "scale", "aligner")
+
+
+def test_every_flag_is_still_there_and_means_the_same():
+    found = surface.flags()
+    for owner, flags in RELEASED["flags"].items():
+        for name, old in flags.items():
+            new = found[owner][name]
+            assert (new["default"], new["values"]) == (old["default"], old["values"]), (owner, name)
+            assert set(new["choices"]) >= set(old["choices"]), (owner, name)
+        required = {name for name, flag in found[owner].items() if flag["required"]}
+        assert required <= {name for name, flag in flags.items() if flag["required"]}, owner
+
+
+@pytest.mark.parametrize("name", RELEASED["signatures"])
+def test_every_argument_keeps_its_name_place_and_default(name):
+    old, new = RELEASED["signatures"][name], surface.signatures()[name]
+    placed = [argument[0] for argument in old if argument[1] == "POSITIONAL_OR_KEYWORD"]
+    assert [argument[0] for argument in new[: len(placed)]] == placed
+    now = {argument: (kind, default) for argument, kind, default in new}
+    for argument, kind, default in old:
+        found = now.pop(argument)
+        assert found[0] == kind and default in ("required", found[1]), argument
+    assert all(default != "required" for _, default in now.values())
+
+
+def test_the_names_that_are_no_functions():
+    assert {"InputError", "Translator", "ops"} <= set(fairseq_ext.__all__)
+    assert issubclass(fairseq_ext.InputError, ValueError) and ops.NO_TOKEN == -100
+
+
+def test_the_scripts_that_its_manual_names():
+    assert all(os.access(ROOT / "scripts" / f"{name}.sh", os.X_OK) for name in SCRIPTS)
+    assert all((ROOT / "benchmarks" / f"{name}.py").is_file() for name in BENCHMARKS)
+
+
+def test_importing_the_plugin_lets_torch_read_a_checkpoint(teacher):
+    code = f"import fairseq_ext, torch; print(*torch.load({str(teacher)!r}, weights_only=True))"
+    assert "model" in subprocess.check_output([sys.executable, "-c", code], text=True).split()
