@@ -3,7 +3,6 @@
 from setuptools import setup
 
 HF = ["transformers>=4.56,<6"]
-ONNX = ["onnx>=1.16,<2", "onnxruntime>=1.20,<2"]
 REPORT = ["jinja2>=3.1,<4", "matplotlib>=3.8,<4"]
 
 setup(
@@ -16,13 +15,15 @@ setup(
         "sacrebleu>=2.4,<3",
         "sacremoses>=0.1,<1",
         "sentencepiece>=0.2,<0.3",
+        "onnx>=1.16,<2",
+        "onnxruntime>=1.21.1,<2",
         "filelock>=3.12",
         "tabulate>=0.9",
         "tqdm>=4.66,<5",
     ],
     extras_require={
         "hf": HF,
-        "onnx": ONNX,
+        "onnx": [],  # Its libraries are needed anyway. The name stays for those who ask for it.
         "report": REPORT,
         "triton": ["triton>=3.2"],
         "test": [
@@ -35,7 +36,6 @@ setup(
             "ctranslate2",
             "triton",
             *HF,
-            *ONNX,
             *REPORT,
         ],
     },

@@ -12,7 +12,7 @@ from sacremoses import MosesTokenizer
 from fairseq_ext.align import binary, builtin
 from fairseq_ext.align.corpus import Corpus, read_pairs
 from fairseq_ext.align.links import format_links
-from fairseq_ext.data.text import read_lines
+from fairseq_ext.files.text import read_lines
 
 arguments = argparse.ArgumentParser(description=__doc__)
 arguments.add_argument("pairs", type=Path, help="lines of 'source ||| target'")

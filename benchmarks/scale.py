@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import report
 
-from fairseq_ext.data.text import count_lines, read_lines
+from fairseq_ext.files.text import count_lines, read_lines
 
 WMT14_PAIRS = 4_500_000
 LOAD = """

@@ -3,27 +3,35 @@
 Times run from subword ids to subword ids. BLEU is on the whole split. It needs the test extra.
 """
 
+import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ctranslate2
 import torch
+from cold_start import cold_start
 from harness import parser, race, report
 
+from fairseq_ext import cli
+from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.evaluation.translation import TranslationTest
-from fairseq_ext.generators.batching import beam_search, translate_rows
-from fairseq_ext.generators.decoding import ONNX_PRECISIONS, Decoding, build_generator
-from fairseq_ext.models.device import Placement
-from fairseq_ext.models.fast_cpu import has_bfloat16
-from fairseq_ext.tasks.student_loading import load_student, read_student
-from fairseq_ext.tasks.teacher_loading import load_teacher
+from fairseq_ext.nat.engines.choice import Engines
+from fairseq_ext.nat.evaluation import TranslationTest
+from fairseq_ext.nat.generator import BeamSearch
+from fairseq_ext.nat.student_loading import load_student, read_student
+from fairseq_ext.nat.teacher_loading import load_teacher
+from fairseq_ext.ops.products import has_bfloat16
+from fairseq_ext.runtime.batching import Row, translate_rows
+from fairseq_ext.runtime.decoding import PRECISIONS, Decoding
+from fairseq_ext.runtime.exported import open_export
 
-Engine = Callable[[list[torch.Tensor], int], list[list[int]]]
+Engine = Callable[[list[Row], int], list[list[int]]]
 """From sources and the tokens a batch to outputs. With 1 token, each sentence is a batch."""
 
 arguments = parser(__doc__, rounds=3)
@@ -42,44 +50,74 @@ folder, on_cpu = PreparedFolder(args.folder), args.device == "cpu"
 placement = Placement(torch.device(args.device), torch.float32 if on_cpu else torch.float16)
 precision = "float32" if on_cpu else "float16"
 test, stored = TranslationTest(folder, args.split, 2048), folder.sources(args.split)
-sources = [stored[i] for i in range(len(stored))]
+sources = [stored[i].tolist() for i in range(len(stored))]
 threads = torch.get_num_threads()
+scratch = tempfile.TemporaryDirectory()
+DECODING = {
+    "fertility_decoding": "running",
+    "nat_remove_repeats": True,
+    "nat_extra_copies": args.nat_extra_copies,
+}
 
 
 def student(**flags: Any) -> Engine:
-    flags["nat_extra_copies"] = args.nat_extra_copies
-    decoding = Decoding(fertility_decoding="running", nat_remove_repeats=True, **flags)
-    model = load_student(read_student(args.student), folder, placement, decoding)
+    decoding = Decoding(**DECODING, **flags)
+    model = load_student(read_student(args.student), folder).to(*placement)
     ranker = load_teacher(args.teacher, folder) if decoding.npd_samples else None
-    return partial(translate_rows, build_generator(decoding, model, ranker), model)
+    return partial(translate_rows, Engines(model).search(decoding, ranker))
 
 
-def batch_a_thread(**flags: Any) -> Engine:
+def export(kind: str) -> Path:
+    out = Path(scratch.name, f"export-{kind}")
+    flags = [args.folder, "--path", args.student, "--teacher", args.teacher, "--precision", kind]
+    if not out.exists() and cli.main(["export", *map(str, flags), "--out", str(out)]):
+        sys.exit(1)
+    return out
+
+
+def graphs(kind: str, **flags: Any) -> Engine:
+    """An export, or the same graphs through --nat-onnx if the folder has no subword model."""
+    if not folder.sentencepiece:
+        return student(nat_onnx=kind, **flags)
+    return partial(translate_rows, open_export(export(kind), DECODING | flags)[1])
+
+
+def batch_a_thread(kind: str, **flags: Any) -> Engine:
     """As `OMP_NUM_THREADS=1 fairseq-ext translate --workers THREADS`."""
     with one_thread():
-        engine = student(**flags)
-    return one_thread()(partial(engine, workers=threads))
+        return partial(graphs(kind, **flags), workers=threads)
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
     torch.set_num_threads(1)
-    yield
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        yield
     torch.set_num_threads(threads)
 
 
 def stock(beam: int) -> Engine:
     model = load_teacher(args.teacher, folder).to(*placement)
-    return partial(translate_rows, beam_search(model, folder.target_dictionary, beam), model)
+    return partial(translate_rows, BeamSearch(model, folder.target_dictionary, beam))
 
 
-def tuned(converted: str, compute_type: str, beam: int, workers: int = 1) -> Engine:
+def convert(quantization: str) -> Path:
+    out = Path(scratch.name, f"ctranslate2-{quantization}")
+    languages = {"source_lang": folder.source_lang, "target_lang": folder.target_lang}
+    converter = ctranslate2.converters.FairseqConverter(args.teacher, str(args.folder), **languages)
+    if not out.exists():
+        converter.convert(str(out), quantization=quantization)
+    return out
+
+
+def tuned(compute_type: str, beam: int, workers: int = 1) -> Engine:
     share = {"inter_threads": workers, "intra_threads": threads // workers}
+    converted = str(convert("float32"))
     engine = ctranslate2.Translator(converted, args.device, compute_type=compute_type, **share)
     symbols, target = folder.source_dictionary.symbols, folder.target_dictionary
 
-    def translate(rows: list[torch.Tensor], max_tokens: int) -> list[list[int]]:
-        pieces = [[symbols[token] for token in row.tolist()[:-1]] for row in rows]
+    def translate(rows: list[Row], max_tokens: int) -> list[list[int]]:
+        pieces = [[symbols[token] for token in row[:-1]] for row in rows]
         found = engine.translate_batch(
             pieces, beam_size=beam, batch_type="tokens", max_batch_size=max_tokens
         )
@@ -90,24 +128,23 @@ def tuned(converted: str, compute_type: str, beam: int, workers: int = 1) -> Eng
 
 engines = {f"one pass, {precision}": student()}
 if on_cpu:
-    for kind in ONNX_PRECISIONS:
-        engines[f"one pass, ONNX, {kind}"] = student(nat_onnx=kind)
-        engines[f"one pass, ONNX, {kind}, a batch a thread"] = batch_a_thread(nat_onnx=kind)
     if has_bfloat16():
         engines["one pass, bfloat16"] = student(nat_bf16=True)
-engines |= {f"NPD {n}, {precision}": student(npd_samples=n) for n in args.npd}
-engines |= {f"fairseq, beam 4, {precision}": stock(4)}
-with tempfile.TemporaryDirectory() as scratch:
-    languages = {"source_lang": folder.source_lang, "target_lang": folder.target_lang}
-    converter = ctranslate2.converters.FairseqConverter(args.teacher, str(args.folder), **languages)
-    converter.convert(scratch, force=True)
-    for kind in sorted(ctranslate2.get_supported_compute_types(args.device) - {"int8"}):
-        engines[f"CTranslate2, greedy, {kind}"] = tuned(scratch, kind, 1)
-        if on_cpu and threads > 1:
-            engines[f"CTranslate2, greedy, {kind}, a batch a thread"] = tuned(
-                scratch, kind, 1, threads
-            )
-    engines[f"CTranslate2, beam 4, {precision}"] = tuned(scratch, precision, 4)
+    for kind in PRECISIONS:
+        engines[f"one pass, ONNX, {kind}"] = graphs(kind)
+        engines[f"one pass, ONNX, {kind}, a batch a thread"] = batch_a_thread(kind)
+for n in args.npd:
+    engines[f"NPD {n}, {precision}"] = student(npd_samples=n)
+    for kind in PRECISIONS if on_cpu else ():
+        engines[f"NPD {n}, ONNX, {kind}"] = graphs(kind, npd_samples=n)
+engines[f"fairseq, beam 4, {precision}"] = stock(4)
+for kind in sorted(ctranslate2.get_supported_compute_types(args.device) - {"int8"}):
+    engines[f"CTranslate2, greedy, {kind}"] = tuned(kind, 1)
+    if on_cpu and threads > 1:
+        engines[f"CTranslate2, greedy, {kind}, a batch a thread"] = tuned(kind, 1, threads)
+engines[f"CTranslate2, beam 4, {precision}"] = tuned(precision, 4)
+if on_cpu and threads > 1:
+    engines["CTranslate2, beam 4, float32, a batch a thread"] = tuned(precision, 4, threads)
 
 
 def one_at_a_time(engine: Engine) -> None:
@@ -135,3 +172,8 @@ for name in engines:
         }
     )
 report(table, args.device)
+
+if on_cpu and folder.sentencepiece:
+    given = folder.sentencepiece, test.source(0), threads, args.rounds
+    report([{"cold start": k, **cold_start(export(k), convert(k), *given)} for k in PRECISIONS])
+scratch.cleanup()

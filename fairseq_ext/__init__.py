@@ -1,25 +1,35 @@
 """Unlikelihood training and fertility-based non-autoregressive translation for fairseq.
 
-Importing the package repairs fairseq and registers the criterions, the model and the task.
+Importing the package imports neither torch nor fairseq. Once fairseq is loaded, before or after it,
+fairseq is repaired and knows the criterions, the model and the task.
+
 The public Python names are those in `__all__`, here and in `fairseq_ext.ops`. Everything else is
 private and may change in any release.
 """
 
-import logging
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-# Importing fairseq sets a root logger that has no handler to DEBUG, for the whole program.
-_placeholder = logging.NullHandler()
-logging.root.addHandler(_placeholder)
-try:
-    from fairseq_ext import compat
-finally:
-    logging.root.removeHandler(_placeholder)
+from fairseq_ext import loading
+from fairseq_ext.errors import InputError
 
-compat.apply_repairs()
-
-# fairseq never imports a plugin's criterions, and skips its tasks and models once it is loaded.
-from fairseq_ext import criterions, models, ops, tasks  # noqa: E402, F401
-from fairseq_ext.errors import InputError  # noqa: E402
-from fairseq_ext.tasks.translator import Translator  # noqa: E402
+if TYPE_CHECKING:
+    from fairseq_ext import ops
+    from fairseq_ext.runtime.translator import Translator
 
 __all__ = ["InputError", "Translator", "ops"]
+
+
+def __getattr__(name: str) -> object:
+    if name == "ops":
+        return import_module("fairseq_ext.ops")
+    if name == "Translator":
+        return import_module("fairseq_ext.runtime.translator").Translator
+    raise AttributeError(f"module 'fairseq_ext' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+loading.attach()

@@ -1,4 +1,4 @@
-"""Libraries that only some commands need."""
+"""Libraries that only some commands need, and that the small install lacks."""
 
 import importlib
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 from fairseq_ext.errors import InputError
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str | None = None) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        package = f"'.[{extra}]'" if extra else "."
         raise InputError(
-            f"this needs {error.name}; run `pip install '.[{extra}]'` in the fairseq-ext checkout"
+            f"this needs {error.name}; run `pip install {package}` in the fairseq-ext checkout"
         ) from None

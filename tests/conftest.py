@@ -72,6 +72,14 @@ def student(aligned, teacher, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def exported(aligned, teacher, student, tmp_path_factory):
+    out = tmp_path_factory.mktemp("exported")
+    flags = ["--fertility-decoding", "running", "--nat-extra-copies", 0.2, "--nat-remove-repeats"]
+    ext("export", aligned, "--path", student, "--teacher", teacher, *flags, "--out", out)
+    return out
+
+
+@pytest.fixture(scope="session")
 def tales(text, tmp_path_factory):
     out = tmp_path_factory.mktemp("tales")
     splits = [x for s in ("train", "valid", "test") for x in (f"--{s}pref", text / f"{s}.txt")]

@@ -67,7 +67,7 @@ def warm_shell():
 
 def warm_up():
     """Pay once for what each fairseq command would: most of a tiny run is parsing its defaults."""
-    import fairseq_ext.cli.options  # noqa: F401
+    import fairseq_ext  # noqa: F401
 
     # isort: split
     from fairseq import options
@@ -120,6 +120,8 @@ if __name__ == "__main__":
     from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel  # noqa: F401
 
     warm_up()
+    import fairseq_ext.nat.export  # noqa: F401
+
     with _Server(sys.argv[1], _Handler) as listener:
         print("ready", flush=True)
         listener.serve_forever()

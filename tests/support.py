@@ -66,11 +66,11 @@ def ext_error(*arguments):
     return message
 
 
-def stock(command, *arguments):
+def stock(command, *arguments, cpu=True):
     """The standard output of a stock command, such as `generate`."""
     module = importlib.import_module(f"fairseq_cli.{command}")
-    argv = [command, *map(str, arguments), "--user-dir", str(PLUGIN), "--cpu"]
-    if command == "generate":  # Its loader's worker takes five seconds to stop.
+    argv = [command, *map(str, arguments), "--user-dir", str(PLUGIN), *["--cpu"] * cpu]
+    if command in ("generate", "eval_lm"):  # The loader's worker takes five seconds to stop.
         argv += ["--num-workers", "0"]
     with (
         mock.patch.object(sys, "argv", argv),
@@ -88,7 +88,7 @@ def train_flags(data, out, updates):
     ]
 
 
-def train(data, out, *flags, updates=2):
+def train(data, out, *flags, updates=2, cpu=True):
     """Run `fairseq-train`. The result has the last checkpoint, and the logged statistics by tag."""
     metrics.reset()
     vars(checkpoint_utils.save_checkpoint).pop("best", None)
@@ -98,7 +98,7 @@ def train(data, out, *flags, updates=2):
         logs.setdefault(tag, []).append(dict(stats))
 
     with mock.patch("fairseq.logging.progress_bar.JsonProgressBar.print", keep):
-        stock("train", *train_flags(data, out, updates), "--log-format", "json", *flags)
+        stock("train", *train_flags(data, out, updates), "--log-format", "json", *flags, cpu=cpu)
     return SimpleNamespace(path=Path(out, "checkpoint_last.pt"), **logs)
 
 

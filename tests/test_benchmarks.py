@@ -7,7 +7,10 @@ import pytest
 
 from tests.support import ROOT, write_lines
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc"),
+]
 
 
 @pytest.fixture
@@ -30,8 +33,15 @@ def test_sequence_step(run):
 
 
 def test_translation(run, aligned, teacher, student):
-    output = run("translation", aligned, teacher, student, "--rounds", 1, "--max-tokens", 512)
-    assert "CTranslate2, greedy, float32" in output
+    output = run(
+        "translation", aligned, teacher, student, "--rounds", 1, "--max-tokens", 512, "--npd", 3
+    )
+    assert "CTranslate2, greedy, float32" in output and "cold start" in output
+
+
+def test_release(run, aligned, student, text):
+    flags = ["--rounds", 1, "--singles", 2, "--max-tokens", 512, "--engines", "float32"]
+    assert "time / other's" in run("release", ROOT, aligned, student, text / "test.en", *flags)
 
 
 def test_aligner(run, text, tmp_path):

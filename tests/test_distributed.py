@@ -26,6 +26,8 @@ from tests.support import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 TOKEN = [*LM, "--tokens-per-sample", 60, "--criterion", "unlikelihood_token"]
 SEQ = [*TOKEN, "--criterion", "unlikelihood_seq", "--ul-ngram", 1]
 SEQ += ["--ul-prefix-length", 5, "--ul-continuation-length", 20]

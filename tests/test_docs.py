@@ -22,6 +22,7 @@ def run_page(shell, name, folder, flags, models=None):
     return shell(shorten + script, folder)
 
 
+@pytest.mark.slow
 def test_the_unlikelihood_page(shell, text, tiny_gpt2, tmp_path):
     for split in ("train", "valid", "test"):
         shutil.copy(text / "test.txt", tmp_path / f"{split}.txt")
@@ -30,6 +31,7 @@ def test_the_unlikelihood_page(shell, text, tiny_gpt2, tmp_path):
     assert (tmp_path / "report.html").is_file() and (tmp_path / "cured-hf/config.json").is_file()
 
 
+@pytest.mark.slow
 def test_the_translation_page(shell, text, tmp_path):
     for split in ("train", "valid", "test"):
         for old, new in (("en", "en"), ("xx", "de")):

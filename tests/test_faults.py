@@ -15,8 +15,10 @@ import torch
 
 from fairseq_ext import InputError, cli
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.tasks import distillation
+from fairseq_ext.nat import distillation
 from tests.support import ext, write_lines
+
+pytestmark = pytest.mark.slow
 
 
 def content(place):
@@ -46,6 +48,8 @@ def content(place):
         "evaluate-lm",
         "import-hf",
         "export-hf",
+        "export",
+        "export --checkpoint",
     ]
 )
 def command(request, text, aligned, teacher, tmp_path, monkeypatch):
@@ -63,6 +67,10 @@ def command(request, text, aligned, teacher, tmp_path, monkeypatch):
     if name == "align":
         links = write_lines(tmp_path / "links", ["0-0"] * 520)
         return [name, "data", "--aligner", "builtin", "--from", links]
+    if name == "export":
+        return [name, "data", "--path", get("student"), "--out", "out"]
+    if name == "export --checkpoint":
+        return ["export", "--checkpoint", "--path", get("student"), "--out", "out/slim.pt"]
     if name == "evaluate-lm":
         page = ["--prefixes", 2, "--html", "out/page.html", "--cpu"]
         return [name, get("tales"), "--path", get("language_model"), *page]

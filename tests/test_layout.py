@@ -1,4 +1,8 @@
+"""Which part may import which, and what an import costs."""
+
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -6,26 +10,68 @@ from fairseq_ext import ops
 from tests.support import PLUGIN, ROOT
 
 LAYERS = [
-    {"errors", "extras", "compat"},
-    {"ops"},
-    {"models", "data", "align"},
-    {"criterions", "generators"},
-    {"evaluation", "tasks"},
+    {"errors", "extras", "estimates", "loading"},
+    {"files", "ops", "compat"},
+    {"runtime"},
+    {"data", "checkpoints", "training"},
+    {"align", "hf"},
+    {"nat", "unlikelihood"},
     {"cli"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+REGISTERED = """
+from fairseq import criterions, models, tasks
+assert {"unlikelihood_token", "unlikelihood_seq"} < set(criterions.CRITERION_REGISTRY)
+assert {"nat_fertility_loss", "nat_finetune"} < set(criterions.CRITERION_REGISTRY)
+assert "nat_fertility_small" in models.ARCH_MODEL_REGISTRY
+assert "translation_distill" in tasks.TASK_REGISTRY
+assert len(fairseq.data.data_utils.batch_by_size(range(3), int, required_batch_size_multiple=8))
+"""
 
 
-@pytest.mark.parametrize("package", sorted(p.name for p in PLUGIN.glob("[a-z]*") if p.is_dir()))
-def test_imports_run_one_way(package):
+def loaded_by(code):
+    """The top-level modules that a new process has after this code."""
+    code = f"import sys, atexit; atexit.register(lambda: print(*sys.modules))\n{code}"
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    return {name.partition(".")[0] for name in output.splitlines()[-1].split()}
+
+
+@pytest.mark.parametrize("package", sorted(p.parent.name for p in PLUGIN.glob("*/__init__.py")))
+def test_imports_run_downwards_and_never_between_the_wings(package):
     source = "".join(file.read_text() for file in (PLUGIN / package).rglob("*.py"))
     imported = set(re.findall(r"^\s*(?:from|import) fairseq_ext\.(\w+)", source, re.MULTILINE))
-    assert imported and not {name for name in imported if LEVEL[name] > LEVEL[package]}
+    assert not {name for name in imported - {package} if LEVEL[name] >= LEVEL[package]}
 
 
-def test_ops_never_imports_fairseq():
-    source = "".join(file.read_text() for file in (PLUGIN / "ops").glob("*.py"))
-    assert "import torch" in source and not re.search(r"(from|import) fairseq\b", source)
+@pytest.mark.parametrize("arguments", [["path"], ["--help"]])
+def test_the_quick_commands_import_no_library(arguments):
+    found = loaded_by(f"from fairseq_ext.cli import main; main({arguments})")
+    assert "fairseq_ext" in found and not found & {"torch", "fairseq", "numpy", "sentencepiece"}
+
+
+def test_an_export_runs_without_torch_even_where_it_is_installed(exported):
+    found = loaded_by(f"import fairseq_ext as f; f.Translator({str(exported)!r}).translate(['a'])")
+    assert "onnxruntime" in found and not found & {"torch", "fairseq"}
+
+
+@pytest.mark.slow
+def test_ops_imports_no_fairseq():
+    found = loaded_by("from fairseq_ext import ops; ops.seq_rep([])")
+    assert "torch" in found and "fairseq" not in found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import fairseq, fairseq_ext",
+        "import fairseq_ext, importlib.util; importlib.util.find_spec('fairseq'); import fairseq",
+        "import fairseq_ext.nat.student.decoder, fairseq",
+        "import fairseq_ext.data.folder, fairseq",
+    ],
+)
+def test_the_plugin_registers_in_any_order_of_imports(start):
+    assert "fairseq" in loaded_by(start + REGISTERED)
 
 
 def test_the_docs_list_every_public_name():

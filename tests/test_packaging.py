@@ -4,10 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
+from importlib.metadata import distribution
 
 import pytest
 
+from fairseq_ext import Translator
 from tests.support import LM, PLUGIN, ROOT, train_flags
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +72,24 @@ from fairseq_ext import cli
 cli.main(["translate", "--help"])
 """
     assert "--nat-onnx" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_the_small_install_translates_an_export(installed, exported, student, text, tmp_path):
+    """An environment of its own, with nothing but the wheel and the three libraries."""
+    venv.create(tmp_path)
+    (site,) = tmp_path.glob("lib/python*/site-packages")
+    for library in map(distribution, ("onnxruntime", "numpy", "sentencepiece")):
+        for name in {file.parts[0] for file in library.files} - {".."}:
+            (site / name).symlink_to(library.locate_file(name))
+    python, source = tmp_path / "bin" / "python", text / "test.en"
+    assert "No module named 'torch'" in run(installed, python, "-c", "import torch").stderr
+
+    command = [python, installed / "bin" / "fairseq-ext"]
+    for samples in (0, 3):
+        expected = Translator(exported, npd_samples=samples).translate(source.open())
+        flags = ["--input", source, "--npd-samples", samples]
+        done = run(installed, *command, "translate", exported, *flags)
+        assert (done.stdout.splitlines(), done.stderr) == (expected, "") and all(expected)
+    for arguments in (["translate", exported, "--path", student], ["prepare"]):
+        (line,) = run(installed, *command, *arguments).stderr.splitlines()
+        assert "run `pip install .`" in line

@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from fairseq_ext.align.corpus import Corpus, Ragged
 from fairseq_ext.align.links import parse_links
-from fairseq_ext.data.text import count_lines, read_lines
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.text import count_lines, read_lines
 
 FLAGS = ("-d", "-o", "-v", "-N")
 _ROUNDS = 5

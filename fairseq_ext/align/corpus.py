@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fairseq_ext.data.text import read_lines
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.text import read_lines
 
 Pair = tuple[list[int], list[int]]
 

@@ -11,8 +11,8 @@ from fairseq_ext.align.aligners import Aligner
 from fairseq_ext.align.corpus import Corpus, Pair, Ragged
 from fairseq_ext.align.links import fertilities, parse_links
 from fairseq_ext.data.folder import REFERENCES, PreparedFolder, Rows
-from fairseq_ext.data.text import read_lines
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.text import read_lines
 
 logger = logging.getLogger(__name__)
 

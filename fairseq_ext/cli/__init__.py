@@ -2,49 +2,50 @@
 
 import argparse
 import errno
-import importlib
 import logging
 import os
 import sys
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.extras import require
 
-_COMMANDS = (
-    "prepare",
-    "distill",
-    "align",
-    "align-text",
-    "translate",
-    "explain",
-    "evaluate-mt",
-    "repetition",
-    "evaluate-lm",
-    "import-hf",
-    "export-hf",
-    "model-flags",
-    "path",
-    "doctor",
-)
+_COMMANDS = {
+    "prepare": "Turn raw parallel text into a prepared folder.",
+    "distill": "Add a teacher's translations of the training sources to a prepared folder.",
+    "align": "Add fertilities to a prepared folder.",
+    "align-text": "Print source-target links, counted from 0, for lines of 'source ||| target'.",
+    "export": "Write a student as a folder that runs without PyTorch, or as a slim checkpoint.",
+    "translate": "Translate raw text from standard input, line for line.",
+    "explain": "Draw how one sentence is translated: fertilities, copies, output and candidates.",
+    "evaluate-mt": "Print BLEU, chrF and speed for a teacher, one pass and NPD.",
+    "repetition": "Measure how much the lines of a file repeat themselves.",
+    "evaluate-lm": "Print how well language models predict, and how much their text repeats.",
+    "import-hf": "Turn a Hugging Face GPT-2 into a fairseq language model, with its data.",
+    "export-hf": "Turn a language model that came from import-hf back into a Hugging Face GPT-2.",
+    "model-flags": "Print the fairseq-train flags that rebuild a checkpoint's model.",
+    "path": "Print the folder to give to fairseq's --user-dir.",
+    "doctor": "Print versions, devices, the aligner and the repairs in force.",
+}
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """Only the command that is called is imported, since most of them import torch."""
     parser = argparse.ArgumentParser(prog="fairseq-ext", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in _COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    return parser
+    for name, text in _COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        if argv[:1] == [name]:
+            module = require(f"{__name__}.{name.replace('-', '_')}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
     logging.basicConfig(format="%(levelname)s: %(message)s", stream=sys.stderr)
     logging.getLogger("fairseq_ext").setLevel(logging.INFO)
     try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
         args.run(args)
         sys.stdout.flush()
         return 0

@@ -1,4 +1,4 @@
-"""Add fertilities to a prepared folder."""
+"""`fairseq-ext align`."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Print source-target links, counted from 0, for lines of 'source ||| target'."""
+"""`fairseq-ext align-text`."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

@@ -1,14 +1,14 @@
-"""Add a teacher's translations of the training sources to a prepared folder."""
+"""`fairseq-ext distill`."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli import options
 from fairseq_ext.data.decoded import FORMATS, read_decoded
-from fairseq_ext.data.storage import digest_files
 from fairseq_ext.errors import InputError
-from fairseq_ext.tasks.distillation import Shard, distill
-from fairseq_ext.tasks.teacher_loading import load_teacher
+from fairseq_ext.files.staging import digest_files
+from fairseq_ext.nat.distillation import Shard, distill
+from fairseq_ext.nat.teacher_loading import load_teacher
 
 
 def add_arguments(parser: ArgumentParser) -> None:

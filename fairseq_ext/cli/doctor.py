@@ -1,4 +1,4 @@
-"""Print versions, devices, the aligner and the repairs in force."""
+"""`fairseq-ext doctor`."""
 
 import platform
 from argparse import ArgumentParser, Namespace
@@ -13,7 +13,7 @@ import fairseq_ext
 from fairseq_ext.align.binary import find_binary
 from fairseq_ext.compat import apply_repairs
 from fairseq_ext.errors import InputError
-from fairseq_ext.models.fast_cpu import has_bfloat16
+from fairseq_ext.ops.products import has_bfloat16
 
 _PACKAGES = ("fairseq-ext", "ve-fairseq", "fairseq", "torch", "numpy", "sacrebleu", "transformers")
 

@@ -1,4 +1,4 @@
-"""Print how well language models predict, and how much their continuations repeat."""
+"""`fairseq-ext evaluate-lm`."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -6,13 +6,13 @@ from dataclasses import fields
 from pathlib import Path
 
 from fairseq_ext.cli import options
-from fairseq_ext.data.storage import staged
 from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError
-from fairseq_ext.evaluation.degeneration import Evaluation, Settings
-from fairseq_ext.evaluation.formats import as_json, as_text
-from fairseq_ext.evaluation.report import Report
-from fairseq_ext.generators.search import SEARCH_HELP, Search
+from fairseq_ext.files.staging import staged
+from fairseq_ext.unlikelihood.evaluation.degeneration import Evaluation, Settings
+from fairseq_ext.unlikelihood.evaluation.formats import as_json, as_text
+from fairseq_ext.unlikelihood.evaluation.report import Report
+from fairseq_ext.unlikelihood.search import SEARCH_HELP, Search
 
 _ALL = ("greedy", "beam:10", "top-k:3", "top-k:50", "nucleus:0.3", "nucleus:0.9", "greedy+block:4")
 

@@ -1,4 +1,4 @@
-"""Print BLEU, chrF and speed for a teacher, one pass and noisy parallel decoding."""
+"""`fairseq-ext evaluate-mt`."""
 
 import json
 import os
@@ -11,19 +11,21 @@ from tabulate import tabulate
 from fairseq_ext.cli import options
 from fairseq_ext.data.decoded import read_decoded
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.evaluation.estimates import spread
-from fairseq_ext.evaluation.translation import Score, System, TranslationTest, without_repeats
-from fairseq_ext.generators.batching import beam_search
-from fairseq_ext.generators.decoding import Decoding, build_generator, check_teacher, read_decoding
-from fairseq_ext.tasks.student_loading import load_student, read_student
-from fairseq_ext.tasks.teacher_loading import load_teacher
+from fairseq_ext.estimates import spread
+from fairseq_ext.nat.engines.choice import Engines
+from fairseq_ext.nat.evaluation import Score, TranslationTest, without_repeats
+from fairseq_ext.nat.generator import BeamSearch
+from fairseq_ext.nat.student_loading import load_student, read_student
+from fairseq_ext.nat.teacher_loading import load_teacher
+from fairseq_ext.runtime.batching import System
+from fairseq_ext.runtime.decoding import Decoding, check_teacher, given_options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     options.add_folder(parser)
     add("--path", type=Path, action="append", required=True, help="a student; may be repeated")
-    options.add_decoding(parser, nargs="+")
+    options.add_decoding(parser, several=("fertility_decoding", "npd_samples"))
     add("--split", default="test", help="default: test")
     add("--beam", type=options.positive, default=4, help="the teacher's (4)")
     text = "another system's output, as for distill --from; may be repeated"
@@ -39,27 +41,27 @@ def _decodings(args: Namespace) -> dict[str, Decoding]:
     """A row for each rule, then one for each number of samples, with the first rule."""
     rules = vars(args).pop("fertility_decoding", ["argmax"])
     counts = vars(args).pop("npd_samples", [])
-    first = replace(read_decoding(args), fertility_decoding=rules[0])
+    first = Decoding(**given_options(args), fertility_decoding=rules[0])
     rows = {f"one pass, {rule}": replace(first, fertility_decoding=rule) for rule in rules}
     kind = "best" if first.npd_k_best else "samples"
     return rows | {f"NPD, {n} {kind}": replace(first, npd_samples=n) for n in counts if n}
 
 
 def _systems(args: Namespace, folder: PreparedFolder) -> dict[str, System]:
-    placement, decodings, systems, ranker = options.placement(args), _decodings(args), {}, None
+    placement, decodings, ranker = options.placement(args), _decodings(args), None
+    systems: dict[str, System] = {}
     for decoding in decodings.values():
         check_teacher(decoding, args.teacher)
     if args.teacher:
         teacher, ranker = (load_teacher(args.teacher, folder, args.teacher_dict) for _ in range(2))
-        search = beam_search(teacher.to(*placement), folder.target_dictionary, args.beam)
-        systems[f"teacher, beam {args.beam}"] = System(search, teacher)
+        search = BeamSearch(teacher.to(*placement), folder.target_dictionary, args.beam)
+        systems[f"teacher, beam {args.beam}"] = search
     shared = os.path.commonpath([os.path.abspath(path.parent) for path in args.path])
-    first = next(iter(decodings.values()))  # They differ in rule and samples alone.
     for path in args.path:
-        student = load_student(read_student(path), folder, placement, first)
+        engines = Engines(load_student(read_student(path), folder).to(*placement))
         prefix = f"{os.path.relpath(path, shared)}, " if len(args.path) > 1 else ""
         for name, decoding in decodings.items():
-            systems[prefix + name] = System(build_generator(decoding, student, ranker), student)
+            systems[prefix + name] = engines.search(decoding, ranker)
     return systems
 
 

@@ -1,34 +1,50 @@
-"""Draw how one sentence is translated: fertilities, copies, output and NPD's candidates."""
+"""`fairseq-ext explain`."""
 
 from argparse import ArgumentParser, Namespace
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 from tabulate import tabulate
 
 from fairseq_ext.cli import options
-from fairseq_ext.data.text import read_lines
-from fairseq_ext.tasks.translator import explain
+from fairseq_ext.errors import InputError
+from fairseq_ext.files.text import read_lines
+from fairseq_ext.nat.opening import open_checkpoint
+from fairseq_ext.runtime.decoding import Decoding, given_options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_translator(parser)
+    text = "holds the dictionaries and sentencepiece.model"
+    parser.add_argument("folder", type=Path, metavar="DIR", help=text)
+    parser.add_argument("--path", type=Path, required=True, metavar="NAT.pt", help="the student")
+    options.add_decoding(parser)
+    options.add_placement(parser)
     parser.add_argument("--text", help="the sentence (default: the first line of standard input)")
 
 
 def run(args: Namespace) -> None:
-    translator = options.translator(args)
-    text = next(read_lines(Path("-")), "") if args.text is None else args.text
-    pieces, found = explain(translator, text)
-    output, rows = iter(found[0]["pieces"]), []
-    for piece, fertility in zip([*pieces, "</s>"], found[0]["fertilities"].tolist(), strict=True):
+    decoding = Decoding(**given_options(args))
+    lexicon, search = open_checkpoint(
+        args.folder, args.path, args.teacher, args.teacher_dict, *options.placement(args), decoding
+    )
+    pieces = lexicon.cut(next(read_lines(Path("-")), "") if args.text is None else args.text)
+    if not 0 < len(pieces) < search.source_limit:
+        raise InputError(
+            f"give a sentence of 1 to {search.source_limit - 1} subwords, not {len(pieces)}"
+        )
+    (found,) = search.hypotheses([lexicon.encode(pieces)])
+    fertilities = [np.bincount(one.copied).tolist() for one in found]
+
+    output, rows = (lexicon.target[token] for token in found[0].tokens), []
+    for piece, fertility in zip([*pieces, "</s>"], fertilities[0], strict=True):
         copies = "  ".join([piece] * fertility)
         rows.append((piece, fertility, copies, "  ".join(islice(output, fertility))))
     print(tabulate(rows, ("source", "fertility", "copies", "output"), disable_numparse=True))
-    judge = "teacher" if getattr(args, "npd_samples", 0) else "student"
+    judge = "teacher" if decoding.npd_samples else "student"
     ranked = [
-        (f"{h['score']:.3f}", " ".join(map(str, h["fertilities"].tolist())), h["text"])
-        for h in found
+        (f"{search.score(one):.3f}", " ".join(map(str, counts)), lexicon.text(one.tokens))
+        for one, counts in zip(found, fertilities, strict=True)
     ]
     print()
     print(

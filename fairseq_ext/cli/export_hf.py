@@ -1,10 +1,10 @@
-"""Turn a language model that came from import-hf back into a Hugging Face GPT-2."""
+"""`fairseq-ext export-hf`."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.data.text_folder import TextFolder
-from fairseq_ext.tasks.hf_conversion import export_model
+from fairseq_ext.hf.conversion import export_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:

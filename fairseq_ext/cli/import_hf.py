@@ -1,11 +1,11 @@
-"""Turn a Hugging Face GPT-2 into a stock fairseq language model, and prepare text for it."""
+"""`fairseq-ext import-hf`."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli.options import SPLITS
-from fairseq_ext.data.text import find_text
-from fairseq_ext.tasks.hf_conversion import import_model
+from fairseq_ext.files.text import find_text
+from fairseq_ext.hf.conversion import import_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,10 +1,10 @@
-"""Print the fairseq-train flags that rebuild a checkpoint's model, for fine-tuning it."""
+"""`fairseq-ext model-flags`."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from fairseq_ext.models.checkpoint import Checkpoint
-from fairseq_ext.models.flags import model_flags
+from fairseq_ext.checkpoints.flags import model_flags
+from fairseq_ext.checkpoints.reading import Checkpoint
 
 
 def add_arguments(parser: ArgumentParser) -> None:

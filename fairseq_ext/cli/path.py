@@ -1,4 +1,4 @@
-"""Print the folder to give to fairseq's --user-dir."""
+"""`fairseq-ext path`."""
 
 from argparse import ArgumentParser, Namespace
 from os.path import abspath, dirname

@@ -1,4 +1,4 @@
-"""Turn raw parallel text into a prepared folder."""
+"""`fairseq-ext prepare`."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

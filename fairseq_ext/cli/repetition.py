@@ -1,11 +1,11 @@
-"""Measure how much the lines of a file repeat themselves."""
+"""`fairseq-ext repetition`."""
 
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from fairseq_ext.data.text import read_lines
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.text import read_lines
 from fairseq_ext.ops.repetition import ORDERS, seq_rep, uniq_seq
 
 

@@ -1,15 +1,22 @@
-"""Translate raw text from standard input, line for line."""
+"""`fairseq-ext translate`."""
 
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli import options
-from fairseq_ext.data.text import read_lines
+from fairseq_ext.errors import InputError
+from fairseq_ext.files.text import read_lines
+from fairseq_ext.runtime.decoding import given_options
+from fairseq_ext.runtime.translator import Translator
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_translator(parser)
+    text = "an exported model; with --path, a folder with the dictionaries and sentencepiece.model"
+    parser.add_argument("folder", type=Path, metavar="DIR", help=text)
+    parser.add_argument("--path", type=Path, metavar="NAT.pt", help="a student's checkpoint")
+    options.add_decoding(parser)
+    options.add_placement(parser)
     options.add_max_tokens(parser, 2048)
     parser.add_argument(
         "--input", type=Path, default=Path("-"), metavar="FILE", help="plain or .gz"
@@ -32,7 +39,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     typed = str(args.input) == "-" and sys.stdin.isatty()
     size = args.buffer_size or (1 if typed else 2000)
-    lines = options.translator(args).stream(
+    if args.fp16 and not args.path:
+        raise InputError("--fp16 goes with the --path of a checkpoint, not with an exported model")
+    translator = Translator(
+        args.folder,
+        args.path,
+        teacher=args.teacher,
+        teacher_dict=args.teacher_dict,
+        **options.placement(args)._asdict() if args.path else {},
+        **given_options(args),
+    )
+    lines = translator.stream(
         read_lines(args.input), max_tokens=args.max_tokens, buffer_size=size, workers=args.workers
     )
     for number, line in enumerate(lines, 1):

@@ -8,12 +8,11 @@ import collections
 import typing
 
 import numpy as np
-import omegaconf
 import torch
-from fairseq.distributed.utils import _TensorPlaceholder
 
 
-def apply() -> bool:
+def allow_checkpoints() -> None:
+    """The part that needs no fairseq, so that it serves a plain `torch.load` too."""
     # The meters of --eval-bleu hold arrays. numpy 1 pickled their helpers under another module.
     helpers: list[typing.Any] = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
     meters: list[typing.Any] = [
@@ -23,6 +22,13 @@ def apply() -> bool:
         *helpers,
         *((helper, f"numpy.core.multiarray.{helper.__name__}") for helper in helpers),
     ]
+    torch.serialization.add_safe_globals([argparse.Namespace, *meters])
+
+
+def apply() -> bool:
+    import omegaconf
+    from fairseq.distributed.utils import _TensorPlaceholder
+
     # On a resume, rank 0 pickles the loaded state for the other ranks.
     broadcast: list[typing.Any] = [
         omegaconf.DictConfig,
@@ -37,5 +43,5 @@ def apply() -> bool:
         collections.defaultdict,
         _TensorPlaceholder,
     ]
-    torch.serialization.add_safe_globals([argparse.Namespace, *meters, *broadcast])
+    torch.serialization.add_safe_globals(broadcast)
     return True

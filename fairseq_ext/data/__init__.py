@@ -1,1 +1,3 @@
-"""Reading text, and the prepared folder."""
+"""Dictionaries, subwords, and the folders that training reads."""
+
+import fairseq  # noqa: F401  # See `fairseq_ext.loading`.

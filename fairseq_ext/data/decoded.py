@@ -10,10 +10,10 @@ from tqdm import tqdm
 
 from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.data.prepare import encode_checked
-from fairseq_ext.data.subwords import MarkedSubwords, load_sentencepiece
-from fairseq_ext.data.text import read_lines
-from fairseq_ext.data.vocabularies import SENTENCEPIECE
+from fairseq_ext.data.subwords import MarkedSubwords
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.text import read_lines
+from fairseq_ext.runtime.lexicon import SENTENCEPIECE, load_sentencepiece
 
 logger = logging.getLogger(__name__)
 

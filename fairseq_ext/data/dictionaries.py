@@ -1,8 +1,7 @@
-"""Loading, comparing and applying fairseq dictionaries."""
+"""Finding, loading and comparing fairseq dictionaries."""
 
 import hashlib
 import io
-from collections.abc import Iterable
 from pathlib import Path
 
 from fairseq.data import Dictionary
@@ -25,13 +24,6 @@ def load_dictionary(path: Path) -> Dictionary:
 def digest_dictionary(dictionary: Dictionary) -> str:
     """A digest of the symbols and their order. Counts play no part."""
     return hashlib.sha256("\n".join(dictionary.symbols).encode()).hexdigest()
-
-
-def encode(dictionary: Dictionary, tokens: Iterable[str]) -> list[int]:
-    """The tokens' ids and end-of-sentence. Text that spells a special symbol counts as unknown."""
-    unknown = dictionary.unk()
-    ids = (dictionary.indices.get(token, unknown) for token in tokens)
-    return [*(i if i >= dictionary.nspecial else unknown for i in ids), dictionary.eos()]
 
 
 def subword_scheme(dictionary: Dictionary) -> str | None:

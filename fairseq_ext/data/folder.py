@@ -13,10 +13,11 @@ from filelock import FileLock
 
 from fairseq_ext.data.dictionaries import digest_dictionary
 from fairseq_ext.data.manifest import Manifest, Part
-from fairseq_ext.data.storage import Row, digest_rows, staged, write_rows
-from fairseq_ext.data.text import read_lines
+from fairseq_ext.data.storage import Row, digest_rows, write_rows
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.staging import staged
+from fairseq_ext.files.text import read_lines
 from fairseq_ext.ops.fertility import MAX_FERTILITY
 
 DISTILLED, REFERENCES = "distilled", "references"

@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from fairseq_ext.data.storage import staged
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.staging import staged
 
 FORMAT = 1
 NAME = "manifest.json"

@@ -12,14 +12,15 @@ from pathlib import Path
 from fairseq.data import Dictionary
 from tqdm import tqdm
 
-from fairseq_ext.data.dictionaries import digest_dictionary, encode, load_dictionary
+from fairseq_ext.data.dictionaries import digest_dictionary, load_dictionary
 from fairseq_ext.data.folder import reference_path
 from fairseq_ext.data.manifest import Manifest
-from fairseq_ext.data.storage import new_folder, write_rows
-from fairseq_ext.data.subwords import load_sentencepiece, train_sentencepiece
-from fairseq_ext.data.text import count_lines, find_text, read_lines
-from fairseq_ext.data.vocabularies import SENTENCEPIECE
+from fairseq_ext.data.storage import write_rows
+from fairseq_ext.data.subwords import train_sentencepiece
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.staging import new_folder
+from fairseq_ext.files.text import count_lines, find_text, read_lines
+from fairseq_ext.runtime.lexicon import SENTENCEPIECE, encode, load_sentencepiece
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ def encode_checked(
     """Encode a file's sentences, and report the unknown tokens. `strict` refuses very many."""
     total = unknown = 0
     for sentence in sentences:
-        row = encode(dictionary, sentence)
+        row = encode(dictionary.indices, sentence)
         total += len(sentence)
         unknown += row.count(dictionary.unk())
         yield row

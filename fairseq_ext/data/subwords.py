@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import sentencepiece
 from fairseq.data import Dictionary
@@ -30,15 +29,6 @@ def train_sentencepiece(lines: Iterator[str], vocab_size: int) -> bytes:
     except RuntimeError as error:
         raise InputError(f"cannot learn {vocab_size} subwords from this text: {error}") from None
     return model.getvalue()
-
-
-def load_sentencepiece(path: Path) -> sentencepiece.SentencePieceProcessor:
-    model = sentencepiece.SentencePieceProcessor()
-    try:
-        model.load_from_serialized_proto(path.read_bytes())
-    except RuntimeError:
-        raise InputError(f"{path} is not a sentencepiece model") from None
-    return model
 
 
 class MarkedSubwords:

@@ -6,8 +6,7 @@ from typing import Any
 
 from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary, subword_scheme
 from fairseq_ext.errors import InputError
-
-SENTENCEPIECE = "sentencepiece.model"
+from fairseq_ext.runtime.lexicon import SENTENCEPIECE, Lexicon
 
 
 class Vocabularies:
@@ -26,6 +25,14 @@ class Vocabularies:
     def sentencepiece(self) -> Path | None:
         model = self.path / SENTENCEPIECE
         return model if model.is_file() else None
+
+    def lexicon(self) -> Lexicon:
+        if not self.sentencepiece:
+            raise InputError(
+                f"raw text needs the subword model; copy it to {self.path}/{SENTENCEPIECE}"
+            )
+        symbols = self.source_dictionary.symbols, self.target_dictionary.symbols
+        return Lexicon(self.sentencepiece, *symbols)
 
     @cached_property
     def subword_scheme(self) -> str | None:

@@ -16,9 +16,21 @@ def copy_positions(fertilities: Tensor, width: int) -> tuple[Tensor, Tensor]:
         [batch, width] source positions, and [batch, width] booleans, true within the output.
     """
     ends = fertilities.cumsum(dim=1)
-    output = torch.arange(width, device=ends.device).repeat(len(ends), 1)
-    positions = torch.searchsorted(ends, output, right=True)
-    return positions.clamp_(max=ends.size(1) - 1), output < ends[:, -1:]
+    output = torch.arange(width, device=ends.device)
+    return _passed(ends[:, None], output[:, None]), output < ends[:, -1:]
+
+
+def _passed(bounds: Tensor, values: Tensor) -> Tensor:
+    """How many of [..., n] rising bounds, the last aside, are at most [..., 1] values: [...].
+
+    That is `searchsorted`, which ONNX lacks.
+    """
+    return (bounds[..., :-1] <= values).sum(dim=-1)
+
+
+def steps(ends: Tensor) -> Tensor:
+    """The inverse of `cumsum` over the last dimension."""
+    return ends - torch.cat([torch.zeros_like(ends[..., :1]), ends[..., :-1]], dim=-1)
 
 
 def average_fertilities(probabilities: Tensor) -> Tensor:
@@ -32,8 +44,20 @@ def running_fertilities(probabilities: Tensor) -> Tensor:
     Two tokens that each have half a chance of the same output word then get one copy together,
     where rounding each alone gives them none or two.
     """
-    ends = _expected(probabilities).cumsum(dim=-1).round().long()
-    return ends.diff(prepend=torch.zeros_like(ends[..., :1]))
+    return steps(_expected(probabilities).cumsum(dim=-1).round().long())
+
+
+def likeliest_fertilities(probabilities: Tensor) -> Tensor:
+    """[..., classes] -> [...]"""
+    return probabilities.argmax(dim=-1)
+
+
+RULES = {
+    "argmax": likeliest_fertilities,
+    "average": average_fertilities,
+    "running": running_fertilities,
+}
+"""From probabilities [batch, source, classes] to fertilities [batch, source]."""
 
 
 def _expected(probabilities: Tensor) -> Tensor:
@@ -46,36 +70,14 @@ def uniform_fertilities(fertilities: Tensor, real: Tensor) -> Tensor:
 
     End-of-sentence keeps its copy. `fertilities`, `real` and the result are [..., source].
     """
-    rank = real.cumsum(dim=-1)
+    rank = real.long().cumsum(dim=-1)
     words = rank[..., -1:] - 1
     is_word = real & (rank <= words)
     length = (fertilities * is_word).sum(dim=-1, keepdim=True)
     # The outputs up to word i are those with t * T' / T < i + 1/2.
     ends = (((2 * rank + 1) * length - 1) // (2 * words).clamp(min=1)).clamp(min=0).minimum(length)
     ends = ends * (rank > 0)
-    return torch.where(is_word, ends.diff(prepend=torch.zeros_like(length)), fertilities)
-
-
-def likeliest_fertilities(probabilities: Tensor, count: int) -> Tensor:
-    """The `count` most likely sequences, best first. Where there are fewer, the best one fills up.
-
-    The positions are independent, so a beam of that size is exact.
-
-    Args:
-        probabilities: [batch, source, classes]
-
-    Returns:
-        [batch, at most `count`, source]
-    """
-    scores, classes = probabilities.log().topk(min(count, probabilities.size(2)))
-    totals = scores.new_zeros(len(scores), 1)
-    found = classes.new_empty(len(scores), 1, 0)
-    for options, values in zip(scores.unbind(1), classes.unbind(1), strict=True):
-        longer = (totals[:, :, None] + options[:, None]).flatten(1)
-        totals, places = longer.topk(min(count, longer.size(1)))
-        before = found.take_along_dim((places // options.size(1))[..., None], dim=1)
-        found = torch.cat([before, values.gather(1, places % options.size(1))[..., None]], dim=2)
-    return torch.where(totals[..., None] > -torch.inf, found, found[:, :1])
+    return torch.where(is_word, steps(ends), fertilities)
 
 
 def word_probabilities(logits: Tensor, lengths: Tensor) -> Tensor:
@@ -83,7 +85,7 @@ def word_probabilities(logits: Tensor, lengths: Tensor) -> Tensor:
     probabilities = logits.float().softmax(dim=-1)
     is_word = torch.arange(logits.size(1), device=logits.device) < lengths[:, None] - 1
     certain = torch.arange(logits.size(2), device=logits.device) == 0
-    return torch.where(is_word[..., None], probabilities, certain)
+    return torch.where(is_word[..., None], probabilities, certain.float())
 
 
 def sample_fertilities(probabilities: Tensor, uniforms: Tensor) -> Tensor:
@@ -96,10 +98,8 @@ def sample_fertilities(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     Returns:
         [batch, samples, source]
     """
-    cumulative = probabilities.cumsum(dim=-1)
-    draws = (uniforms.transpose(1, 2) * cumulative[..., -1:]).contiguous()
-    drawn = torch.searchsorted(cumulative, draws, right=True)
-    return drawn.clamp_(max=probabilities.size(-1) - 1).transpose(1, 2)
+    cumulative = probabilities.cumsum(dim=-1)[:, None]
+    return _passed(cumulative, uniforms[..., None] * cumulative[..., -1:])
 
 
 def make_decodable(fertilities: Tensor, p_zero: Tensor, lengths: Tensor, limit: int) -> Tensor:
@@ -119,5 +119,4 @@ def make_decodable(fertilities: Tensor, p_zero: Tensor, lengths: Tensor, limit: 
     words = fertilities * is_word[:, None]
     safest = is_word & (position == p_zero.masked_fill(~is_word, 2).argmin(dim=1, keepdim=True))
     words = words + (safest[:, None] & (words.sum(dim=2, keepdim=True) == 0))
-    ends = words.cumsum(dim=2).clamp_(max=limit - 1)
-    return ends.diff(dim=2, prepend=torch.zeros_like(ends[..., :1])) + (position == last)[:, None]
+    return steps(words.cumsum(dim=2).clamp(max=limit - 1)) + (position == last)[:, None]

@@ -11,9 +11,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-_AVAILABLE = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
+# These calls are private to torch. Without them, the products take torch's own path.
+_AVAILABLE = (
+    platform.machine() in ("x86_64", "AMD64")
+    and torch.backends.mkldnn.is_available()
+    and all(hasattr(torch.ops.mkldnn, op) for op in ("_linear_pointwise", "_reorder_linear_weight"))
+)
 _CPU_INFO = Path("/proc/cpuinfo")
 _ON_AMD = _CPU_INFO.exists() and b"AuthenticAMD" in _CPU_INFO.read_bytes()
+
+
+def has_bfloat16() -> bool:
+    """Whether the CPU has bfloat16 instructions. Emulating them is slower than single precision."""
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
 def suits_onednn(values: Tensor) -> bool:
@@ -39,8 +49,8 @@ def linear(x: Tensor, weight: Tensor, spare: Tensor | None = None) -> Tensor:
 def packed_linear(
     weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Callable[[Tensor], Tensor]:
-    """A linear layer whose weight is laid out once, for many calls with inputs of `dtype`."""
+    """A linear layer whose weight is laid out once, for many products in `dtype`."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype), 64)
     bias = None if bias is None else bias.detach().to(dtype)
     product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, packed, bias, "none", [], "")
+    return lambda x: product(x.to(dtype), packed, bias, "none", [], "")

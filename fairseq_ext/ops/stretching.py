@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_ext.ops.candidates import NO_TOKEN
+from fairseq_ext.ops.fertility import steps
 
 _PULL = 3.0
 
@@ -14,11 +15,10 @@ def spare_copies(fertilities: Tensor, real: Tensor, spare: float, limit: int) ->
 
     End-of-sentence gets none. `fertilities`, `real` and the result are [..., source].
     """
-    rank = real.cumsum(dim=-1)
+    rank = real.long().cumsum(dim=-1)
     is_word = real & (rank < rank[..., -1:])
     ends = (fertilities * is_word).cumsum(dim=-1) + (spare * rank).ceil().long()
-    ends = ends.clamp(max=limit - 1)
-    spread = ends.diff(prepend=torch.zeros_like(ends[..., :1]))
+    spread = steps(ends.clamp(max=limit - 1))
     return torch.where(is_word & fertilities.any(dim=-1, keepdim=True), spread, fertilities)
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from fairseq_ext.align import builtin
 from fairseq_ext.align.corpus import Corpus
-from fairseq_ext.data.subwords import load_sentencepiece
-from fairseq_ext.data.text import read_lines
+from fairseq_ext.files.text import read_lines
+from fairseq_ext.runtime.lexicon import load_sentencepiece
 from tests import twins
 from tests.support import ext, ext_error, write_lines
 

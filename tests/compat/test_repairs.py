@@ -10,7 +10,7 @@ from fairseq import checkpoint_utils
 from fairseq.data import data_utils
 
 from fairseq_ext import InputError
-from fairseq_ext.models.checkpoint import Checkpoint
+from fairseq_ext.checkpoints.reading import Checkpoint
 from tests.support import LM, PLUGIN, TEACHER, best_texts, stock, train, train_flags, weights
 
 OTHER_BIN = os.environ.get("FAIRSEQ_EXT_OTHER_BIN")
@@ -69,8 +69,9 @@ def test_the_weight_copies_of_fairseq_0_12_2_are_dropped(teacher, tmp_path):
     assert torch.equal(model.encoder.layers[0].fc1.weight, expected)
 
 
+@pytest.mark.slow
 def test_importing_the_plugin_leaves_logging_alone():
-    code = "import logging, fairseq_ext; print(logging.root.level, logging.root.handlers)"
+    code = "import logging, fairseq_ext, fairseq; print(logging.root.level, logging.root.handlers)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "30 []\n"
 
 

@@ -6,12 +6,10 @@ import torch
 from fairseq_ext.ops.fertility import (
     average_fertilities,
     copy_positions,
-    likeliest_fertilities,
     make_decodable,
     running_fertilities,
     sample_fertilities,
     uniform_fertilities,
-    word_probabilities,
 )
 
 
@@ -46,16 +44,6 @@ def test_make_decodable(predicted, length, expected):
     p_zero = torch.tensor([[0.9, 0.6, 0.8, 0.1, 0.0]])
     found = make_decodable(torch.tensor([[predicted]]), p_zero, torch.tensor([length]), 6)
     assert found.tolist() == [[expected]]
-
-
-@pytest.mark.parametrize("count", [1, 5, 100])
-def test_the_likeliest_sequences_match_an_enumeration(count):
-    torch.manual_seed(count)
-    probabilities = word_probabilities(torch.randn(2, 4, 3), torch.tensor([4, 2]))
-    for row, found in zip(probabilities, likeliest_fertilities(probabilities, count), strict=True):
-        chances = {s: row[range(4), s].prod().item() for s in product(range(3), repeat=4)}
-        possible = sorted((s for s in chances if chances[s]), key=chances.get, reverse=True)
-        assert list(dict.fromkeys(map(tuple, found.tolist()))) == possible[:count]
 
 
 @pytest.mark.parametrize(("words", "length"), list(product(range(1, 7), range(1, 9))))

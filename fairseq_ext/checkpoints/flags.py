@@ -1,0 +1,46 @@
+"""The `fairseq-train` flags that rebuild a checkpoint's model."""
+
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from dataclasses import asdict
+
+from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_REGISTRY
+from fairseq.models.transformer_lm import TransformerLanguageModel, TransformerLanguageModelConfig
+from omegaconf import OmegaConf
+
+from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.errors import InputError
+
+# These belong to the task, but the model reads them.
+_TASK_FLAGS = ("add_bos_token", "max_source_positions", "max_target_positions")
+
+
+def model_flags(checkpoint: Checkpoint) -> list[str]:
+    """Those that differ from the architecture's defaults. No word holds a space."""
+    name, saved = checkpoint.architecture, checkpoint.cfg.model
+    if name not in ARCH_MODEL_REGISTRY:
+        raise InputError(f"{checkpoint.path} has the unknown architecture '{name}'")
+    parser = ArgumentParser(argument_default=SUPPRESS)
+    ARCH_MODEL_REGISTRY[name].add_args(parser)
+    defaults = parser.parse_args([])
+    if OmegaConf.is_config(saved):
+        saved = Namespace(**OmegaConf.to_container(saved))  # type: ignore[arg-type]
+    for values in (defaults, saved):
+        ARCH_CONFIG_REGISTRY[name](values)
+
+    if issubclass(checkpoint.kind, TransformerLanguageModel):
+        # What its named architectures leave open falls back on the dataclass.
+        defaults = Namespace(**asdict(TransformerLanguageModelConfig()) | vars(defaults))
+
+    options = {action.dest: action.option_strings[0] for action in parser._actions}
+    options |= {dest: f"--{dest.replace('_', '-')}" for dest in _TASK_FLAGS}
+    flags = ["--arch", name]
+    for dest, option in options.items():
+        value = getattr(saved, dest, None)
+        if dest == "max_target_positions" and value is None:
+            value = getattr(saved, "tokens_per_sample", None)
+        if value is None or value is False or value == getattr(defaults, dest, None):
+            continue
+        if isinstance(value, list):
+            value = ",".join(map(str, value))
+        flags += [option] if value is True else [option, str(value).replace(" ", "")]
+    return flags

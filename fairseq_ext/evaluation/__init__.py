@@ -1,1 +1,0 @@
-"""Measuring models: the degeneration table, the translation table, and reports."""

@@ -1,0 +1,1 @@
+"""Reading text and writing files safely. It needs only the standard library."""

@@ -1,1 +1,0 @@
-"""Decoding: one pass, noisy parallel decoding, and the continuation of prefixes."""

@@ -1,0 +1,130 @@
+"""From a Hugging Face GPT-2 to a stock fairseq language model with its data, and back."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq import options, tasks
+from fairseq.data import Dictionary
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from omegaconf import OmegaConf
+from torch import Tensor
+from tqdm import tqdm
+
+from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.data.storage import write_rows
+from fairseq_ext.data.text_folder import TOKENIZER, TextFolder
+from fairseq_ext.errors import InputError
+from fairseq_ext.extras import require
+from fairseq_ext.files.staging import new_folder, writing
+from fairseq_ext.files.text import count_lines, read_lines
+from fairseq_ext.hf import gpt2
+from fairseq_ext.hf.pretrained import load_pretrained
+
+logger = logging.getLogger(__name__)
+
+
+def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
+    """Write `model.pt`, the dictionary, the tokenizer and each split of `texts` to a new folder."""
+    with new_folder(out) as draft:
+        counts = {split: count_lines(path) for split, path in texts.items()}
+        if empty := [path for split, path in texts.items() if not counts[split]]:
+            raise InputError(f"{empty[0]} is empty")
+        source, tokenizer = load_pretrained(name)
+        if source.config.model_type != "gpt2":
+            raise InputError(f"{name} is a {source.config.model_type} model; import-hf takes GPT-2")
+        if len(tokenizer) != source.config.vocab_size:
+            raise InputError(
+                f"{name} has {source.config.vocab_size} embeddings, but its tokenizer has "
+                f"{len(tokenizer)} tokens; resize the embeddings first"
+            )
+        dictionary = Dictionary()
+        for symbol in _symbols(tokenizer, dictionary):
+            dictionary.add_symbol(symbol)
+        dictionary.save(str(draft / "dict.txt"))
+        with writing(out):
+            tokenizer.save_pretrained(draft / TOKENIZER)
+        places = _places(tokenizer, dictionary)
+        for split, path in texts.items():
+            rows = tqdm(_encode(path, tokenizer, places), split, counts[split], unit=" lines")
+            write_rows(draft / split, rows, len(dictionary))
+
+        flags = [str(draft), "--task", "language_modeling", *gpt2.fairseq_flags(source.config)]
+        args = options.parse_args_and_arch(options.get_training_parser(), flags)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Hydra's notes on how fairseq calls it.
+            cfg = convert_namespace_to_omegaconf(args)
+        model = tasks.setup_task(cfg.task).build_model(cfg.model)
+        weights = source.transformer.state_dict()
+        weights = gpt2.to_fairseq(weights, source.config.n_layer, places, len(dictionary))
+        with torch.no_grad():
+            for key, value in weights.items():
+                model.decoder.get_parameter(key).copy_(value)
+        cfg.task.data = str(out.resolve())
+        state = {
+            "cfg": OmegaConf.to_container(cfg, resolve=True, enum_to_str=True),
+            "model": model.state_dict(),
+            "optimizer_history": [
+                {"criterion_name": "CrossEntropyCriterion", "lr_scheduler_state": {"best": None}}
+            ],
+            "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
+        }
+        with writing(out), (draft / "model.pt").open("wb") as stream:
+            torch.save(state, stream)
+    logger.info("wrote %s", out / "model.pt")
+
+
+def export_model(folder: TextFolder, path: Path, out: Path) -> None:
+    """Write the checkpoint and the folder's tokenizer as a new Hugging Face model folder."""
+    tokenizer, dictionary = folder.tokenizer, folder.dictionary
+    if tokenizer is None:
+        raise InputError(f"{folder.path} has no tokenizer; give the folder that import-hf made")
+    transformers = require("transformers", "hf")
+    with new_folder(out) as draft:
+        decoder = Checkpoint(path).build_language_model(dictionary).decoder
+        places = _places(tokenizer, dictionary)
+        config = transformers.GPT2Config(
+            vocab_size=len(places),
+            bos_token_id=tokenizer.bos_token_id,
+            eos_token_id=tokenizer.eos_token_id,
+            **gpt2.gpt2_settings(decoder),
+        )
+        weights = gpt2.to_gpt2(dict(decoder.named_parameters()), config.n_layer, places)
+        model = transformers.GPT2LMHeadModel(config)
+        model.transformer.load_state_dict(weights)
+        with writing(out):
+            model.save_pretrained(draft)
+            tokenizer.save_pretrained(draft)
+    logger.info("wrote %s", out)
+
+
+def _symbols(tokenizer: Any, dictionary: Dictionary) -> list[str]:
+    """The dictionary's name for each token. End-of-text becomes fairseq's end-of-sentence."""
+    symbols = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    symbols[tokenizer.eos_token_id] = dictionary.eos_word
+    if len(set(symbols)) < len(symbols) or any(s.split() != [s] for s in symbols):
+        raise InputError(
+            "a fairseq dictionary cannot hold this tokenizer: a token holds white space, or "
+            f"{dictionary.eos_word} is a token other than end-of-text"
+        )
+    return symbols
+
+
+def _places(tokenizer: Any, dictionary: Dictionary) -> Tensor:
+    """[tokenizer's vocabulary] each token's index in the dictionary."""
+    symbols = _symbols(tokenizer, dictionary)
+    if missing := [symbol for symbol in symbols if symbol not in dictionary]:
+        raise InputError(f"dict.txt lacks the tokenizer's '{missing[0]}'; run import-hf again")
+    return torch.tensor([dictionary.index(symbol) for symbol in symbols])
+
+
+def _encode(path: Path, tokenizer: Any, places: Tensor) -> Iterator[Tensor]:
+    """One row a line. A line ends as GPT-2 knows it: with a line feed, not with end-of-text."""
+    lines = (f"{line}\n" for line in read_lines(path))
+    while batch := list(islice(lines, 1000)):
+        rows = tokenizer(batch, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        yield from (places[row] for row in rows["input_ids"])

@@ -1,0 +1,84 @@
+"""Repairing fairseq and registering with it, at the moment that it is loaded.
+
+Registration imports much of the plugin. If one of those modules were the first to import fairseq,
+it would be asked for its names before it had them. So each package that registration uses imports
+fairseq in its `__init__.py`.
+"""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# fairseq never imports a plugin's criterions, and skips a plugin that is already imported.
+_REGISTERED = (
+    "unlikelihood.token_criterion",
+    "unlikelihood.sequence_criterion",
+    "nat.student.architectures",
+    "nat.fertility_criterion",
+    "nat.finetune_criterion",
+    "nat.task",
+)
+
+
+def attach() -> None:
+    for name, action in (("torch", _allow_checkpoints), ("fairseq", _register)):
+        if sys.modules.get(name):
+            action()
+        else:
+            sys.meta_path.insert(0, _AfterImport(name, action))
+
+
+def _allow_checkpoints() -> None:
+    import_module("fairseq_ext.compat.safe_loading").allow_checkpoints()
+
+
+def _register() -> None:
+    import_module("fairseq_ext.compat").apply_repairs()
+    for name in _REGISTERED:
+        import_module(f"fairseq_ext.{name}")
+
+
+class _AfterImport:
+    """A finder that leaves one module to the other finders, and acts once it has been imported."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        # Another finder of this kind, such as a monitoring library's, may ask all finders again.
+        self._name = ""
+        try:
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._name = name
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, self._action)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, action: Callable[[], None]) -> None:
+        self._loader, self._action = loader, action
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        # Importing fairseq sets a root logger that has no handler to DEBUG, for the whole program.
+        placeholder = logging.NullHandler()
+        logging.root.addHandler(placeholder)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            logging.root.removeHandler(placeholder)
+        self._action()

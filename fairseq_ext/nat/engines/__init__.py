@@ -1,0 +1,1 @@
+"""Ways to run the stages of a student and its teacher: in PyTorch, or as ONNX graphs."""

@@ -1,0 +1,51 @@
+"""The engine that the decoding options call for."""
+
+import torch
+from fairseq.models.transformer import TransformerModelBase
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.extras import require
+from fairseq_ext.nat.engines.eager import EagerEngine
+from fairseq_ext.nat.engines.packed import PackedKernels
+from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
+from fairseq_ext.nat.student.kernels import PLAIN
+from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.ops.products import suits_onednn
+from fairseq_ext.runtime.decoding import Decoding
+from fairseq_ext.runtime.engine import Engine
+from fairseq_ext.runtime.graphs import GraphEngine
+from fairseq_ext.runtime.search import Search
+
+
+class Engines:
+    """Builds searches with one student, which share what their engines have prepared.
+
+    A student that is not `frozen` is still in training, and runs on its plain, current weights.
+    """
+
+    def __init__(self, student: FertilityTransformer, frozen: bool = True) -> None:
+        self.student, self.frozen = student, frozen
+        self._engines: dict[tuple[object, ...], Engine] = {}
+
+    def search(self, decoding: Decoding, teacher: TransformerModelBase | None = None) -> Search:
+        weight = next(self.student.parameters())
+        key = decoding.nat_onnx, decoding.nat_bf16, weight.device, weight.dtype
+        if key not in self._engines:
+            self._engines[key] = self._build(decoding, weight)
+        ranker = None if teacher is None else EagerEngine(TeacherStages(teacher), self.student)
+        return Search(decoding, self._engines[key], ranker)
+
+    def _build(self, decoding: Decoding, weight: torch.Tensor) -> Engine:
+        if not (self.frozen and decoding.nat_onnx):
+            packs = self.frozen and suits_onednn(weight)
+            kernels = PackedKernels(decoding.nat_bf16) if packs else PLAIN
+            return EagerEngine(StudentStages(self.student, kernels))
+        if not weight.is_cpu or weight.dtype != torch.float32:
+            raise InputError("--nat-onnx decodes on a CPU; add --cpu, and leave out --fp16")
+        stages = StudentStages(self.student)
+        trace = require("fairseq_ext.nat.engines.tracing").trace
+        return GraphEngine(
+            stages.traits,
+            lambda stage: trace(stages, stage, decoding.nat_onnx).SerializeToString(),
+            torch.get_num_threads(),
+        )

@@ -1,0 +1,35 @@
+"""The engine that runs the stages in PyTorch, on any device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fairseq_ext.nat.engines.stages import Stages
+from fairseq_ext.runtime.engine import OPAQUE, OUTPUTS
+
+
+class EagerEngine:
+    """A teacher follows the device and precision of its `leader`, the student, which may move."""
+
+    def __init__(self, stages: Stages, leader: nn.Module | None = None) -> None:
+        self._stages, self._leader, self.traits = stages, leader, stages.traits
+
+    @property
+    def on_cpu(self) -> bool:
+        return next(self._stages.model.parameters()).is_cpu
+
+    def run(self, stage: str, **inputs: Any) -> list[Any]:
+        model = self._stages.model
+        own, place = next(model.parameters()), next((self._leader or model).parameters())
+        if (own.device, own.dtype) != (place.device, place.dtype):
+            model.to(place)
+        if model.training:
+            model.eval()
+        with torch.inference_mode():
+            for name, value in inputs.items():
+                if isinstance(value, np.ndarray):
+                    inputs[name] = torch.from_numpy(value).to(place.device)
+            results = zip(OUTPUTS[stage], getattr(self._stages, stage)(**inputs), strict=True)
+            return [x if name in OPAQUE else x.cpu().numpy() for name, x in results]

@@ -1,0 +1,183 @@
+"""Tracing the stages into ONNX graphs.
+
+The tracer is that of TorchScript. It is many times faster than torch's default exporter, which lets
+`--nat-onnx` trace at each start. A tracer can mistake a size for a constant, so each graph is run
+beside its stage on inputs of other sizes.
+"""
+
+import inspect
+import io
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from fairseq.modules.checkpoint_activations import unwrap_checkpoint
+from onnxruntime.quantization import QuantType, quant_utils, quantize_dynamic
+from torch import Tensor, nn
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.nat.engines.eager import EagerEngine
+from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
+from fairseq_ext.nat.student.attention import PositionalAttention
+from fairseq_ext.nat.student.kernels import Kernels
+from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.runtime.batching import padded
+from fairseq_ext.runtime.engine import EOS, OPAQUE, OUTPUTS, UNK
+from fairseq_ext.runtime.graphs import GraphEngine
+
+_OPSET = 17
+_HIDDEN = -1e30
+_WIDE = (*OPAQUE, "probabilities")
+"""The inputs whose third size is the model's own."""
+
+
+class _FusedAttention(torch.autograd.Function):
+    """ONNX Runtime's own operator. Only the shape of `forward` matters to the trace."""
+
+    @staticmethod
+    def forward(_: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, heads: int) -> Any:
+        return torch.zeros_like(query)
+
+    @staticmethod
+    def symbolic(g: Any, query: Any, key: Any, value: Any, bias: Any, heads: int) -> Any:
+        absent = g.op("prim::Constant").setType(torch.OptionalType.ofTensor())
+        inputs = query, key, value, absent, absent, bias
+        mixed = g.op("com.microsoft::MultiHeadAttention", *inputs, num_heads_i=heads)
+        return mixed.setType(query.type())
+
+
+class _GraphKernels(Kernels):
+    def __init__(self, model: FertilityTransformer) -> None:
+        attentions = [m for m in model.modules() if isinstance(m, PositionalAttention)]
+        with torch.no_grad():
+            self._tables = {
+                layer: layer(model.decoder.positions)
+                for attention in attentions
+                for layer in (attention.q_proj, attention.k_proj)
+            }
+
+    def table(self, rows: Tensor, times: Tensor, layer: nn.Linear) -> Tensor:
+        return nn.functional.embedding(times, self._tables[layer])
+
+    def mask(self, allowed: Tensor, queries: Tensor) -> Tensor:
+        """What is added to the scores, with a row for each query."""
+        rows = torch.zeros_like(queries, dtype=torch.float32)[:, None, :, None]
+        return torch.where(allowed, 0.0, _HIDDEN) + rows
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, heads: int, dropout: float
+    ) -> Tensor:
+        return _FusedAttention.apply(query, key, value, mask, heads)
+
+
+class _Traced(nn.Module):
+    def __init__(self, stages: Stages, stage: str) -> None:
+        super().__init__()
+        self.model, self._stage = unwrap_checkpoint(stages.model), stage
+        if isinstance(stages, StudentStages):
+            stages = StudentStages(stages.model, _GraphKernels(stages.model))
+        else:  # A causal mask that is left from an earlier call would become a constant.
+            stages.model.decoder._future_mask = torch.empty(0)
+        self._stages = stages
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        return getattr(self._stages, self._stage)(*inputs)
+
+
+def trace(stages: Stages, stage: str, precision: str) -> onnx.ModelProto:
+    """The graph of one stage of a model that is on the CPU, in single precision."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of sizes taken for constants, which `_check` rules out.
+        try:
+            graph = _record(stages, stage)
+            _check(stages, stage, graph)
+        except Exception as error:  # The tracer and ONNX Runtime each have their own.
+            role = "student" if isinstance(stages, StudentStages) else "teacher"
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(
+                f"this {role}'s stage '{stage}' cannot be written in ONNX ({cause}); decode with "
+                "the checkpoint in PyTorch"
+            ) from error
+        return _quantize(graph) if precision == "int8" else graph
+
+
+@torch.no_grad()
+def _record(stages: Stages, stage: str) -> onnx.ModelProto:
+    inputs = {name: torch.as_tensor(x) for name, x in _example(stages, stage, (3, 2)).items()}
+    free = {
+        name: {axis: f"{name}_{axis}" for axis in range(2 if name in _WIDE else x.dim())}
+        for name, x in inputs.items()
+    }
+    stream = io.BytesIO()
+    torch.onnx.export(
+        _Traced(stages, stage).eval(),
+        tuple(inputs.values()),
+        stream,  # type: ignore[arg-type]
+        input_names=list(inputs),
+        output_names=list(OUTPUTS[stage]),
+        dynamic_axes=free,
+        opset_version=_OPSET,
+        dynamo=False,
+    )
+    return onnx.load_from_string(stream.getvalue())
+
+
+def _example(stages: Stages, stage: str, lengths: tuple[int, ...]) -> dict[str, Any]:
+    """A stage's inputs, for sources of these lengths. With padding, stock modules use masks."""
+    random, traits = np.random.default_rng(0), stages.traits
+
+    def rows(lengths: Any, limit: int) -> np.ndarray:
+        return padded([[*random.integers(UNK, UNK + 2, min(n, limit) - 1), EOS] for n in lengths])
+
+    given: dict[str, Any] = {"tokens": rows(lengths, traits.source_limit)}
+    given["rows"] = np.array([*range(len(lengths)), 0])
+    engine = EagerEngine(stages)
+    if isinstance(stages, TeacherStages):
+        given["memory"] = engine.run("read", tokens=given["tokens"])[0].numpy()
+        given["outputs"] = rows([n + 1 for n in (*lengths, 1)], traits.target_limit)
+    else:
+        room = {"rule": 0, "spare": 0.5, "limit": min(4 * lengths[0], traits.target_limit)}
+        found = engine.run("encode", tokens=given["tokens"], **room)
+        given |= room | dict(zip(OUTPUTS["encode"], map(np.asarray, found), strict=True))
+        given["copies"] = given["copies"][given["rows"]]
+        shape = len(lengths), lengths[0] + 1, given["tokens"].shape[1]
+        given |= {
+            "width": int(given["copies"].sum(axis=1).max()),
+            "uniforms": random.random(shape, np.float32),
+            "fertilities": random.integers(3, size=shape),
+            "temperature": 1.0,
+            "unkpen": 0.0,
+        }
+    names = inspect.signature(getattr(stages, stage)).parameters
+    return {name: given[name] for name in names if name != "scored"}
+
+
+def _check(stages: Stages, stage: str, graph: onnx.ModelProto) -> None:
+    example = _example(stages, stage, lengths=(6, 2, 4))
+    engine = GraphEngine(stages.traits, lambda _: graph.SerializeToString(), threads=1)
+    found, expected = (one.run(stage, **example) for one in (engine, EagerEngine(stages)))
+    for ours, theirs in zip(found, map(np.asarray, expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+def _quantize(graph: onnx.ModelProto) -> onnx.ModelProto:
+    """The weights of the products in int8. The fertility predictor is small, and stays exact."""
+    exact = [node.name for node in graph.graph.node if "fertility_predictor" in node.name]
+    quant_utils.add_pre_process_metadata(graph)  # Else the quantiser logs advice to do so.
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, "graph.onnx")
+        quantize_dynamic(
+            graph,
+            out,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=True,  # Without VNNI, two products with larger weights overflow 16 bits.
+            weight_type=QuantType.QInt8,
+            nodes_to_exclude=exact,
+            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        )
+        return onnx.load(out)

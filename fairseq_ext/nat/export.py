@@ -1,0 +1,53 @@
+"""Writing a student as a folder that runs without PyTorch. `runtime.exported` has the format."""
+
+import logging
+from pathlib import Path
+
+import onnx
+from fairseq.models.transformer import TransformerModelBase
+from onnx.external_data_helper import set_external_data
+
+from fairseq_ext.data.vocabularies import Vocabularies
+from fairseq_ext.files.staging import new_folder
+from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
+from fairseq_ext.nat.engines.tracing import trace
+from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.runtime import exported
+from fairseq_ext.runtime.decoding import Decoding
+
+logger = logging.getLogger(__name__)
+
+_PAGE = 4096
+
+
+def export_student(
+    student: FertilityTransformer,
+    teacher: TransformerModelBase | None,
+    words: Vocabularies,
+    decoding: Decoding,
+    precision: str,
+    out: Path,
+) -> None:
+    lexicon = words.lexicon()
+    models: dict[str, Stages] = {"student": StudentStages(student)}
+    if teacher is not None:
+        models["teacher"] = TeacherStages(teacher)
+    with new_folder(out) as draft:
+        for stage, role in exported.stages(teacher is not None).items():
+            _save(trace(models[role], stage, precision), draft, *exported.graph_files(stage))
+        traits = {role: stages.traits for role, stages in models.items()}
+        languages = {"source_lang": words.source_lang, "target_lang": words.target_lang}
+        exported.describe(draft, lexicon, traits, decoding, precision=precision, **languages)
+    logger.info("wrote %s", out)
+
+
+def _save(graph: onnx.ModelProto, folder: Path, name: str, weights: str) -> None:
+    """Weights that lie apart, each on pages of its own, are mapped into memory and not copied."""
+    with (folder / weights).open("wb") as stream:
+        for tensor in graph.graph.initializer:
+            if len(tensor.raw_data) >= _PAGE:
+                stream.write(bytes(-stream.tell() % _PAGE))
+                set_external_data(tensor, weights, stream.tell(), len(tensor.raw_data))
+                stream.write(tensor.raw_data)
+                tensor.ClearField("raw_data")
+    (folder / name).write_bytes(graph.SerializeToString())

@@ -1,0 +1,69 @@
+"""The searches in the forms that fairseq has: its generator for ours, and ours for its beam."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from fairseq.data import Dictionary, data_utils
+from fairseq.models.transformer import TransformerModelBase
+from fairseq.sequence_generator import SequenceGenerator
+from torch import Tensor
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.runtime.batching import Row
+from fairseq_ext.runtime.engine import EOS, PAD
+from fairseq_ext.runtime.search import Hypothesis, Search
+
+
+class StudentGenerator:
+    """One pass or NPD, for `fairseq-generate`, `fairseq-interactive`, the hub and validation."""
+
+    pad, eos = PAD, EOS
+
+    def __init__(self, search: Search) -> None:
+        self._search = search
+
+    def generate(
+        self,
+        models: object,
+        sample: dict[str, Any],
+        prefix_tokens: Tensor | None = None,
+        constraints: Tensor | None = None,
+    ) -> list[list[dict[str, Any]]]:
+        """For each sentence, its hypotheses in fairseq's form, best first."""
+        if prefix_tokens is not None or constraints is not None:
+            raise InputError("a one-pass model cannot follow --prefix-size or --constraints")
+        sources = [row[row != PAD] for row in sample["net_input"]["src_tokens"].cpu().numpy()]
+        return [list(map(self._convert, found)) for found in self._search.hypotheses(sources)]
+
+    def _convert(self, hypothesis: Hypothesis) -> dict[str, Any]:
+        tokens, copied = torch.tensor(hypothesis.tokens), torch.tensor(hypothesis.copied)
+        return {
+            "tokens": tokens,
+            "score": self._search.score(hypothesis),
+            "positional_scores": torch.tensor(hypothesis.scores),
+            "alignment": [(source, j) for j, source in enumerate(copied[:-1].tolist())],
+            "fertilities": copied.bincount(),
+            "steps": 1,
+            "history": [{"tokens": tokens}],
+        }
+
+
+class BeamSearch:
+    """A teacher's stock beam search, with fairseq's limit of 200 tokens raised for long sources."""
+
+    def __init__(self, teacher: TransformerModelBase, dictionary: Dictionary, beam: int) -> None:
+        # With frozen weights, torch takes a step's output layer row by row, several times slower.
+        teacher.requires_grad_().make_generation_fast_(beamable_mm_beam_size=beam, need_attn=False)
+        self._teacher, self.source_limit = teacher, teacher.encoder.max_positions()
+        self._generator = SequenceGenerator(
+            [teacher], dictionary, beam_size=beam, max_len_a=1.2, max_len_b=200
+        )
+
+    @torch.inference_mode()
+    def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
+        tokens = data_utils.collate_tokens(list(map(torch.as_tensor, sources)), PAD, left_pad=True)
+        tokens = tokens.to(next(self._teacher.parameters()).device)
+        net_input = {"src_tokens": tokens, "src_lengths": (tokens != PAD).sum(dim=1)}
+        found = self._generator.generate([self._teacher], {"net_input": net_input})
+        return [hypotheses[0]["tokens"].tolist() for hypotheses in found]

@@ -1,0 +1,32 @@
+"""What `Translator` needs of a student's checkpoint."""
+
+from pathlib import Path
+
+import torch
+
+from fairseq_ext.nat.engines.choice import Engines
+from fairseq_ext.nat.student_loading import load_student, read_student, student_vocabularies
+from fairseq_ext.nat.teacher_loading import load_teacher
+from fairseq_ext.runtime.decoding import Decoding, check_teacher
+from fairseq_ext.runtime.lexicon import Lexicon
+from fairseq_ext.runtime.search import Search
+
+
+def open_checkpoint(
+    folder: Path,
+    path: Path,
+    teacher: Path | None,
+    teacher_dict: Path | None,
+    device: str | torch.device,
+    dtype: torch.dtype | None,
+    decoding: Decoding,
+) -> tuple[Lexicon, Search]:
+    check_teacher(decoding, teacher)
+    checkpoint = read_student(path)
+    words = student_vocabularies(checkpoint, folder)
+    lexicon = words.lexicon()
+    student = load_student(checkpoint, words).to(device, dtype or torch.float32)
+    ranker = None
+    if teacher and decoding.npd_samples:
+        ranker = load_teacher(teacher, words, teacher_dict)
+    return lexicon, Engines(student).search(decoding, ranker)

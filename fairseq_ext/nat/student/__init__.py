@@ -1,0 +1,1 @@
+"""The `nat_fertility` model."""

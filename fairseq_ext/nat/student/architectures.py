@@ -1,0 +1,44 @@
+"""The named sizes of `nat_fertility`. A flag on the command line overrides any of their values."""
+
+from argparse import Namespace
+from typing import Any
+
+from fairseq.models import register_model_architecture
+from fairseq.models.transformer import base_architecture
+
+from fairseq_ext.nat.student import model  # noqa: F401
+
+
+def _fill(args: Namespace, share_all_embeddings: bool, **size: Any) -> None:
+    """Set what the user left open. The decoder follows the encoder's size."""
+    for name, value in size.items():
+        encoder_value = vars(args).setdefault(f"encoder_{name}", value)
+        vars(args).setdefault(f"decoder_{name}", encoder_value)
+    vars(args).setdefault("share_all_embeddings", share_all_embeddings)
+    base_architecture(args)
+
+
+@register_model_architecture("nat_fertility", "nat_fertility")
+def base(args: Namespace) -> None:
+    """Transformer base, the paper's size for WMT."""
+    _fill(args, True, layers=6, embed_dim=512, ffn_embed_dim=2048, attention_heads=8)
+
+
+@register_model_architecture("nat_fertility", "nat_fertility_iwslt")
+def iwslt(args: Namespace) -> None:
+    """The paper's size for IWSLT. It prints a width of 287, but its authors' code has 278."""
+    _fill(args, False, layers=5, embed_dim=278, ffn_embed_dim=507, attention_heads=2)
+
+
+@register_model_architecture("nat_fertility", "nat_fertility_small")
+def small(args: Namespace) -> None:
+    """A size that trains on a CPU."""
+    _fill(
+        args,
+        True,
+        layers=3,
+        embed_dim=256,
+        ffn_embed_dim=1024,
+        attention_heads=4,
+        normalize_before=True,
+    )

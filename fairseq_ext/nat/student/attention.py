@@ -1,0 +1,80 @@
+"""The student's attention: fairseq's parameters, batch first, on the engine's kernels.
+
+Each kind takes [batch, time, width] states, and returns the same shape.
+`mask` comes from `Kernels.mask`.
+"""
+
+import torch
+from fairseq.modules import MultiheadAttention, SinusoidalPositionalEmbedding
+from torch import Tensor
+
+from fairseq_ext.nat.student.kernels import Kernels
+
+_START_GAIN = 2.0
+
+
+class _Attention(MultiheadAttention):
+    def _mix(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, kernels: Kernels
+    ) -> Tensor:
+        dropout = self.dropout_module.p if self.training else 0.0
+        mixed = kernels.attend(query, key, value, mask, self.num_heads, dropout)
+        return kernels.linear(mixed, self.out_proj)
+
+
+class SelfAttention(_Attention):
+    def forward(self, x: Tensor, mask: Tensor, kernels: Kernels) -> Tensor:
+        parts = kernels.linear(x, self.q_proj, self.k_proj, self.v_proj)
+        query, key, value = parts.split([self.embed_dim] * 3, dim=2)
+        return self._mix(query, key, value, mask, kernels)
+
+
+class SourceAttention(_Attention):
+    def forward(
+        self, x: Tensor, memory: Tensor, rows: Tensor | None, mask: Tensor, kernels: Kernels
+    ) -> Tensor:
+        """`memory` is [sentences, source, encoder width], and `rows` [batch] picks from it."""
+        parts = kernels.linear(memory, self.k_proj, self.v_proj)  # Once for each sentence.
+        if rows is not None:
+            parts = parts.index_select(0, rows)
+        key, value = parts.split([self.embed_dim] * 2, dim=2)
+        return self._mix(kernels.linear(x, self.q_proj), key, value, mask, kernels)
+
+
+class PositionalAttention(_Attention):
+    """Attention whose queries and keys are sinusoidal position encodings.
+
+    Only this block can tell the copies of one source token apart. From a random start it attends
+    almost evenly and learns that slowly, so its heads start out looking at the neighbours
+    -1, +1, -2, +2 and so on.
+    """
+
+    def forward(
+        self, x: Tensor, positions: Tensor, times: Tensor, mask: Tensor, kernels: Kernels
+    ) -> Tensor:
+        """`positions` is [at least time, width], and `times` [batch, time] counts from 0."""
+        query, key = (
+            kernels.table(positions, times, layer) for layer in (self.q_proj, self.k_proj)
+        )
+        return self._mix(query, key, kernels.linear(x, self.v_proj), mask, kernels)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        half, count = self.embed_dim // 2, self.head_dim // 2
+        farthest = (self.num_heads + 1) // 2
+        encodings = SinusoidalPositionalEmbedding.get_embedding(farthest + 1, self.embed_dim)
+        frequency = torch.arange(count)
+        sines, cosines = frequency, half + frequency
+        for projection in (self.q_proj, self.k_proj):
+            projection.weight.zero_()
+            projection.bias.zero_()
+        for head in range(self.num_heads):
+            # The keys pick the fastest waves. The queries turn them by the head's offset.
+            offset = _START_GAIN * encodings[head // 2 + 1]
+            sin, cos = offset[sines] * (1 if head % 2 else -1), offset[cosines]
+            first = head * self.head_dim + frequency
+            second = first + count
+            self.k_proj.weight[first, sines] = self.k_proj.weight[second, cosines] = _START_GAIN
+            self.q_proj.weight[first, sines] = self.q_proj.weight[second, cosines] = cos
+            self.q_proj.weight[first, cosines], self.q_proj.weight[second, sines] = sin, -sin

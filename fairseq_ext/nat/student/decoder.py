@@ -1,0 +1,155 @@
+"""The one-pass decoder."""
+
+import torch
+from fairseq.data import Dictionary
+from fairseq.models import FairseqDecoder
+from fairseq.models.transformer import TransformerConfig
+from fairseq.modules import FairseqDropout, LayerNorm, SinusoidalPositionalEmbedding
+from torch import Tensor, nn
+
+from fairseq_ext.nat.student.encoder import Encoded
+from fairseq_ext.nat.student.kernels import PLAIN, Kernels
+from fairseq_ext.nat.student.layer import DecoderLayer, LayerContext
+from fairseq_ext.nat.student.rich_inputs import RichInputs
+from fairseq_ext.nat.student.variant import Variant
+from fairseq_ext.ops.argmax import blocked_argmax
+from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
+from fairseq_ext.ops.stretching import spare_copies
+
+
+class FertilityDecoder(FairseqDecoder):
+    """Reads copies of the source embeddings, and writes every output position at once."""
+
+    def __init__(
+        self,
+        cfg: TransformerConfig,
+        dictionary: Dictionary,
+        embed_tokens: nn.Embedding,
+        variant: Variant,
+    ) -> None:
+        super().__init__(dictionary)
+        width, source_width = cfg.decoder.embed_dim, cfg.encoder.embed_dim
+        self.max_target_positions = cfg.max_target_positions
+        self.project_in_dim = (
+            None if source_width == width else nn.Linear(source_width, width, bias=False)
+        )
+        self.dropout_module = FairseqDropout(cfg.dropout)
+        self.variant = variant
+        self.embed_scale = 1.0 if cfg.no_scale_embedding else width**0.5
+        self.rich_inputs = RichInputs(source_width, width) if variant.rich_inputs else None
+        self.layers = nn.ModuleList(
+            DecoderLayer(cfg, not variant.no_positional_attention)
+            for _ in range(cfg.decoder.layers)
+        )
+        self.layer_norm = LayerNorm(width) if cfg.decoder.normalize_before else nn.Identity()
+        # Only glancing reads target tokens, so the target embeddings are just the output layer.
+        self.output_projection = nn.Linear(width, len(dictionary), bias=False)
+        self.output_projection.weight = embed_tokens.weight
+        positions = SinusoidalPositionalEmbedding.get_embedding(self.max_target_positions, width)
+        self.register_buffer("positions", positions, persistent=False)
+        bans = torch.zeros(len(dictionary))
+        bans[[dictionary.bos(), dictionary.pad(), dictionary.eos()]] = -torch.inf
+        self.register_buffer("bans", bans, persistent=False)
+        is_unknown = torch.arange(len(dictionary)) == dictionary.unk()
+        self.register_buffer("is_unknown", is_unknown, persistent=False)
+
+    def forward(
+        self,
+        encoded: Encoded,
+        copies: Tensor,
+        width: int,
+        rows: Tensor | None = None,
+        revealed: Tensor | None = None,
+        kernels: Kernels = PLAIN,
+    ) -> tuple[Tensor, Tensor]:
+        """
+        Args:
+            copies: [batch, source], from the method of that name; 0 at padding.
+            width: the output positions to compute; no row of `copies` may sum to more.
+            rows: [batch] each row's sentence in `encoded`, if they do not simply correspond.
+            revealed: [batch, width] tokens to read in place of the copies, negative where none.
+
+        Returns:
+            Features [batch, width, model width], and [batch, width] booleans, false at the padding
+            on their right.
+        """
+        sentences = torch.arange(copies.size(0), device=copies.device) if rows is None else rows
+        copied, real = copy_positions(copies, width)
+        places = sentences[:, None] * copies.size(1) + copied  # Among all source tokens.
+
+        def copy(values: Tensor) -> Tensor:
+            return nn.functional.embedding(places, values.flatten(0, 1))
+
+        x = copy(encoded.embeddings)
+        if self.project_in_dim is not None:
+            x = kernels.linear(x, self.project_in_dim)
+        if revealed is not None:
+            shown = self.embed_scale * self.output_projection.weight[revealed.clamp(min=0)]
+            x = torch.where(revealed[..., None] >= 0, shown, x)
+        if self.rich_inputs is not None:
+            added = self.rich_inputs(copy(encoded.states), copies, copied, kernels)
+            x = x + added + self.positions[:width]
+        x = self.dropout_module(x)
+
+        time = torch.arange(width, device=x.device)
+        visible = real | (time == 0)  # Even a row of no copies needs one key.
+        self_mask = output_mask = visible[:, None, None]
+        if not self.variant.no_self_mask:
+            # A position is hidden from itself, unless that would leave it nothing to attend to.
+            alone = copies.sum(dim=1) <= 1
+            self_mask = output_mask & ((time[:, None] != time) | alone[:, None, None, None])
+        memory_mask = encoded.real.index_select(0, sentences)[:, None, None]
+        masks = (kernels.mask(mask, real) for mask in (self_mask, output_mask, memory_mask))
+        times = time + torch.zeros_like(copied)
+        context = LayerContext(self.positions, times, encoded.states, rows, *masks)
+        for layer in self.layers:
+            x = layer(x, context, kernels)
+        return self.layer_norm(x), real
+
+    def copies(
+        self, fertilities: Tensor, real: Tensor, limit: int, spare: float | None = None
+    ) -> Tensor:
+        """How often each token is really copied, for at most `limit` outputs: all [..., source].
+
+        Each word gets `spare` more copies than its fertility, by default as many as in training.
+        """
+        if spare is not None:
+            fertilities = spare_copies(fertilities, real, spare, limit)
+        elif self.variant.spare_copies:
+            fertilities = spare_copies(fertilities, real, self.variant.spare_copies, limit)
+        return uniform_fertilities(fertilities, real) if self.variant.uniform_copy else fertilities
+
+    @torch.no_grad()
+    def best_tokens(
+        self,
+        features: Tensor,
+        real: Tensor,
+        unkpen: float = 0.0,
+        kernels: Kernels = PLAIN,
+        scored: bool = False,
+    ) -> list[Tensor]:
+        """The output for the result of `forward`; if `scored`, also its log-probabilities.
+
+        Both are [batch, width]. End-of-sentence comes last and only there; padding and
+        beginning-of-sentence never do.
+        """
+        # fairseq-generate adds words to the dictionary as it goes.
+        symbols, size = self.dictionary, self.output_projection.out_features
+        logits = kernels.linear(features, self.output_projection).float()
+        bias = self.bans.float().masked_fill(self.is_unknown, -unkpen)
+        best = blocked_argmax(logits.flatten(0, 1), size, bias, symbols.nspecial)
+        is_last = real.long().cumsum(dim=1) == real.sum(dim=1, keepdim=True)
+        tokens = (
+            best.view_as(real).masked_fill(is_last, symbols.eos()).masked_fill(~real, symbols.pad())
+        )
+        if not scored:
+            return [tokens]
+        scores = logits.log_softmax(dim=2).gather(2, tokens[..., None])[..., 0]
+        scores = torch.where(tokens == symbols.unk(), scores - unkpen, scores)
+        return [tokens, scores.masked_fill(~real, 0)]
+
+    def output_layer(self, features: Tensor) -> Tensor:
+        return self.output_projection(features)
+
+    def max_positions(self) -> int:
+        return self.max_target_positions

@@ -1,0 +1,127 @@
+"""The non-autoregressive Transformer of Gu et al. (2018)."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import TypeVar
+
+from fairseq.data import Dictionary
+from fairseq.models import register_model
+from fairseq.models.transformer import TransformerConfig, TransformerModel
+from fairseq.tasks import FairseqTask
+from torch import Tensor, nn
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.nat.student.decoder import FertilityDecoder
+from fairseq_ext.nat.student.encoder import Encoded, FertilityEncoder
+from fairseq_ext.nat.student.kernels import PLAIN, Kernels
+from fairseq_ext.nat.student.variant import Variant
+from fairseq_ext.ops.fertility import MAX_FERTILITY
+
+FORMAT = 1
+
+_Loss = TypeVar("_Loss")
+
+# Stock Transformer flags that this model has no use for.
+_UNSUPPORTED = (
+    "adaptive_softmax_cutoff",
+    "cross_self_attention",
+    "no_cross_attention",
+    "decoder_layerdrop",
+    "decoder_learned_pos",
+    "encoder_xformers_att_config",
+)
+
+
+@register_model("nat_fertility")
+class FertilityTransformer(TransformerModel):
+    """The stock encoder, a fertility predictor, and a decoder that runs once.
+
+    `encode` and `decode` are the student's two stages. Padding changes none of their results, and
+    they read no value back to the host. So they run on `meta` tensors, and can be traced.
+    """
+
+    encoder: FertilityEncoder
+    decoder: FertilityDecoder
+
+    def __init__(
+        self, args: TransformerConfig, encoder: FertilityEncoder, decoder: FertilityDecoder
+    ) -> None:
+        super().__init__(args, encoder, decoder)
+        self.fertility_predictor = nn.Linear(self.cfg.encoder.embed_dim, MAX_FERTILITY + 1)
+
+    @classmethod
+    def hub_models(cls) -> dict[str, str]:
+        return {}
+
+    @classmethod
+    def add_args(cls, parser: ArgumentParser) -> None:
+        super().add_args(parser)
+        Variant.add_flags(parser)
+
+    @classmethod
+    def build_model(cls, args: Namespace, task: FairseqTask) -> "FertilityTransformer":
+        if not getattr(task, "supports_fertilities", False):
+            raise InputError("a nat_fertility model needs --task translation_distill")
+        # The arguments are saved with the checkpoint, and so is this version.
+        args.nat_format = getattr(args, "nat_format", FORMAT)
+        if args.nat_format > FORMAT:
+            raise InputError(
+                f"this checkpoint has format {args.nat_format}, but this fairseq-ext reads format "
+                f"{FORMAT}; upgrade it"
+            )
+        for name in _UNSUPPORTED:
+            if getattr(args, name, None):
+                raise InputError(f"nat_fertility does not support --{name.replace('_', '-')}")
+        return super().build_model(args, task)
+
+    @classmethod
+    def build_encoder(
+        cls, args: TransformerConfig, src_dict: Dictionary, embed_tokens: nn.Embedding
+    ) -> FertilityEncoder:
+        return FertilityEncoder(TransformerConfig.from_namespace(args), src_dict, embed_tokens)
+
+    @classmethod
+    def build_decoder(
+        cls, args: TransformerConfig, tgt_dict: Dictionary, embed_tokens: nn.Embedding
+    ) -> FertilityDecoder:
+        return FertilityDecoder(
+            TransformerConfig.from_namespace(args), tgt_dict, embed_tokens, Variant.read(args)
+        )
+
+    def encode(self, tokens: Tensor, kernels: Kernels = PLAIN) -> tuple[Encoded, Tensor]:
+        """Encode [batch, source] tokens, and give fertility logits [batch, source, classes]."""
+        encoded = self.encoder(tokens, kernels)
+        return encoded, self.fertility_predictor(encoded.states)
+
+    def decode(
+        self,
+        encoded: Encoded,
+        copies: Tensor,
+        width: int,
+        rows: Tensor | None = None,
+        unkpen: float = 0.0,
+        kernels: Kernels = PLAIN,
+        scored: bool = True,
+    ) -> list[Tensor]:
+        """The best tokens for [batch, source] copies; if `scored`, also their log-probabilities.
+
+        Both are [batch, width] and padded on the right. The decoder describes the arguments.
+        Training calls it alone, since the loss brings its own form of the output layer.
+        """
+        features, real = self.decoder(encoded, copies, width, rows, kernels=kernels)
+        return self.decoder.best_tokens(features, real, unkpen, kernels, scored)
+
+    def forward(
+        self,
+        src_tokens: Tensor,
+        loss: Callable[[Encoded, Tensor], _Loss] | None = None,
+        **_: object,
+    ) -> _Loss:
+        """Return `loss(*self.encode(src_tokens))`.
+
+        A criterion runs the decoder within `loss`, and so within this call: distributed wrappers
+        account only for the parameters that are used here.
+        """
+        if loss is None:
+            raise InputError("a nat_fertility model trains with --criterion nat_fertility_loss")
+        return loss(*self.encode(src_tokens))

@@ -1,0 +1,100 @@
+"""The autoregressive teacher: loading it, scoring with it, and starting a student from it."""
+
+import logging
+
+import torch
+from fairseq.data import Dictionary
+from fairseq.models.nat import FairseqNATModel
+from fairseq.models.transformer import TransformerModelBase
+from torch import Tensor, nn
+
+from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.errors import InputError
+from fairseq_ext.nat.student.model import FertilityTransformer
+
+logger = logging.getLogger(__name__)
+
+
+def build_teacher(
+    checkpoint: Checkpoint, source: Dictionary, target: Dictionary
+) -> TransformerModelBase:
+    """The checkpoint's model, if it can serve as a teacher."""
+    kind = checkpoint.kind
+    if not issubclass(kind, TransformerModelBase) or issubclass(
+        kind, (FertilityTransformer, FairseqNATModel)
+    ):
+        raise InputError(
+            f"{checkpoint.path} is a {checkpoint.architecture} model; a teacher must be an "
+            "autoregressive translation Transformer, such as --arch transformer"
+        )
+    return checkpoint.build(source, target)
+
+
+def read_sources(teacher: TransformerModelBase, sources: Tensor) -> Tensor:
+    """The teacher's memory: [batch, source] tokens -> [batch, source, width]."""
+    return teacher.encoder(sources)["encoder_out"][0].transpose(0, 1)
+
+
+def read_outputs(
+    teacher: TransformerModelBase, sources: Tensor, memory: Tensor, outputs: Tensor
+) -> Tensor:
+    """Feed the teacher `outputs` as its own prefixes, in one pass.
+
+    Args:
+        sources, memory: as for `read_sources`, with one row for each row of `outputs`.
+        outputs: [batch, target], ending in end-of-sentence and padded on the right.
+
+    Returns:
+        [batch, target, width] features, for `teacher_log_probs`.
+    """
+    pad, eos = teacher.decoder.dictionary.pad(), teacher.decoder.dictionary.eos()
+    previous = torch.cat([torch.full_like(outputs[:, :1], eos), outputs[:, :-1]], dim=1)
+    encoded = {
+        "encoder_out": [memory.transpose(0, 1)],
+        "encoder_padding_mask": [sources == teacher.encoder.padding_idx],
+    }
+    previous = previous.masked_fill(outputs == pad, pad)
+    return teacher.decoder(previous, encoder_out=encoded, features_only=True)[0]
+
+
+def teacher_log_probs(teacher: TransformerModelBase, features: Tensor) -> Tensor:
+    """[batch, target, width] -> [batch, target, vocabulary]"""
+    logits = teacher.decoder.output_layer(features)
+    return teacher.get_normalized_probs((logits, None), log_probs=True)
+
+
+def start_from_teacher(
+    student: FertilityTransformer, teacher: TransformerModelBase, decoder: bool
+) -> None:
+    """Copy the embeddings, the encoder and maybe the decoder, each only if all its shapes match."""
+
+    def body(encoder: nn.Module) -> dict[str, Tensor]:
+        return {name: p for name, p in encoder.named_parameters() if "embed_tokens" not in name}
+
+    def weight(layer: nn.Module | None) -> dict[str, Tensor]:
+        return dict(layer.named_parameters()) if layer is not None else {}
+
+    def layers(decoder: nn.Module) -> dict[str, Tensor]:
+        return {
+            name: p
+            for name, p in decoder.named_parameters()
+            if name.startswith(("layers.", "layer_norm.")) and "positional" not in name
+        }
+
+    # The source embeddings come after the output layer, since a student may tie the two.
+    parts = [
+        ("target embeddings", lambda model: weight(model.decoder.output_projection)),
+        ("source embeddings", lambda model: weight(model.encoder.embed_tokens)),
+        ("encoder", lambda model: body(model.encoder)),
+    ]
+    if decoder:
+        parts.append(("decoder", lambda model: layers(model.decoder)))
+    for name, select in parts:
+        ours, theirs = select(student), select(teacher)
+        if {k: p.shape for k, p in ours.items()} != {k: p.shape for k, p in theirs.items()}:
+            logger.warning("%s: the teacher's shapes do not match, so nothing is copied", name)
+            continue
+        with torch.no_grad():
+            for key, parameter in ours.items():
+                parameter.copy_(theirs[key])
+        logger.info("%s: copied from the teacher, unless a checkpoint is restored next", name)

@@ -1,0 +1,128 @@
+"""The options for decoding with a student.
+
+Each is declared here alone. The task's flags, the commands' flags, `Translator`'s keywords and an
+export's settings all come from these fields.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Optional
+
+from fairseq_ext.errors import InputError
+
+MAX_SAMPLES = 1000
+PRECISIONS = ("float32", "int8")
+TEACHER_DICT_HELP = (
+    "the teacher's dictionary, or a folder with its dict.LANG.txt "
+    "(default: beside the checkpoint, else in its data folder)"
+)
+_RULES = ("argmax", "average", "running")
+
+
+def _option(
+    default: object,
+    text: str,
+    demand: str,
+    valid: Callable[[Any], bool],
+    **more: object,
+) -> Any:
+    """`more` may hold `choices`; `stock`, if fairseq has the flag; and `engine`, if it only says
+    how a checkpoint is run, and so is no setting of an export."""
+    return field(default=default, metadata={"help": text, "demand": demand, "valid": valid, **more})
+
+
+def _switch(text: str, **more: object) -> Any:
+    return _option(False, text, "true or false", lambda on: on in (None, False, True), **more)
+
+
+def _is_number(value: float) -> bool:
+    return not math.isnan(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """Each field is named after its flag of `fairseq-generate`."""
+
+    fertility_decoding: str = _option(
+        "argmax",
+        "how fertilities are chosen",
+        f"one of {', '.join(_RULES)}",
+        lambda rule: rule in _RULES,
+        choices=_RULES,
+    )
+    nat_remove_repeats: bool = _switch("drop each output token that repeats the one before")
+    nat_extra_copies: float = _option(
+        0.0,
+        "more copies for each source token, for longer output",
+        "between 0 and 10",
+        lambda copies: 0 <= copies <= 10,
+    )
+    nat_bf16: bool = _switch(
+        "decode in bfloat16, on a CPU that has those instructions", engine=True
+    )
+    nat_onnx: Optional[str] = _option(
+        None,
+        "decode on a CPU with ONNX Runtime, in float32 or int8",
+        " or ".join(PRECISIONS),
+        lambda precision: precision in (None, *PRECISIONS),
+        choices=PRECISIONS,
+        engine=True,
+    )
+    npd_samples: int = _option(
+        0,
+        "fertility sequences for noisy parallel decoding; 0 turns it off",
+        f"between 0 and {MAX_SAMPLES}",
+        lambda samples: samples in range(MAX_SAMPLES + 1),
+    )
+    npd_k_best: bool = _switch("take the likeliest fertility sequences in place of samples")
+    npd_temperature: float = _option(
+        1.0,
+        "below 1, the samples stay closer to the likeliest",
+        "above 0",
+        lambda temperature: 0 < temperature < math.inf,
+    )
+    npd_max_tokens: int = _option(
+        4096,
+        "the most output tokens that are decoded or scored at once",
+        "at least 1",
+        lambda tokens: tokens >= 1,
+    )
+    seed: int = _option(1, "for NPD's samples", "a whole number", lambda n: n % 1 == 0, stock=True)
+    lenpen: float = _option(
+        1.0, "exponent of the length in NPD's scores", "a number", _is_number, stock=True
+    )
+    unkpen: float = _option(
+        0.0, "taken from the unknown word's log-probability", "a number", _is_number, stock=True
+    )
+
+    def __post_init__(self) -> None:
+        for option in OPTIONS:
+            value, demand = getattr(self, option.name), option.metadata["demand"]
+            if not option.metadata["valid"](value):
+                raise InputError(f"{flag_of(option.name)} must be {demand}, got {value}")
+        if self.nat_onnx and self.nat_bf16:
+            raise InputError("--nat-onnx has no bfloat16; leave out --nat-bf16")
+
+
+OPTIONS: tuple[Field[Any], ...] = fields(Decoding)
+SETTINGS = tuple(option for option in OPTIONS if not option.metadata.get("engine"))
+"""The options that an export stores."""
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def given_options(*sources: object) -> dict[str, Any]:
+    """From objects with attributes. The first that has an option decides it."""
+    names = [option.name for option in OPTIONS]
+    found = {n: getattr(s, n) for s in reversed(sources) for n in names if hasattr(s, n)}
+    if "fertility_decoding" in found:  # fairseq gives a member of an enumeration.
+        found["fertility_decoding"] = str(found["fertility_decoding"])
+    return found
+
+
+def check_teacher(decoding: Decoding, teacher: object) -> None:
+    if decoding.npd_samples and not teacher:
+        raise InputError("--npd-samples needs a --teacher to rank the candidates")

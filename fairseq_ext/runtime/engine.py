@@ -1,0 +1,49 @@
+"""What a search needs of a model: its stages, as functions of arrays.
+
+`nat/engines/stages.py` defines the stages, with their shapes. An export has a graph for each.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+BOS, PAD, EOS, UNK = range(4)
+"""The special symbols of a fairseq dictionary."""
+
+CPU_PIECE = 768
+"""The output tokens that a CPU takes at once. Few enough for their logits to stay in its cache, and
+for the rows to be of like length."""
+
+OUTPUTS = {
+    "encode": ("states", "embeddings", "probabilities", "copies"),
+    "draw": ("drawn",),
+    "fit": ("copies",),
+    "decode": ("outputs",),
+    "decode_scored": ("outputs", "scores"),
+    "read": ("memory",),
+    "rank": ("scores",),
+}
+OPAQUE = ("states", "embeddings", "memory")
+"""These outputs may stay on their device. A search only picks their rows and hands them back."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    source_limit: int
+    """The most tokens of a source, end-of-sentence included."""
+    target_limit: int
+    spare_copies: float = 0.0
+    """A student's, from its training."""
+    rules: tuple[str, ...] = ()
+    """A student's choices for `fertility_decoding`, in the order in which `encode` numbers them."""
+
+
+class Engine(Protocol):
+    """Runs a student or a teacher. It may be called from several threads at once."""
+
+    traits: Traits
+
+    @property
+    def on_cpu(self) -> bool: ...
+
+    def run(self, stage: str, **inputs: Any) -> list[Any]:
+        """From numpy arrays and Python numbers to the arrays that `OUTPUTS` names."""

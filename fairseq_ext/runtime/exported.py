@@ -1,0 +1,110 @@
+"""The folder that `fairseq-ext export` writes: its format, and opening it."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.files.staging import digest_files
+from fairseq_ext.runtime.decoding import SETTINGS, Decoding
+from fairseq_ext.runtime.engine import Traits
+from fairseq_ext.runtime.graphs import GraphEngine, usual_threads
+from fairseq_ext.runtime.lexicon import SENTENCEPIECE, Lexicon
+from fairseq_ext.runtime.search import Search
+
+FORMAT = 1
+MANIFEST, MODELS, VOCABULARY = "export.json", "models.json", "vocabulary.json"
+
+_REMEDY = "copy the folder again, or export again"
+
+
+def stages(npd: bool) -> dict[str, str]:
+    """The stages that have a graph, each with the model that it belongs to."""
+    for_npd = {"draw": "student", "fit": "student", "read": "teacher", "rank": "teacher"}
+    return {"encode": "student", "decode": "student"} | (for_npd if npd else {})
+
+
+def graph_files(stage: str) -> tuple[str, str]:
+    """The names of a stage's graph and of its weights."""
+    return f"{stage}.onnx", f"{stage}.weights"
+
+
+def describe(
+    folder: Path, lexicon: Lexicon, models: dict[str, Traits], decoding: Decoding, **notes: str
+) -> None:
+    """Add to a folder of graphs all else that it needs. The `notes` are for people to read."""
+    (folder / SENTENCEPIECE).write_bytes(lexicon.subwords.read_bytes())
+    # These have no line ends, which a copy through git or Windows might change.
+    for name, content in (
+        (VOCABULARY, {"source": lexicon.source, "target": lexicon.target}),
+        (MODELS, {role: asdict(traits) for role, traits in models.items()}),
+    ):
+        (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8")
+    manifest = {
+        "format": FORMAT,
+        **notes,
+        "decoding": {option.name: getattr(decoding, option.name) for option in SETTINGS},
+        "files": {file.name: digest_files([file]) for file in sorted(folder.iterdir())},
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
+
+
+def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Search]:
+    """Check every file, and build the search of the stored settings with these changes."""
+    stored, digests = _read_manifest(folder)
+    decoding = replace(stored, **overrides)
+    if decoding.nat_onnx or decoding.nat_bf16:
+        raise InputError(
+            f"{folder} runs in the --precision that it was exported with; leave out --nat-onnx "
+            "and --nat-bf16"
+        )
+
+    def checked(name: str) -> Path:
+        file = folder / name
+        if name not in digests:
+            raise InputError(f"{folder / MANIFEST} is damaged: it does not list {name}; {_REMEDY}")
+        if not file.is_file():
+            raise InputError(f"{file} is missing; {_REMEDY}")
+        if digest_files([file]) != digests[name]:
+            raise InputError(f"{file} is damaged or incomplete; {_REMEDY}")
+        return file
+
+    models, symbols = (json.loads(checked(n).read_text("utf-8")) for n in (MODELS, VOCABULARY))
+    for stage in stages("teacher" in models):
+        for name in graph_files(stage):
+            checked(name)
+    if decoding.npd_samples and "teacher" not in models:
+        raise InputError(f"--npd-samples needs a teacher in {folder}; export again with --teacher")
+
+    def find(stage: str) -> str:
+        return str(folder / graph_files(stage)[0])
+
+    threads = usual_threads()
+    engines = {role: GraphEngine(Traits(**one), find, threads) for role, one in models.items()}
+    for stage, role in stages(decoding.npd_samples > 0).items():
+        try:
+            engines[role].load(stage)
+        except Exception as error:  # ONNX Runtime's errors share no other base.
+            cause = " ".join(str(error).split())
+            raise InputError(f"ONNX Runtime cannot load {find(stage)}: {cause}") from None
+    lexicon = Lexicon(checked(SENTENCEPIECE), symbols["source"], symbols["target"])
+    return lexicon, Search(decoding, **engines)
+
+
+def _read_manifest(folder: Path) -> tuple[Decoding, dict[str, str]]:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise InputError(
+            f"{path} is missing; give a whole folder from `fairseq-ext export`, or else a prepared "
+            "folder and the student's --path"
+        )
+    try:
+        manifest = json.loads(path.read_text("utf-8-sig"))
+        if (version := manifest["format"]) == FORMAT:
+            return Decoding(**manifest["decoding"]), dict(manifest["files"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}); {_REMEDY}") from None
+    raise InputError(
+        f"{path} has format {version!r}, but this fairseq-ext reads format {FORMAT}; upgrade it"
+    )

@@ -1,0 +1,61 @@
+"""The engine that runs stages as ONNX graphs."""
+
+import os
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.extras import require
+from fairseq_ext.runtime.engine import Traits
+
+_OLDEST = (1, 21, 1)
+_USUAL_THREADS = 4
+_NUMBERS = {int: np.int64, float: np.float32}
+
+
+def usual_threads() -> int:
+    """`OMP_NUM_THREADS`, as for PyTorch; else a thread a core, up to four."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    if given.isdecimal() and int(given):
+        return int(given)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _USUAL_THREADS)
+
+
+class GraphEngine:
+    """`find` gives a stage's graph, as a path or as bytes. It is asked once, when needed."""
+
+    on_cpu = True
+
+    def __init__(self, traits: Traits, find: Callable[[str], str | bytes], threads: int) -> None:
+        self._library = require("onnxruntime")
+        version = self._library.__version__
+        if tuple(map(int, re.findall(r"\d+", version)[:3])) < _OLDEST:
+            oldest = ".".join(map(str, _OLDEST))
+            raise InputError(f"this needs onnxruntime {oldest} or later, not {version}; upgrade it")
+        self.traits, self._find, self._threads = traits, find, threads
+        self._sessions: dict[str, tuple[Any, list[str]]] = {}
+        self._lock = threading.Lock()
+
+    def run(self, stage: str, **inputs: Any) -> list[Any]:
+        session, names = self.load(stage)
+        feed = {name: np.asarray(inputs[name], _NUMBERS.get(type(inputs[name]))) for name in names}
+        return session.run(None, feed)
+
+    def load(self, stage: str) -> tuple[Any, list[str]]:
+        """The stage's session, and the inputs that its graph uses."""
+        with self._lock:
+            if stage not in self._sessions:
+                options = self._library.SessionOptions()
+                options.intra_op_num_threads = self._threads
+                options.enable_mem_pattern = False  # It would plan anew for each shape.
+                # Between calls, idle threads would take the cores from the other graphs.
+                options.add_session_config_entry("session.force_spinning_stop", "1")
+                graph = self._find(stage)
+                session = self._library.InferenceSession(graph, options, ["CPUExecutionProvider"])
+                self._sessions[stage] = session, [value.name for value in session.get_inputs()]
+            return self._sessions[stage]

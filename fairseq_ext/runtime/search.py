@@ -1,0 +1,158 @@
+"""One pass and noisy parallel decoding (NPD), on any engine.
+
+NPD decodes several fertility sequences for a sentence, and lets the teacher choose.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fairseq_ext.runtime.batching import Row, padded
+from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
+from fairseq_ext.runtime.decoding import Decoding, check_teacher
+from fairseq_ext.runtime.engine import CPU_PIECE, PAD, Engine
+
+_DRAWS = 16  # Samples drawn at once. Each is compared with every class of every source token.
+
+
+class Hypothesis(NamedTuple):
+    sentence: int
+    """Its row in the batch."""
+    tokens: np.ndarray
+    """[target], ending in end-of-sentence."""
+    copied: np.ndarray
+    """[target], the source position that each token was copied from."""
+    scores: np.ndarray
+    """[target] log-probabilities: the teacher's under NPD, and else the student's."""
+
+
+class Search:
+    def __init__(self, decoding: Decoding, student: Engine, teacher: Engine | None = None) -> None:
+        check_teacher(decoding, teacher)
+        self._decoding, self._student = decoding, student
+        self._teacher = teacher if decoding.npd_samples else None
+        traits = [engine.traits for engine in (student, self._teacher) if engine]
+        self.source_limit = min(one.source_limit for one in traits)
+        self._rule = student.traits.rules.index(decoding.fertility_decoding)
+        self._room = {
+            "spare": float(student.traits.spare_copies + decoding.nat_extra_copies),
+            "limit": min(one.target_limit for one in traits),
+        }
+        self._merges = decoding.nat_remove_repeats or student.traits.spare_copies > 0
+
+    def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
+        return [found[0].tokens.tolist() for found in self.hypotheses(sources, scored=False)]
+
+    def hypotheses(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
+        """Each source's distinct outputs, best first. Unless `scored`, one pass scores them 0."""
+        tokens = padded(sources)
+        states, embeddings, probabilities, copies = self._student.run(
+            "encode", tokens=tokens, rule=self._rule, **self._room
+        )
+        encoded = {"tokens": tokens, "states": states, "embeddings": embeddings}
+        if not self._teacher:
+            return [[one] for one in self._decode(encoded, np.arange(len(tokens)), copies, scored)]
+
+        candidates = self._propose(tokens, probabilities, copies)
+        sentences = np.arange(len(tokens)).repeat(candidates.shape[1])
+        copies = candidates.reshape(len(sentences), -1)
+        new = _first_of_each(zip(sentences.tolist(), copies, strict=True))
+        found = self._decode(encoded, sentences[new], copies[new], scored=False)
+        found = [found[i] for i in _first_of_each((one.sentence, one.tokens) for one in found)]
+        ranked: list[list[Hypothesis]] = [[] for _ in sources]
+        for one in sorted(self._rank(self._teacher, tokens, found), key=self.score, reverse=True):
+            ranked[one.sentence].append(one)
+        return ranked
+
+    def score(self, hypothesis: Hypothesis) -> float:
+        """The summed log-probability over length ** `lenpen`."""
+        return float(hypothesis.scores.sum()) / len(hypothesis.scores) ** self._decoding.lenpen
+
+    def _propose(
+        self, tokens: np.ndarray, probabilities: np.ndarray, own: np.ndarray
+    ) -> np.ndarray:
+        """The copies to try, [batch, candidates, source]. `own` has those of the rule."""
+        decoding, run = self._decoding, self._student.run
+        count = int(decoding.npd_samples)
+
+        def fit(fertilities: np.ndarray) -> np.ndarray:
+            given = {"probabilities": probabilities, "fertilities": fertilities}
+            return run("fit", tokens=tokens, **given, **self._room)[0]
+
+        if decoding.npd_k_best:
+            return fit(likeliest_sequences(probabilities, count))
+        uniforms = uniform_draws(tokens, count - 1, int(decoding.seed))
+        temperature, found = float(decoding.npd_temperature), [own[:, None]]
+        for start in range(0, count - 1, _DRAWS):
+            part = uniforms[:, start : start + _DRAWS]
+            drawn = run("draw", probabilities=probabilities, uniforms=part, temperature=temperature)
+            found.append(fit(drawn[0]))
+        return np.concatenate(found, axis=1)
+
+    def _decode(
+        self, encoded: dict[str, Any], sentences: np.ndarray, copies: np.ndarray, scored: bool
+    ) -> list[Hypothesis]:
+        """One hypothesis for each of [rows] sentences and [rows, source] copies."""
+        found: dict[int, Hypothesis] = {}
+        positions = np.arange(copies.shape[1])
+        for piece, width in self._pieces(copies.sum(axis=1)):
+            outputs, *rest = self._student.run(
+                "decode_scored" if scored else "decode",
+                **_select(encoded, sentences[piece]),
+                copies=copies[piece],
+                width=width,
+                unkpen=float(self._decoding.unkpen),
+            )
+            scores = rest[0] if scored else np.zeros(outputs.shape, np.float32)
+            kept = outputs != PAD
+            if self._merges:
+                kept[:, 1:] &= outputs[:, 1:] != outputs[:, :-1]
+            for row, i in enumerate(piece.tolist()):
+                (places,) = kept[row].nonzero()
+                copied = positions.repeat(copies[i])[places]
+                found[i] = Hypothesis(
+                    int(sentences[i]), outputs[row][places], copied, scores[row][places]
+                )
+        return [found[i] for i in range(len(copies))]
+
+    def _rank(
+        self, teacher: Engine, tokens: np.ndarray, found: list[Hypothesis]
+    ) -> list[Hypothesis]:
+        """The same hypotheses, with the teacher's scores."""
+        encoded = {"tokens": tokens, "memory": teacher.run("read", tokens=tokens)[0]}
+        sentences, ranked = np.array([one.sentence for one in found]), list(found)
+        for piece, _ in self._pieces(np.array([len(one.tokens) for one in found])):
+            outputs = padded([found[i].tokens for i in piece])
+            (scores,) = teacher.run("rank", **_select(encoded, sentences[piece]), outputs=outputs)
+            for i, row in zip(piece, scores, strict=True):
+                ranked[i] = found[i]._replace(scores=row[: len(found[i].tokens)])
+        return ranked
+
+    def _pieces(self, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+        """Groups of rows of like length that fit the budget, each with its longest length."""
+        budget = int(self._decoding.npd_max_tokens)
+        if self._student.on_cpu:
+            budget = min(budget, CPU_PIECE)
+        order, start = np.argsort(-lengths, kind="stable"), 0
+        while start < len(order):
+            width = int(lengths[order[start]])
+            count = max(budget // width, 1)
+            yield order[start : start + count], width
+            start += count
+
+
+def _select(encoded: dict[str, Any], sentences: np.ndarray) -> dict[str, Any]:
+    """The rows of each array that these sentences need, and in `rows` each one's place there."""
+    if len(encoded["tokens"]) == 1:
+        return encoded | {"rows": sentences}
+    used, rows = np.unique(sentences, return_inverse=True)
+    return {name: values[used] for name, values in encoded.items()} | {"rows": rows}
+
+
+def _first_of_each(candidates: Iterable[tuple[int, np.ndarray]]) -> list[int]:
+    """The indices of the rows that are new within their sentence."""
+    first: dict[tuple[int, bytes], int] = {}
+    for index, (sentence, row) in enumerate(candidates):
+        first.setdefault((sentence, row.tobytes()), index)
+    return list(first.values())

@@ -1,0 +1,107 @@
+"""Raw text in, raw text out."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.extras import require
+from fairseq_ext.runtime.batching import translate_rows
+from fairseq_ext.runtime.decoding import Decoding
+from fairseq_ext.runtime.exported import open_export
+
+if TYPE_CHECKING:
+    import torch
+
+logger = logging.getLogger(__name__)
+
+_Path = str | PathLike[str]
+
+
+class Translator:
+    """Translates with an exported model, or with a `nat_fertility` checkpoint.
+
+    Args:
+        folder: one from `fairseq-ext export`. With `path`, one that holds `sentencepiece.model`,
+            and `dict.txt` or each language's `dict.LANG.txt`.
+        path: the student's checkpoint. It and the four arguments below need PyTorch and fairseq.
+        teacher: a stock Transformer's checkpoint, for noisy parallel decoding.
+        teacher_dict: its dictionary, if that is neither beside it nor in its data folder.
+        device: where a checkpoint runs.
+        dtype: a checkpoint's precision; by default `torch.float32`.
+        decoding: flags of `fairseq-generate`, such as `npd_samples=10` or `nat_bf16=True`. They
+            override an export's own settings.
+    """
+
+    def __init__(
+        self,
+        folder: _Path,
+        path: _Path | None = None,
+        *,
+        teacher: _Path | None = None,
+        teacher_dict: _Path | None = None,
+        device: "str | torch.device" = "cpu",
+        dtype: "torch.dtype | None" = None,
+        **decoding: Any,
+    ) -> None:
+        if path is not None:
+            paths = (Path(given) if given else None for given in (teacher, teacher_dict))
+            self._lexicon, self._search = require("fairseq_ext.nat.opening").open_checkpoint(
+                Path(folder), Path(path), *paths, device, dtype, Decoding(**decoding)
+            )
+            return
+        if teacher or teacher_dict:
+            raise InputError(
+                "--teacher goes with the --path of a checkpoint; an exported model has the teacher "
+                "that it was exported with"
+            )
+        if str(device) != "cpu" or str(dtype) not in ("None", "torch.float32"):
+            raise InputError(
+                "an exported model runs on the CPU, in the --precision that it was exported with; "
+                "for another device or --fp16, give the --path of a checkpoint"
+            )
+        self._lexicon, self._search = open_export(Path(folder), decoding)
+
+    def translate(
+        self, lines: Iterable[str], *, max_tokens: int = 2048, workers: int = 1
+    ) -> list[str]:
+        """One translation for each line, in order. `stream` has the details."""
+        return list(self.stream(lines, max_tokens=max_tokens, workers=workers))
+
+    def stream(
+        self,
+        lines: Iterable[str],
+        *,
+        max_tokens: int = 2048,
+        buffer_size: int = 2000,
+        workers: int = 1,
+    ) -> Iterator[str]:
+        """Yield one translation for each line, in order, reading `buffer_size` lines ahead.
+
+        Lines of like length share a batch of up to `max_tokens` subwords. An empty line gives an
+        empty translation. So does, with a warning, a line that is too long for the model.
+        `workers` batches are decoded at a time, each with the threads that `OMP_NUM_THREADS` sets.
+        """
+        if isinstance(lines, str):
+            raise InputError("give a list of lines, not one string")
+        if min(max_tokens, buffer_size, workers) < 1:
+            raise InputError("max_tokens, buffer_size and workers must be at least 1")
+        sources = (self._source(line, number) for number, line in enumerate(lines, 1))
+        while window := list(islice(sources, buffer_size)):
+            rows = translate_rows(self._search, window, max_tokens, workers=workers)
+            yield from map(self._lexicon.text, rows)
+
+    def _source(self, line: str, number: int) -> list[int]:
+        pieces, limit = self._lexicon.cut(line), self._search.source_limit - 1
+        if len(pieces) > limit:
+            logger.warning(
+                "line %d is left untranslated: it has %d subwords, and the limit is %d; split it",
+                number,
+                len(pieces),
+                limit,
+            )
+            pieces = []
+        return self._lexicon.encode(pieces)

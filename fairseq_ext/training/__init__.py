@@ -1,0 +1,3 @@
+"""What the criterions of both methods share."""
+
+import fairseq  # noqa: F401  # See `fairseq_ext.loading`.

@@ -1,0 +1,95 @@
+"""What all the criterions share."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from fairseq import utils
+from fairseq.criterions import FairseqCriterion
+from fairseq.dataclass import FairseqDataclass
+from fairseq.logging import metrics
+from fairseq.logging.meters import MetersDict
+from fairseq.models import BaseFairseqModel
+from fairseq.tasks import FairseqTask
+from omegaconf import II
+from torch import Tensor
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.training.fast_cpu import fast_cpu
+
+Sample = dict[str, Any]
+Log = dict[str, Any]
+Result = tuple[Tensor, int, Log]
+
+
+def flag(default: Any, text: str, **metadata: Any) -> Any:
+    """A config field, which fairseq turns into a command-line flag."""
+    return field(default=default, metadata={"help": text, **metadata})
+
+
+def check_range(cfg: FairseqDataclass, name: str, low: float, high: float = math.inf) -> None:
+    value = getattr(cfg, name)
+    if value is not None and not low <= value <= high:
+        bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise InputError(f"--{name.replace('_', '-')} must be {bounds}, got {value}")
+
+
+def total(logs: list[Log], key: str) -> float:
+    return float(sum(log.get(key, 0) for log in logs))
+
+
+def log_mean(name: str, value: float, count: float, unit: float = math.log(2)) -> None:
+    """Log `value / count`, by default in bits as fairseq does, unless nothing was counted."""
+    if count:
+        metrics.log_scalar(name, value / count / unit, count, round=3)
+
+
+def _perplexity(meters: MetersDict) -> float | None:
+    """None over a stretch of updates that were all sequence-level."""
+    nll = meters["nll_loss"].avg
+    return None if nll is None else utils.get_perplexity(nll)
+
+
+@dataclass
+class BaseConfig(FairseqDataclass):
+    label_smoothing: float = flag(0.0, "label smoothing, as in label_smoothed_cross_entropy")
+    fast_cpu: bool = flag(
+        False, "on a CPU, train with bfloat16 products if it has them, and with cheaper dropout"
+    )
+    sentence_avg: bool = II("optimization.sentence_avg")
+
+
+class BaseCriterion(FairseqCriterion):
+    """Returns a summed loss, and logs the same summable keys for every batch."""
+
+    def __init__(self, cfg: BaseConfig, task: FairseqTask) -> None:
+        super().__init__(task)
+        check_range(cfg, "label_smoothing", 0, 1)
+        self.cfg = cfg
+
+    def forward(self, model: BaseFairseqModel, sample: Sample, reduce: bool = True) -> Result:
+        with fast_cpu(model, self.cfg.fast_cpu and model.training):
+            loss, sample_size, log = self.compute(model, sample)
+        common = {
+            "loss": loss.detach().clone(),
+            "sample_size": sample_size,
+            "ntokens": sample["ntokens"],
+            "nsentences": len(sample["target"]),
+        }
+        # fairseq adds the ranks' logs up by position, not by key.
+        return loss, sample_size, dict(sorted((common | log).items()))
+
+    def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
+        """The loss, the sample size, and a log that holds at least `nll_loss` and `nll_tokens`."""
+        raise NotImplementedError
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
+        log_mean("loss", total(logging_outputs, "loss"), total(logging_outputs, "sample_size"))
+        if tokens := total(logging_outputs, "nll_tokens"):
+            log_mean("nll_loss", total(logging_outputs, "nll_loss"), tokens)
+            metrics.log_derived("ppl", _perplexity)
+
+    @staticmethod
+    def logging_outputs_can_be_summed() -> bool:
+        return True

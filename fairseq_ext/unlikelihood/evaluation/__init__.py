@@ -1,0 +1,1 @@
+"""The degeneration table, and its page."""

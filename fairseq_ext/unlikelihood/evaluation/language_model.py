@@ -1,0 +1,64 @@
+"""A checkpoint's language model, ready to score and to continue text."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from fairseq.data import Dictionary
+from torch import Tensor
+
+from fairseq_ext.checkpoints.placement import Placement
+from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.errors import InputError
+from fairseq_ext.unlikelihood.continuation import continue_text
+from fairseq_ext.unlikelihood.output_layer import logits
+from fairseq_ext.unlikelihood.search import Search
+
+_PROJECTION_ROWS = 256
+
+
+class LanguageModel:
+    """Takes and returns tensors on the CPU."""
+
+    def __init__(self, path: Path, dictionary: Dictionary, placement: Placement) -> None:
+        checkpoint = Checkpoint(path)
+        self.decoder = checkpoint.build_language_model(dictionary).to(*placement).decoder
+        self.path, self.device, self.pad = path, placement.device, dictionary.pad()
+        self.block_size: int = checkpoint.cfg.task.tokens_per_sample
+        self._start = [dictionary.bos()] if checkpoint.cfg.task.add_bos_token else []
+
+    def _inputs(self, tokens: Tensor) -> Tensor:
+        start = tokens.new_tensor(self._start).expand(len(tokens), -1)
+        return torch.cat([start, tokens], dim=1).to(self.device)
+
+    @torch.no_grad()
+    def score(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The targets' negative log-likelihoods, and the top-1 predictions, all [batch, time].
+
+        `inputs` may be longer than `targets`; its last positions predict them. Padding scores 0.
+        """
+        inputs = self._inputs(inputs)
+        limit = getattr(self.decoder.embed_positions, "max_positions", inputs.size(1))
+        if inputs.size(1) > limit:
+            raise InputError(
+                f"{self.path} has {limit} positions, too few for {inputs.size(1)} tokens; "
+                "lower --tokens-per-sample or the lengths"
+            )
+        features = self.decoder.extract_features(inputs, None)[0][:, -targets.size(1) :]
+        nll, best = [], []
+        for rows, wanted in zip(
+            features.flatten(0, 1).split(_PROJECTION_ROWS),
+            targets.to(self.device).flatten().split(_PROJECTION_ROWS),
+            strict=True,
+        ):
+            scores = logits(self.decoder, rows).float()
+            nll.append(F.cross_entropy(scores, wanted, ignore_index=self.pad, reduction="none"))
+            best.append(scores.argmax(dim=1))
+        return torch.cat(nll).view_as(targets).cpu(), torch.cat(best).view_as(targets).cpu()
+
+    def continue_text(self, prefixes: Tensor, search: Search, uniforms: Tensor) -> Tensor:
+        """[batch, time] prefixes and [batch, length] random draws -> [batch, length] tokens."""
+        draws = uniforms.to(self.device)
+        return continue_text(
+            self.decoder, self._inputs(prefixes), draws.size(1), search, draws
+        ).cpu()

@@ -1,0 +1,64 @@
+"""Cutting prefixes from a training batch, and letting the model continue them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from fairseq.models import BaseFairseqModel
+from torch import Tensor
+
+from fairseq_ext.ops.padding import right_padded
+from fairseq_ext.unlikelihood.continuation import (
+    Chooser,
+    continue_text,
+    continue_translation,
+    likeliest,
+)
+
+
+class Rollout(NamedTuple):
+    prefixes: Tensor
+    """[rollouts, prefix length]"""
+    tokens: Tensor
+    """[rollouts, continuation length]; a translation is padded after its end-of-sentence."""
+    inputs: dict[str, Any]
+    """The model's arguments for scoring them: its last outputs then predict `tokens`."""
+
+
+def is_translation(net_input: dict[str, Any]) -> bool:
+    return "prev_output_tokens" in net_input
+
+
+def roll_out(
+    model: BaseFairseqModel,
+    net_input: dict[str, Any],
+    size: int,
+    length: int,
+    per_row: int | None,
+    choose: Chooser = likeliest,
+) -> Rollout | None:
+    """Continue prefixes of `size` tokens greedily for `length`. None if no row is long enough.
+
+    A row of L tokens gives its first max(1, L // (size + length)) consecutive prefixes, or up to
+    `per_row` of them. A translation has one prefix: the start of its target.
+    """
+    pad, translation = model.decoder.padding_idx, is_translation(net_input)
+    text = net_input["prev_output_tokens" if translation else "src_tokens"]
+    text = text.gather(1, right_padded(text == pad))
+    lengths = (text != pad).sum(dim=1)
+    limit = 1 if translation else per_row or (lengths // (size + length)).clamp(min=1)
+    counts = (lengths // size).clamp(max=limit)
+    most = int(counts.max())
+    if most == 0:
+        return None
+    taken = torch.arange(most, device=text.device) < counts[:, None]  # [batch, most]
+    prefixes = text[:, : most * size].unflatten(1, (most, size))[taken]
+
+    if translation:
+        inputs = {key: net_input[key][taken[:, 0]] for key in ("src_tokens", "src_lengths")}
+        length = max(min(length, model.decoder.max_positions() - size + 1), 1)
+        tokens = continue_translation(model, inputs["src_tokens"], prefixes, length, choose)
+        inputs["prev_output_tokens"] = torch.cat([prefixes, tokens[:, :-1]], dim=1)
+    else:
+        tokens = continue_text(model.decoder, prefixes, length, choose=choose)
+        inputs = {"src_tokens": torch.cat([prefixes, tokens[:, :-1]], dim=1)}
+    return Rollout(prefixes, tokens, inputs)

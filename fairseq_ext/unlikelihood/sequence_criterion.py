@@ -1,0 +1,175 @@
+"""`unlikelihood_seq`: a penalty on the repeats in the model's own continuations."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Optional
+
+import torch
+from fairseq.criterions import register_criterion
+from fairseq.dataclass import ChoiceEnum
+from fairseq.models import BaseFairseqModel
+from fairseq.tasks import FairseqTask
+from omegaconf import II
+from torch import Tensor
+
+from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.errors import InputError
+from fairseq_ext.ops import NO_TOKEN, repeat_mask, unlikelihood_loss
+from fairseq_ext.ops.candidates import onsets
+from fairseq_ext.ops.divergence import kl_divergence
+from fairseq_ext.training.criterion import Log, Result, Sample, check_range, flag, log_mean, total
+from fairseq_ext.unlikelihood.continuation import likeliest
+from fairseq_ext.unlikelihood.detour import Detours
+from fairseq_ext.unlikelihood.output_layer import logits, with_features
+from fairseq_ext.unlikelihood.rollout import Rollout
+from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
+
+_Candidates: Any = ChoiceEnum(["repeat", "completion", "random"])
+
+# Every batch logs every key, or ranks could not add their logs up.
+_NO_TOKEN_LOG = {"nll_loss": 0.0, "nll_tokens": 0, "ul_loss": 0.0, "ul_tokens": 0}
+_NO_SEQUENCE_LOG = {"seq_loss": 0.0, "kl_loss": 0.0, "seq_tokens": 0, "kl_tokens": 0}
+
+
+@dataclass
+class SequenceConfig(TokenConfig):
+    ul_seq_rate: float = flag(0.5, "the share of updates that are sequence-level")
+    ul_candidates: _Candidates = flag("repeat", "which positions of a continuation are penalised")
+    ul_ngram: int = flag(4, "the length of the n-grams that may not come twice")
+    ul_penalize_prob: float = flag(0.1, "for random: the chance that a position is penalised")
+    ul_count_prefix: bool = flag(False, "the prefix's n-grams count as seen")
+    ul_onsets_only: bool = flag(False, "penalise only where a repeat begins")
+    ul_detour_prob: float = flag(0.5, "for completion: the chance that decoding avoids the repeat")
+    ul_pairwise: bool = flag(
+        False, "for completion: weigh a repeat against the best other token alone"
+    )
+    ul_seq_weight: float = flag(1.0, "weight of the sequence-level penalty")
+    ul_joint: bool = flag(False, "sequence-level updates take the token-level loss too")
+    ul_prefixes_per_row: Optional[int] = flag(None, "default: one for each prefix + continuation")
+    ul_kl_weight: float = flag(0.0, "weight of the KL divergence from the starting model")
+    ul_kl_model: Optional[str] = flag(None, "the starting model (default: --finetune-from-model)")
+    finetune_from_model: Optional[str] = II("checkpoint.finetune_from_model")
+
+
+@register_criterion("unlikelihood_seq", dataclass=SequenceConfig)
+class SequenceCriterion(TokenCriterion):
+    cfg: SequenceConfig
+
+    def __init__(self, cfg: SequenceConfig, task: FairseqTask) -> None:
+        super().__init__(cfg, task)
+        for name in ("ul_seq_rate", "ul_penalize_prob", "ul_detour_prob"):
+            check_range(cfg, name, 0, 1)
+        for name in ("ul_ngram", "ul_prefixes_per_row"):
+            check_range(cfg, name, 1)
+        for name in ("ul_seq_weight", "ul_kl_weight"):
+            check_range(cfg, name, 0)
+        if str(cfg.ul_candidates) != "random":
+            check_range(
+                cfg, "ul_continuation_length", 1 if cfg.ul_count_prefix else cfg.ul_ngram + 1
+            )
+        if cfg.ul_pairwise and str(cfg.ul_candidates) != "completion":
+            raise InputError("--ul-pairwise needs --ul-candidates completion")
+        self._start = []  # In a list, the model is never saved, wrapped or put in training mode.
+        if cfg.ul_kl_weight:
+            path = cfg.ul_kl_model or cfg.finetune_from_model
+            if not path:
+                raise InputError("--ul-kl-weight needs --finetune-from-model or --ul-kl-model")
+            self._start = [
+                Checkpoint(Path(path)).build(task.source_dictionary, task.target_dictionary)
+            ]
+
+    def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
+        cfg, rollout, detours = self.cfg, None, None
+        if str(cfg.ul_candidates) == "completion":
+            lists = self.never, self.always
+            detours = Detours(
+                cfg.ul_ngram, cfg.ul_detour_prob, cfg.ul_count_prefix, *lists, self.padding_idx
+            )
+        # fairseq seeds torch with the update's number, so all ranks and micro-batches agree.
+        if model.training and random.Random(torch.initial_seed()).random() < cfg.ul_seq_rate:
+            choose = detours or likeliest
+            rollout = self.roll_out(model, sample["net_input"], cfg.ul_prefixes_per_row, choose)
+        if rollout is None:
+            loss, size, log = super().compute(model, sample)
+            return loss, size, log | _NO_SEQUENCE_LOG
+        unwanted = detours.unwanted() if detours else self._unwanted(rollout)
+        others = detours.others() if detours and cfg.ul_pairwise else None
+        loss, size, log = self._sequence_loss(model, rollout, unwanted, others)
+        if not cfg.ul_joint:
+            return loss, size, _NO_TOKEN_LOG | log
+        token_loss, token_size, token_log = super().compute(model, sample)
+        return loss + token_loss, size + token_size, token_log | log
+
+    def _sequence_loss(
+        self, model: BaseFairseqModel, rollout: Rollout, unwanted: Tensor, others: Tensor | None
+    ) -> Result:
+        """`unwanted` is [rollouts, time]: a token for each position, or `NO_TOKEN`.
+
+        `others` has the same shape. With it, p is normalised over the two tokens alone.
+        """
+        tokens = rollout.tokens
+        real = tokens != self.padding_idx
+        penalized = real & (unwanted != NO_TOKEN)
+        if self.cfg.ul_onsets_only:
+            always = torch.isin(unwanted, unwanted.new_tensor(self.always))
+            penalized = onsets(penalized & ~always) | (penalized & always)
+        start_logits = self._start_logits(model, rollout, real)
+
+        def finish(features: Tensor) -> tuple[Tensor, Tensor]:
+            features = features[:, -tokens.size(1) :]
+            rows, marked = features[penalized], unwanted[penalized][:, None]
+            if others is None:
+                terms = self.loss(model, rows, None, marked, 1.0)
+            else:
+                pairs = torch.cat([marked, others[penalized][:, None]], dim=1)
+                scores = logits(model.decoder, rows).gather(1, pairs)
+                terms = unlikelihood_loss(scores, None, torch.zeros_like(marked))
+            if start_logits is None:
+                return terms.loss, torch.zeros_like(terms.loss)
+            # The starting model is the one that repeats, so it has no say on the repeats.
+            ours = logits(model.decoder, features[real])
+            return terms.loss, kl_divergence(start_logits, ours, unwanted[real])
+
+        penalty, divergence = with_features(model, rollout.inputs, finish)
+        count = int(real.sum())
+        log = {
+            "seq_loss": penalty.detach(),
+            "kl_loss": divergence.detach(),
+            "seq_tokens": count,
+            "kl_tokens": count if self._start else 0,
+            **self.repetition_log(rollout),
+        }
+        loss = self.cfg.ul_seq_weight * penalty + self.cfg.ul_kl_weight * divergence
+        return loss, len(tokens) if self.cfg.sentence_avg else count, log
+
+    def _unwanted(self, rollout: Rollout) -> Tensor:
+        """The paper's two rules: [rollouts, time] tokens, with `NO_TOKEN` for the unmarked ones."""
+        tokens, cfg = rollout.tokens, self.cfg
+        if str(cfg.ul_candidates) == "random":
+            marked = torch.rand(tokens.shape, device=tokens.device) < cfg.ul_penalize_prob
+        else:
+            prefix = rollout.prefixes if cfg.ul_count_prefix else None
+            marked = repeat_mask(tokens, cfg.ul_ngram, prefix=prefix)
+        marked &= ~torch.isin(tokens, tokens.new_tensor(self.never))
+        marked |= torch.isin(tokens, tokens.new_tensor(self.always))
+        return tokens.masked_fill(~marked, NO_TOKEN)
+
+    @torch.no_grad()
+    def _start_logits(
+        self, model: BaseFairseqModel, rollout: Rollout, real: Tensor
+    ) -> Tensor | None:
+        """[real tokens, vocabulary], if there is a KL penalty."""
+        if not self._start:
+            return None
+        start = self._start[0].to(next(model.parameters()))
+        return with_features(
+            start, rollout.inputs, lambda x: logits(start.decoder, x[:, -real.size(1) :][real])
+        )
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
+        super().reduce_metrics(logging_outputs)
+        logs = logging_outputs
+        log_mean("seq_loss", total(logs, "seq_loss"), total(logs, "seq_tokens"))
+        log_mean("kl_loss", total(logs, "kl_loss"), total(logs, "kl_tokens"))

@@ -1,0 +1,160 @@
+"""`unlikelihood_token`: cross-entropy, plus a penalty on the tokens that came before."""
+
+from dataclasses import dataclass
+from typing import Optional
+
+from fairseq.criterions import register_criterion
+from fairseq.data import Dictionary
+from fairseq.models import BaseFairseqModel
+from fairseq.tasks import FairseqTask
+from torch import Tensor
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.ops import (
+    LossTerms,
+    context_candidates,
+    linear_unlikelihood_loss,
+    unlikelihood_loss,
+)
+from fairseq_ext.ops.repetition import seq_reps
+from fairseq_ext.training.criterion import (
+    BaseConfig,
+    BaseCriterion,
+    Log,
+    Result,
+    Sample,
+    check_range,
+    flag,
+    log_mean,
+    total,
+)
+from fairseq_ext.unlikelihood.continuation import Chooser, likeliest
+from fairseq_ext.unlikelihood.output_layer import logits, plain_weight, with_features
+from fairseq_ext.unlikelihood.rollout import Rollout, is_translation, roll_out
+
+_PREFIX_LENGTH = 50
+
+
+@dataclass
+class TokenConfig(BaseConfig):
+    ul_alpha: float = flag(1.0, "weight of the token-level penalty; 0 gives cross-entropy")
+    ul_window: Optional[int] = flag(None, "penalise only this many previous tokens")
+    ul_never_penalize: str = flag("", "tokens that are never penalised, separated by spaces")
+    ul_always_penalize: str = flag("", "tokens that are penalised even unseen, separated by spaces")
+    ul_prefix_length: Optional[int] = flag(
+        None,
+        f"tokens given: {_PREFIX_LENGTH}, or for translation 1, which is the start token alone",
+    )
+    ul_continuation_length: int = flag(100, "tokens decoded after each prefix")
+    ul_valid_prefixes: int = flag(
+        0, "log the seq-rep-4 of this many validation rows' continuations"
+    )
+    ul_triton: bool = flag(False, "on a GPU, use the Triton kernels, which have never run on one")
+
+
+@register_criterion("unlikelihood_token", dataclass=TokenConfig)
+class TokenCriterion(BaseCriterion):
+    cfg: TokenConfig
+
+    def __init__(self, cfg: TokenConfig, task: FairseqTask) -> None:
+        super().__init__(cfg, task)
+        for name in ("ul_alpha", "ul_window", "ul_valid_prefixes"):
+            check_range(cfg, name, 0)
+        for name in ("ul_prefix_length", "ul_continuation_length"):
+            check_range(cfg, name, 1)
+        self.never = _token_ids(task.target_dictionary, cfg.ul_never_penalize)
+        self.always = _token_ids(task.target_dictionary, cfg.ul_always_penalize)
+        if both := sorted({*self.never} & {*self.always}):
+            raise InputError(
+                f"'{task.target_dictionary[both[0]]}' is in both --ul-never-penalize and "
+                "--ul-always-penalize; take it out of one"
+            )
+
+    def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
+        if hasattr(model, "fertility_predictor"):
+            raise InputError("a nat_fertility model trains with --criterion nat_fertility_loss")
+        targets = sample["target"]
+        real = targets != self.padding_idx
+        candidates = None
+        if self.cfg.ul_alpha:
+            candidates = context_candidates(
+                targets,
+                self.padding_idx,
+                window=self.cfg.ul_window,
+                never=self.never,
+                always=self.always,
+            )[real]
+        terms = with_features(
+            model,
+            sample["net_input"],
+            lambda x: self.loss(model, x[real], targets[real], candidates, self.cfg.ul_alpha),
+        )
+        log = {
+            "nll_loss": terms.nll,
+            "nll_tokens": sample["ntokens"],
+            "ul_loss": terms.penalty,
+            "ul_tokens": 0 if candidates is None else sample["ntokens"],
+            **self.repetition_log(None if model.training else self._probe(model, sample)),
+        }
+        return terms.loss, len(targets) if self.cfg.sentence_avg else sample["ntokens"], log
+
+    def loss(
+        self,
+        model: BaseFairseqModel,
+        features: Tensor,
+        targets: Tensor | None,
+        candidates: Tensor | None,
+        alpha: float,
+    ) -> LossTerms:
+        """Of [rows, width] features, [rows] targets and [rows, any] candidates."""
+        settings = {"alpha": alpha, "label_smoothing": self.cfg.label_smoothing}
+        weight = plain_weight(model.decoder)
+        if weight is None:
+            return unlikelihood_loss(
+                logits(model.decoder, features), targets, candidates, **settings
+            )
+        triton = self.cfg.ul_triton and weight.is_cuda
+        return linear_unlikelihood_loss(
+            features, weight, targets, candidates, triton=triton, **settings
+        )
+
+    def roll_out(
+        self,
+        model: BaseFairseqModel,
+        net_input: Sample,
+        per_row: int | None,
+        choose: Chooser = likeliest,
+    ) -> Rollout | None:
+        size = self.cfg.ul_prefix_length or (1 if is_translation(net_input) else _PREFIX_LENGTH)
+        return roll_out(model, net_input, size, self.cfg.ul_continuation_length, per_row, choose)
+
+    def repetition_log(self, rollout: Rollout | None) -> Log:
+        rows = [] if rollout is None else rollout.tokens.tolist()
+        shares = seq_reps(([t for t in row if t != self.padding_idx] for row in rows), 4)
+        return {"seq_rep_4": float(sum(shares)), "continuations": len(shares)}
+
+    def _probe(self, model: BaseFairseqModel, sample: Sample) -> Rollout | None:
+        """Continue the split's first rows, which are the same whatever the batches and ranks."""
+        if not self.cfg.ul_valid_prefixes:
+            return None
+        rows = sample["id"] < self.cfg.ul_valid_prefixes
+        if not rows.any():
+            return None
+        return self.roll_out(model, {k: v[rows] for k, v in sample["net_input"].items()}, 1)
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
+        super().reduce_metrics(logging_outputs)
+        logs = logging_outputs
+        log_mean("ul_loss", total(logs, "ul_loss"), total(logs, "ul_tokens"))
+        log_mean("seq_rep_4", total(logs, "seq_rep_4"), total(logs, "continuations"), unit=1)
+
+
+def _token_ids(dictionary: Dictionary, tokens: str) -> list[int]:
+    for token in tokens.split():
+        if token not in dictionary:
+            raise InputError(
+                f"'{token}' is not in the dictionary; list tokens as dict.txt spells them, "
+                "separated by spaces"
+            )
+    return [dictionary.index(token) for token in tokens.split()]

@@ -1,0 +1,119 @@
+import random
+from unittest import mock
+
+import pytest
+import torch
+from sentencepiece import SentencePieceProcessor
+
+from fairseq_ext import InputError
+from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.nat import distillation
+from fairseq_ext.nat.generator import BeamSearch
+from fairseq_ext.nat.teacher_loading import load_teacher
+from tests.support import STUDENT, best_texts, ext, ext_error, stock, train, write_lines
+
+
+def distilled(path):
+    folder = PreparedFolder(path)
+    return [folder.target_dictionary.string(row) for row in folder.targets("train", "distilled")]
+
+
+def snapshot(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+@pytest.fixture(scope="module")
+def decoded(prepared, teacher):
+    return stock("generate", prepared, "--path", teacher, "--gen-subset", "train", "--beam", 1)
+
+
+def test_line_n_is_the_teachers_greedy_translation_of_source_n(aligned, decoded):
+    assert distilled(aligned) == list(best_texts(decoded).values())
+
+
+def test_a_step_of_the_teacher_takes_its_output_layer_in_one_product(prepared, teacher):
+    folder = PreparedFolder(prepared)
+    model, words = load_teacher(teacher, folder), len(folder.target_dictionary)
+    search = BeamSearch(model, folder.target_dictionary, 2)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        search.best_rows([folder.sources("test")[i] for i in range(3)])
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
+    assert {event.name for event in products if words in event.input_shapes[1]} == {"aten::mm"}
+
+
+def test_shards_give_the_whole_and_no_piece_is_translated_twice(
+    folder, teacher, aligned, monkeypatch
+):
+    monkeypatch.setattr(distillation, "PIECE", 200)
+    command = ["distill", folder, "--teacher", teacher, "--cpu"]
+    with mock.patch.object(
+        distillation, "translate_rows", wraps=distillation.translate_rows
+    ) as run:
+        ext(*command, "--num-shards", 2, "--shard-id", 1)
+        with pytest.raises(InputError, match="fairseq-ext distill"):
+            distilled(folder)
+        for shard in (1, 0, 1):
+            ext(*command, "--num-shards", 2, "--shard-id", shard)
+    assert [len(call.args[1]) for call in run.call_args_list] == [200, 200, 120]
+    assert distilled(folder) == distilled(aligned)
+    assert "between 0 and 0" in ext_error(*command, "--shard-id", 1)
+
+
+@pytest.mark.parametrize("form", ["raw", "subwords", "generate"])
+def test_every_form_of_decoded_text_gives_the_same_targets(folder, decoded, tmp_path, form):
+    subwords = list(best_texts(decoded).values())
+    lines = {
+        "raw": [line.replace(" ", "").replace("▁", " ").strip() for line in subwords],
+        "subwords": subwords,
+        "generate": random.Random(0).sample(decoded.splitlines(), len(decoded.splitlines())),
+    }[form]
+    if form == "raw":  # A teacher may cut a word its own way, which raw text cannot show.
+        cutter = SentencePieceProcessor(str(folder / "sentencepiece.model"))
+        known = PreparedFolder(folder).target_dictionary.indices
+        pieces = cutter.encode(lines, out_type=str)
+        subwords = [" ".join(x if x in known else "<unk>" for x in row) for row in pieces]
+    before = snapshot(folder)
+    ext("distill", folder, "--from", write_lines(tmp_path / "decoded", lines))
+    assert distilled(folder) == subwords
+    changed = [file.name for file, content in before.items() if file.read_bytes() != content]
+    assert changed == ["manifest.json"]
+
+
+def test_incomplete_or_foreign_text_changes_nothing(folder, decoded, text, tmp_path):
+    ext("distill", folder, "--from", text / "train.xx")
+    before = snapshot(folder)
+    for lines, message in (
+        ([x for x in decoded.splitlines() if not x.startswith("H-17\t")], "missing is H-17"),
+        ([*decoded.splitlines(), "H-520\t-1.0\tmore"], "another corpus"),
+        (["one line"], "1 lines but the train split has 520"),
+        (["▁ЖЖ ▁ЮЮ"] * 520, "not in the dictionary"),
+    ):
+        assert message in ext_error("distill", folder, "--from", write_lines(tmp_path / "d", lines))
+        assert snapshot(folder) == before
+
+
+def test_new_targets_make_the_fertilities_stale(folder, text, decoded, tmp_path):
+    ext("distill", folder, "--from", text / "train.xx")
+    ext("align", folder, "--aligner", "builtin")
+    ext("distill", folder, "--from", write_lines(tmp_path / "d", decoded.splitlines()))
+    with pytest.raises(InputError, match="made for other targets; run `fairseq-ext align"):
+        PreparedFolder(folder).fertilities("train", "distilled")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [["ein Hund", "die Katzen", "Hunden"], ["ein Hu@@ nd", "die Katz@@ en", "Hu@@ nd@@ en"]],
+)
+def test_a_plain_data_bin_with_marked_subwords_and_two_dictionaries(tmp_path, lines):
+    write_lines(tmp_path / "t.en", ["a do@@ g", "the cat@@ s", "do@@ g@@ s"])
+    write_lines(tmp_path / "t.de", ["die Hu@@ nd@@ e", "ein Hu@@ nd", "Katz@@ en"])
+    data, prefixes = (
+        tmp_path / "bin",
+        ["--trainpref", tmp_path / "t", "--validpref", tmp_path / "t"],
+    )
+    stock("preprocess", "-s", "en", "-t", "de", *prefixes, "--destdir", data)
+    ext("distill", data, "--from", write_lines(tmp_path / "decoded", lines))
+    assert distilled(data) == ["ein Hu@@ nd", "die Katz@@ en", "Hu@@ nd@@ en"]
+    ext("align", data, "--aligner", "builtin")
+    run = train(data, tmp_path / "run", *STUDENT, "--arch", "nat_fertility_iwslt", "--eval-bleu")
+    assert run.train[0]["wpb"] == 4 + 4 + 4
