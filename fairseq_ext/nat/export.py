@@ -1,9 +1,11 @@
 """Writing a student as a folder that runs without PyTorch. `runtime.exported` has the format."""
 
 import logging
+import tempfile
 from pathlib import Path
 
 import onnx
+import onnxruntime
 from fairseq.models.transformer import TransformerModelBase
 from onnx.external_data_helper import set_external_data
 
@@ -34,11 +36,26 @@ def export_student(
         models["teacher"] = TeacherStages(teacher)
     with new_folder(out) as draft:
         for stage, role in exported.stages(teacher is not None).items():
-            _save(trace(models[role], stage, precision), draft, *exported.graph_files(stage))
+            graph = _simplify(trace(models[role], stage, precision))
+            _save(graph, draft, *exported.graph_files(stage))
         traits = {role: stages.traits for role, stages in models.items()}
         languages = {"source_lang": words.source_lang, "target_lang": words.target_lang}
         exported.describe(draft, lexicon, traits, decoding, precision=precision, **languages)
     logger.info("wrote %s", out)
+
+
+def _simplify(graph: onnx.ModelProto) -> onnx.ModelProto:
+    """Fold constants now, and not at each start. The basic level adds only standard operators."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as scratch:
+        options.optimized_model_filepath = path = str(Path(scratch, "graph.onnx"))
+        onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
+        simple = onnx.load(path)
+    # It names the newest version of every operator set, which an older runtime would refuse.
+    del simple.opset_import[:]
+    simple.opset_import.extend(graph.opset_import)
+    return simple
 
 
 def _save(graph: onnx.ModelProto, folder: Path, name: str, weights: str) -> None:

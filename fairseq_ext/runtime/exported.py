@@ -1,6 +1,7 @@
 """The folder that `fairseq-ext export` writes: its format, and opening it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -71,16 +72,15 @@ def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Searc
         return file
 
     models, symbols = (json.loads(checked(n).read_text("utf-8")) for n in (MODELS, VOCABULARY))
-    for stage in stages("teacher" in models):
-        for name in graph_files(stage):
-            checked(name)
+    threads = usual_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(checked, (n for s in stages("teacher" in models) for n in graph_files(s))))
     if decoding.npd_samples and "teacher" not in models:
         raise InputError(f"--npd-samples needs a teacher in {folder}; export again with --teacher")
 
     def find(stage: str) -> str:
         return str(folder / graph_files(stage)[0])
 
-    threads = usual_threads()
     engines = {role: GraphEngine(Traits(**one), find, threads) for role, one in models.items()}
     for stage, role in stages(decoding.npd_samples > 0).items():
         try:
