@@ -3,8 +3,13 @@
 #   scripts/iwslt16.sh DIR [en-de|de-en]
 # DIR holds {train,valid,test}.{en,de}[.gz], or else 2016-01.tgz from https://wit3.fbk.eu/2016-01,
 # which is downloaded if it is missing.
-CORPUS=iwslt16 OTHER=de
-source "$(dirname "$0")/paper_settings.sh"
+TEXT=${1:?usage: $0 DIR [en-de|de-en]} DIRECTION=${2:-en-de}
+if [[ "$DIRECTION" != en-de && "$DIRECTION" != de-en ]]; then
+    echo "the direction must be en-de or de-en, not $DIRECTION" >&2
+    exit 1
+fi
+SOURCE=${DIRECTION%-*} TARGET=${DIRECTION#*-} SAMPLES=(10 100)
+source "$(dirname "$0")/lib/recipe.sh" "iwslt16-$DIRECTION${PAPER:+-paper}"
 
 member() {
     download 'https://drive.usercontent.google.com/download?id=1l5y6Giag9aRPwGtuZHswh3w5v3qEz8D8&confirm=t' \
@@ -13,17 +18,52 @@ member() {
 }
 talks() { member "train.tags.de-en.$1" | grep -v '^\s*<'; }
 segments() { member "IWSLT16.TED.$1.de-en.$2.xml" | sed -n 's|^\s*<seg id="[0-9]*">\(.*\)</seg>\s*$|\1|p'; }
-gather train talks
-gather valid segments tst2012
-gather test segments tst2013
+for lang in en de; do
+    gather "train.$lang" talks "$lang"
+    gather "valid.$lang" segments tst2012 "$lang"
+    gather "test.$lang" segments tst2013 "$lang"
+done
+smoke_pairs en de
 
-BATCHES=(--dropout 0.1 --max-tokens 2048 --skip-invalid-size-inputs-valid-test)
-PREPARE=(--vocab-size 20000 --separate-dictionaries)
-SCHEDULE=($(adam 1e-3 746 100000))
-TUNING=($(adam 1e-4 100 5000))
-TEACHER_FLAGS=(
-    --{encoder,decoder}-{layers=5,embed-dim=278,ffn-embed-dim=507,attention-heads=2}
-    "${BATCHES[@]}" "${SCHEDULE[@]}"
-)
-STUDENT=(--arch nat_fertility_iwslt "${BATCHES[@]}")
-pipeline
+# What we add to the paper's method. PAPER=1 leaves it out.
+DISTILL=(--beam 4)
+ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
+DECODING=(--fertility-decoding running --nat-remove-repeats)
+if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=() DECODING=(); fi
+
+stage prepare fairseq-ext prepare -s "$SOURCE" -t "$TARGET" --out "$DATA" --vocab-size 20000 --separate-dictionaries \
+    --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
+
+# With alpha 0 this criterion is label-smoothed cross-entropy, in less time and memory.
+# A batch is that of one GPU; give --update-freq and --fp16 in TRAIN_FLAGS.
+stage teacher fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/teacher" \
+    --task translation --arch transformer --criterion unlikelihood_token --ul-alpha 0 --fast-cpu \
+    --encoder-layers 5 --encoder-embed-dim 278 --encoder-ffn-embed-dim 507 --encoder-attention-heads 2 \
+    --decoder-layers 5 --decoder-embed-dim 278 --decoder-ffn-embed-dim 507 --decoder-attention-heads 2 \
+    --dropout 0.1 --max-tokens 2048 --skip-invalid-size-inputs-valid-test \
+    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 1e-3 \
+    --lr-scheduler polynomial_decay --warmup-updates 746 --total-num-update 100000 --max-update 100000
+TEACHER="$WORK/teacher/checkpoint_best.pt"
+
+stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER" "${DISTILL[@]}"
+stage align fairseq-ext align "$DATA"
+
+stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/student" \
+    --task translation_distill --criterion nat_fertility_loss --teacher "$TEACHER" --fast-cpu \
+    --arch nat_fertility_iwslt "${ADDITIONS[@]}" \
+    --dropout 0.1 --max-tokens 2048 --skip-invalid-size-inputs-valid-test \
+    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 1e-3 \
+    --lr-scheduler polynomial_decay --warmup-updates 746 --total-num-update 100000 --max-update 100000
+
+stage tuned fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/tuned" \
+    --task translation_distill --criterion nat_finetune --teacher "$TEACHER" --fast-cpu \
+    --arch nat_fertility_iwslt "${ADDITIONS[@]}" --finetune-from-model "$WORK/student/checkpoint_last.pt" \
+    --dropout 0.1 --max-tokens 2048 --skip-invalid-size-inputs-valid-test \
+    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 1e-4 \
+    --lr-scheduler polynomial_decay --warmup-updates 100 --total-num-update 5000 --max-update 5000
+
+stage model fairseq-ext export "$DATA" --out "$WORK/model" \
+    --path "$WORK/tuned/checkpoint_last.pt" --teacher "$TEACHER" "${DECODING[@]}"
+fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
+    --path "$WORK/student/checkpoint_last.pt" --path "$WORK/tuned/checkpoint_last.pt" \
+    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" "${DECODING[@]}" | tee "$WORK/results.txt"

@@ -1,8 +1,66 @@
 #!/usr/bin/env bash
-# Multi30k, English to German: from raw text to a BLEU table.
+# Multi30k, English to German: from raw text to an exported model and a BLEU table.
 #   scripts/multi30k.sh DIR [TEACHER]
 # DIR holds {train,valid,test}.{en,de}[.gz]; what is missing is downloaded into it.
 # TEACHER is a checkpoint, or a folder with teacher.pt. Beside it lie dict.txt and sentencepiece.model.
-NAME=multi30k${PAPER:+-paper} TEXT=${1:?usage: $0 DIR [TEACHER]} TEACHER=${2:-}
-source "$(dirname "$0")/multi30k_settings.sh"
-pipeline
+TEXT=${1:?usage: $0 DIR [TEACHER]} TEACHER=${2:-} UPDATES=${UPDATES:-1800} SAMPLES=(10 100)
+source "$(dirname "$0")/lib/recipe.sh" "multi30k${PAPER:+-paper}"
+
+# What we add to the paper's method. PAPER=1 leaves it out.
+DISTILL=(--beam 4)
+ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
+DECODING=(--fertility-decoding running --nat-remove-repeats --nat-extra-copies 0.2)
+if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=() DECODING=(); fi
+
+download_multi30k
+smoke_pairs en de
+
+if [[ -d "$TEACHER" ]]; then TEACHER="$TEACHER/teacher.pt"; fi
+SUBWORDS=(--vocab-size 8000)
+if [[ -n "$TEACHER" ]]; then
+    BESIDE=$(dirname "$TEACHER")
+    SUBWORDS=(--sentencepiece "$BESIDE/sentencepiece.model" --dict "$BESIDE/dict.txt")
+fi
+stage prepare fairseq-ext prepare -s en -t de --out "$DATA" "${SUBWORDS[@]}" \
+    --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
+
+if [[ -z "$TEACHER" ]]; then
+    # With alpha 0 this criterion is label-smoothed cross-entropy, in less time and memory.
+    stage teacher fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/teacher" \
+        --task translation --arch transformer --criterion unlikelihood_token --ul-alpha 0 --fast-cpu \
+        --encoder-layers 3 --encoder-embed-dim 256 --encoder-ffn-embed-dim 1024 --encoder-attention-heads 4 \
+        --decoder-layers 3 --decoder-embed-dim 256 --decoder-ffn-embed-dim 1024 --decoder-attention-heads 4 \
+        --encoder-normalize-before --decoder-normalize-before --share-all-embeddings \
+        --dropout 0.25 --label-smoothing 0.1 --max-tokens 2048 \
+        --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 2e-3 \
+        --lr-scheduler polynomial_decay --warmup-updates 500 --total-num-update 5400 --max-update 5400
+    TEACHER="$WORK/teacher/checkpoint_best.pt"
+fi
+
+stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER" "${DISTILL[@]}"
+stage align fairseq-ext align "$DATA"
+
+stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/student" \
+    --task translation_distill --criterion nat_fertility_loss --teacher "$TEACHER" --fast-cpu \
+    --arch nat_fertility_small "${ADDITIONS[@]}" \
+    --dropout 0.1 --label-smoothing 0.1 --max-tokens 1536 \
+    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 1.5e-3 \
+    --lr-scheduler polynomial_decay --warmup-updates 100 --total-num-update "$UPDATES" --max-update "$UPDATES"
+STUDENT="$WORK/student/checkpoint_last.pt"
+
+if [[ -z "${PAPER:-}" ]]; then # A second, shorter round, with a fresh optimizer.
+    MORE=$((UPDATES * 7 / 18))
+    stage restarted fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/restarted" \
+        --task translation_distill --criterion nat_fertility_loss --teacher "$TEACHER" --fast-cpu \
+        --arch nat_fertility_small "${ADDITIONS[@]}" --finetune-from-model "$STUDENT" --seed 2 \
+        --dropout 0.1 --label-smoothing 0.1 --max-tokens 1536 \
+        --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 7e-4 \
+        --lr-scheduler polynomial_decay --warmup-updates 30 --total-num-update $MORE --max-update $MORE
+    STUDENT="$WORK/restarted/checkpoint_last.pt"
+fi
+
+stage model fairseq-ext export "$DATA" --out "$WORK/model" \
+    --path "$STUDENT" --teacher "$TEACHER" "${DECODING[@]}"
+fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
+    --path "$STUDENT" \
+    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" "${DECODING[@]}" | tee "$WORK/results.txt"

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Install if need be, then run both methods on generated text. It needs no GPU and no download of data.
 EXTRAS=report
-source "$(dirname "$0")/environment.sh"
+source "$(dirname "$0")/lib/environment.sh"
 RUNS="${OUT:-$ROOT}/checkpoints"
 TOY="$RUNS/toy-text${SMOKE:+-smoke}"
 python "$ROOT/scripts/toy_corpus.py" "$TOY" ${SMOKE:+200}
@@ -27,3 +27,9 @@ printf '\n== Continuations before and after unlikelihood training\n\n'
 cat "$RUNS/toy-language.txt"
 printf '\n== Translation: teacher, one pass and noisy parallel decoding\n\n'
 cat "$RUNS/toy-translation.txt"
+
+MODEL="$RUNS/toy-translation${SMOKE:+-smoke}/model"
+printf '\n== The exported model, which needs no PyTorch: fairseq-ext translate %q\n\n' "$MODEL"
+head -n 3 "$TOY/test.en"
+echo
+head -n 3 "$TOY/test.en" | fairseq-ext translate "$MODEL"

@@ -4,7 +4,7 @@
 #   BUILD=pypi    0.12.2 from PyPI, which needs a C++ compiler
 # The default build is installed too, so that the two can exchange teachers.
 EXTRAS=test
-source "$(dirname "$0")/environment.sh"
+source "$(dirname "$0")/lib/environment.sh"
 FAIRSEQ_EXT_OTHER_BIN=$(dirname "$(command -v fairseq-train)")
 export FAIRSEQ_EXT_OTHER_BIN
 

@@ -1,16 +1,44 @@
 #!/usr/bin/env bash
-# The quickstart's translator: teacher, distillation, alignment, student, table.
+# The quickstart's translator: teacher, distillation, alignment, student, export and table.
 #   scripts/toy-translation.sh DIR      DIR comes from toy_corpus.py
-NAME=toy-translation TEXT=${1:?usage: $0 DIR} TEACHER= SOURCE=en TARGET=xx
-source "$(dirname "$0")/common.sh"
-source "$ROOT/scripts/translation_pipeline.sh"
+TEXT=${1:?usage: $0 DIR} SAMPLES=(10)
+source "$(dirname "$0")/lib/recipe.sh" toy-translation
+smoke_pairs en xx
 
-PREPARE=(--vocab-size 600) DISTILL=() SAMPLES=("${SAMPLES[0]}")
-SIZE=(
-    --{encoder,decoder}-{layers=2,embed-dim=64,ffn-embed-dim=256,attention-heads=4,normalize-before}
-    --share-all-embeddings --dropout 0 --max-tokens 1024
-)
-TEACHER_FLAGS=("${SIZE[@]}" $(adam 5e-3 100 700))
-STUDENT=(--arch nat_fertility_small "${SIZE[@]}")
-SCHEDULE=($(adam 3e-3 50 400))
-pipeline
+# What we add to the paper's method. PAPER=1 leaves it out.
+ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
+DECODING=(--fertility-decoding running --nat-remove-repeats)
+if [[ -n "${PAPER:-}" ]]; then ADDITIONS=() DECODING=(); fi
+
+stage prepare fairseq-ext prepare -s en -t xx --out "$DATA" --vocab-size 600 \
+    --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
+
+# With alpha 0 this criterion is label-smoothed cross-entropy, in less time and memory.
+stage teacher fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/teacher" \
+    --task translation --arch transformer --criterion unlikelihood_token --ul-alpha 0 --fast-cpu \
+    --encoder-layers 2 --encoder-embed-dim 64 --encoder-ffn-embed-dim 256 --encoder-attention-heads 4 \
+    --decoder-layers 2 --decoder-embed-dim 64 --decoder-ffn-embed-dim 256 --decoder-attention-heads 4 \
+    --encoder-normalize-before --decoder-normalize-before --share-all-embeddings \
+    --dropout 0 --max-tokens 1024 \
+    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 5e-3 \
+    --lr-scheduler polynomial_decay --warmup-updates 100 --total-num-update 700 --max-update 700
+TEACHER="$WORK/teacher/checkpoint_best.pt"
+
+stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER"
+stage align fairseq-ext align "$DATA"
+
+stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/student" \
+    --task translation_distill --criterion nat_fertility_loss --teacher "$TEACHER" --fast-cpu \
+    --arch nat_fertility_small "${ADDITIONS[@]}" \
+    --encoder-layers 2 --encoder-embed-dim 64 --encoder-ffn-embed-dim 256 --encoder-attention-heads 4 \
+    --decoder-layers 2 --decoder-embed-dim 64 --decoder-ffn-embed-dim 256 --decoder-attention-heads 4 \
+    --encoder-normalize-before --decoder-normalize-before --share-all-embeddings \
+    --dropout 0 --max-tokens 1024 \
+    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 3e-3 \
+    --lr-scheduler polynomial_decay --warmup-updates 50 --total-num-update 400 --max-update 400
+
+stage model fairseq-ext export "$DATA" --out "$WORK/model" \
+    --path "$WORK/student/checkpoint_last.pt" --teacher "$TEACHER" "${DECODING[@]}"
+fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
+    --path "$WORK/student/checkpoint_last.pt" \
+    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" "${DECODING[@]}" | tee "$WORK/results.txt"

@@ -3,38 +3,46 @@
 #   scripts/wikitext103.sh DIR
 # DIR holds wiki.{train,valid,test}.tokens[.gz], or else the archive is downloaded into it.
 # The settings are for 8 GPUs. With N of them, give TRAIN_FLAGS="--update-freq $((24 / N))".
-NAME=wikitext103 TEXT=${1:?usage: $0 DIR}
-source "$(dirname "$0")/common.sh"
-source "$ROOT/scripts/language_pipeline.sh"
+TEXT=${1:?usage: $0 DIR}
+source "$(dirname "$0")/lib/recipe.sh" wikitext103
 
-if [[ ! -e "$TEXT/wiki.test.tokens" && ! -e "$TEXT/wiki.test.tokens.gz" ]]; then
-    download https://dl.fbaipublicfiles.com/fairseq/data/wikitext-103-v1.zip "$TEXT/wikitext-103-v1.zip"
-    for split in train valid test; do
-        unzip -p "$TEXT/wikitext-103-v1.zip" "wikitext-103/wiki.$split.tokens" >"$TEXT/partial"
-        mv "$TEXT/partial" "$TEXT/wiki.$split.tokens"
-    done
-fi
-stage prepare preprocess_words "$TEXT"/wiki.{train,valid,test}.tokens
+for split in train valid test; do
+    gather "wiki.$split.tokens" unpack https://dl.fbaipublicfiles.com/fairseq/data/wikitext-103-v1.zip \
+        "wikitext-103/wiki.$split.tokens"
+done
+plain_text 100 wiki.{train,valid,test}.tokens
+stage prepare fairseq-preprocess --only-source --destdir "$DATA" \
+    --trainpref "$TEXT/wiki.train.tokens" --validpref "$TEXT/wiki.valid.tokens" --testpref "$TEXT/wiki.test.tokens"
 
-SIZE=(--decoder-{layers=16,embed-dim=1024,ffn-embed-dim=4096,attention-heads=8} --fp16)
+SIZE=(--decoder-layers 16 --decoder-embed-dim 1024 --decoder-ffn-embed-dim 4096 --decoder-attention-heads 8 --fp16)
 if [[ -n "${SMOKE:-}" ]]; then SIZE=(--decoder-{layers=1,{embed,ffn-embed,input,output}-dim=16}); fi
 MODEL=(
     --task language_modeling --arch transformer_lm_big "${SIZE[@]}"
     --dropout 0.1 --attention-dropout 0 --activation-dropout 0.1
     --tokens-per-sample 1536 --max-tokens 1536 --update-freq 3 --optimizer nag --clip-norm 0.1
 )
-SCRATCH=(
-    --criterion unlikelihood_token --lr-scheduler cosine --lr 1 --min-lr 1e-4 --t-mult 2
-    --lr-period-updates 270000 --lr-shrink 0.75 --warmup-updates 16000 --warmup-init-lr 1e-7
-    --max-update 286000 --save-interval-updates 10000 --keep-interval-updates 1
-)
-TUNING=(--criterion unlikelihood_seq --ul-seq-rate 0.5 --lr 1e-2 --max-update 1500)
 
-train likelihood "${MODEL[@]}" "${SCRATCH[@]}" --ul-alpha 0
-train token "${MODEL[@]}" "${SCRATCH[@]}" --ul-alpha 1
-train sequence "${MODEL[@]}" "${TUNING[@]}" --ul-alpha 0 \
+stage likelihood fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/likelihood" "${MODEL[@]}" \
+    --criterion unlikelihood_token --ul-alpha 0 \
+    --lr-scheduler cosine --lr 1 --min-lr 1e-4 --t-mult 2 --lr-period-updates 270000 --lr-shrink 0.75 \
+    --warmup-updates 16000 --warmup-init-lr 1e-7 --max-update 286000 \
+    --save-interval-updates 10000 --keep-interval-updates 1
+
+stage token fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/token" "${MODEL[@]}" \
+    --criterion unlikelihood_token --ul-alpha 1 \
+    --lr-scheduler cosine --lr 1 --min-lr 1e-4 --t-mult 2 --lr-period-updates 270000 --lr-shrink 0.75 \
+    --warmup-updates 16000 --warmup-init-lr 1e-7 --max-update 286000 \
+    --save-interval-updates 10000 --keep-interval-updates 1
+
+stage sequence fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/sequence" "${MODEL[@]}" \
+    --criterion unlikelihood_seq --ul-alpha 0 --ul-seq-rate 0.5 --lr 1e-2 --max-update 1500 \
     --finetune-from-model "$WORK/likelihood/checkpoint_best.pt"
-train both "${MODEL[@]}" "${TUNING[@]}" --ul-alpha 1 \
+
+stage both fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/both" "${MODEL[@]}" \
+    --criterion unlikelihood_seq --ul-alpha 1 --ul-seq-rate 0.5 --lr 1e-2 --max-update 1500 \
     --finetune-from-model "$WORK/token/checkpoint_best.pt"
 
-evaluate likelihood token sequence both -- --search all
+fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --show 2 --html "$WORK/results.html" \
+    --path "$WORK/likelihood/checkpoint_last.pt" --path "$WORK/token/checkpoint_last.pt" \
+    --path "$WORK/sequence/checkpoint_last.pt" --path "$WORK/both/checkpoint_last.pt" \
+    --search all ${SMOKE:+--prefixes 2 --blocks 2} | tee "$WORK/results.txt"

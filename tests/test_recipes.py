@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +62,47 @@ def test_quickstart(recipe):
     output = recipe("quickstart")
     assert "seq-rep-4" in output and "unlikelihood/checkpoint_last.pt, greedy" in output
     assert_translation_table(output)
+    *_, heading, sources, translations = output.split("\n\n")
+    assert "fairseq-ext translate" in heading
+    assert len(sources.splitlines()) == len(translations.splitlines()) == 3
+
+
+STAGES = """
+TEXT=text
+source {root}/scripts/lib/recipe.sh run
+make() {{ mkdir -p "$3" && ls "$3" && touch "$3/saved" && [[ "$1" != "${{FAIL:-}}" ]]; }}
+fairseq-ext() {{ make "$@"; }}
+stage prepare fairseq-ext prepare --out "$DATA" --train "$TEXT/train" 2>&1
+stage first make first --save-dir "$WORK/first" "$DATA" ${{FIRST:-}} 2>&1
+stage second make second --save-dir "$WORK/second" "$WORK/first/saved" ${{SECOND:-}} 2>&1
+stage other make other --save-dir "$WORK/other" "$DATA" 2>&1
+"""
+
+
+def test_a_stage_is_redone_when_its_command_or_its_inputs_change(shell, tmp_path):
+    def names(out="runs", **variables):
+        script = STAGES.format(root=shlex.quote(str(ROOT)))
+        output = shell(script, tmp_path, OUT=tmp_path / out, **variables)
+        found = re.findall(r"^== (\w+): (?!done before)|^(saved)$", output, re.MULTILINE)
+        return " ".join(map("".join, found))
+
+    corpus = write_lines(tmp_path / "text" / "train.en", ["a"])
+    assert names() == "prepare first second other" and names() == ""
+    assert names(SECOND="--lr 1") == "second"
+    assert names(SECOND="--lr 1", FIRST="--lr 1") == "first second"
+    work = tmp_path / "runs" / "checkpoints" / "run"
+    assert (work / "second.old1" / "saved").exists() and (work / "second.old2" / "saved").exists()
+
+    with pytest.raises(AssertionError):
+        names(FAIL="first")
+    assert names(FIRST="--fp16") == "first saved second"  # A stopped training goes on.
+
+    for mark in work.glob("*.done"):  # As release 0b21500 left them.
+        mark.write_text("")
+    (tmp_path / "runs").rename(tmp_path / "moved")
+    assert names(out="moved") == names(out="moved") == ""
+    write_lines(corpus, ["b"])
+    assert names(out="moved") == "prepare first second other"
 
 
 def test_multi30k_and_a_rerun_that_trains_nothing(recipe, text, corpus, tmp_path):

@@ -2,7 +2,7 @@
 # Source it with EXTRAS set to the pip extras that are needed. PYTHON chooses the interpreter.
 set -euo pipefail
 
-ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 if ! command -v fairseq-ext >/dev/null || [[ "${VIRTUAL_ENV:-}" == "$ROOT/.venv" ]]; then
     if [[ ! -x "$ROOT/.venv/bin/pip" ]]; then
         if ! "${PYTHON:=python3}" -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))'; then
