@@ -5,20 +5,22 @@ from pathlib import Path
 
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.data.dictionaries import digest_dictionary
+from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
+from fairseq_ext.nat.student.arguments import set_default
 from fairseq_ext.nat.student.model import FertilityTransformer
 
 
 def bind_dictionaries(args: Namespace, folder: Vocabularies) -> None:
     """Note languages and dictionaries in a new model's saved arguments; check an old model's."""
     languages = [folder.source_lang, folder.target_lang]
-    if vars(args).setdefault("nat_languages", languages) == languages[::-1]:
+    if set_default(args, "nat_languages", languages) == languages[::-1]:
         raise InputError(
             f"this student translates {languages[1]} to {languages[0]}, the other direction"
         )
     digests = [digest_dictionary(d) for d in (folder.source_dictionary, folder.target_dictionary)]
-    if vars(args).setdefault("nat_dictionaries", digests) != digests:
+    if set_default(args, "nat_dictionaries", digests) != digests:
         raise InputError(
             f"this student was trained with other dictionaries than {folder.path} has; "
             "prepare the data with the student's --dict"
@@ -37,8 +39,9 @@ def read_student(path: Path) -> Checkpoint:
 
 
 def student_vocabularies(checkpoint: Checkpoint, folder: Path) -> Vocabularies:
-    """Those of the student's own direction."""
-    return Vocabularies(folder, *checkpoint.cfg.model.nat_languages)
+    """Those of the student's own direction. An early one from Hydra has none: then the folder's."""
+    languages = getattr(checkpoint.cfg.model, "nat_languages", None)
+    return Vocabularies(folder, *languages) if languages else PreparedFolder(folder)
 
 
 def load_student(checkpoint: Checkpoint, folder: Vocabularies) -> FertilityTransformer:

@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 
 from fairseq_ext import InputError, Translator
 from tests.support import best_texts, ext, ext_error, ext_json, stock, write_lines
@@ -77,6 +78,14 @@ def test_explain_draws_the_translation_and_the_candidates(aligned, teacher, stud
     (expected,) = ranked.translate(lines[:1])
     assert output.replace("▁", " ").strip() == expected
     assert candidates.splitlines()[2].endswith(expected) and len(candidates.splitlines()) > 3
+
+
+def test_a_student_that_names_no_languages_takes_the_folders(aligned, student, lines, tmp_path):
+    state = torch.load(student, weights_only=True)
+    del state["cfg"]["model"].nat_languages
+    torch.save(state, tmp_path / "hydra.pt")
+    found = (Translator(aligned, p).translate(lines) for p in (student, tmp_path / "hydra.pt"))
+    assert next(found) == next(found)
 
 
 def test_mistakes(aligned, teacher, student, translator, tmp_path):

@@ -1,20 +1,19 @@
 """The named sizes of `nat_fertility`. A flag on the command line overrides any of their values."""
 
 from argparse import Namespace
-from typing import Any
 
 from fairseq.models import register_model_architecture
 from fairseq.models.transformer import base_architecture
 
 from fairseq_ext.nat.student import model  # noqa: F401
+from fairseq_ext.nat.student.arguments import set_default
 
 
-def _fill(args: Namespace, share_all_embeddings: bool, **size: Any) -> None:
+def _fill(args: Namespace, share_all_embeddings: bool, **size: int) -> None:
     """Set what the user left open. The decoder follows the encoder's size."""
     for name, value in size.items():
-        encoder_value = vars(args).setdefault(f"encoder_{name}", value)
-        vars(args).setdefault(f"decoder_{name}", encoder_value)
-    vars(args).setdefault("share_all_embeddings", share_all_embeddings)
+        set_default(args, f"decoder_{name}", set_default(args, f"encoder_{name}", value))
+    set_default(args, "share_all_embeddings", share_all_embeddings)
     base_architecture(args)
 
 

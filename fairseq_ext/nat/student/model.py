@@ -11,6 +11,7 @@ from fairseq.tasks import FairseqTask
 from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.nat.student.arguments import set_default
 from fairseq_ext.nat.student.decoder import FertilityDecoder
 from fairseq_ext.nat.student.encoder import Encoded, FertilityEncoder
 from fairseq_ext.nat.student.kernels import PLAIN, Kernels
@@ -63,8 +64,7 @@ class FertilityTransformer(TransformerModel):
         if not getattr(task, "supports_fertilities", False):
             raise InputError("a nat_fertility model needs --task translation_distill")
         # The arguments are saved with the checkpoint, and so is this version.
-        args.nat_format = getattr(args, "nat_format", FORMAT)
-        if args.nat_format > FORMAT:
+        if set_default(args, "nat_format", FORMAT) > FORMAT:
             raise InputError(
                 f"this checkpoint has format {args.nat_format}, but this fairseq-ext reads format "
                 f"{FORMAT}; upgrade it"
