@@ -3,10 +3,14 @@
 import re
 import shlex
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, sizes
+from fairseq_ext import Translator, cli
+from tests.release.surface import command_flags
+from tests.support import ROOT, ext, sizes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -41,9 +45,41 @@ def test_the_translation_page(shell, text, tmp_path):
     for mark in ("bp_reward", "A-12\t", "NPD, 10 samples", "student's score", "0-0 1-1"):
         assert mark in output
 
+    assert shell("".join(blocks(ROOT / "docs" / "export.md")), tmp_path).count("\n") == 1
+    assert len((tmp_path / "test.out").read_text().splitlines()) == 13
+    assert (tmp_path / "averaged.pt").is_file()
 
-def test_the_translator_example(aligned, student):
-    names = {"folder": aligned, "checkpoint": student}
+
+@pytest.mark.slow
+def test_hydra_and_the_hub_interface(aligned, tmp_path, monkeypatch):
+    page = ROOT / "docs" / "fairseq.md"
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(aligned, "data")
+    settings = blocks(page, "yaml")[0].replace("50000", "1").replace("4096", "200")
+    Path("student.yaml").write_text(settings)
+    subprocess.run(["bash", "-e", "-c", blocks(page)[0]], check=True)
+    flags = ext("model-flags", "student/checkpoint_last.pt")
+    assert "--encoder-layers 2" in flags and "--nat-spare-copies 0.5" in flags
+
+    exec(blocks(page, "python")[0], names := {})
+    for name, extra in (("usual", 0), ("longer", 2)):
+        options = {"fertility_decoding": "running", "nat_extra_copies": extra}
+        translator = Translator("data", "student/checkpoint_last.pt", **options)
+        assert names[name] == translator.translate(["A dog runs."])
+    assert names["usual"] != names["longer"]
+
+
+def test_the_reference_has_every_command_and_flag():
+    page = (ROOT / "docs" / "commands.md").read_text()
+    shared = page.partition("\n## Translation")[0] + (ROOT / "docs" / "translation.md").read_text().partition("## Decoding")[2]
+    for command in cli._COMMANDS:
+        section = page.partition(f"### {command}\n")[2].partition("\n#")[0]
+        named = set(re.findall(r"--[\w-]+", section + shared))
+        assert section and {f for f in command_flags(command) if f.startswith("--")} <= named
+
+
+def test_the_translator_example(aligned, student, exported):
+    names = {"exported": exported, "folder": aligned, "checkpoint": student}
     exec(blocks(ROOT / "docs" / "python.md", "python")[1], names)
     assert [bool(line) for line in names["translations"]] == [True, False]
 
@@ -58,4 +94,4 @@ def test_links_and_scripts_exist(page):
         assert target.is_file()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [heading.replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub("[',]", "", heading).replace(" ", "-") for heading in headings]

@@ -35,7 +35,7 @@ def _flags(parser):
     }
 
 
-def _command(name):
+def command_flags(name):
     with (
         mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as shown,
         contextlib.suppress(SystemExit),
@@ -57,7 +57,7 @@ def _added(ours, stock=None):
 def flags():
     task, model = tasks.TASK_REGISTRY, models.ARCH_MODEL_REGISTRY
     return {
-        **{name: _command(name) for name in COMMANDS},
+        **{name: command_flags(name) for name in COMMANDS},
         **{name: _added(criterions.CRITERION_REGISTRY[name]) for name in CRITERIONS},
         **{f"--arch {name}": _added(model[name], model["transformer"]) for name in ARCHITECTURES},
         "translation_distill": _added(task["translation_distill"], task["translation"]),
