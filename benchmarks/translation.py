@@ -4,6 +4,7 @@ Times run from subword ids to subword ids. BLEU is on the whole split. It needs 
 """
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -44,6 +45,7 @@ arguments.add_argument("--batched", type=int, help="sentences timed in batches (
 arguments.add_argument("--max-tokens", type=int, nargs="+", default=[1024, 4096], help="best wins")
 arguments.add_argument("--npd", type=int, nargs="*", default=[10, 100], help="candidates")
 arguments.add_argument("--nat-extra-copies", type=float, default=0.0, help="as in decoding")
+arguments.add_argument("--only", default="", help="a pattern for the rows, or for 'cold start'")
 args = arguments.parse_args()
 
 folder, on_cpu = PreparedFolder(args.folder), args.device == "cpu"
@@ -60,11 +62,11 @@ DECODING = {
 }
 
 
-def student(**flags: Any) -> Engine:
+def student(frozen: bool = True, **flags: Any) -> Engine:
     decoding = Decoding(**DECODING, **flags)
     model = load_student(read_student(args.student), folder).to(*placement)
     ranker = load_teacher(args.teacher, folder) if decoding.npd_samples else None
-    return partial(translate_rows, Engines(model).search(decoding, ranker))
+    return partial(translate_rows, Engines(model, frozen).search(decoding, ranker))
 
 
 def export(kind: str) -> Path:
@@ -126,25 +128,26 @@ def tuned(compute_type: str, beam: int, workers: int = 1) -> Engine:
     return translate
 
 
-engines = {f"one pass, {precision}": student()}
+builders = {f"one pass, {precision}": student}
 if on_cpu:
+    builders["one pass, float32, weights not packed"] = partial(student, frozen=False)
     if has_bfloat16():
-        engines["one pass, bfloat16"] = student(nat_bf16=True)
+        builders["one pass, bfloat16"] = partial(student, nat_bf16=True)
     for kind in PRECISIONS:
-        engines[f"one pass, ONNX, {kind}"] = graphs(kind)
-        engines[f"one pass, ONNX, {kind}, a batch a thread"] = batch_a_thread(kind)
+        builders[f"one pass, ONNX, {kind}"] = partial(graphs, kind)
+        builders[f"one pass, ONNX, {kind}, a batch a thread"] = partial(batch_a_thread, kind)
 for n in args.npd:
-    engines[f"NPD {n}, {precision}"] = student(npd_samples=n)
+    builders[f"NPD {n}, {precision}"] = partial(student, npd_samples=n)
     for kind in PRECISIONS if on_cpu else ():
-        engines[f"NPD {n}, ONNX, {kind}"] = graphs(kind, npd_samples=n)
-engines[f"fairseq, beam 4, {precision}"] = stock(4)
-for kind in sorted(ctranslate2.get_supported_compute_types(args.device) - {"int8"}):
-    engines[f"CTranslate2, greedy, {kind}"] = tuned(kind, 1)
+        builders[f"NPD {n}, ONNX, {kind}"] = partial(graphs, kind, npd_samples=n)
+builders[f"fairseq, beam 4, {precision}"] = partial(stock, 4)
+kinds = sorted(ctranslate2.get_supported_compute_types(args.device) - {"int8"})
+for search, kind, beam in [*(("greedy", kind, 1) for kind in kinds), ("beam 4", precision, 4)]:
+    name = f"CTranslate2, {search}, {kind}"
+    builders[name] = partial(tuned, kind, beam)
     if on_cpu and threads > 1:
-        engines[f"CTranslate2, greedy, {kind}, a batch a thread"] = tuned(kind, 1, threads)
-engines[f"CTranslate2, beam 4, {precision}"] = tuned(precision, 4)
-if on_cpu and threads > 1:
-    engines["CTranslate2, beam 4, float32, a batch a thread"] = tuned(precision, 4, threads)
+        builders[f"{name}, a batch a thread"] = partial(tuned, kind, beam, threads)
+engines = {name: build() for name, build in builders.items() if re.search(args.only, name)}
 
 
 def one_at_a_time(engine: Engine) -> None:
@@ -173,7 +176,7 @@ for name in engines:
     )
 report(table, args.device)
 
-if on_cpu and folder.sentencepiece:
+if on_cpu and folder.sentencepiece and re.search(args.only, "cold start"):
     given = folder.sentencepiece, test.source(0), threads, args.rounds
     report([{"cold start": k, **cold_start(export(k), convert(k), *given)} for k in PRECISIONS])
 scratch.cleanup()

@@ -71,7 +71,10 @@ def test_hydra_and_the_hub_interface(aligned, tmp_path, monkeypatch):
 
 def test_the_reference_has_every_command_and_flag():
     page = (ROOT / "docs" / "commands.md").read_text()
-    shared = page.partition("\n## Translation")[0] + (ROOT / "docs" / "translation.md").read_text().partition("## Decoding")[2]
+    shared = (
+        page.partition("\n## Translation")[0]
+        + (ROOT / "docs" / "translation.md").read_text().partition("## Decoding")[2]
+    )
     for command in cli._COMMANDS:
         section = page.partition(f"### {command}\n")[2].partition("\n#")[0]
         named = set(re.findall(r"--[\w-]+", section + shared))
