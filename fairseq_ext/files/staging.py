@@ -65,7 +65,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(out: Path) -> Iterator[None]:
-    """torch, safetensors and tokenizers each report a full disk with an exception of their own."""
+    """Libraries such as torch and ONNX Runtime report a full disk with exceptions of their own."""
     try:
         yield
     except Exception as error:

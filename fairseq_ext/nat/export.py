@@ -10,7 +10,7 @@ from fairseq.models.transformer import TransformerModelBase
 from onnx.external_data_helper import set_external_data
 
 from fairseq_ext.data.vocabularies import Vocabularies
-from fairseq_ext.files.staging import new_folder
+from fairseq_ext.files.staging import new_folder, writing
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.engines.tracing import trace
 from fairseq_ext.nat.student.model import FertilityTransformer
@@ -20,6 +20,7 @@ from fairseq_ext.runtime.decoding import Decoding
 logger = logging.getLogger(__name__)
 
 _PAGE = 4096
+_ONLY_FATAL = 4
 
 
 def export_student(
@@ -48,7 +49,8 @@ def _simplify(graph: onnx.ModelProto) -> onnx.ModelProto:
     """Fold constants now, and not at each start. The basic level adds only standard operators."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    with tempfile.TemporaryDirectory() as scratch:
+    options.log_severity_level = _ONLY_FATAL  # An error is raised too, and so would be told twice.
+    with tempfile.TemporaryDirectory() as scratch, writing(Path(scratch)):
         options.optimized_model_filepath = path = str(Path(scratch, "graph.onnx"))
         onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
         simple = onnx.load(path)
