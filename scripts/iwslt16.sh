@@ -3,12 +3,8 @@
 #   scripts/iwslt16.sh DIR [en-de|de-en]
 # DIR holds {train,valid,test}.{en,de}[.gz], or else 2016-01.tgz from https://wit3.fbk.eu/2016-01,
 # which is downloaded if it is missing.
-TEXT=${1:?usage: $0 DIR [en-de|de-en]} DIRECTION=${2:-en-de}
-if [[ "$DIRECTION" != en-de && "$DIRECTION" != de-en ]]; then
-    echo "the direction must be en-de or de-en, not $DIRECTION" >&2
-    exit 1
-fi
-SOURCE=${DIRECTION%-*} TARGET=${DIRECTION#*-} SAMPLES=(10 100)
+TEXT=${1:?usage: $0 DIR [en-de|de-en]} SAMPLES=(10 100)
+source "$(dirname "$0")/lib/direction.sh" en de "${2:-}"
 source "$(dirname "$0")/lib/recipe.sh" "iwslt16-$DIRECTION${PAPER:+-paper}"
 
 member() {

@@ -1,18 +1,13 @@
 #!/usr/bin/env bash
 # The paper's student on Multi30k, with one thing changed at a time. It scores the validation split.
 #   scripts/multi30k-ablation.sh DIR [TEACHER]      as for multi30k.sh
-TEXT=${1:?usage: $0 DIR [TEACHER]} TEACHER=${2:-} UPDATES=${UPDATES:-200} SPLIT=${SPLIT:-valid}
+TEXT=${1:?usage: $0 DIR [TEACHER]} UPDATES=${UPDATES:-200} SPLIT=${SPLIT:-valid}
 source "$(dirname "$0")/lib/recipe.sh" multi30k-ablation
 
 download_multi30k
 smoke_pairs en de
 
-if [[ -d "$TEACHER" ]]; then TEACHER="$TEACHER/teacher.pt"; fi
-SUBWORDS=(--vocab-size 8000)
-if [[ -n "$TEACHER" ]]; then
-    BESIDE=$(dirname "$TEACHER")
-    SUBWORDS=(--sentencepiece "$BESIDE/sentencepiece.model" --dict "$BESIDE/dict.txt")
-fi
+source "$ROOT/scripts/lib/ready_teacher.sh" "${2:-}"
 stage prepare fairseq-ext prepare -s en -t de --out "$DATA" "${SUBWORDS[@]}" \
     --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
 

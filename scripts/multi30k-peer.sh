@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # fairseq's own one-pass model, with the size, distilled data and updates of our student's first round.
 #   scripts/multi30k-peer.sh DIR [TEACHER]      after multi30k.sh, with the same arguments
-TEXT=${1:?usage: $0 DIR [TEACHER]} TEACHER=${2:-} UPDATES=${UPDATES:-1800} SPLIT=${SPLIT:-test}
+TEXT=${1:?usage: $0 DIR [TEACHER]} UPDATES=${UPDATES:-1800} SPLIT=${SPLIT:-test}
 source "$(dirname "$0")/lib/recipe.sh" multi30k
 if [[ ! -e "$WORK/student.done" ]]; then
     echo "run scripts/multi30k.sh first, with the same arguments" >&2
@@ -9,7 +9,7 @@ if [[ ! -e "$WORK/student.done" ]]; then
 fi
 DATA_STAGES=(prepare distill)
 smoke_pairs en de
-if [[ -d "$TEACHER" ]]; then TEACHER="$TEACHER/teacher.pt"; fi
+source "$ROOT/scripts/lib/ready_teacher.sh" "${2:-}"
 
 DECODING=(--fertility-decoding running --nat-remove-repeats --nat-extra-copies 0.2)
 if [[ -n "${PAPER:-}" ]]; then DECODING=(); fi

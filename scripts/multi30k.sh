@@ -3,7 +3,7 @@
 #   scripts/multi30k.sh DIR [TEACHER]
 # DIR holds {train,valid,test}.{en,de}[.gz]; what is missing is downloaded into it.
 # TEACHER is a checkpoint, or a folder with teacher.pt. Beside it lie dict.txt and sentencepiece.model.
-TEXT=${1:?usage: $0 DIR [TEACHER]} TEACHER=${2:-} UPDATES=${UPDATES:-1800} SAMPLES=(10 100)
+TEXT=${1:?usage: $0 DIR [TEACHER]} UPDATES=${UPDATES:-1800} SAMPLES=(10 100)
 source "$(dirname "$0")/lib/recipe.sh" "multi30k${PAPER:+-paper}"
 
 # What we add to the paper's method. PAPER=1 leaves it out.
@@ -15,12 +15,7 @@ if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=() DECODING=(); fi
 download_multi30k
 smoke_pairs en de
 
-if [[ -d "$TEACHER" ]]; then TEACHER="$TEACHER/teacher.pt"; fi
-SUBWORDS=(--vocab-size 8000)
-if [[ -n "$TEACHER" ]]; then
-    BESIDE=$(dirname "$TEACHER")
-    SUBWORDS=(--sentencepiece "$BESIDE/sentencepiece.model" --dict "$BESIDE/dict.txt")
-fi
+source "$ROOT/scripts/lib/ready_teacher.sh" "${2:-}"
 stage prepare fairseq-ext prepare -s en -t de --out "$DATA" "${SUBWORDS[@]}" \
     --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
 

@@ -2,12 +2,8 @@
 # WMT14 English-German, validated on newstest2013 and tested on newstest2014. It needs GPUs.
 #   scripts/wmt14.sh DIR [en-de|de-en]
 # DIR holds {train,valid,test}.{en,de}[.gz]; what is missing is downloaded into it.
-TEXT=${1:?usage: $0 DIR [en-de|de-en]} DIRECTION=${2:-en-de}
-if [[ "$DIRECTION" != en-de && "$DIRECTION" != de-en ]]; then
-    echo "the direction must be en-de or de-en, not $DIRECTION" >&2
-    exit 1
-fi
-SOURCE=${DIRECTION%-*} TARGET=${DIRECTION#*-} SAMPLES=(10 100)
+TEXT=${1:?usage: $0 DIR [en-de|de-en]} SAMPLES=(10 100)
+source "$(dirname "$0")/lib/direction.sh" en de "${2:-}"
 source "$(dirname "$0")/lib/recipe.sh" "wmt14-$DIRECTION${PAPER:+-paper}"
 
 training_text() {

@@ -2,12 +2,8 @@
 # WMT16 English-Romanian, validated on newsdev2016 and tested on newstest2016. It needs GPUs.
 #   scripts/wmt16.sh DIR [en-ro|ro-en]
 # DIR holds {train,valid,test}.{en,ro}[.gz]; what is missing is downloaded into it.
-TEXT=${1:?usage: $0 DIR [en-ro|ro-en]} DIRECTION=${2:-en-ro}
-if [[ "$DIRECTION" != en-ro && "$DIRECTION" != ro-en ]]; then
-    echo "the direction must be en-ro or ro-en, not $DIRECTION" >&2
-    exit 1
-fi
-SOURCE=${DIRECTION%-*} TARGET=${DIRECTION#*-} SAMPLES=(10 100)
+TEXT=${1:?usage: $0 DIR [en-ro|ro-en]} SAMPLES=(10 100)
+source "$(dirname "$0")/lib/direction.sh" en ro "${2:-}"
 source "$(dirname "$0")/lib/recipe.sh" "wmt16-$DIRECTION${PAPER:+-paper}"
 
 training_text() {
