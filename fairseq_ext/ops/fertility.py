@@ -23,9 +23,10 @@ def copy_positions(fertilities: Tensor, width: int) -> tuple[Tensor, Tensor]:
 def _passed(bounds: Tensor, values: Tensor) -> Tensor:
     """How many of [..., n] rising bounds, the last aside, are at most [..., 1] values: [...].
 
-    That is `searchsorted`, which ONNX lacks.
+    That is `searchsorted`, which ONNX lacks. Slicing the last bound off could leave none, and
+    ONNX Runtime 1.21 to 1.23 give the sum of nothing a wrong shape.
     """
-    return (bounds[..., :-1] <= values).sum(dim=-1)
+    return (bounds <= values).sum(dim=-1).clamp(max=bounds.size(-1) - 1)
 
 
 def steps(ends: Tensor) -> Tensor:
