@@ -65,8 +65,9 @@ def test_fast_cpu_has_attention_in_single_precision(name):
     loss = criterion(model, sample(CRITERIONS[name]))[0]
     with torch.profiler.profile(record_shapes=True) as profile:
         loss.backward()
+    events = profile.profiler.kineto_results.events()  # In torch 2.10, only these have the types.
     kinds = {
-        part: {e.input_dtypes[0] for e in profile.events() if e.name.endswith(part)}
+        part: {e.dtypes()[0] for e in events if e.name().endswith(part)}
         for part in ("attention_for_cpu_backward", "::mm")
     }
     assert kinds["attention_for_cpu_backward"] == {"float"} and "c10::BFloat16" in kinds["::mm"]
