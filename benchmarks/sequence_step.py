@@ -1,39 +1,30 @@
 """One sequence-level update, forward and backward, against stepping under autograd."""
 
-from types import SimpleNamespace
-
 import torch
 from harness import parser, race, report
 
 from fairseq_ext import ops
-
-# isort: split
-from fairseq import criterions, models, options
-from fairseq.data import Dictionary
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq_ext.checkpoints.untrained import untrained
+from fairseq_ext.gpu.guard import fast_paths
 
 PREFIX, LENGTH = 50, 100
 
 arguments = parser(__doc__, rounds=3)
-for name, default in (("layers", 4), ("width", 256), ("words", 33280), ("prefixes", 10)):
+SIZES = {"layers": 4, "width": 256, "heads": 4, "words": 33280, "prefixes": 10}
+for name, default in SIZES.items():
     arguments.add_argument(f"--{name}", type=int, default=default)
+arguments.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
 args = arguments.parse_args()
 
-flags = f"""data --task language_modeling --arch transformer_lm --dropout 0
-    --decoder-layers {args.layers} --decoder-embed-dim {args.width} --decoder-attention-heads 4
+flags = f"""--task language_modeling --arch transformer_lm --dropout 0
+    --decoder-layers {args.layers} --decoder-embed-dim {args.width}
+    --decoder-attention-heads {args.heads}
     --decoder-ffn-embed-dim {4 * args.width} --decoder-input-dim {args.width}
     --decoder-output-dim {args.width} --share-decoder-input-output-embed
     --criterion unlikelihood_seq --ul-seq-rate 1"""
-cfg = convert_namespace_to_omegaconf(
-    options.parse_args_and_arch(options.get_training_parser(), flags.split())
-)
-dictionary = Dictionary()
-for number in range(len(dictionary), args.words):
-    dictionary.add_symbol(str(number))
-task = SimpleNamespace(source_dictionary=dictionary, target_dictionary=dictionary)
 torch.manual_seed(0)
-model = models.build_model(cfg.model, task).to(args.device)
-criterion = criterions.build_criterion(cfg.criterion, task)
+model, criterion = untrained(flags, args.words)
+model.to(args.device, getattr(torch, args.dtype))
 prefixes = torch.randint(4, args.words, (args.prefixes, PREFIX), device=args.device)
 
 
@@ -44,15 +35,19 @@ def ours() -> float:
     return loss.item()
 
 
+def plain() -> float:
+    with fast_paths(False):
+        return ours()
+
+
 def stepping() -> float:
     """It has fairseq's cache, and skips the output layer within the prefix."""
     cache, tokens, chosen = {}, prefixes, []
     for end in range(1, PREFIX):
         model.decoder.extract_features(tokens[:, :end], None, incremental_state=cache)
     for _ in range(LENGTH):
-        best = (
-            model.decoder(tokens, incremental_state=cache)[0][:, -1].log_softmax(dim=1).max(dim=1)
-        )
+        scores = model.decoder(tokens, incremental_state=cache)[0][:, -1]
+        best = scores.log_softmax(dim=1, dtype=torch.float32).max(dim=1)
         tokens = torch.cat([tokens, best.indices[:, None]], dim=1)
         chosen.append(best.values)
     repeats = torch.stack(chosen, dim=1)[ops.repeat_mask(tokens[:, PREFIX:])]
@@ -62,9 +57,12 @@ def stepping() -> float:
 
 
 print(f"losses: ours {ours():.2f}, stepping {stepping():.2f}")
-found = race({"ours": ours, "stepping under autograd": stepping}, args.device, args.rounds)
+jobs = {"ours": ours, "stepping under autograd": stepping}
+if args.device != "cpu":
+    jobs["ours, --plain-gpu"] = plain
+found = race(jobs, args.device, args.rounds)
 table = [
-    {"form": name, "seconds": seconds, "its time / ours": seconds / found["ours"][0], "MB": peak}
+    {"form": name, "ms": 1000 * seconds, "its time / ours": seconds / found["ours"][0], "MB": peak}
     for name, (seconds, peak) in found.items()
 ]
 report(table, args.device)

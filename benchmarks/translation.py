@@ -42,6 +42,8 @@ arguments.add_argument("student", type=Path)
 arguments.add_argument("--split", default="test")
 arguments.add_argument("--singles", type=int, default=100, help="sentences timed one at a time")
 arguments.add_argument("--batched", type=int, help="sentences timed in batches (all)")
+arguments.add_argument("--repeat", type=int, default=1, help="times that those are taken")
+arguments.add_argument("--npd-max-tokens", type=int, default=4096, help="as in decoding")
 arguments.add_argument("--max-tokens", type=int, nargs="+", default=[1024, 4096], help="best wins")
 arguments.add_argument("--npd", type=int, nargs="*", default=[10, 100], help="candidates")
 arguments.add_argument("--nat-extra-copies", type=float, default=0.0, help="as in decoding")
@@ -59,6 +61,7 @@ DECODING = {
     "fertility_decoding": "running",
     "nat_remove_repeats": True,
     "nat_extra_copies": args.nat_extra_copies,
+    "npd_max_tokens": args.npd_max_tokens,
 }
 
 
@@ -113,7 +116,7 @@ def convert(quantization: str) -> Path:
 
 
 def tuned(compute_type: str, beam: int, workers: int = 1) -> Engine:
-    share = {"inter_threads": workers, "intra_threads": threads // workers}
+    share = {"inter_threads": workers, "intra_threads": max(threads // workers, 1)}
     converted = str(convert("float32"))
     engine = ctranslate2.Translator(converted, args.device, compute_type=compute_type, **share)
     symbols, target = folder.source_dictionary.symbols, folder.target_dictionary
@@ -136,8 +139,13 @@ if on_cpu:
     for kind in PRECISIONS:
         builders[f"one pass, ONNX, {kind}"] = partial(graphs, kind)
         builders[f"one pass, ONNX, {kind}, a batch a thread"] = partial(batch_a_thread, kind)
+else:
+    builders[f"one pass, {precision}, --plain-gpu"] = partial(student, plain_gpu=True)
 for n in args.npd:
     builders[f"NPD {n}, {precision}"] = partial(student, npd_samples=n)
+    if not on_cpu:
+        plain = partial(student, npd_samples=n, plain_gpu=True)
+        builders[f"NPD {n}, {precision}, --plain-gpu"] = plain
     for kind in PRECISIONS if on_cpu else ():
         builders[f"NPD {n}, ONNX, {kind}"] = partial(graphs, kind, npd_samples=n)
 builders[f"fairseq, beam 4, {precision}"] = partial(stock, 4)
@@ -147,6 +155,8 @@ for search, kind, beam in [*(("greedy", kind, 1) for kind in kinds), ("beam 4", 
     builders[name] = partial(tuned, kind, beam)
     if on_cpu and threads > 1:
         builders[f"{name}, a batch a thread"] = partial(tuned, kind, beam, threads)
+    elif not on_cpu and kind == precision:
+        builders[f"{name}, 4 workers"] = partial(tuned, kind, beam, 4)
 engines = {name: build() for name, build in builders.items() if re.search(args.only, name)}
 
 
@@ -155,7 +165,7 @@ def one_at_a_time(engine: Engine) -> None:
         engine([source], 1)
 
 
-timed = sources[: args.batched]
+timed = sources[: args.batched] * args.repeat
 jobs = {name: partial(one_at_a_time, engine) for name, engine in engines.items()}
 singles = race(jobs, args.device, args.rounds)
 jobs = {

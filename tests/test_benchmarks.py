@@ -39,6 +39,13 @@ def test_translation(run, aligned, teacher, student):
     assert "CTranslate2, greedy, float32" in output and "cold start" in output
 
 
+def test_the_gpu_script_rehearses_on_a_cpu(run, aligned, teacher, student):
+    output = run(
+        "gpu", aligned, teacher, student, "--device", "cpu", "--rehearse", "--only", "greedy|_"
+    )
+    assert output.count("$ python") == output.count(" threads, torch ") == 9
+
+
 def test_release(run, aligned, student, text):
     flags = ["--rounds", 1, "--singles", 2, "--max-tokens", 512, "--engines", "float32"]
     assert "time / other's" in run("release", ROOT, aligned, student, text / "test.en", *flags)

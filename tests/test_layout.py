@@ -10,10 +10,10 @@ from fairseq_ext import ops
 from tests.support import PLUGIN, ROOT
 
 LAYERS = [
-    {"errors", "extras", "estimates", "loading"},
+    {"errors", "extras", "estimates", "loading", "gpu"},
     {"files", "ops", "compat"},
     {"runtime"},
-    {"data", "checkpoints", "training"},
+    {"data", "checkpoints", "training", "transformer"},
     {"align", "hf"},
     {"nat", "unlikelihood"},
     {"cli"},

@@ -12,7 +12,8 @@ class Placement(NamedTuple):
     dtype: torch.dtype
 
 
-def choose_placement(cpu: bool, half: bool) -> Placement:
+def choose_placement(cpu: bool, fp16: bool, bf16: bool = False) -> Placement:
     """A GPU if there is one, unless `cpu` is set."""
     device = "cuda" if torch.cuda.is_available() and not cpu else "cpu"
-    return Placement(torch.device(device), torch.float16 if half else torch.float32)
+    dtype = torch.float16 if fp16 else torch.bfloat16 if bf16 else torch.float32
+    return Placement(torch.device(device), dtype)

@@ -24,7 +24,7 @@ _COMMANDS = {
     "export-hf": "Turn a language model that came from import-hf back into a Hugging Face GPT-2.",
     "model-flags": "Print the fairseq-train flags that rebuild a checkpoint's model.",
     "path": "Print the folder to give to fairseq's --user-dir.",
-    "doctor": "Print versions, devices, the aligner and the repairs in force.",
+    "doctor": "Print versions, devices and the repairs in force; with --gpu, try the card.",
 }
 
 

@@ -8,21 +8,67 @@ from pathlib import Path
 import fairseq
 import torch
 from tabulate import tabulate
+from tqdm import tqdm
 
 import fairseq_ext
 from fairseq_ext.align.binary import find_binary
+from fairseq_ext.cli import gpu_trials
 from fairseq_ext.compat import apply_repairs
 from fairseq_ext.errors import InputError
+from fairseq_ext.gpu.guard import TOLERANCES
 from fairseq_ext.ops.products import has_bfloat16
 
-_PACKAGES = ("fairseq-ext", "ve-fairseq", "fairseq", "torch", "numpy", "sacrebleu", "transformers")
+_PACKAGES = (
+    "fairseq-ext",
+    "ve-fairseq",
+    "fairseq",
+    "torch",
+    "triton",
+    "numpy",
+    "sacrebleu",
+    "transformers",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It takes none."""
+    text = "also check and time each of a GPU's fast paths beside its plain twin"
+    parser.add_argument("--gpu", action="store_true", help=text)
 
 
 def run(args: Namespace) -> None:
+    if args.gpu and not torch.cuda.is_available():
+        build = "finds no GPU" if torch.version.cuda else "was built without CUDA, so it has no GPU"
+        raise InputError(f"nothing was checked: PyTorch {torch.__version__} {build}")
+    _describe()
+    if args.gpu:
+        _try_gpu()
+
+
+def _try_gpu() -> None:
+    found = list(tqdm(gpu_trials.outcomes(gpu_trials.Sizes()), "checking", unit=" paths"))
+    rows = [
+        {
+            "fast path": one.name,
+            "precision": str(one.dtype).removeprefix("torch."),
+            "difference": f"{one.finding.difference:.1e}",
+            "allowed": f"{TOLERANCES[one.dtype]:.1e}",
+            "fast ms": f"{1000 * one.fast_seconds:.2f}",
+            "plain ms": f"{1000 * one.plain_seconds:.2f}",
+            "speed-up": f"{one.plain_seconds / one.fast_seconds:.1f}",
+            "result": one.finding.failure or "ok",
+        }
+        for one in found
+    ]
+    print(
+        "", tabulate(rows, "keys", tablefmt="github", disable_numparse=True), sep="\n", flush=True
+    )
+    if failures := sum(bool(one.finding.failure) for one in found):
+        raise InputError(
+            f"{failures} of {len(found)} checks failed; use --plain-gpu, and report this table"
+        )
+
+
+def _describe() -> None:
     try:
         aligner = find_binary() or "built-in (no fast_align on the PATH or in FAST_ALIGN)"
     except InputError as error:

@@ -9,6 +9,8 @@ from fairseq_ext.cli import options
 from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import staged
+from fairseq_ext.gpu.guard import fast_paths
+from fairseq_ext.runtime.decoding import PLAIN_GPU_HELP
 from fairseq_ext.unlikelihood.evaluation.degeneration import Evaluation, Settings
 from fairseq_ext.unlikelihood.evaluation.formats import as_json, as_text
 from fairseq_ext.unlikelihood.evaluation.report import Report
@@ -41,6 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--html", type=Path, metavar="FILE", help="also write a self-contained page")
     options.add_output(parser)
     options.add_placement(parser)
+    add("--plain-gpu", action="store_true", help=PLAIN_GPU_HELP)
 
 
 def run(args: Namespace) -> None:
@@ -56,7 +59,8 @@ def run(args: Namespace) -> None:
     report = Report(folder) if args.html else None
     settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
     evaluation = Evaluation(folder, settings, options.placement(args), args.max_tokens)
-    table = evaluation.table(list(dict.fromkeys(args.path)), searches)
+    with fast_paths(not args.plain_gpu):
+        table = evaluation.table(list(dict.fromkeys(args.path)), searches)
     print(json.dumps(as_json(table, folder)) if args.json else as_text(table, folder, args.show))
     if report:
         with staged(args.html) as draft:

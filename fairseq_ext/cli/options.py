@@ -82,8 +82,12 @@ def add_output(parser: ArgumentParser) -> None:
 
 def add_placement(parser: ArgumentParser) -> None:
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
-    parser.add_argument("--fp16", action="store_true", help="run in half precision")
+    precision = parser.add_mutually_exclusive_group()
+    precision.add_argument("--fp16", action="store_true", help="run in half precision")
+    precision.add_argument("--bf16", action="store_true", help="run in bfloat16")
 
 
 def placement(args: Namespace) -> "Placement":
-    return require("fairseq_ext.checkpoints.placement").choose_placement(args.cpu, args.fp16)
+    return require("fairseq_ext.checkpoints.placement").choose_placement(
+        args.cpu, args.fp16, args.bf16
+    )

@@ -39,8 +39,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     typed = str(args.input) == "-" and sys.stdin.isatty()
     size = args.buffer_size or (1 if typed else 2000)
-    if args.fp16 and not args.path:
-        raise InputError("--fp16 goes with the --path of a checkpoint, not with an exported model")
+    if (args.fp16 or args.bf16) and not args.path:
+        flag = "--fp16" if args.fp16 else "--bf16"
+        raise InputError(f"{flag} goes with the --path of a checkpoint, not with an exported model")
     translator = Translator(
         args.folder,
         args.path,

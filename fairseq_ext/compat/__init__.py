@@ -10,6 +10,8 @@ _REPAIRS = (
     "resumed_batches",
     "old_numpy",
     "encoder_fast_path",
+    "bfloat16",
+    "sharding",
 )
 
 

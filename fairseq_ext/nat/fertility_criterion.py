@@ -1,5 +1,6 @@
 """`nat_fertility_loss`: translation cross-entropy plus fertility cross-entropy."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ from fairseq_ext.ops import NO_TOKEN, linear_unlikelihood_loss
 from fairseq_ext.ops.candidates import neighbor_candidates
 from fairseq_ext.ops.fertility import make_decodable, running_fertilities, word_probabilities
 from fairseq_ext.ops.glancing import reveal
-from fairseq_ext.ops.padding import right_padded, unflatten
+from fairseq_ext.ops.padding import right_padded
+from fairseq_ext.ops.selection import Selection, count
 from fairseq_ext.ops.stretching import evenness, stretch
 from fairseq_ext.training.criterion import (
     BaseConfig,
@@ -31,6 +33,8 @@ from fairseq_ext.training.criterion import (
     total,
 )
 from fairseq_ext.training.modes import evaluating
+
+_LONGEST_FIT = 1.5  # Predicted copies may be this many times the aligner's.
 
 
 @dataclass
@@ -73,45 +77,48 @@ class FertilityCriterion(BaseCriterion):
         sources = sample["net_input"]["src_tokens"]
         order = right_padded(sources == self.padding_idx)
         sources, fertilities = sources.gather(1, order), sample["fertilities"].gather(1, order)
-        fitted = fertilities.any(dim=1, keepdim=True)
-        tokens = sample["target"][(sample["target"] != self.padding_idx) & fitted]
-        places = torch.arange(longest(fertilities), device=tokens.device)
-        targets = unflatten(tokens, places < fertilities.sum(dim=1, keepdim=True), NO_TOKEN)
+        targets = sample["target"].gather(1, right_padded(sample["target"] == self.padding_idx))
+        real = (targets != self.padding_idx) & fertilities.any(dim=1, keepdim=True)
+        targets = targets.masked_fill(~real, NO_TOKEN)
+        targets = targets[
+            :, : output_width(fertilities, targets.size(1), model.decoder.max_positions())
+        ]
         loss, log = model(
             sources,
             lambda encoded, logits: self.loss(
                 model, Pairs(sources, encoded, logits, fertilities, targets), sample
             ),
         )
-        return loss, len(sources) if self.cfg.sentence_avg else len(tokens), log
+        return loss, len(sources) if self.cfg.sentence_avg else count(real), log
 
     def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
         decoder, alpha = model.decoder, self.cfg.nat_repeat_alpha
         copies, targets, revealed = self._lesson(decoder, pairs)
         features, real = decoder(pairs.encoded, copies, targets.size(1), revealed=revealed)
-        hidden = real if revealed is None else real & (revealed < 0)
+        hidden = Selection(real if revealed is None else real & (revealed < 0))
         translation = linear_unlikelihood_loss(
-            features[hidden],
+            hidden.rows(features),
             decoder.output_projection.weight,
-            targets[hidden],
-            neighbor_candidates(targets)[hidden] if alpha else None,
+            hidden.rows(targets, NO_TOKEN),
+            hidden.rows(neighbor_candidates(targets), NO_TOKEN) if alpha else None,
             alpha=alpha,
             label_smoothing=self.cfg.label_smoothing,
         )
-        scored = pairs.encoded.real & pairs.fertilities.any(dim=1, keepdim=True)
-        logits, fertilities = pairs.logits[scored].float(), pairs.fertilities[scored]
+        scored = Selection(pairs.encoded.real & pairs.fertilities.any(dim=1, keepdim=True))
+        logits = scored.rows(pairs.logits).float()
+        fertilities = scored.rows(pairs.fertilities, NO_TOKEN)
         fertility_loss = F.cross_entropy(logits, fertilities, reduction="sum")
-        count = int(hidden.sum())
+        tokens = count(hidden.mask)
         log = {
             "nll_loss": translation.nll,
-            "nll_tokens": count,
+            "nll_tokens": tokens,
             "ul_loss": translation.penalty,
-            "ul_tokens": count if alpha else 0,
-            "revealed": real.sum() - count,
+            "ul_tokens": tokens if alpha else 0,
+            "revealed": real.sum() - tokens,
             "glanced_tokens": 0 if revealed is None else real.sum(),
             "fertility_loss": fertility_loss.detach(),
             "fertility_correct": (logits.argmax(dim=1) == fertilities).sum(),
-            "fertility_tokens": len(fertilities),
+            "fertility_tokens": count(scored.mask),
         }
         return translation.loss + fertility_loss, log
 
@@ -126,16 +133,19 @@ class FertilityCriterion(BaseCriterion):
         copies = _copies(decoder, pairs)
         targets, revealed = pairs.targets, None
         if glances or stretches:
+            bound = int(most_copies(decoder, pairs) * (_LONGEST_FIT if stretches else 1))
+            width = output_width(copies, bound, decoder.max_positions())
             with evaluating(decoder):
-                features, real = decoder(pairs.encoded, copies, longest(copies))
+                features, real = decoder(pairs.encoded, copies, width)
                 if stretches:
                     words = decoder.output_projection.weight[targets.clamp(min=0)]
                     with torch.autocast(words.device.type, enabled=False):
                         scores = features.float() @ words.float().mT
                     targets = stretch(scores + evenness(targets, real), targets, real)
                 if glances:
-                    guesses = decoder.output_layer(features[real]).argmax(dim=1)
-                    revealed = reveal(unflatten(guesses, real, NO_TOKEN), targets, glances)
+                    outputs = Selection(real)
+                    guesses = decoder.output_layer(outputs.rows(features)).argmax(dim=1)
+                    revealed = reveal(outputs.restore(guesses, NO_TOKEN), targets, glances)
         return copies, targets, revealed
 
     @classmethod
@@ -148,9 +158,18 @@ class FertilityCriterion(BaseCriterion):
         log_mean("revealed", total(logs, "revealed"), total(logs, "glanced_tokens"), unit=1)
 
 
-def longest(copies: Tensor) -> int:
-    """The decoder's width for [batch, source] copies."""
-    return max(int(copies.sum(dim=1).max()), 1)
+def output_width(copies: Tensor, bound: int, limit: int) -> int:
+    """The decoder's width for [batch, source] copies.
+
+    A GPU would have to wait for their longest sum, so it takes a bound that the shapes give.
+    """
+    return max(int(copies.sum(dim=1).max()), 1) if copies.is_cpu else min(bound, limit)
+
+
+def most_copies(decoder: FertilityDecoder, pairs: Pairs) -> int:
+    """A bound on the copies from the aligner's fertilities, with one to spare for rounding."""
+    spare = decoder.variant.spare_copies * (pairs.sources.size(1) - 1)
+    return pairs.targets.size(1) + (math.ceil(spare) + 1 if spare else 0)
 
 
 def _copies(decoder: FertilityDecoder, pairs: Pairs) -> Tensor:
@@ -166,7 +185,7 @@ def _copies(decoder: FertilityDecoder, pairs: Pairs) -> Tensor:
     predicted = decoder.copies(predicted, real, limit)
     # An untrained predictor asks for some 25 copies a token, so too long is no fit either.
     size = predicted.sum(dim=1)
-    fits = (needed > 1) & (needed <= size) & (size <= 1.5 * aligned.sum(dim=1))
+    fits = (needed > 1) & (needed <= size) & (size <= _LONGEST_FIT * aligned.sum(dim=1))
     if decoder.training:  # Half of the rows keep the aligner's, so that fertilities still steer.
         fits &= torch.rand(len(fits), device=fits.device) >= 0.5
     return torch.where(fits[:, None], predicted, aligned)

@@ -1,5 +1,6 @@
 """`nat_finetune`: reward the student for outputs that its teacher finds likely."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,21 +11,32 @@ from fairseq.tasks import FairseqTask
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.nat.fertility_criterion import FertilityConfig, FertilityCriterion, Pairs, longest
+from fairseq_ext.nat.fertility_criterion import (
+    FertilityConfig,
+    FertilityCriterion,
+    Pairs,
+    most_copies,
+    output_width,
+)
 from fairseq_ext.nat.student.decoder import FertilityDecoder
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.teacher import read_outputs, read_sources, teacher_log_probs
+from fairseq_ext.nat.teacher import TeacherReading, teacher_log_probs
+from fairseq_ext.ops.chunks import CPU_ROWS, GPU_BYTES
 from fairseq_ext.ops.fertility import (
     average_fertilities,
     make_decodable,
     sample_fertilities,
     word_probabilities,
 )
-from fairseq_ext.ops.padding import right_padded, unflatten
-from fairseq_ext.ops.reward import CHUNK_ROWS, expected_score, reinforce
+from fairseq_ext.ops.padding import right_padded
+from fairseq_ext.ops.reward import expected_score, reinforce
+from fairseq_ext.ops.selection import Selection, count
 from fairseq_ext.ops.stretching import adjacent_repeats
 from fairseq_ext.training.criterion import Log, Sample, check_range, flag, log_mean, total
 from fairseq_ext.training.modes import evaluating
+
+_Read = Callable[[Tensor], Tensor]
+"""From [batch, target] outputs to the teacher's features."""
 
 
 @dataclass
@@ -48,21 +60,26 @@ class FinetuneCriterion(FertilityCriterion):
             raise InputError("--nat-no-rl, --nat-no-bp and --nat-no-kd together leave no loss")
         if getattr(task, "teacher", None) is None:
             raise InputError("nat_finetune needs --task translation_distill and a --teacher")
+        self._reading = TeacherReading(task.teacher)
 
     def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
         cfg, decoder = self.cfg, model.decoder
-        memory = read_sources(self.task.teacher.to(next(model.parameters())), pairs.sources)
+        read = self._reading.of(pairs.sources, model)
         # KD is computed even when it is off: it is logged, and it keeps every parameter in use.
         kd, log = super().loss(model, pairs, sample)
         rl = bp = torch.zeros_like(kd)
-        count = int(pairs.fertilities.sum())
-        if not cfg.nat_no_bp and count:
-            bp = self._reward(decoder, memory, pairs, pairs.fertilities)[0]
+        tokens = count(pairs.fertilities)
+        if not cfg.nat_no_bp:
+            limit = self._limit(decoder)
+            copies = decoder.copies(pairs.fertilities, pairs.encoded.real, limit)
+            width = output_width(copies, most_copies(decoder, pairs), limit)
+            bp = self._reward(decoder, read, pairs, copies, width)[0]
         if not cfg.nat_no_rl:
-            rl = self._reinforce(decoder, memory, pairs, _uniforms(sample["id"], pairs.sources))
+            lines = sample["lines"] if "lines" in sample else sample["id"].tolist()
+            rl = self._reinforce(decoder, read, pairs, _uniforms(lines, pairs.sources))
         for name, term in (("kd", kd), ("bp", bp), ("rl", rl)):
             log[name] = term.detach()
-            log[f"{name}_tokens"] = 0 if getattr(cfg, f"nat_no_{name}") else count
+            log[f"{name}_tokens"] = 0 if getattr(cfg, f"nat_no_{name}") else tokens
         kd_weight = 0 if cfg.nat_no_kd else 1 - cfg.nat_lambda
         return kd_weight * kd - cfg.nat_lambda * (rl + bp), log
 
@@ -70,29 +87,32 @@ class FinetuneCriterion(FertilityCriterion):
         return min(decoder.max_positions(), self.task.teacher.max_decoder_positions())
 
     def _reward(
-        self, decoder: FertilityDecoder, memory: Tensor, pairs: Pairs, fertilities: Tensor
+        self, decoder: FertilityDecoder, read: _Read, pairs: Pairs, copies: Tensor, width: int
     ) -> tuple[Tensor, Tensor]:
         """The batch's summed reward, with its gradient, and each row's mean reward for a token."""
-        copies = decoder.copies(fertilities, pairs.encoded.real, self._limit(decoder))
-        features, real = decoder(pairs.encoded, copies, longest(copies))
-        size = max(CHUNK_ROWS // real.size(1), 1)
+        features, real = decoder(pairs.encoded, copies, width)
+        rows = CPU_ROWS if real.is_cpu else GPU_BYTES // (4 * len(decoder.dictionary))
+        size = max(rows // width, 1)
         chunks = zip(features.split(size), real.split(size), strict=True)
         outputs = torch.cat([decoder.best_tokens(*chunk)[0] for chunk in chunks])
         if decoder.variant.spare_copies:  # The teacher reads what decoding would leave.
             real = real & ~adjacent_repeats(outputs)
             outputs = outputs.masked_fill(~real, self.padding_idx).gather(1, right_padded(~real))
         torch.clear_autocast_cache()  # The output layer was just cast without a gradient.
-        teacher = self.task.teacher
-        read = read_outputs(teacher, pairs.sources, memory, outputs)[outputs != self.padding_idx]
+        teacher, written = self.task.teacher, Selection(real)
+        # Each token's features go back to the position that it was written at.
+        places = (real.long().cumsum(dim=1) - 1).clamp(min=0)[..., None]
+        seen = written.rows(read(outputs).take_along_dim(places, dim=1))
+        counted = written.rows(real, False)[:, None]
         summed, each = expected_score(
-            features[real],
+            written.rows(features),
             decoder.output_projection.weight,
-            lambda rows: teacher_log_probs(teacher, read[None, rows])[0],
+            lambda rows: teacher_log_probs(teacher, seen[None, rows])[0].mul_(counted[rows]),
         )
-        return summed, unflatten(each, real, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
+        return summed, written.restore(each, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
 
     def _reinforce(
-        self, decoder: FertilityDecoder, memory: Tensor, pairs: Pairs, uniforms: Tensor
+        self, decoder: FertilityDecoder, read: _Read, pairs: Pairs, uniforms: Tensor
     ) -> Tensor:
         """`uniforms` is [batch, source]. The average fertilities' reward is the baseline."""
         lengths = pairs.encoded.real.sum(dim=1)
@@ -101,9 +121,12 @@ class FinetuneCriterion(FertilityCriterion):
             drawn = sample_fertilities(probabilities, uniforms[:, None])
             tried = torch.cat([drawn, average_fertilities(probabilities)[:, None]], dim=1)
             tried = make_decodable(tried, probabilities[..., 0], lengths, self._limit(decoder))
+            tried = decoder.copies(tried, pairs.encoded.real[:, None], self._limit(decoder))
+            # No shape bounds a sample's length, so here a GPU makes the host wait.
+            widths = tried.sum(dim=2).amax(dim=0).tolist()
             sampled, average = (
-                self._reward(decoder, memory, pairs, fertilities)[1]
-                for fertilities in tried.unbind(1)
+                self._reward(decoder, read, pairs, copies, width)[1]
+                for copies, width in zip(tried.unbind(1), widths, strict=True)
             )
         # A reward summed over the output would pay for short outputs, as every term is negative.
         advantages = self.cfg.nat_rl_scale * pairs.fertilities.sum(dim=1) * (sampled - average)
@@ -117,7 +140,9 @@ class FinetuneCriterion(FertilityCriterion):
             log_mean(shown, total(logging_outputs, name), total(logging_outputs, f"{name}_tokens"))
 
 
-def _uniforms(ids: Tensor, like: Tensor) -> Tensor:
+def _uniforms(lines: Sequence[int], like: Tensor) -> Tensor:
     """fairseq gives torch the same seed on all ranks, so the rank and the batch are added to it."""
-    generator = np.random.default_rng([torch.initial_seed(), get_global_rank(), *ids.tolist()])
-    return torch.from_numpy(generator.random(tuple(like.shape), np.float32)).to(like.device)
+    generator = np.random.default_rng([torch.initial_seed(), get_global_rank(), *lines])
+    return torch.from_numpy(generator.random(tuple(like.shape), np.float32)).to(
+        like.device, non_blocking=True
+    )

@@ -49,6 +49,7 @@ class PairDataset(LanguagePairDataset):
         if not batch:
             return batch
         ids, tokens = batch["id"].tolist(), batch["net_input"]["src_tokens"]
+        batch["lines"] = np.array(ids)  # Unlike `id`, this stays on the host.
         if self.fertilities is not None:
             values = torch.cat([self.fertilities[i] for i in ids])
             real = tokens != self.src_dict.pad()

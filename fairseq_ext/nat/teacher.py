@@ -1,6 +1,9 @@
 """The autoregressive teacher: loading it, scoring with it, and starting a student from it."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 import torch
 from fairseq.data import Dictionary
@@ -10,7 +13,11 @@ from torch import Tensor, nn
 
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.errors import InputError
+from fairseq_ext.gpu.guard import FastPath, difference
 from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.ops.chunks import working_dtype
+from fairseq_ext.transformer.direct import DirectDecoder, DirectEncoder
+from fairseq_ext.transformer.twin import WeightState
 
 logger = logging.getLogger(__name__)
 
@@ -30,14 +37,24 @@ def build_teacher(
     return checkpoint.build(source, target)
 
 
-def read_sources(teacher: TransformerModelBase, sources: Tensor) -> Tensor:
+class DirectTeacher:
+    """A teacher's encoder and decoder as they are now, in a form that never makes the host wait."""
+
+    def __init__(self, teacher: TransformerModelBase) -> None:
+        dtype = next(teacher.parameters()).dtype
+        self.encoder = DirectEncoder(teacher.encoder, teacher.encoder.max_positions(), dtype)
+        self.decoder = DirectDecoder(teacher.decoder, teacher.max_decoder_positions(), dtype)
+
+
+Reader: TypeAlias = TransformerModelBase | DirectTeacher
+
+
+def read_sources(teacher: Reader, sources: Tensor) -> Tensor:
     """The teacher's memory: [batch, source] tokens -> [batch, source, width]."""
     return teacher.encoder(sources)["encoder_out"][0].transpose(0, 1)
 
 
-def read_outputs(
-    teacher: TransformerModelBase, sources: Tensor, memory: Tensor, outputs: Tensor
-) -> Tensor:
+def read_outputs(teacher: Reader, sources: Tensor, memory: Tensor, outputs: Tensor) -> Tensor:
     """Feed the teacher `outputs` as its own prefixes, in one pass.
 
     Args:
@@ -55,6 +72,37 @@ def read_outputs(
     }
     previous = previous.masked_fill(outputs == pad, pad)
     return teacher.decoder(previous, encoder_out=encoded, features_only=True)[0]
+
+
+class TeacherReading:
+    """Reading a student's outputs while it trains. On a GPU, the host does not wait for that."""
+
+    def __init__(self, teacher: TransformerModelBase) -> None:
+        self.path = FastPath("the teacher's direct pass")
+        self._teacher = teacher
+        self._direct: tuple[DirectTeacher, WeightState] | None = None
+
+    def of(self, sources: Tensor, student: nn.Module) -> Callable[[Tensor], Tensor]:
+        """`read_outputs` for these [batch, source] tokens, padded on the right."""
+        weight = next(student.parameters())
+        teacher = self._teacher.to(weight)
+
+        def bind(reader: Reader) -> Callable[[Tensor], Tensor]:
+            return partial(read_outputs, reader, sources, read_sources(reader, sources))
+
+        def fast() -> Callable[[Tensor], Tensor]:
+            if self._direct is None or self._direct[1].is_stale():
+                self._direct = DirectTeacher(teacher), WeightState(teacher)
+            return bind(self._direct[0])
+
+        def check() -> float:
+            pad, words = teacher.decoder.padding_idx, len(teacher.decoder.dictionary)
+            outputs = sources[:, : teacher.max_decoder_positions()].clamp(max=words - 1)
+            return difference(*(read(outputs)[outputs != pad] for read in (fast(), bind(teacher))))
+
+        if not sources.is_cuda:
+            return bind(teacher)
+        return self.path.run(working_dtype(weight), None, check, fast, partial(bind, teacher))
 
 
 def teacher_log_probs(teacher: TransformerModelBase, features: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The maths, on plain tensors. The names in `__all__` are public."""
 
-from fairseq_ext.ops.candidates import NO_TOKEN, context_candidates, repeat_mask
+from fairseq_ext.ops.candidates import NO_TOKEN, ContextCandidates, context_candidates, repeat_mask
 from fairseq_ext.ops.repetition import seq_rep
 from fairseq_ext.ops.unlikelihood import (
     LossTerms,
@@ -12,6 +12,7 @@ from fairseq_ext.ops.unlikelihood import (
 
 __all__ = [
     "NO_TOKEN",
+    "ContextCandidates",
     "LossTerms",
     "context_candidates",
     "linear_unlikelihood_loss",

@@ -1,12 +1,73 @@
 """Which tokens unlikelihood penalises."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from fairseq_ext.ops.selection import Selection, among, token_ids
 
 NO_TOKEN = -100
 """Fills the unused places among targets and candidates. It is torch's usual `ignore_index`."""
+
+
+class ContextCandidates:
+    """`context_candidates`, for the losses to list a few positions at a time.
+
+    It takes the same arguments, and its memory is linear in the length of a row. Its attributes and
+    methods are private.
+    """
+
+    def __init__(
+        self,
+        targets: Tensor,
+        padding_idx: int = NO_TOKEN,
+        *,
+        window: int | None = None,
+        never: Sequence[int] = (),
+        always: Sequence[int] = (),
+    ) -> None:
+        if window is not None and window < 0:
+            raise ValueError(f"the window cannot be negative, got {window}")
+        batch, time = targets.shape
+        reach = max(time - 1 if window is None else min(window, time - 1), 1)
+        position = torch.arange(batch * time, device=targets.device).view(batch, time)
+
+        # A position stands for its token until that token comes again, or its row ends. So no token
+        # counts twice, and none counts where it is the target.
+        by_token, order = targets.sort(dim=1, stable=True)
+        following = order[:, 1:].masked_fill(by_token[:, 1:] != by_token[:, :-1], time)
+        expiry = torch.full_like(order, time).scatter_(1, order[:, :-1], following)
+        expiry += position[:, :1]
+        expiry.masked_fill_(among(targets, [padding_idx, *never, *always]) | (window == 0), 0)
+
+        # Row i of each view holds the `reach` positions before position i.
+        self._tokens, self._expiry = (
+            F.pad(values.flatten(), (reach, 0)).unfold(0, reach, 1)[:-1]
+            for values in (targets, expiry)
+        )
+        own = targets.reshape(-1, 1)
+        self._position = position.view(-1, 1).masked_fill(own == padding_idx, batch * time)
+        fixed = token_ids(tuple(sorted({*always} - {*never, padding_idx})), targets.device)
+        self._fixed = torch.where((fixed != own) & (own != padding_idx), fixed, NO_TOKEN)
+        self._kept: Tensor | None = None
+        self.shape: tuple[int, ...] = (batch, time, reach + len(fixed))
+
+    def select(self, selection: Selection) -> "ContextCandidates":
+        """Those of `selection.rows`, for a selection that leaves out only padding."""
+        part = copy.copy(self)
+        if selection.mask.is_cpu:
+            part._kept = selection.mask.flatten().nonzero()[:, 0]
+        part.shape = len(self._position if part._kept is None else part._kept), self.shape[-1]
+        return part
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        """[rows, width], where the rows run through all positions."""
+        at = rows if self._kept is None else self._kept[rows]
+        listed = torch.where(self._expiry[at] > self._position[at], self._tokens[at], NO_TOKEN)
+        return torch.cat([listed, self._fixed[at]], dim=1) if self._fixed.size(1) else listed
 
 
 def context_candidates(
@@ -27,28 +88,10 @@ def context_candidates(
 
     Returns:
         [batch, time, width] token ids. Each occurs once a position, and `NO_TOKEN` fills the rest.
+        The width grows with the window, or without one with the time.
     """
-    if window is not None and window < 0:
-        raise ValueError(f"the window cannot be negative, got {window}")
-    time = targets.size(1)
-    position = torch.arange(time, device=targets.device)
-
-    # A position stands for its token until that token comes again. So no token counts twice, and
-    # none counts where it is the target.
-    by_token, order = targets.sort(dim=1, stable=True)
-    following = order[:, 1:].masked_fill(by_token[:, 1:] != by_token[:, :-1], time)
-    expiry = torch.full_like(order, time).scatter_(1, order[:, :-1], following)  # [batch, time]
-    if window is not None:
-        expiry = torch.minimum(expiry, position + window + 1)
-    expiry.masked_fill_(torch.isin(targets, targets.new_tensor([padding_idx, *never, *always])), 0)
-
-    alive = (position.int()[:, None] < expiry.int()[:, None]).tril_(-1)  # [batch, time, time]
-    candidates = torch.where(alive, targets[:, None], NO_TOKEN)
-    if fixed := sorted({*always} - {*never, padding_idx}):
-        tokens = targets.new_tensor(fixed)
-        extra = torch.where(tokens != targets[..., None], tokens, NO_TOKEN)
-        candidates = torch.cat([candidates, extra], dim=2)
-    return candidates.masked_fill_((targets == padding_idx)[..., None], NO_TOKEN)
+    lazy = ContextCandidates(targets, padding_idx, window=window, never=never, always=always)
+    return lazy[:].reshape(lazy.shape)
 
 
 def repeated_ngrams(tokens: Tensor, n: int) -> Tensor:
@@ -101,7 +144,7 @@ def neighbor_candidates(targets: Tensor) -> Tensor:
     Returns:
         [batch, time, 2] token ids, distinct at each position, and `NO_TOKEN` for the rest.
     """
-    framed = torch.nn.functional.pad(targets, (1, 1), value=NO_TOKEN)
+    framed = F.pad(targets, (1, 1), value=NO_TOKEN)
     left, right = framed[:, :-2], framed[:, 2:]
     both = torch.stack([left, right.masked_fill(right == left, NO_TOKEN)], dim=2)
     own = targets[..., None]

@@ -5,20 +5,19 @@ from torch import Tensor
 
 
 def kl_divergence(reference: Tensor, logits: Tensor, left_out: Tensor) -> Tensor:
-    """The sum over rows of KL(reference || model), in nats.
+    """Each row's KL(reference || model), in nats: [rows].
 
     Args:
         reference, logits: [rows, vocabulary] logits.
         left_out: [rows] a token that both distributions are renormalised without, or a negative
             number. Its logit gets no gradient.
     """
-    rows = (left_out >= 0).nonzero()[:, 0]
-    lowest = torch.tensor(-1e30, device=logits.device)  # -inf would give 0 * inf.
-    theirs, ours = (
-        x.float().index_put((rows, left_out[rows]), lowest).log_softmax(dim=1)
-        for x in (reference, logits)
+    place, leaves = left_out.clamp(min=0)[:, None], left_out[:, None] >= 0
+    theirs, ours = (  # -inf would give 0 * inf.
+        x.scatter(1, place, x.gather(1, place).masked_fill(leaves, -1e30)).log_softmax(dim=1)
+        for x in (reference.float(), logits.float())
     )
-    return torch.nn.functional.kl_div(ours, theirs, reduction="sum", log_target=True)
+    return torch.nn.functional.kl_div(ours, theirs, reduction="none", log_target=True).sum(dim=1)
 
 
 def frequency_divergence(counts: Tensor, other: Tensor) -> float:

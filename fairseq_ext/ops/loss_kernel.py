@@ -8,11 +8,13 @@ log(1 - p) and p / (1 - p) are harmless while p <= 1/2, and only a row's likelie
 all the others, and its gradient is written in a form whose large terms have already cancelled.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from fairseq_ext.ops.padding import unflatten
 
 
 class Weights(NamedTuple):
@@ -20,49 +22,37 @@ class Weights(NamedTuple):
     label_smoothing: float
 
 
-class TorchPasses:
-    """The two passes over [rows, vocabulary] logits, which they overwrite.
-
-    The first is made at once. It finds `peak` and `others_sum`, the highest logit and the sum of
-    exp(logit - peak) without the `leader` (negative: none), and the `mean`. All are [rows, 1].
-    """
-
-    def __init__(self, logits: Tensor, leader: Tensor, with_mean: bool) -> None:
-        self.mean = logits.mean(dim=1, keepdim=True) if with_mean else None
-        place = leader.clamp(min=0)
-        logits.scatter_(1, place, logits.gather(1, place).masked_fill_(leader >= 0, -torch.inf))
-        self.peak = logits.amax(dim=1, keepdim=True)
-        self._others = logits.sub_(self.peak).exp_()
-        self.others_sum = self._others.sum(dim=1, keepdim=True)
-
-    def write_gradient(
-        self, factor: Tensor, shift: Tensor | None, places: Tensor, additions: Tensor
-    ) -> None:
-        """Leave exp(logit - peak) * factor - shift, plus `additions` at `places`.
-
-        Those two are [rows, width]. Only a row's last place may also come earlier in it.
-        """
-        gradient = self._others.mul_(factor).scatter_add_(1, places, additions)
-        if shift is not None:
-            gradient.sub_(shift)
-
-
 def at_least_single(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def loss_in_place(
+def narrow_loss_in_place(
     logits: Tensor,
+    words: int,
     targets: Tensor,
     candidates: Tensor,
     weights: Weights,
-    with_gradient: bool,
-    passes: Any = TorchPasses,
+    scale: float | None,
+) -> Tensor:
+    """`loss_in_place` of the first `words` columns, in any precision.
+
+    With a `scale`, they become their gradient times that.
+    """
+    logits = logits[:, :words]
+    wide = logits.to(at_least_single(logits.dtype))
+    sums = loss_in_place(wide, targets, candidates, weights, scale is not None)
+    if scale is not None and wide is not logits:
+        logits.copy_(wide if scale == 1 else wide.mul_(scale))
+    return sums
+
+
+def loss_in_place(
+    logits: Tensor, targets: Tensor, candidates: Tensor, weights: Weights, with_gradient: bool
 ) -> Tensor:
     """Sum the loss over rows, and overwrite `logits`: with its gradient, if `with_gradient`.
 
     Args:
-        logits: [rows, vocabulary]; for `TorchPasses`, in single or double precision.
+        logits: [rows, vocabulary], in single or double precision.
         targets: [rows], negative where a row has no likelihood term.
         candidates: [rows, width >= 1], distinct within a row, negative where unused.
 
@@ -74,17 +64,22 @@ def loss_in_place(
     spread = smoothing / max(vocabulary - 1, 1)
     has_target = (targets >= 0)[:, None]  # Every per-row value is [rows, 1].
     targets = targets.clamp(min=0)[:, None]
+    candidates = _packed(candidates)
     unused = candidates < 0
     places = torch.cat([torch.where(unused, targets, candidates), targets], dim=1)
 
-    listed = logits.gather(1, places).to(at_least_single(logits.dtype))
+    listed = logits.gather(1, places)
     candidate_logits, target_logit = listed[:, :-1].masked_fill(unused, -torch.inf), listed[:, -1:]
     slot = candidate_logits.argmax(dim=1, keepdim=True)
     leader_logit = candidate_logits.gather(1, slot)  # -inf in a row with no candidate
     candidate_logits.scatter_(1, slot, -torch.inf)
 
-    dense = passes(logits, candidates.gather(1, slot), smoothing > 0)
-    peak, others_sum = dense.peak, dense.others_sum
+    mean = logits.mean(dim=1, keepdim=True) if smoothing else 0
+    leader = places.gather(1, slot)
+    hidden = logits.gather(1, leader).masked_fill_(~unused.gather(1, slot), -torch.inf)
+    peak = logits.scatter_(1, leader, hidden).amax(dim=1, keepdim=True)
+    others = logits.sub_(peak).exp_()  # 0 for the leader
+    others_sum = others.sum(dim=1, keepdim=True)
     leader_odds = (leader_logit - peak) - others_sum.log()  # log(p / (1 - p))
     leader_penalty = F.softplus(leader_odds, threshold=40)  # -log(1 - p)
 
@@ -97,7 +92,7 @@ def loss_in_place(
     penalty = leader_penalty.sum() - torch.log1p(-probabilities).sum()
     likelihood = nll
     if smoothing:
-        uniform_nll = torch.where(has_target, log_sum - (dense.mean - top), 0).sum()
+        uniform_nll = torch.where(has_target, log_sum - (mean - top), 0).sum()
         likelihood = (1 - smoothing - spread) * nll + spread * vocabulary * uniform_nll
 
     if with_gradient:
@@ -106,10 +101,18 @@ def loss_in_place(
         scale = likelihood_weight - odds.sum(dim=1, keepdim=True)
         p_leader, p_others = torch.sigmoid(leader_odds), torch.sigmoid(-leader_odds)
         odds.scatter_(1, slot, p_leader * (scale + alpha))
-        dense.write_gradient(
-            (p_others * scale - alpha * p_leader) / others_sum,
-            likelihood_weight * spread if smoothing else None,
-            places,
-            torch.cat([odds, likelihood_weight * (smoothing + spread - 1)], dim=1),
-        )
+        additions = torch.cat([odds, likelihood_weight * (smoothing + spread - 1)], dim=1)
+        others.mul_((p_others * scale - alpha * p_leader) / others_sum)
+        others.scatter_add_(1, places, additions)
+        if smoothing:
+            others.sub_(likelihood_weight * spread)
     return torch.stack([likelihood + alpha * penalty, nll, penalty])
+
+
+def _packed(candidates: Tensor) -> Tensor:
+    """[rows, width] -> [rows, 1 to width]. A GPU keeps all, so as not to wait for the count."""
+    if not candidates.is_cpu or len(candidates) == 0:
+        return candidates
+    used = candidates >= 0
+    counts = used.sum(dim=1, keepdim=True)
+    return unflatten(candidates[used], torch.arange(max(int(counts.max()), 1)) < counts, -1)

@@ -1,4 +1,4 @@
-"""Matrix products through oneDNN, outside autograd.
+"""Matrix products outside autograd: through oneDNN, or from half into single precision.
 
 For single precision torch calls MKL, which runs at about half of oneDNN's speed on AMD processors.
 On Intel's, MKL is the faster for large products.
@@ -6,6 +6,7 @@ On Intel's, MKL is the faster for large products.
 
 import platform
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -54,3 +55,28 @@ def packed_linear(
     bias = None if bias is None else bias.detach().to(dtype)
     product = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: product(x.to(dtype), packed, bias, "none", [], "")
+
+
+def wide_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """`left @ right` in at least single precision, added to `total` in place if there is one."""
+    if left.element_size() >= 4:
+        return left @ right if total is None else total.addmm_(left, right)
+    if left.is_cuda and _widens(left.device, left.dtype):
+        if total is None:
+            return torch.mm(left, right, out_dtype=torch.float32)
+        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    if left.dtype == torch.float16:  # Its result could overflow.
+        return wide_product(left.float(), right.float(), total)
+    return (left @ right).float() if total is None else total.add_(left @ right)
+
+
+@cache
+def _widens(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether products take `out_dtype`, which came with torch 2.8, and give the right result."""
+    ones = torch.ones(8, 8, device=device, dtype=dtype)
+    try:
+        total = torch.mm(ones, ones, out_dtype=torch.float32)
+        torch.addmm(total, ones, ones, out_dtype=torch.float32, out=total)
+    except (TypeError, RuntimeError):
+        return False
+    return bool((total == 16).all())

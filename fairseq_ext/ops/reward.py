@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-CHUNK_ROWS = 256
+from fairseq_ext.ops.chunks import ChunkedLayer, saved_gradients
+
+# A gradient is at most a quarter of the range of its row's scores, which are log-probabilities.
+_LARGEST = 64
+_BYTES_A_WORD = 20  # The probabilities, the scores and their products.
 
 
 def expected_score(
@@ -38,27 +42,26 @@ class _ExpectedScore(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, scores: Callable[[slice], Tensor], train: bool
     ) -> tuple[Tensor, Tensor]:
-        wide = torch.promote_types(weight.dtype, torch.float32)
-        values = features.new_empty(len(features), dtype=wide)
-        if train:
-            feature_gradient = torch.empty_like(features, dtype=wide)
-            weight_gradient = torch.zeros_like(weight, dtype=wide)
-            ctx.save_for_backward(feature_gradient, weight_gradient)
-        for start in range(0, len(features), CHUNK_ROWS):
-            rows = slice(start, start + CHUNK_ROWS)
-            probabilities = (features[rows] @ weight.T).softmax(dim=1, dtype=wide)
+        layer = ChunkedLayer(features, weight, train, _LARGEST)
+        values = features.new_empty(len(features), dtype=layer.wide)
+        for rows, chunk in layer.chunks(_BYTES_A_WORD * layer.words):
+            logits = chunk[:, : layer.words]
+            probabilities = logits.softmax(dim=1, dtype=layer.wide)
             terms = probabilities * scores(rows)  # [rows, vocabulary]
             values[rows] = terms.sum(dim=1)
             if train:
                 gradient = terms.addcmul_(probabilities, values[rows, None], value=-1)
-                gradient = gradient.to(weight.dtype)
-                feature_gradient[rows] = gradient @ weight
-                weight_gradient += gradient.T @ features[rows]
+                if layer.scale != 1:  # A lower loss scale could not cure an overflow here.
+                    most = torch.finfo(logits.dtype).max
+                    gradient.mul_(layer.scale).clamp_(-most, most)
+                logits.copy_(gradient)
+                with torch.autocast(features.device.type, enabled=False):
+                    layer.add_gradient(rows, chunk)
+        layer.save(ctx)
         ctx.mark_non_differentiable(values)
         return values.sum(), values
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        feature_gradient, weight_gradient = ctx.saved_tensors
-        return feature_gradient * scale, weight_gradient * scale, None, None
+        return *saved_gradients(ctx, scale), None, None

@@ -1,11 +1,16 @@
 """Fitting a target to an output that is longer, by letting its tokens repeat."""
 
+from importlib import import_module
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fairseq_ext.gpu.guard import FastPath, difference
 from fairseq_ext.ops.candidates import NO_TOKEN
 from fairseq_ext.ops.fertility import steps
+
+TRITON_STRETCH = FastPath("the Triton search for stretched targets")
 
 _PULL = 3.0
 
@@ -48,21 +53,42 @@ def stretch(scores: Tensor, targets: Tensor, real: Tensor) -> Tensor:
     Returns:
         [batch, output] tokens, with `NO_TOKEN` at the padding.
     """
+    counts = (targets != NO_TOKEN).sum(dim=1), real.sum(dim=1)
+
+    def fast() -> Tensor:
+        return import_module("fairseq_ext.ops.triton_stretching").best_places(scores, *counts)
+
+    def plain() -> Tensor:
+        return best_places(scores, *counts)
+
+    def check() -> float:
+        if not scores.isfinite().all():
+            return torch.nan
+        return difference(((fast() == plain()) | ~real).all(), real.new_ones(()))
+
+    if scores.is_cuda:
+        places = TRITON_STRETCH.run(scores.dtype, scores.device, check, fast, plain)
+    else:
+        places = plain()
+    return targets.gather(1, places).masked_fill_(~real, NO_TOKEN)
+
+
+def best_places(scores: Tensor, token_counts: Tensor, output_counts: Tensor) -> Tensor:
+    """For `stretch`, each output's place in the target: [batch, output]. The counts are [batch]."""
     best = torch.full_like(scores[:, 0], -torch.inf)  # Of the paths that end in each token.
     best[:, 0] = scores[:, 0, 0]
-    moved = [torch.zeros_like(targets, dtype=torch.bool)]
+    moved = [torch.zeros_like(best, dtype=torch.bool)]
     for column in scores.unbind(1)[1:]:
         before = F.pad(best[:, :-1], (1, 0), value=-torch.inf)
         moved.append(before > best)
         best = torch.maximum(before, best) + column
 
-    place = (targets != NO_TOKEN).sum(dim=1, keepdim=True) - 1
-    last, places = real.sum(dim=1, keepdim=True) - 1, []
-    for position in reversed(range(real.size(1))):
+    place, last, places = token_counts[:, None] - 1, output_counts[:, None] - 1, []
+    for position in reversed(range(scores.size(1))):
         places.append(place := place.clamp(min=0))
         move = (position == last) | ((position < last) & moved[position].gather(1, place))
         place = place - move.long()
-    return targets.gather(1, torch.cat(places[::-1], dim=1)).masked_fill_(~real, NO_TOKEN)
+    return torch.cat(places[::-1], dim=1)
 
 
 def adjacent_repeats(tokens: Tensor) -> Tensor:

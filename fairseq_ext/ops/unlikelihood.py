@@ -1,5 +1,7 @@
 """The unlikelihood losses of Welleck et al. (2019). All are sums over positions, in nats."""
 
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -7,11 +9,25 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fairseq_ext.extras import require
-from fairseq_ext.ops.candidates import NO_TOKEN, context_candidates
-from fairseq_ext.ops.loss_kernel import TorchPasses, Weights, at_least_single, loss_in_place
-from fairseq_ext.ops.products import linear, prefers_onednn
+from fairseq_ext.gpu.guard import FastPath, difference, worst
+from fairseq_ext.ops.candidates import NO_TOKEN, ContextCandidates
+from fairseq_ext.ops.chunks import CPU_ROWS, ChunkedLayer, saved_gradients
+from fairseq_ext.ops.loss_kernel import (
+    Weights,
+    at_least_single,
+    loss_in_place,
+    narrow_loss_in_place,
+)
+from fairseq_ext.ops.selection import Selection
 
-_MIN_CHUNK_ROWS = 256
+Candidates = Tensor | ContextCandidates
+
+TRITON_LOSS = FastPath("the Triton loss")
+
+_TRITON_MODULE = "fairseq_ext.ops.triton_loss"
+_CHECKED_ROWS = 64
+_SLOT_BYTES = 13  # For each place of a chunk's candidates: its token, its logit and a boolean.
+_SLOTS_AT_ONCE = 2**22
 
 
 class LossTerms(NamedTuple):
@@ -41,7 +57,7 @@ def token_unlikelihood_loss(
     return unlikelihood_loss(
         logits,
         targets.masked_fill(targets == padding_idx, NO_TOKEN),
-        context_candidates(targets, padding_idx),
+        ContextCandidates(targets, padding_idx),
         alpha=alpha,
         label_smoothing=label_smoothing,
     )
@@ -55,13 +71,14 @@ def sequence_unlikelihood_loss(logits: Tensor, tokens: Tensor, mask: Tensor) -> 
         tokens: [batch, time]
         mask: [batch, time] booleans, such as `repeat_mask(tokens)`.
     """
-    return unlikelihood_loss(logits[mask], None, tokens[mask][:, None]).loss
+    marked = Selection(mask)
+    return unlikelihood_loss(marked.rows(logits), None, marked.rows(tokens, NO_TOKEN)[:, None]).loss
 
 
 def unlikelihood_loss(
     logits: Tensor,
     targets: Tensor | None,
-    candidates: Tensor | None,
+    candidates: Candidates | None,
     *,
     alpha: float = 1.0,
     label_smoothing: float = 0.0,
@@ -71,7 +88,8 @@ def unlikelihood_loss(
     Args:
         logits: [..., vocabulary]; log-probabilities serve as well.
         targets: [...], with `NO_TOKEN` where there is no likelihood term. None: nowhere.
-        candidates: [..., width], distinct at each position and filled up with `NO_TOKEN`.
+        candidates: [..., width], distinct at each position and filled up with `NO_TOKEN`; or
+            `ContextCandidates`.
         label_smoothing: as in fairseq, the share of the target spread over the *other* tokens.
     """
     rows = _flatten(logits, targets, candidates)
@@ -83,55 +101,79 @@ def linear_unlikelihood_loss(
     features: Tensor,
     weight: Tensor,
     targets: Tensor | None,
-    candidates: Tensor | None,
+    candidates: Candidates | None,
     *,
     alpha: float = 1.0,
     label_smoothing: float = 0.0,
-    triton: bool = False,
+    triton: bool | None = None,
 ) -> LossTerms:
     """`unlikelihood_loss` of `features @ weight.T`, in chunks: the logits never exist whole.
 
     Args:
         features: [..., width]
         weight: [vocabulary, width]
-        triton: use the Triton kernels, for a GPU. They have run only in Triton's interpreter.
+        triton: whether to use the Triton kernel. By default a GPU does, if the kernel passes its
+            check at first use.
     """
-    rows = _flatten(features, targets, candidates)
-    weights = Weights(alpha, label_smoothing)
-    passes = TorchPasses
+    rows, targets, candidates = _flatten(features, targets, candidates)
+    kernel = narrow_loss_in_place
     if triton:
-        passes = require("fairseq_ext.ops.triton_passes", "triton").TritonPasses
-    return LossTerms(*_FromFeatures.apply(weight, *rows, weights, torch.is_grad_enabled(), passes))
+        kernel = require(_TRITON_MODULE, "triton").loss_in_place
+    elif triton is None and weight.is_cuda:
+        kernel = _checked_triton
+    weights, train = Weights(alpha, label_smoothing), torch.is_grad_enabled()
+    return LossTerms(
+        *_FromFeatures.apply(rows, weight, targets, candidates, weights, train, kernel)
+    )
+
+
+def _checked_triton(
+    logits: Tensor,
+    words: int,
+    targets: Tensor,
+    candidates: Tensor,
+    weights: Weights,
+    scale: float | None,
+) -> Tensor:
+    def on(kernel: Callable[..., Tensor], values: Tensor, rows: slice = slice(None)) -> Tensor:
+        return kernel(values, words, targets[rows], candidates[rows], weights, scale)
+
+    def triton(*arguments: Any) -> Tensor:
+        return import_module(_TRITON_MODULE).loss_in_place(*arguments)
+
+    def check() -> float:
+        rows = slice(None, None, max(len(logits) // _CHECKED_ROWS, 1))
+        ours, plain = (logits[rows].clone(memory_format=torch.contiguous_format) for _ in range(2))
+        sums = difference(on(triton, ours, rows), on(narrow_loss_in_place, plain, rows))
+        return sums if scale is None else worst(sums, difference(ours, plain))
+
+    kind = logits.device, weights.label_smoothing > 0, scale is None
+    return TRITON_LOSS.run(
+        logits.dtype,
+        kind,
+        check,
+        lambda: on(triton, logits),
+        lambda: on(narrow_loss_in_place, logits),
+    )
 
 
 def _flatten(
-    values: Tensor, targets: Tensor | None, candidates: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+    values: Tensor, targets: Tensor | None, candidates: Candidates | None
+) -> tuple[Tensor, Tensor, Candidates]:
     """Give one row to each position: [rows, values], [rows] and [rows, width >= 1]."""
     positions = values.shape[:-1]
     nothing = torch.full(positions, NO_TOKEN, device=values.device)
     targets = nothing if targets is None else targets
-    if candidates is None or candidates.size(-1) == 0:
+    if candidates is None or candidates.shape[-1] == 0:
         candidates = nothing[..., None]
     if targets.shape != positions or candidates.shape[:-1] != positions:
         raise ValueError(
             f"scores {list(values.shape)}, targets {list(targets.shape)} and candidates "
             f"{list(candidates.shape)} must cover the same positions"
         )
-    return (
-        values.reshape(-1, values.size(-1)),
-        targets.reshape(-1),
-        candidates.reshape(-1, candidates.size(-1)),
-    )
-
-
-def _used_columns(candidates: Tensor) -> Tensor:
-    """[rows, width] -> [rows, 1 to width]. A GPU keeps all, so as not to wait for the count."""
-    if not candidates.is_cpu:
-        return candidates
-    used = candidates.amax(dim=0) >= 0
-    used[0] = True
-    return candidates[:, used]
+    if isinstance(candidates, Tensor):
+        candidates = candidates.reshape(-1, candidates.size(-1))
+    return values.reshape(-1, values.size(-1)), targets.reshape(-1), candidates
 
 
 def _outputs(ctx: Any, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -144,10 +186,18 @@ def _outputs(ctx: Any, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 class _FromLogits(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, targets: Tensor, candidates: Tensor, weights: Weights, train: bool
+        ctx: Any,
+        logits: Tensor,
+        targets: Tensor,
+        candidates: Candidates,
+        weights: Weights,
+        train: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         gradient = logits.to(at_least_single(logits.dtype), copy=True)
-        sums = loss_in_place(gradient, targets, candidates, weights, train)
+        sums, step = gradient.new_zeros(3), max(_SLOTS_AT_ONCE // candidates.shape[-1], CPU_ROWS)
+        for start in range(0, len(logits), step):
+            rows = slice(start, start + step)
+            sums += loss_in_place(gradient[rows], targets[rows], candidates[rows], weights, train)
         ctx.save_for_backward(gradient)
         return _outputs(ctx, sums)
 
@@ -163,56 +213,26 @@ class _FromFeatures(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        weight: Tensor,
         features: Tensor,
+        weight: Tensor,
         targets: Tensor,
-        candidates: Tensor,
+        candidates: Candidates,
         weights: Weights,
         train: bool,
-        passes: Any,
+        kernel: Callable[..., Tensor],
     ) -> tuple[Tensor, Tensor, Tensor]:
-        device = features.device.type
-        narrow = weight.dtype
-        if torch.is_autocast_enabled(device):
-            narrow = torch.get_autocast_dtype(device)
-        wide = at_least_single(narrow)
-        weight, features = weight.to(narrow), features.to(narrow)
-        sums = features.new_zeros(3, dtype=wide)
-        if train:
-            weight_gradient = weight.new_zeros(weight.shape, dtype=wide)
-            if transposed := prefers_onednn(weight):  # It would otherwise copy each chunk.
-                weight_gradient = weight_gradient.view(weight.T.shape).T
-            feature_gradient = torch.empty_like(features, dtype=wide)
-            ctx.save_for_backward(weight_gradient, feature_gradient)
-
-        # A chunk of logits about as large as the weight keeps the matrix products efficient.
-        step = max(_MIN_CHUNK_ROWS, weight.size(1))
-        products = None
-        for start in range(0, len(features), step):
-            rows = slice(start, start + step)
-            products = linear(features[rows], weight, products)  # [rows, vocabulary]
-            logits = products.to(wide) if passes is TorchPasses else products
-            listed = _used_columns(candidates[rows])
-            sums += loss_in_place(logits, targets[rows], listed, weights, train, passes)
-            if train:
-                if logits is not products:
-                    products.copy_(logits)
-                if transposed:
-                    weight_gradient.T.add_(linear(features[rows].T, products.T))
-                elif narrow == wide:
-                    weight_gradient.addmm_(products.T, features[rows])
-                else:
-                    weight_gradient += products.T @ features[rows]
-                feature_gradient[rows] = linear(products, weight.T)
-            del logits  # Else two chunks would be held at once.
-            if prefers_onednn(weight):  # It cannot write into the old one.
-                products = None
+        layer = ChunkedLayer(features, weight, train, largest=1 + abs(weights.alpha))
+        sums, scale = features.new_zeros(3, dtype=layer.wide), layer.scale if train else None
+        with torch.autocast(features.device.type, enabled=False):
+            for rows, logits in layer.chunks(_SLOT_BYTES * candidates.shape[-1]):
+                sums += kernel(logits, layer.words, targets[rows], candidates[rows], weights, scale)
+                if train:
+                    layer.add_gradient(rows, logits)
+                del logits  # Else two chunks could be held at once.
+        layer.save(ctx)
         return _outputs(ctx, sums)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.saved_tensors
-        if not (scale.is_cpu and scale == 1):
-            gradients = [gradient * scale for gradient in gradients]
-        return *gradients, *[None] * 5
+        return *saved_gradients(ctx, scale), *[None] * 5

@@ -11,6 +11,8 @@ def uniform_draws(sources: np.ndarray, count: int, seed: int) -> np.ndarray:
     The seed and the sentence alone decide its draws.
     """
     draws = np.zeros((len(sources), count, sources.shape[1]), np.float32)
+    if count == 0:
+        return draws
     for row, tokens in zip(draws, sources.tolist(), strict=True):
         sentence = [token for token in tokens if token != PAD]
         generator = np.random.default_rng([seed % 2**32, *sentence])

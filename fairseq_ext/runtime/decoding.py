@@ -17,6 +17,7 @@ TEACHER_DICT_HELP = (
     "the teacher's dictionary, or a folder with its dict.LANG.txt "
     "(default: beside the checkpoint, else in its data folder)"
 )
+PLAIN_GPU_HELP = "on a GPU, do without CUDA graphs and Triton kernels"
 _RULES = ("argmax", "average", "running")
 
 
@@ -69,6 +70,7 @@ class Decoding:
         choices=PRECISIONS,
         engine=True,
     )
+    plain_gpu: bool = _switch(PLAIN_GPU_HELP, engine=True)
     npd_samples: int = _option(
         0,
         "fertility sequences for noisy parallel decoding; 0 turns it off",

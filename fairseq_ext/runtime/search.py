@@ -27,6 +27,22 @@ class Hypothesis(NamedTuple):
     """[target] log-probabilities: the teacher's under NPD, and else the student's."""
 
 
+class Plan(NamedTuple):
+    """All that a search tells its models, from the options and the models' traits."""
+
+    rule: int
+    spare: float
+    limit: int
+    unkpen: float
+    merges: bool
+    """Whether a token that repeats the one before is dropped."""
+    candidates: int
+    k_best: bool
+    temperature: float
+    budget: int
+    """The most output tokens that are decoded or scored at once."""
+
+
 class Search:
     def __init__(self, decoding: Decoding, student: Engine, teacher: Engine | None = None) -> None:
         check_teacher(decoding, teacher)
@@ -34,12 +50,18 @@ class Search:
         self._teacher = teacher if decoding.npd_samples else None
         traits = [engine.traits for engine in (student, self._teacher) if engine]
         self.source_limit = min(one.source_limit for one in traits)
-        self._rule = student.traits.rules.index(decoding.fertility_decoding)
-        self._room = {
-            "spare": float(student.traits.spare_copies + decoding.nat_extra_copies),
-            "limit": min(one.target_limit for one in traits),
-        }
-        self._merges = decoding.nat_remove_repeats or student.traits.spare_copies > 0
+        self.plan = Plan(
+            rule=student.traits.rules.index(decoding.fertility_decoding),
+            spare=float(student.traits.spare_copies + decoding.nat_extra_copies),
+            limit=min(one.target_limit for one in traits),
+            unkpen=float(decoding.unkpen),
+            merges=bool(decoding.nat_remove_repeats or student.traits.spare_copies > 0),
+            candidates=max(int(decoding.npd_samples), 1),
+            k_best=bool(decoding.npd_k_best and decoding.npd_samples),
+            temperature=float(decoding.npd_temperature),
+            budget=int(decoding.npd_max_tokens),
+        )
+        self._room = {"spare": self.plan.spare, "limit": self.plan.limit}
 
     def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
         return [found[0].tokens.tolist() for found in self.hypotheses(sources, scored=False)]
@@ -48,7 +70,7 @@ class Search:
         """Each source's distinct outputs, best first. Unless `scored`, one pass scores them 0."""
         tokens = padded(sources)
         states, embeddings, probabilities, copies = self._student.run(
-            "encode", tokens=tokens, rule=self._rule, **self._room
+            "encode", tokens=tokens, rule=self.plan.rule, **self._room
         )
         encoded = {"tokens": tokens, "states": states, "embeddings": embeddings}
         if not self._teacher:
@@ -58,12 +80,39 @@ class Search:
         sentences = np.arange(len(tokens)).repeat(candidates.shape[1])
         copies = candidates.reshape(len(sentences), -1)
         new = _first_of_each(zip(sentences.tolist(), copies, strict=True))
-        found = self._decode(encoded, sentences[new], copies[new], scored=False)
-        found = [found[i] for i in _first_of_each((one.sentence, one.tokens) for one in found)]
-        ranked: list[list[Hypothesis]] = [[] for _ in sources]
-        for one in sorted(self._rank(self._teacher, tokens, found), key=self.score, reverse=True):
+        found = distinct(self._decode(encoded, sentences[new], copies[new], scored=False))
+        return self.best_first(self._rank(self._teacher, tokens, found), len(sources))
+
+    def best_first(self, found: list[Hypothesis], sentences: int) -> list[list[Hypothesis]]:
+        ranked: list[list[Hypothesis]] = [[] for _ in range(sentences)]
+        for one in sorted(found, key=self.score, reverse=True) if self._teacher else found:
             ranked[one.sentence].append(one)
         return ranked
+
+    def kept(self, outputs: np.ndarray) -> np.ndarray:
+        """Which of the decoder's [..., width] outputs belong to the text."""
+        kept = outputs != PAD
+        if self.plan.merges:
+            kept[..., 1:] &= outputs[..., 1:] != outputs[..., :-1]
+        return kept
+
+    def read(
+        self,
+        sentences: np.ndarray,
+        copies: np.ndarray,
+        outputs: np.ndarray,
+        scores: np.ndarray | None,
+    ) -> list[Hypothesis]:
+        """From [rows] sentences, [rows, source] copies, and [rows, width] outputs and scores."""
+        scores = np.zeros(outputs.shape, np.float32) if scores is None else scores
+        positions, found = np.arange(copies.shape[1]), []
+        for row, kept in enumerate(self.kept(outputs)):
+            (places,) = kept.nonzero()
+            copied = positions.repeat(copies[row])[places]
+            found.append(
+                Hypothesis(int(sentences[row]), outputs[row][places], copied, scores[row][places])
+            )
+        return found
 
     def score(self, hypothesis: Hypothesis) -> float:
         """The summed log-probability over length ** `lenpen`."""
@@ -73,17 +122,16 @@ class Search:
         self, tokens: np.ndarray, probabilities: np.ndarray, own: np.ndarray
     ) -> np.ndarray:
         """The copies to try, [batch, candidates, source]. `own` has those of the rule."""
-        decoding, run = self._decoding, self._student.run
-        count = int(decoding.npd_samples)
+        count, run = self.plan.candidates, self._student.run
 
         def fit(fertilities: np.ndarray) -> np.ndarray:
             given = {"probabilities": probabilities, "fertilities": fertilities}
             return run("fit", tokens=tokens, **given, **self._room)[0]
 
-        if decoding.npd_k_best:
+        if self.plan.k_best:
             return fit(likeliest_sequences(probabilities, count))
-        uniforms = uniform_draws(tokens, count - 1, int(decoding.seed))
-        temperature, found = float(decoding.npd_temperature), [own[:, None]]
+        uniforms = uniform_draws(tokens, count - 1, int(self._decoding.seed))
+        temperature, found = self.plan.temperature, [own[:, None]]
         for start in range(0, count - 1, _DRAWS):
             part = uniforms[:, start : start + _DRAWS]
             drawn = run("draw", probabilities=probabilities, uniforms=part, temperature=temperature)
@@ -95,25 +143,16 @@ class Search:
     ) -> list[Hypothesis]:
         """One hypothesis for each of [rows] sentences and [rows, source] copies."""
         found: dict[int, Hypothesis] = {}
-        positions = np.arange(copies.shape[1])
         for piece, width in self._pieces(copies.sum(axis=1)):
             outputs, *rest = self._student.run(
                 "decode_scored" if scored else "decode",
                 **_select(encoded, sentences[piece]),
                 copies=copies[piece],
                 width=width,
-                unkpen=float(self._decoding.unkpen),
+                unkpen=self.plan.unkpen,
             )
-            scores = rest[0] if scored else np.zeros(outputs.shape, np.float32)
-            kept = outputs != PAD
-            if self._merges:
-                kept[:, 1:] &= outputs[:, 1:] != outputs[:, :-1]
-            for row, i in enumerate(piece.tolist()):
-                (places,) = kept[row].nonzero()
-                copied = positions.repeat(copies[i])[places]
-                found[i] = Hypothesis(
-                    int(sentences[i]), outputs[row][places], copied, scores[row][places]
-                )
+            read = self.read(sentences[piece], copies[piece], outputs, rest[0] if scored else None)
+            found.update(zip(piece.tolist(), read, strict=True))
         return [found[i] for i in range(len(copies))]
 
     def _rank(
@@ -131,7 +170,7 @@ class Search:
 
     def _pieces(self, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
         """Groups of rows of like length that fit the budget, each with its longest length."""
-        budget = int(self._decoding.npd_max_tokens)
+        budget = self.plan.budget
         if self._student.on_cpu:
             budget = min(budget, CPU_PIECE)
         order, start = np.argsort(-lengths, kind="stable"), 0
@@ -140,6 +179,11 @@ class Search:
             count = max(budget // width, 1)
             yield order[start : start + count], width
             start += count
+
+
+def distinct(found: list[Hypothesis]) -> list[Hypothesis]:
+    """The first hypothesis of each sentence for each output."""
+    return [found[i] for i in _first_of_each((one.sentence, one.tokens) for one in found)]
 
 
 def _select(encoded: dict[str, Any], sentences: np.ndarray) -> dict[str, Any]:

@@ -15,11 +15,13 @@ from omegaconf import II
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.gpu.guard import fast_paths
+from fairseq_ext.runtime.decoding import PLAIN_GPU_HELP
 from fairseq_ext.training.fast_cpu import fast_cpu
 
 Sample = dict[str, Any]
 Log = dict[str, Any]
-Result = tuple[Tensor, int, Log]
+Result = tuple[Tensor, int | Tensor, Log]
 
 
 def flag(default: Any, text: str, **metadata: Any) -> Any:
@@ -56,11 +58,14 @@ class BaseConfig(FairseqDataclass):
     fast_cpu: bool = flag(
         False, "on a CPU, train with bfloat16 products if it has them, and with cheaper dropout"
     )
+    plain_gpu: bool = flag(False, PLAIN_GPU_HELP)
     sentence_avg: bool = II("optimization.sentence_avg")
 
 
 class BaseCriterion(FairseqCriterion):
     """Returns a summed loss, and logs the same summable keys for every batch."""
+
+    needs_whole_weights = True  # See `compat.sharding`.
 
     def __init__(self, cfg: BaseConfig, task: FairseqTask) -> None:
         super().__init__(task)
@@ -68,11 +73,14 @@ class BaseCriterion(FairseqCriterion):
         self.cfg = cfg
 
     def forward(self, model: BaseFairseqModel, sample: Sample, reduce: bool = True) -> Result:
-        with fast_cpu(model, self.cfg.fast_cpu and model.training):
+        with (
+            fast_cpu(model, self.cfg.fast_cpu and model.training),
+            fast_paths(not self.cfg.plain_gpu),
+        ):
             loss, sample_size, log = self.compute(model, sample)
         common = {
             "loss": loss.detach().clone(),
-            "sample_size": sample_size,
+            "sample_size": sample_size + 0,  # A copy, since fairseq may zero a tensor in place.
             "ntokens": sample["ntokens"],
             "nsentences": len(sample["target"]),
         }

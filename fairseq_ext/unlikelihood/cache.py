@@ -1,8 +1,6 @@
-"""Running a stock Transformer decoder step by step, on a preallocated cache."""
+"""Running a stock Transformer decoder step by step, on a preallocated cache, on any device."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +8,10 @@ from fairseq.models.transformer import TransformerDecoderBase
 from fairseq.modules import MultiheadAttention
 from torch import Tensor, nn
 
-from fairseq_ext.errors import InputError
 from fairseq_ext.ops.products import packed_linear, suits_onednn
-from fairseq_ext.training.modes import evaluating
-from fairseq_ext.unlikelihood.output_layer import gives_features, logits
-
-Memory = dict[str, list[Tensor]]
-"""A stock encoder's output."""
+from fairseq_ext.transformer.direct import Memory
+from fairseq_ext.transformer.twin import twin
+from fairseq_ext.unlikelihood.output_layer import logits
 
 
 class _CachedAttention(nn.Module):
@@ -72,26 +67,21 @@ class _PackedLinear(nn.Module):
         return self._product(x)
 
 
-def _for_stepping(module: nn.Module, capacity: int) -> nn.Module:
-    """A second module on the same weights, with caches. The first is left as it is."""
+def _for_stepping(capacity: int, name: str, module: nn.Module) -> nn.Module | None:
     if type(module) is nn.Linear and suits_onednn(module.weight):
         return _PackedLinear(module)
-    twin = copy.copy(module)
-    vars(twin).pop("forward", None)  # That of --checkpoint-activations would call the first.
-    twin._modules = {
-        name: None if child is None else _for_stepping(child, capacity)
-        for name, child in module._modules.items()
-    }
-    if isinstance(getattr(twin, "self_attn", None), MultiheadAttention):
-        twin.self_attn = _CachedAttention(twin.self_attn, capacity)
-    return twin
+    if name == "self_attn" and isinstance(module, MultiheadAttention):
+        return _CachedAttention(twin(module, partial(_for_stepping, capacity)), capacity)
+    return None
 
 
 class Stepper:
+    """Takes up to `capacity` input positions. The caller turns gradients and dropout off."""
+
     def __init__(
         self, decoder: TransformerDecoderBase, capacity: int, memory: Memory | None
     ) -> None:
-        self._decoder: TransformerDecoderBase = _for_stepping(decoder, capacity)
+        self._decoder: TransformerDecoderBase = twin(decoder, partial(_for_stepping, capacity))
         self._attentions = [m for m in self._decoder.modules() if isinstance(m, _CachedAttention)]
         self._memory = memory
         self._state: dict[str, dict[str, Tensor | None]] | None = None
@@ -110,22 +100,3 @@ class Stepper:
         """Go on with these rows of a language model's batch, as beam search does."""
         for attention in self._attentions:
             attention.select(rows)
-
-
-@contextmanager
-def stepping(
-    decoder: TransformerDecoderBase, capacity: int, memory: Memory | None = None
-) -> Iterator[Stepper]:
-    """Step through up to `capacity` input positions, without gradients or dropout."""
-    if not gives_features(decoder) or decoder.cross_self_attention:
-        raise InputError(
-            "continuing text needs a stock Transformer decoder, without --cross-self-attention"
-        )
-    limit = getattr(decoder.embed_positions, "max_positions", capacity)
-    if capacity > limit:
-        raise InputError(
-            f"prefix and continuation need {capacity} positions, but the model has {limit}; "
-            "shorten them"
-        )
-    with evaluating(decoder):
-        yield Stepper(decoder, capacity, memory)

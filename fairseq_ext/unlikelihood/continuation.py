@@ -1,102 +1,118 @@
 """Continuing prefixes with a stock Transformer. Padding is never chosen."""
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from fairseq.models.transformer import TransformerDecoderBase, TransformerModelBase
 from torch import Tensor
 
+from fairseq_ext.errors import InputError
+from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.training.modes import evaluating
-from fairseq_ext.unlikelihood.cache import Stepper, stepping
-from fairseq_ext.unlikelihood.search import GREEDY, Search, block_ngrams, sample
-
-Chooser = Callable[[Tensor, Tensor], Tensor]
-"""From scores [batch, vocabulary] and the text so far [batch, time] to the next tokens [batch]."""
-
-
-def likeliest(scores: Tensor, _: Tensor) -> Tensor:
-    return scores.argmax(dim=1)
+from fairseq_ext.transformer.direct import Memory
+from fairseq_ext.unlikelihood.cache import Stepper
+from fairseq_ext.unlikelihood.captured import captured_walk, step_path, walk_difference
+from fairseq_ext.unlikelihood.output_layer import gives_features
+from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Progress, Rule, first_record, has_ended
 
 
 def continue_text(
     decoder: TransformerDecoderBase,
     prefixes: Tensor,
     length: int,
-    search: Search = GREEDY,
+    rule: Rule = GREEDY,
     uniforms: Tensor | None = None,
-    choose: Chooser = likeliest,
 ) -> Tensor:
     """Continue with a language model for exactly `length` tokens, past any end-of-sentence.
 
     Args:
         prefixes: [batch, time], without padding.
-        uniforms: [batch, length] in [0, 1): the random draws, if the search samples.
-        choose: how greedy search takes its step.
+        uniforms: [batch, length] in [0, 1): the random draws, if the rule samples.
 
     Returns:
-        [batch, length]
+        [batch, lines, length]: the rule's record, whose line `TEXT` has the tokens.
     """
-    start, tokens = prefixes.size(1), prefixes
-    if search.samples and uniforms is None:
-        uniforms = torch.rand(len(prefixes), length, device=prefixes.device)
-    with stepping(decoder, start + length - 1) as step:
-        if search.beam > 1:
-            return _beam_search(step, prefixes, length, search, decoder.padding_idx)[:, start:]
-        for time in range(length):
-            scores = _allowed(step(tokens), tokens, search, decoder.padding_idx)
-            if search.samples and uniforms is not None:
-                chosen = sample(scores, search, uniforms[:, time])
-            else:
-                chosen = choose(scores, tokens)
-            tokens = torch.cat([tokens, chosen[:, None]], dim=1)
-    return tokens[:, start:]
+    return _walk(decoder, prefixes, length, rule, uniforms, None)
 
 
 def continue_translation(
-    model: TransformerModelBase,
-    sources: Tensor,
-    prefixes: Tensor,
-    length: int,
-    choose: Chooser = likeliest,
+    model: TransformerModelBase, sources: Tensor, prefixes: Tensor, length: int, rule: Rule = GREEDY
 ) -> Tensor:
-    """Translate [batch, source] greedily, from [batch, time] prefixes up to end-of-sentence.
+    """Translate [batch, source] without a beam, from [batch, time] prefixes to end-of-sentence.
 
     Returns:
-        [batch, at most `length`], padded on the right.
+        [batch, lines, at most `length`], as from `continue_text` but padded on the right.
     """
-    pad, eos = model.decoder.padding_idx, model.decoder.dictionary.eos()
     with evaluating(model.encoder):
         memory = model.encoder(sources)
-    tokens, finished = prefixes, torch.zeros_like(prefixes[:, 0], dtype=torch.bool)
-    with stepping(model.decoder, prefixes.size(1) + length - 1, memory) as step:
-        for _ in range(length):
-            chosen = choose(_allowed(step(tokens), tokens, GREEDY, pad), tokens)
-            tokens = torch.cat([tokens, chosen.masked_fill(finished, pad)[:, None]], dim=1)
-            finished |= chosen == eos
-            if finished.all():
-                break
-    return tokens[:, prefixes.size(1) :]
+    record = _walk(model.decoder, prefixes, length, rule, None, memory)
+    ends = (record[:, TEXT] == model.decoder.dictionary.eos()).long()
+    over = ends.cumsum(dim=1) > ends
+    record = record.masked_fill(over[:, None], model.decoder.padding_idx)
+    return record[..., : int((~over).sum(dim=1).max())]
 
 
-def _allowed(scores: Tensor, tokens: Tensor, search: Search, padding_idx: int) -> Tensor:
-    scores[:, padding_idx] = -torch.inf
-    block_ngrams(scores, tokens, search.block, padding_idx)
-    return scores
-
-
-def _beam_search(
-    step: Stepper, tokens: Tensor, length: int, search: Search, padding_idx: int
+def _walk(
+    decoder: TransformerDecoderBase,
+    prefixes: Tensor,
+    length: int,
+    rule: Rule,
+    uniforms: Tensor | None,
+    memory: Memory | None,
 ) -> Tensor:
-    """The best of each prefix's beam, prefix included. All have one length, so none is favoured."""
-    batch = len(tokens)
-    totals = torch.zeros(batch, 1, device=tokens.device)  # [batch, beam so far]
-    for _ in range(length):
-        log_probs = _allowed(step(tokens).log_softmax(dim=1), tokens, search, padding_idx)
-        width, vocabulary = totals.size(1), log_probs.size(1)
-        extended = (totals.view(-1, 1) + log_probs).view(batch, -1)
-        totals, places = extended.topk(min(search.beam, width * (vocabulary - 1)))
-        first_rows = width * torch.arange(batch, device=tokens.device)[:, None]
-        rows = (first_rows + places // vocabulary).flatten()
-        tokens = torch.cat([tokens[rows], (places % vocabulary).view(-1, 1)], dim=1)
-        step.select(rows)
-    return tokens[:: totals.size(1)]
+    _check_decoder(decoder, prefixes.size(1) + length - 1)
+    if rule.samples and uniforms is None:
+        uniforms = torch.rand(length, len(prefixes), device=prefixes.device).T
+    dtype, task = (
+        working_dtype(next(decoder.parameters())),
+        (prefixes, length, rule, uniforms, memory),
+    )
+    fast, plain = partial(captured_walk, decoder, dtype, *task), partial(plain_walk, decoder, *task)
+    with evaluating(decoder):
+        if prefixes.is_cuda:
+            record = step_path(decoder).run(
+                dtype,
+                (rule, memory is None),
+                lambda: walk_difference(decoder, *fast(), memory),
+                lambda: fast()[0],
+                plain,
+            )
+        else:
+            record = plain()
+    return record[..., prefixes.size(1) :]
+
+
+def plain_walk(
+    decoder: TransformerDecoderBase,
+    prefixes: Tensor,
+    length: int,
+    rule: Rule,
+    uniforms: Tensor | None,
+    memory: Memory | None,
+) -> Tensor:
+    """The best record of each prefix, that included: [batch, lines, time + at most `length`]."""
+    step, pad = Stepper(decoder, prefixes.size(1) + length - 1, memory), decoder.padding_idx
+    record = first_record(prefixes, rule, pad)
+    totals = torch.zeros(len(prefixes), 1, device=prefixes.device)
+    for time in range(length):
+        draws = totals[:, 0] if uniforms is None else uniforms[:, time]
+        choice = rule.choose(step(record[:, TEXT]), Progress(record, draws, totals), pad)
+        record, totals = choice.extend(record), choice.totals
+        if choice.parents is not None:
+            step.select(choice.parents)
+        if memory is not None and has_ended(record[:, TEXT, -time - 1 :], decoder.dictionary.eos()):
+            break
+    return record[:: totals.size(1)]
+
+
+def _check_decoder(decoder: TransformerDecoderBase, positions: int) -> None:
+    if not gives_features(decoder) or decoder.cross_self_attention:
+        raise InputError(
+            "continuing text needs a stock Transformer decoder, without --cross-self-attention"
+        )
+    limit = getattr(decoder.embed_positions, "max_positions", positions)
+    if positions > limit:
+        raise InputError(
+            f"prefix and continuation need {positions} positions, but the model has {limit}; "
+            "shorten them"
+        )

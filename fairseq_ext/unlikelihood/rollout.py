@@ -7,21 +7,21 @@ from fairseq.models import BaseFairseqModel
 from torch import Tensor
 
 from fairseq_ext.ops.padding import right_padded
-from fairseq_ext.unlikelihood.continuation import (
-    Chooser,
-    continue_text,
-    continue_translation,
-    likeliest,
-)
+from fairseq_ext.unlikelihood.continuation import continue_text, continue_translation
+from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Rule
 
 
 class Rollout(NamedTuple):
     prefixes: Tensor
     """[rollouts, prefix length]"""
-    tokens: Tensor
-    """[rollouts, continuation length]; a translation is padded after its end-of-sentence."""
+    record: Tensor
+    """[rollouts, lines, continuation length]; a translation's is padded after end-of-sentence."""
     inputs: dict[str, Any]
     """The model's arguments for scoring them: its last outputs then predict `tokens`."""
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.record[:, TEXT]
 
 
 def is_translation(net_input: dict[str, Any]) -> bool:
@@ -34,7 +34,7 @@ def roll_out(
     size: int,
     length: int,
     per_row: int | None,
-    choose: Chooser = likeliest,
+    rule: Rule = GREEDY,
 ) -> Rollout | None:
     """Continue prefixes of `size` tokens greedily for `length`. None if no row is long enough.
 
@@ -47,18 +47,18 @@ def roll_out(
     lengths = (text != pad).sum(dim=1)
     limit = 1 if translation else per_row or (lengths // (size + length)).clamp(min=1)
     counts = (lengths // size).clamp(max=limit)
-    most = int(counts.max())
-    if most == 0:
+    most = text.size(1) // size
+    rows, places = (torch.arange(most, device=text.device) < counts[:, None]).nonzero().unbind(1)
+    if len(rows) == 0:
         return None
-    taken = torch.arange(most, device=text.device) < counts[:, None]  # [batch, most]
-    prefixes = text[:, : most * size].unflatten(1, (most, size))[taken]
+    prefixes = text[:, : most * size].unflatten(1, (most, size))[rows, places]
 
     if translation:
-        inputs = {key: net_input[key][taken[:, 0]] for key in ("src_tokens", "src_lengths")}
+        inputs = {key: net_input[key][rows] for key in ("src_tokens", "src_lengths")}
         length = max(min(length, model.decoder.max_positions() - size + 1), 1)
-        tokens = continue_translation(model, inputs["src_tokens"], prefixes, length, choose)
-        inputs["prev_output_tokens"] = torch.cat([prefixes, tokens[:, :-1]], dim=1)
+        record = continue_translation(model, inputs["src_tokens"], prefixes, length, rule)
     else:
-        tokens = continue_text(model.decoder, prefixes, length, choose=choose)
-        inputs = {"src_tokens": torch.cat([prefixes, tokens[:, :-1]], dim=1)}
-    return Rollout(prefixes, tokens, inputs)
+        inputs, record = {}, continue_text(model.decoder, prefixes, length, rule)
+    text = torch.cat([prefixes, record[:, TEXT, :-1]], dim=1)
+    inputs["prev_output_tokens" if translation else "src_tokens"] = text
+    return Rollout(prefixes, record, inputs)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,13 +16,70 @@ _SPEC = re.compile(
 )
 
 
+TEXT = 0
+"""A record is [rows, lines, time]. This line is the text, and a rule may keep notes on others."""
+
+
+class Progress(NamedTuple):
+    record: Tensor
+    """It ends at the latest token, and may be padded on the left."""
+    uniforms: Tensor
+    """[rows] this step's draws in [0, 1), if the rule samples."""
+    totals: Tensor
+    """[batch, hypotheses so far] summed log-probabilities, under beam search."""
+
+
+class Choice(NamedTuple):
+    column: Tensor
+    """[rows, lines] for the record"""
+    totals: Tensor
+    parents: Tensor | None = None
+    """[rows] the row that each one continues, under beam search."""
+
+    def extend(self, record: Tensor) -> Tensor:
+        before = record if self.parents is None else record.index_select(0, self.parents)
+        return torch.cat([before, self.column[..., None]], dim=2)
+
+
+class Rule(Protocol):
+    """Hashable and without state. On a GPU it reads nothing back, so that a graph can hold it."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def beam(self) -> int: ...
+
+    @property
+    def lines(self) -> int: ...
+
+    @property
+    def samples(self) -> bool: ...
+
+    def choose(self, scores: Tensor, progress: Progress, padding_idx: int) -> Choice:
+        """From [rows, vocabulary] logits, which it may overwrite."""
+
+
+def first_record(prefixes: Tensor, rule: Rule, padding_idx: int) -> Tensor:
+    """[batch, time] -> [batch, lines, time]"""
+    return torch.nn.functional.pad(prefixes[:, None], (0, 0, 0, rule.lines - 1), value=padding_idx)
+
+
+def has_ended(tokens: Tensor, eos: int) -> bool:
+    """Whether each row of [batch, time] has an end-of-sentence."""
+    return bool((tokens == eos).any(dim=1).all())
+
+
 @dataclass(frozen=True)
 class Search:
+    """A `Rule`. In a beam all hypotheses have one length, so none is favoured."""
+
     beam: int = 1
     top_k: int = 0
     top_p: float = 0.0
     block: int = 0
     """No n-gram of this length may come twice in prefix and continuation. 0 allows all."""
+
+    lines = 1
 
     @classmethod
     def parse(cls, text: str) -> "Search":
@@ -34,6 +92,23 @@ class Search:
     @property
     def samples(self) -> bool:
         return bool(self.top_k or self.top_p)
+
+    def choose(self, scores: Tensor, progress: Progress, padding_idx: int) -> Choice:
+        record, uniforms, totals = progress
+        if self.beam > 1:
+            scores = scores.log_softmax(dim=1)
+        scores[:, padding_idx].fill_(-torch.inf)
+        block_ngrams(scores, record[:, TEXT], self.block, padding_idx)
+        if self.beam == 1:
+            chosen = sample(scores, self, uniforms) if self.samples else scores.argmax(dim=1)
+            return Choice(chosen[:, None], totals)
+        (batch, width), words = totals.shape, scores.size(1)
+        extended = (totals.view(-1, 1) + scores).view(batch, -1)
+        totals, places = extended.topk(min(self.beam, width * (words - 1)))
+        first_rows = width * torch.arange(batch, device=scores.device)[:, None]
+        return Choice(
+            (places % words).view(-1, 1), totals, (first_rows + places // words).flatten()
+        )
 
 
 GREEDY = Search()
@@ -51,7 +126,7 @@ def block_ngrams(scores: Tensor, tokens: Tensor, n: int, padding_idx: int) -> No
 def sample(scores: Tensor, search: Search, uniforms: Tensor) -> Tensor:
     """Draw from the top k or the nucleus: [batch, vocabulary] and [batch] in [0, 1) -> [batch]."""
     probabilities, vocabulary = scores.softmax(dim=1), scores.size(1)
-    size = search.top_k or 64
+    size = search.top_k or (64 if scores.is_cpu else vocabulary)  # A GPU cannot look first.
     best, tokens = probabilities.topk(min(size, vocabulary))
     if search.top_p:
         while size < vocabulary and best.sum(dim=1).min() < search.top_p:  # Cheaper than a sort.

@@ -18,11 +18,12 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.ops import NO_TOKEN, repeat_mask, unlikelihood_loss
 from fairseq_ext.ops.candidates import onsets
 from fairseq_ext.ops.divergence import kl_divergence
+from fairseq_ext.ops.selection import Selection, among, count
 from fairseq_ext.training.criterion import Log, Result, Sample, check_range, flag, log_mean, total
-from fairseq_ext.unlikelihood.continuation import likeliest
-from fairseq_ext.unlikelihood.detour import Detours
+from fairseq_ext.unlikelihood.detour import OTHER, UNWANTED, Detours
 from fairseq_ext.unlikelihood.output_layer import logits, with_features
 from fairseq_ext.unlikelihood.rollout import Rollout
+from fairseq_ext.unlikelihood.search import GREEDY
 from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
 
 _Candidates: Any = ChoiceEnum(["repeat", "completion", "random"])
@@ -82,19 +83,17 @@ class SequenceCriterion(TokenCriterion):
     def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
         cfg, rollout, detours = self.cfg, None, None
         if str(cfg.ul_candidates) == "completion":
-            lists = self.never, self.always
-            detours = Detours(
-                cfg.ul_ngram, cfg.ul_detour_prob, cfg.ul_count_prefix, *lists, self.padding_idx
-            )
+            lists = tuple(self.never), tuple(self.always)
+            detours = Detours(cfg.ul_ngram, cfg.ul_detour_prob, cfg.ul_count_prefix, *lists)
         # fairseq seeds torch with the update's number, so all ranks and micro-batches agree.
         if model.training and random.Random(torch.initial_seed()).random() < cfg.ul_seq_rate:
-            choose = detours or likeliest
-            rollout = self.roll_out(model, sample["net_input"], cfg.ul_prefixes_per_row, choose)
+            rule = detours or GREEDY
+            rollout = self.roll_out(model, sample["net_input"], cfg.ul_prefixes_per_row, rule)
         if rollout is None:
             loss, size, log = super().compute(model, sample)
             return loss, size, log | _NO_SEQUENCE_LOG
-        unwanted = detours.unwanted() if detours else self._unwanted(rollout)
-        others = detours.others() if detours and cfg.ul_pairwise else None
+        unwanted = rollout.record[:, UNWANTED] if detours else self._unwanted(rollout)
+        others = rollout.record[:, OTHER] if cfg.ul_pairwise else None
         loss, size, log = self._sequence_loss(model, rollout, unwanted, others)
         if not cfg.ul_joint:
             return loss, size, _NO_TOKEN_LOG | log
@@ -109,39 +108,40 @@ class SequenceCriterion(TokenCriterion):
         `others` has the same shape. With it, p is normalised over the two tokens alone.
         """
         tokens = rollout.tokens
-        real = tokens != self.padding_idx
-        penalized = real & (unwanted != NO_TOKEN)
+        real = Selection(tokens != self.padding_idx)
+        marks = real.mask & (unwanted != NO_TOKEN)
         if self.cfg.ul_onsets_only:
-            always = torch.isin(unwanted, unwanted.new_tensor(self.always))
-            penalized = onsets(penalized & ~always) | (penalized & always)
-        start_logits = self._start_logits(model, rollout, real)
+            always = among(unwanted, self.always)
+            marks = onsets(marks & ~always) | (marks & always)
+        penalized, start_logits = Selection(marks), self._start_logits(model, rollout, real)
 
         def finish(features: Tensor) -> tuple[Tensor, Tensor]:
             features = features[:, -tokens.size(1) :]
-            rows, marked = features[penalized], unwanted[penalized][:, None]
+            rows, marked = penalized.rows(features), penalized.rows(unwanted, NO_TOKEN)[:, None]
             if others is None:
                 terms = self.loss(model, rows, None, marked, 1.0)
             else:
-                pairs = torch.cat([marked, others[penalized][:, None]], dim=1)
+                pairs = torch.cat([marked.clamp(min=0), penalized.rows(others)[:, None]], dim=1)
                 scores = logits(model.decoder, rows).gather(1, pairs)
-                terms = unlikelihood_loss(scores, None, torch.zeros_like(marked))
+                terms = unlikelihood_loss(scores, None, marked.clamp(max=0))
             if start_logits is None:
                 return terms.loss, torch.zeros_like(terms.loss)
             # The starting model is the one that repeats, so it has no say on the repeats.
-            ours = logits(model.decoder, features[real])
-            return terms.loss, kl_divergence(start_logits, ours, unwanted[real])
+            ours = logits(model.decoder, real.rows(features))
+            each = kl_divergence(start_logits, ours, real.rows(unwanted, NO_TOKEN))
+            return terms.loss, real.restore(each, 0).sum()
 
         penalty, divergence = with_features(model, rollout.inputs, finish)
-        count = int(real.sum())
+        size = count(real.mask)
         log = {
             "seq_loss": penalty.detach(),
             "kl_loss": divergence.detach(),
-            "seq_tokens": count,
-            "kl_tokens": count if self._start else 0,
+            "seq_tokens": size,
+            "kl_tokens": size if self._start else 0,
             **self.repetition_log(rollout),
         }
         loss = self.cfg.ul_seq_weight * penalty + self.cfg.ul_kl_weight * divergence
-        return loss, len(tokens) if self.cfg.sentence_avg else count, log
+        return loss, len(tokens) if self.cfg.sentence_avg else size, log
 
     def _unwanted(self, rollout: Rollout) -> Tensor:
         """The paper's two rules: [rollouts, time] tokens, with `NO_TOKEN` for the unmarked ones."""
@@ -151,20 +151,21 @@ class SequenceCriterion(TokenCriterion):
         else:
             prefix = rollout.prefixes if cfg.ul_count_prefix else None
             marked = repeat_mask(tokens, cfg.ul_ngram, prefix=prefix)
-        marked &= ~torch.isin(tokens, tokens.new_tensor(self.never))
-        marked |= torch.isin(tokens, tokens.new_tensor(self.always))
+        marked &= ~among(tokens, self.never)
+        marked |= among(tokens, self.always)
         return tokens.masked_fill(~marked, NO_TOKEN)
 
     @torch.no_grad()
     def _start_logits(
-        self, model: BaseFairseqModel, rollout: Rollout, real: Tensor
+        self, model: BaseFairseqModel, rollout: Rollout, real: Selection
     ) -> Tensor | None:
-        """[real tokens, vocabulary], if there is a KL penalty."""
+        """[rows of `real`, vocabulary], if there is a KL penalty."""
         if not self._start:
             return None
         start = self._start[0].to(next(model.parameters()))
+        own = slice(-real.mask.size(1), None)
         return with_features(
-            start, rollout.inputs, lambda x: logits(start.decoder, x[:, -real.size(1) :][real])
+            start, rollout.inputs, lambda x: logits(start.decoder, real.rows(x[:, own]))
         )
 
     @classmethod

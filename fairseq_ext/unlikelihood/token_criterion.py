@@ -1,7 +1,7 @@
 """`unlikelihood_token`: cross-entropy, plus a penalty on the tokens that came before."""
 
 from dataclasses import dataclass
-from typing import Optional
+from typing import Any, Optional
 
 from fairseq.criterions import register_criterion
 from fairseq.data import Dictionary
@@ -11,12 +11,15 @@ from torch import Tensor
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.ops import (
+    NO_TOKEN,
+    ContextCandidates,
     LossTerms,
-    context_candidates,
     linear_unlikelihood_loss,
     unlikelihood_loss,
 )
-from fairseq_ext.ops.repetition import seq_reps
+from fairseq_ext.ops.candidates import repeated_ngrams
+from fairseq_ext.ops.selection import Selection, count
+from fairseq_ext.ops.unlikelihood import Candidates
 from fairseq_ext.training.criterion import (
     BaseConfig,
     BaseCriterion,
@@ -28,9 +31,9 @@ from fairseq_ext.training.criterion import (
     log_mean,
     total,
 )
-from fairseq_ext.unlikelihood.continuation import Chooser, likeliest
 from fairseq_ext.unlikelihood.output_layer import logits, plain_weight, with_features
 from fairseq_ext.unlikelihood.rollout import Rollout, is_translation, roll_out
+from fairseq_ext.unlikelihood.search import GREEDY, Rule
 
 _PREFIX_LENGTH = 50
 
@@ -49,7 +52,7 @@ class TokenConfig(BaseConfig):
     ul_valid_prefixes: int = flag(
         0, "log the seq-rep-4 of this many validation rows' continuations"
     )
-    ul_triton: bool = flag(False, "on a GPU, use the Triton kernels, which have never run on one")
+    ul_triton: bool = flag(False, "does nothing: a GPU uses the Triton kernel by default")
 
 
 @register_criterion("unlikelihood_token", dataclass=TokenConfig)
@@ -74,20 +77,21 @@ class TokenCriterion(BaseCriterion):
         if hasattr(model, "fertility_predictor"):
             raise InputError("a nat_fertility model trains with --criterion nat_fertility_loss")
         targets = sample["target"]
-        real = targets != self.padding_idx
+        real = Selection(targets != self.padding_idx)
         candidates = None
         if self.cfg.ul_alpha:
-            candidates = context_candidates(
+            candidates = ContextCandidates(
                 targets,
                 self.padding_idx,
                 window=self.cfg.ul_window,
                 never=self.never,
                 always=self.always,
-            )[real]
+            ).select(real)
+        wanted = real.rows(targets, NO_TOKEN)
         terms = with_features(
             model,
             sample["net_input"],
-            lambda x: self.loss(model, x[real], targets[real], candidates, self.cfg.ul_alpha),
+            lambda x: self.loss(model, real.rows(x), wanted, candidates, self.cfg.ul_alpha),
         )
         log = {
             "nll_loss": terms.nll,
@@ -103,35 +107,36 @@ class TokenCriterion(BaseCriterion):
         model: BaseFairseqModel,
         features: Tensor,
         targets: Tensor | None,
-        candidates: Tensor | None,
+        candidates: Candidates | None,
         alpha: float,
     ) -> LossTerms:
         """Of [rows, width] features, [rows] targets and [rows, any] candidates."""
-        settings = {"alpha": alpha, "label_smoothing": self.cfg.label_smoothing}
+        settings: dict[str, Any] = {"alpha": alpha, "label_smoothing": self.cfg.label_smoothing}
         weight = plain_weight(model.decoder)
         if weight is None:
             return unlikelihood_loss(
                 logits(model.decoder, features), targets, candidates, **settings
             )
-        triton = self.cfg.ul_triton and weight.is_cuda
-        return linear_unlikelihood_loss(
-            features, weight, targets, candidates, triton=triton, **settings
-        )
+        return linear_unlikelihood_loss(features, weight, targets, candidates, **settings)
 
     def roll_out(
         self,
         model: BaseFairseqModel,
         net_input: Sample,
         per_row: int | None,
-        choose: Chooser = likeliest,
+        rule: Rule = GREEDY,
     ) -> Rollout | None:
         size = self.cfg.ul_prefix_length or (1 if is_translation(net_input) else _PREFIX_LENGTH)
-        return roll_out(model, net_input, size, self.cfg.ul_continuation_length, per_row, choose)
+        return roll_out(model, net_input, size, self.cfg.ul_continuation_length, per_row, rule)
 
     def repetition_log(self, rollout: Rollout | None) -> Log:
-        rows = [] if rollout is None else rollout.tokens.tolist()
-        shares = seq_reps(([t for t in row if t != self.padding_idx] for row in rows), 4)
-        return {"seq_rep_4": float(sum(shares)), "continuations": len(shares)}
+        """The sum of `seq_rep` over the continuations that have a 4-gram, and their number."""
+        if rollout is None:
+            return {"seq_rep_4": 0.0, "continuations": 0}
+        whole = rollout.tokens[:, 3:] != self.padding_idx  # [rollouts, 4-grams]
+        repeats = (repeated_ngrams(rollout.tokens, 4) & whole).sum(dim=1)
+        shares = repeats.double() / whole.sum(dim=1).clamp(min=1)
+        return {"seq_rep_4": shares.sum(), "continuations": count(whole.any(dim=1))}
 
     def _probe(self, model: BaseFairseqModel, sample: Sample) -> Rollout | None:
         """Continue the split's first rows, which are the same whatever the batches and ranks."""

@@ -12,7 +12,7 @@ def test_kl_divergence_leaves_one_token_out():
         (p.softmax(0) * (p.log_softmax(0) - q.log_softmax(0))).sum()
         for p, q in ((reference[0], logits[0]), (reference[1, 1:], logits[1, 1:]))
     )
-    assert_same_loss(kl_divergence(reference, logits, torch.tensor([-1, 0])), plain, [logits])
+    assert_same_loss(kl_divergence(reference, logits, torch.tensor([-1, 0])).sum(), plain, [logits])
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,8 @@ def test_every_argument_keeps_its_name_place_and_default(name):
         found = now.pop(argument)
         if (name, argument) == ("Translator", "dtype"):  # None stands for it, without torch.
             value = value.replace("torch.float32", "None")
+        if argument == "triton":  # None leaves the choice to the device, and the results are equal.
+            value = value.replace("False", "None")
         assert found[0] == kind and value in ("required", found[1]), argument
     assert all(value != "required" for _, value in now.values())
 

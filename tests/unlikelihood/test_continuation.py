@@ -2,12 +2,16 @@ import pytest
 import torch
 
 from fairseq_ext import InputError
-from fairseq_ext.unlikelihood.continuation import continue_text
-from fairseq_ext.unlikelihood.search import Search, sample
+from fairseq_ext.unlikelihood import continuation
+from fairseq_ext.unlikelihood.search import TEXT, Search, sample
 from tests import twins
 from tests.support import ADAPTIVE, EOS, LM, PAD, build, random_rows
 
 PREFIXES = [*random_rows([4, 4]), [5, EOS, EOS, 6]]
+
+
+def continue_text(*arguments):
+    return continuation.continue_text(*arguments)[:, TEXT]
 
 
 @pytest.fixture(scope="module")
@@ -83,10 +87,11 @@ def test_stepping_leaves_the_model_as_it_is(flags):
     def state():
         return [(module, type(module), vars(module).get("forward")) for module in model.modules()]
 
-    def choose(scores, _):
-        assert state() == before
-        return scores.argmax(dim=1)
+    class Watchful(Search):
+        def choose(self, *arguments):
+            assert state() == before
+            return super().choose(*arguments)
 
     before = state()
-    found = continue_text(model.decoder, torch.tensor(PREFIXES), 7, choose=choose)
+    found = continue_text(model.decoder, torch.tensor(PREFIXES), 7, Watchful())
     assert found.tolist() == [twins.beam_search(model, prefix, 7) for prefix in PREFIXES]

@@ -5,8 +5,9 @@ from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
+from fairseq_ext.nat.engines.captured import CapturedSearch, Captures
 from fairseq_ext.nat.engines.eager import EagerEngine
-from fairseq_ext.nat.engines.packed import PackedKernels
+from fairseq_ext.nat.engines.frozen import PackedKernels
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.student.kernels import PLAIN
 from fairseq_ext.nat.student.model import FertilityTransformer
@@ -26,6 +27,7 @@ class Engines:
     def __init__(self, student: FertilityTransformer, frozen: bool = True) -> None:
         self.student, self.frozen = student, frozen
         self._engines: dict[tuple[object, ...], Engine] = {}
+        self._captures: dict[TransformerModelBase | None, Captures] = {}
 
     def search(self, decoding: Decoding, teacher: TransformerModelBase | None = None) -> Search:
         weight = next(self.student.parameters())
@@ -33,7 +35,11 @@ class Engines:
         if key not in self._engines:
             self._engines[key] = self._build(decoding, weight)
         ranker = None if teacher is None else EagerEngine(TeacherStages(teacher), self.student)
-        return Search(decoding, self._engines[key], ranker)
+        if not (self.frozen and weight.is_cuda) or decoding.plain_gpu:
+            return Search(decoding, self._engines[key], ranker)
+        teacher = teacher if decoding.npd_samples else None
+        captures = self._captures.setdefault(teacher, Captures(self.student, teacher))
+        return CapturedSearch(decoding, self._engines[key], ranker, captures)
 
     def _build(self, decoding: Decoding, weight: torch.Tensor) -> Engine:
         if not (self.frozen and decoding.nat_onnx):

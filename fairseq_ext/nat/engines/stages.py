@@ -1,8 +1,8 @@
 """The stages that a search asks for, as functions of tensors and numbers.
 
-Every engine runs these: PyTorch calls them, and ONNX graphs are traced from them. In a trace the
-numbers are tensors too, so that they stay inputs. `tokens` is always [sentences, source], padded on
-the right. `runtime.engine.OUTPUTS` names the results.
+Every engine runs these: PyTorch calls them, CUDA graphs capture them, and ONNX graphs are traced
+from them. In a trace the numbers are tensors too, so that they stay inputs. `tokens` is always
+[sentences, source], padded on the right. `runtime.engine.OUTPUTS` names the results.
 """
 
 from functools import partialmethod
@@ -14,7 +14,7 @@ from torch import Tensor
 from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.kernels import PLAIN, Kernels
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.teacher import read_outputs, read_sources, teacher_log_probs
+from fairseq_ext.nat.teacher import DirectTeacher, read_outputs, read_sources, teacher_log_probs
 from fairseq_ext.ops.fertility import RULES, make_decodable, sample_fertilities, word_probabilities
 from fairseq_ext.runtime.engine import PAD, Traits
 
@@ -59,7 +59,7 @@ class StudentStages:
         tokens: Tensor,
         states: Tensor,
         embeddings: Tensor,
-        rows: Tensor,
+        rows: Tensor | None,
         copies: Tensor,
         width: int,
         unkpen: float,
@@ -74,17 +74,17 @@ class StudentStages:
 
 
 class TeacherStages:
-    def __init__(self, model: TransformerModelBase) -> None:
-        self.model = model
+    def __init__(self, model: TransformerModelBase, direct: DirectTeacher | None = None) -> None:
+        self.model, self._reader = model, direct or model
         self.traits = Traits(model.encoder.max_positions(), model.max_decoder_positions())
 
     def read(self, tokens: Tensor) -> list[Tensor]:
         """The memory: [sentences, source, width]."""
-        return [read_sources(self.model, tokens)]
+        return [read_sources(self._reader, tokens)]
 
     def rank(self, tokens: Tensor, memory: Tensor, rows: Tensor, outputs: Tensor) -> list[Tensor]:
         """The log-probabilities of [batch, target] outputs, for sentences `rows` [batch]."""
-        features = read_outputs(self.model, tokens[rows], memory[rows], outputs)
+        features = read_outputs(self._reader, tokens[rows], memory[rows], outputs)
         scores = teacher_log_probs(self.model, features).gather(2, outputs[..., None])
         return [scores[..., 0].float()]
 

@@ -84,7 +84,9 @@ class FertilityDecoder(FairseqDecoder):
         if self.project_in_dim is not None:
             x = kernels.linear(x, self.project_in_dim)
         if revealed is not None:
-            shown = self.embed_scale * self.output_projection.weight[revealed.clamp(min=0)]
+            shown = self.embed_scale * nn.functional.embedding(
+                revealed.clamp(min=0), self.output_projection.weight
+            )
             x = torch.where(revealed[..., None] >= 0, shown, x)
         if self.rich_inputs is not None:
             added = self.rich_inputs(copy(encoded.states), copies, copied, kernels)
@@ -142,11 +144,13 @@ class FertilityDecoder(FairseqDecoder):
         tokens = (
             best.view_as(real).masked_fill(is_last, symbols.eos()).masked_fill(~real, symbols.pad())
         )
-        if not scored:
-            return [tokens]
-        scores = logits.log_softmax(dim=2).gather(2, tokens[..., None])[..., 0]
-        scores = torch.where(tokens == symbols.unk(), scores - unkpen, scores)
-        return [tokens, scores.masked_fill(~real, 0)]
+        return [tokens, self.log_probs(logits, tokens, real, unkpen)] if scored else [tokens]
+
+    def log_probs(self, logits: Tensor, tokens: Tensor, real: Tensor, unkpen: float) -> Tensor:
+        """Of [batch, width] tokens under [batch, width, vocabulary] logits; 0 at padding."""
+        scores = logits.float().log_softmax(dim=2).gather(2, tokens[..., None])[..., 0]
+        scores = torch.where(tokens == self.dictionary.unk(), scores - unkpen, scores)
+        return scores.masked_fill(~real, 0)
 
     def output_layer(self, features: Tensor) -> Tensor:
         return self.output_projection(features)

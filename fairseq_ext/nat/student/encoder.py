@@ -52,5 +52,8 @@ class FertilityEncoder(TransformerEncoderBase):
     def _positions(self, tokens: Tensor) -> Tensor:
         if not isinstance(self.embed_positions, SinusoidalPositionalEmbedding):
             return self.embed_positions(tokens)
-        table = self.embed_positions.weights.to(self.embed_tokens.weight)
+        table = self.embed_positions.weights
+        if table.device != tokens.device:  # fairseq 0.12.2 does not move it with the model.
+            table = self.embed_positions.weights = table.to(tokens.device)
+        table = table.to(self.embed_tokens.weight.dtype)
         return nn.functional.embedding(utils.make_positions(tokens, self.padding_idx), table)

@@ -12,7 +12,7 @@ from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.errors import InputError
 from fairseq_ext.unlikelihood.continuation import continue_text
 from fairseq_ext.unlikelihood.output_layer import logits
-from fairseq_ext.unlikelihood.search import Search
+from fairseq_ext.unlikelihood.search import TEXT, Search
 
 _PROJECTION_ROWS = 256
 
@@ -59,6 +59,5 @@ class LanguageModel:
     def continue_text(self, prefixes: Tensor, search: Search, uniforms: Tensor) -> Tensor:
         """[batch, time] prefixes and [batch, length] random draws -> [batch, length] tokens."""
         draws = uniforms.to(self.device)
-        return continue_text(
-            self.decoder, self._inputs(prefixes), draws.size(1), search, draws
-        ).cpu()
+        record = continue_text(self.decoder, self._inputs(prefixes), draws.size(1), search, draws)
+        return record[:, TEXT].cpu()

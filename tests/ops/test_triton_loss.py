@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fairseq_ext import ops
-from fairseq_ext.ops import triton_passes
+from fairseq_ext.ops import triton_loss
 from tests import twins
 from tests.support import assert_same_loss
 
@@ -23,7 +23,7 @@ def fused(features, weight, targets, candidates, **settings):
     [(1, 0, torch.float32), (1, 0.1, torch.float32), (30, 0, torch.float32), (1, 0.1, torch.half)],
 )
 def test_matches_a_loop(monkeypatch, scale, smoothing, dtype):
-    monkeypatch.setattr(triton_passes, "_BLOCK", 4)  # The last of three blocks is cut short.
+    monkeypatch.setattr(triton_loss, "BLOCK", 4)  # The last of three blocks is cut short.
     torch.manual_seed(scale)
     features = (scale * torch.randn(2, 7, 5)).to(dtype).requires_grad_()
     weight, targets = (torch.randn(11, 5) / 2).to(dtype).requires_grad_(), torch.randint(11, (2, 7))

@@ -1,0 +1,30 @@
+"""Let `--bf16` mean bfloat16 on a GPU or CPU. fairseq takes it to mean a TPU as well.
+
+The flags are still being parsed when the plugin is imported. So this waits for the call that starts
+training or validation.
+"""
+
+from functools import wraps
+from importlib.util import find_spec
+from typing import Any
+
+from fairseq.distributed import utils
+from omegaconf import DictConfig
+
+
+def apply() -> bool:
+    stock = utils.call_main
+
+    @wraps(stock)
+    def call_main(cfg: Any, *args: Any, **kwargs: Any) -> Any:
+        if cfg.common.bf16 and cfg.common.tpu and find_spec("torch_xla") is None:
+            for group in cfg.values():  # Each has its own copy of the flag.
+                if isinstance(group, DictConfig):
+                    if "tpu" in group:
+                        group.tpu = False
+                elif hasattr(group, "tpu"):
+                    group.tpu = False
+        return stock(cfg, *args, **kwargs)
+
+    utils.call_main = call_main
+    return True

@@ -1,0 +1,1 @@
+"""What the fast paths of a GPU share: their first-use check, and CUDA graphs."""

@@ -1,0 +1,234 @@
+"""One pass and NPD on a GPU, as CUDA graphs: a copy in, one replay, and a copy out."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from fairseq.models.transformer import TransformerModelBase
+from torch import Tensor
+
+from fairseq_ext.gpu.graphs import Graphs, Work, bucket
+from fairseq_ext.gpu.guard import FastPath, difference, worst
+from fairseq_ext.nat.engines.frozen import GpuKernels
+from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
+from fairseq_ext.nat.engines.whole import Decoded, WholeSearch
+from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.nat.teacher import DirectTeacher
+from fairseq_ext.runtime.batching import Row, padded
+from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
+from fairseq_ext.runtime.decoding import Decoding
+from fairseq_ext.runtime.engine import EOS, PAD, Engine
+from fairseq_ext.runtime.search import Hypothesis, Search, distinct
+from fairseq_ext.transformer.twin import WeightState
+
+_Result = TypeVar("_Result")
+
+_ALIGNMENT = 8  # Attention would pad a mask of any other length in each layer.
+GROWTH = 1.5
+"""The output tokens that a source token has room for at the first try, besides its spare copies."""
+
+
+class Captures:
+    """The graphs of one student, with or without a teacher, and the copies of weights they read."""
+
+    def __init__(self, student: FertilityTransformer, teacher: TransformerModelBase | None) -> None:
+        self.student, self.teacher = student, teacher
+        self.path = FastPath(f"the CUDA graph for {'NPD' if teacher else 'one pass'}")
+        self._weights: WeightState | None = None
+
+    def renew(self) -> None:
+        """Start afresh if a weight has moved or changed."""
+        if self._weights is not None and not self._weights.is_stale():
+            return
+        self._weights, weight = None, next(self.student.parameters())
+        self.graphs: Graphs[tuple[list[Tensor], Work]] = Graphs(weight.device)
+        self.stages = StudentStages(self.student, GpuKernels(weight.dtype))
+        self.ranker, models = None, [self.student]
+        if self.teacher is not None:
+            models.append(self.teacher.to(weight))
+            self.ranker = TeacherStages(self.teacher, DirectTeacher(self.teacher))
+        for model in models:
+            model.eval()
+        self._weights = WeightState(*models)
+
+    @contextmanager
+    def replay(
+        self, key: Hashable, work: Callable[..., Sequence[Tensor]], *arrays: np.ndarray
+    ) -> Iterator[Sequence[Tensor]]:
+        """The results of `work` on the arrays, which hold until the block ends."""
+        inputs = [torch.from_numpy(array) for array in arrays]
+
+        def build() -> tuple[list[Tensor], Work]:
+            buffers = [tensor.to(next(self.student.parameters()).device) for tensor in inputs]
+            return buffers, self.graphs.capture(partial(work, *buffers))
+
+        with (
+            torch.inference_mode(),
+            torch.autocast("cuda", enabled=False),
+            self.graphs.using((key, *(array.shape for array in arrays)), build) as (buffers, run),
+        ):
+            for buffer, tensor in zip(buffers, inputs, strict=True):
+                if tensor.numel():
+                    buffer.copy_(tensor, non_blocking=True)
+            yield run()
+
+
+class _Piece(NamedTuple):
+    """`Decoded` on the host. The arrays are [sentences, candidates, ...]."""
+
+    sentences: np.ndarray
+    copies: np.ndarray
+    outputs: np.ndarray
+    scores: np.ndarray
+
+
+class CapturedSearch(Search):
+    """The given engines are its plain twin."""
+
+    def __init__(
+        self, decoding: Decoding, student: Engine, teacher: Engine | None, captures: Captures
+    ) -> None:
+        super().__init__(decoding, student, teacher)
+        self._captures, self._weight = captures, next(captures.student.parameters())
+        self.path = captures.path
+
+    def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
+        return self._guarded(sources, self._best_rows, super().best_rows)
+
+    def hypotheses(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
+        fast, plain = (partial(f, scored=scored) for f in (self._all, super().hypotheses))
+        return self._guarded(sources, fast, plain)
+
+    def _guarded(
+        self, sources: Sequence[Row], fast: Callable[..., _Result], plain: Callable[..., _Result]
+    ) -> _Result:
+        if not self._weight.is_cuda:
+            return plain(sources)
+        check, calls = (
+            partial(self._difference, sources),
+            (partial(f, sources) for f in (fast, plain)),
+        )
+        return self.path.run(self._weight.dtype, self.plan, check, *calls)
+
+    def _best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
+        found: list[list[int]] = [[]] * len(sources)
+        for sentences, _, outputs, scores in self._decode_all(padded(sources), scored=False):
+            kept, rows, best = self.kept(outputs), np.arange(len(sentences)), 0
+            if self._teacher:
+                lengths = kept.sum(axis=2)
+                real = np.arange(scores.shape[2]) < lengths[..., None]
+                best = (scores.sum(axis=2, where=real) / lengths**self._decoding.lenpen).argmax(
+                    axis=1
+                )
+            for i, row, keep in zip(
+                sentences.tolist(), outputs[rows, best], kept[rows, best], strict=True
+            ):
+                found[i] = row[keep].tolist()
+        return found
+
+    def _all(self, sources: Sequence[Row], scored: bool) -> list[list[Hypothesis]]:
+        found = []
+        for sentences, *arrays in self._decode_all(padded(sources), scored):
+            copies, outputs, scores = (a.reshape(a.shape[0] * a.shape[1], -1) for a in arrays)
+            own = scores if scored and not self._teacher else None
+            part = self.read(sentences.repeat(self.plan.candidates), copies, outputs, own)
+            if self._teacher:
+                pairs = zip(part, scores, strict=True)
+                part = [one._replace(scores=row[: len(one.tokens)]) for one, row in pairs]
+            found += part
+        return self.best_first(distinct(found), len(sources))
+
+    def _decode_all(self, tokens: np.ndarray, scored: bool) -> Iterator[_Piece]:
+        """A sentence that has outgrown its width is decoded again, in a wider graph."""
+        whole, plan = self._whole(), self.plan
+        tokens, width = self._bucketed(tokens)
+        waiting = np.arange(len(tokens))
+        while len(waiting):
+            most, again, longest = max(plan.budget // (plan.candidates * width), 1), [], 0
+            for start in range(0, len(waiting), most):
+                sentences = waiting[start : start + most]
+                given = _filled(tokens[sentences], min(bucket(len(sentences)), most))
+                with self._run(whole, given, width, scored) as found:
+                    numbers = torch.cat(found[:2], dim=1).cpu().numpy()
+                    scores = found.scores.cpu().numpy() if found.scores.numel() else numbers[:, :0]
+                arrays = [numbers[:, : tokens.shape[1]], numbers[:, tokens.shape[1] :], scores]
+                shape = len(given), plan.candidates
+                arrays = [a.reshape(*shape, a.shape[1])[: len(sentences)] for a in arrays]
+                needs = arrays[0].sum(axis=2).max(axis=1)
+                fits = needs <= width
+                again.append(sentences[~fits])
+                longest = max(longest, int(needs.max()))
+                if fits.any():
+                    yield _Piece(sentences[fits], *(array[fits] for array in arrays))
+            waiting, width = np.concatenate(again), min(bucket(longest, _ALIGNMENT), plan.limit)
+
+    def _whole(self) -> WholeSearch:
+        self._captures.renew()
+        return WholeSearch(self.plan, self._captures.stages, self._captures.ranker)
+
+    def _bucketed(self, tokens: np.ndarray) -> tuple[np.ndarray, int]:
+        """The tokens, padded to their bucket, and the width of the first try."""
+        batch, length = tokens.shape
+        size = max(min(bucket(length, _ALIGNMENT), self.source_limit), length)
+        wider = np.full((batch, size), PAD, np.int64)
+        wider[:, :length] = tokens
+        width = math.ceil(size * (GROWTH + self.plan.spare) / _ALIGNMENT) * _ALIGNMENT
+        return wider, min(width, self.plan.limit)
+
+    @contextmanager
+    def _run(
+        self, whole: WholeSearch, tokens: np.ndarray, width: int, scored: bool
+    ) -> Iterator[Decoded]:
+        plan, replay = self.plan, self._captures.replay
+        if plan.k_best:
+            with replay((plan, "encode"), whole.encode, tokens) as (_, _, probabilities, _):
+                proposals = likeliest_sequences(probabilities.cpu().numpy(), plan.candidates)
+        else:
+            proposals = uniform_draws(tokens, plan.candidates - 1, int(self._decoding.seed))
+        scored = scored and not self._teacher
+        work = partial(whole.run, width=width, scored=scored)
+        with replay((plan, width, scored), work, tokens, proposals) as found:
+            yield Decoded(*found)
+
+    def _difference(self, sources: Sequence[Row]) -> float:
+        """From the plain stages, on the longest source.
+
+        Rounding may tip a fertility or a token either way. So each plain stage is given the graph's
+        own choices, and it is their probabilities that are compared.
+        """
+        whole, student, teacher = self._whole(), self._captures.student, self._captures.teacher
+        given, width = self._bucketed(padded([max(sources, key=len)]))
+        with self._run(whole, given, width, scored=True) as found:
+            tokens = torch.from_numpy(given).to(self._weight.device)
+            plain = WholeSearch(self.plan, StudentStages(student), None)
+            states, embeddings, probabilities, _ = plain.encode(tokens)
+            copies, outputs, scores = (part[:_ALIGNMENT] for part in found[:3])
+            rows = torch.zeros_like(copies[:, 0])
+            inputs = tokens, states, embeddings, rows, copies, width, self.plan.unkpen
+            best = plain.student.decode(*inputs, scored=True)[1]
+            features, real = student.decoder(student.encode(tokens)[0], copies, width, rows)
+            logits = student.decoder.output_layer(features)
+            ours = student.decoder.log_probs(logits, outputs, real, self.plan.unkpen)
+            gaps = [
+                difference(found.probabilities, probabilities),
+                difference(ours.exp(), best.exp()),
+            ]
+            if teacher is not None:
+                ranker, outputs = TeacherStages(teacher), whole.merged(outputs)
+                (best,) = ranker.rank(tokens, ranker.read(tokens)[0], rows, outputs)
+            real = outputs != PAD
+            return worst(*gaps, difference(scores[real].exp(), best[real].exp()))
+
+
+def _filled(tokens: np.ndarray, rows: int) -> np.ndarray:
+    """[sentences, source] -> [rows, source], with empty sentences."""
+    if rows == len(tokens):
+        return tokens
+    filled = np.full((rows, tokens.shape[1]), PAD, np.int64)
+    filled[:, 0] = EOS
+    filled[: len(tokens)] = tokens
+    return filled

@@ -1,0 +1,95 @@
+"""An output layer that is taken some rows at a time, so that its logits never exist whole.
+
+A loss turns each chunk of logits into their gradient at once, during the forward pass.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fairseq_ext.ops.loss_kernel import at_least_single
+from fairseq_ext.ops.products import linear, prefers_onednn, wide_product
+
+CPU_ROWS = 256
+GPU_BYTES = 2**29
+_ALIGNMENT = 64  # A GPU's fastest products and widest loads need aligned rows.
+
+
+def working_dtype(weight: Tensor) -> torch.dtype:
+    """The precision of a product with `weight`, in or out of autocast."""
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+class ChunkedLayer:
+    """`features @ weight.T`, of [rows, width] and [words, width], and the gradients of both.
+
+    fp16 has nothing below 6e-8, which a rare word's gradient is, and the caller's loss scale is not
+    known yet. So a gradient of logits must be multiplied by `scale` before it is rounded. That is
+    as large as `largest`, a bound on its entries, allows. It is divided out in single precision.
+    """
+
+    def __init__(self, features: Tensor, weight: Tensor, train: bool, largest: float) -> None:
+        narrow = working_dtype(weight)
+        self.words, self.wide = len(weight), at_least_single(narrow)
+        self.scale = 2.0 ** math.floor(15 - math.log2(largest)) if narrow == torch.float16 else 1.0
+        self._dtypes = features.dtype, weight.dtype
+        self._features, self._weight = features.to(narrow), weight.to(narrow)
+        if weight.is_cuda and self.words % 16:
+            self._weight = F.pad(self._weight, (0, 0, 0, -self.words % _ALIGNMENT))
+        self._weight_gradient: Tensor | None = None
+        self._feature_gradient = torch.empty_like(features, dtype=self.wide) if train else None
+
+    def chunks(self, row_bytes: int = 0) -> Iterator[tuple[slice, Tensor]]:
+        """Some rows, and their logits [chunk, at least words]. The columns past `words` are 0.
+
+        The loss needs `row_bytes` for each row, beside its logits.
+        """
+        weight, total, logits = self._weight, len(self._features), None
+        if weight.is_cpu:  # A chunk about as large as the weight keeps the products efficient.
+            step = max(CPU_ROWS, weight.size(1))
+        else:  # Each chunk costs a pass over the weight's gradient, so they are few and even.
+            size = total * (len(weight) * weight.element_size() + row_bytes)
+            parts = max(math.ceil(size / max(GPU_BYTES, 4 * weight.numel())), 1)
+            step = max(math.ceil(total / parts / _ALIGNMENT), 1) * _ALIGNMENT
+        for start in range(0, total, step):
+            rows = slice(start, start + step)
+            logits = linear(self._features[rows], weight, logits)
+            yield rows, logits
+            if prefers_onednn(weight):  # It cannot write into the old chunk.
+                logits = None
+
+    def add_gradient(self, rows: slice, gradient: Tensor) -> None:
+        """`gradient` is laid out like the chunk's logits, and multiplied by `scale`."""
+        assert self._feature_gradient is not None
+        features, total = self._features[rows], self._weight_gradient
+        if prefers_onednn(self._weight):  # Transposed, since it would otherwise copy the chunk.
+            part = linear(features.T, gradient.T).T
+            self._weight_gradient = part if total is None else total.add_(part)
+            self._feature_gradient[rows] = linear(gradient, self._weight.T)
+        else:
+            self._weight_gradient = wide_product(gradient.T, features, total)
+            self._feature_gradient[rows] = wide_product(gradient, self._weight)
+
+    def save(self, ctx: Any) -> None:
+        """Keep the gradients in an autograd function's context, for `saved_gradients`."""
+        if self._feature_gradient is not None:
+            total = self._weight_gradient
+            total = torch.zeros_like(self._weight) if total is None else total
+            ctx.save_for_backward(self._feature_gradient, total[: self.words])
+            ctx.scale, ctx.dtypes = self.scale, self._dtypes
+
+
+def saved_gradients(ctx: Any, scale: Tensor) -> list[Tensor]:
+    """Those of the features and of the weight, where the loss itself has the gradient `scale`."""
+    scale = scale / ctx.scale
+    if scale.is_cpu and scale == 1:
+        return list(ctx.saved_tensors)
+    return [
+        torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
+        for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+    ]

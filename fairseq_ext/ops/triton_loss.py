@@ -1,0 +1,181 @@
+"""`loss_kernel.loss_in_place` as one Triton kernel, with a program for each row.
+
+That module explains the method, and its names are used here. The kernel reads and writes the logits
+in their own precision, and reckons in single precision. Importing this module needs `triton`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fairseq_ext.ops.loss_kernel import Weights
+
+BLOCK, SLOTS, WARPS = 8192, 1024, 16
+
+
+@triton.jit
+def _log1p(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < 0.01, x * (1 - x * (0.5 - x / 3)), tl.log(1 + x))
+
+
+@triton.jit
+def _find_leader(
+    logits: tl.tensor,
+    words: tl.tensor,
+    candidates: tl.tensor,
+    listed: tl.tensor,
+    width: tl.tensor,
+    SLOTS: tl.constexpr,
+) -> tuple:
+    """The likeliest candidate or -1, its logit, and the highest candidate. Fills `listed`."""
+    leader, leader_logit, highest, start = -1, -float("inf"), -1, 0
+    while start < width:
+        slots = start + tl.arange(0, SLOTS)
+        tokens = tl.load(candidates + slots, slots < width, -1).to(tl.int32)
+        known = (tokens >= 0) & (tokens < words)
+        values = tl.where(known, tl.load(logits + tokens, known, 0).to(tl.float32), -float("inf"))
+        tl.store(listed + slots, values, slots < width)
+        best = tl.max(values)
+        leader = tl.where(best > leader_logit, tl.max(tl.where(values == best, tokens, -1)), leader)
+        leader_logit, highest = tl.maximum(leader_logit, best), tl.maximum(highest, tl.max(tokens))
+        start += SLOTS
+    return leader, leader_logit, highest
+
+
+@triton.jit
+def _sum_others(
+    logits: tl.tensor,
+    words: tl.tensor,
+    stride: tl.tensor,
+    leader: tl.tensor,
+    SMOOTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple:
+    """`peak`, `others_sum`, and if SMOOTH the sum of all logits."""
+    peak, others_sum, total, start = -3e38, 0.0, 0.0, 0  # Finite, or -inf would be taken from -inf.
+    while start < words:
+        columns = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
+        # A mask by `words`, which may be odd, would split the loads into single values.
+        values = tl.load(logits + columns, columns < stride, 0).to(tl.float32)
+        if SMOOTH:
+            total += tl.sum(values)
+        values = tl.where((columns < words) & (columns != leader), values, -float("inf"))
+        higher = tl.maximum(peak, tl.max(values))
+        others_sum = others_sum * tl.exp(peak - higher) + tl.sum(tl.exp(values - higher))
+        peak = higher
+        start += BLOCK
+    return peak, others_sum, total
+
+
+@triton.jit(do_not_specialize=["width"])
+def loss_rows(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    candidates: tl.tensor,
+    listed: tl.tensor,
+    terms: tl.tensor,
+    words: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    alpha: tl.tensor,
+    smoothing: tl.tensor,
+    spread: tl.tensor,
+    loss_scale: tl.tensor,
+    SMOOTH: tl.constexpr,
+    GRADIENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits, candidates, listed = (
+        logits + row * stride,
+        candidates + row * width,
+        listed + row * width,
+    )
+    target = tl.load(targets + row).to(tl.int32)
+    has_target = (target >= 0) & (target < words)
+    target_logit = tl.load(logits + target, has_target, 0).to(tl.float32)
+    leader, leader_logit, highest = _find_leader(logits, words, candidates, listed, width, SLOTS)
+    peak, others_sum, total = _sum_others(logits, words, stride, leader, SMOOTH, BLOCK)
+    tl.debug_barrier()  # All threads have now read the logits, and written `listed`.
+
+    leader_odds = (leader_logit - peak) - tl.log(others_sum)
+    smaller = _log1p(tl.exp(-tl.abs(leader_odds)))
+    top = tl.maximum(peak, leader_logit)
+    log_sum = tl.maximum(leader_logit - top, (peak - top) + tl.log(others_sum)) + smaller
+    penalty, odds_sum, start = tl.maximum(leader_odds, 0.0) + smaller, 0.0, 0
+    while start < width:
+        slots = start + tl.arange(0, SLOTS)
+        tokens = tl.load(candidates + slots, slots < width, -1)
+        values = tl.load(listed + slots, slots < width, -float("inf"))
+        p = tl.where(tokens == leader, 0.0, tl.exp((values - top) - log_sum))
+        penalty -= tl.sum(_log1p(-p))
+        odds_sum += tl.sum(p / (1 - p))
+        start += SLOTS
+
+    nll = tl.where(has_target, log_sum - (target_logit - top), 0.0)
+    likelihood = nll
+    if SMOOTH:
+        uniform_nll = tl.where(has_target, log_sum - (total / words - top), 0.0)
+        likelihood = (1 - smoothing - spread) * nll + spread * words * uniform_nll
+    # A kernel cannot raise. A token outside the vocabulary makes the loss NaN.
+    valid = tl.maximum(target, highest) < words
+    tl.store(terms + 3 * row, tl.where(valid, likelihood + alpha * penalty, float("nan")))
+    tl.store(terms + 3 * row + 1, nll)
+    tl.store(terms + 3 * row + 2, penalty)
+
+    if GRADIENT:
+        likelihood_weight = tl.where(has_target, 1.0, 0.0)
+        scale = likelihood_weight - alpha * odds_sum
+        p_leader, p_others = 1 / (1 + tl.exp(-leader_odds)), 1 / (1 + tl.exp(leader_odds))
+        factor = (p_others * scale - alpha * p_leader) / others_sum
+        shift, at_target = likelihood_weight * spread, smoothing + spread - 1
+        start = 0
+        while start < words:
+            columns = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
+            dense = tl.load(logits + columns, columns < stride, 0).to(tl.float32)
+            dense = tl.where(columns < words, tl.exp(dense - peak) * factor - shift, 0.0)
+            tl.store(logits + columns, dense * loss_scale, columns < stride)
+            start += BLOCK
+
+        # These entries are small differences of large terms, so they are reckoned anew, and
+        # rounded only once. A candidate that is also the target is written last.
+        tl.debug_barrier()
+        own = tl.exp(target_logit - peak) * factor + at_target - shift
+        tl.store(logits + target, own * loss_scale, has_target)
+        tl.debug_barrier()
+        start = 0
+        while start < width:
+            slots = start + tl.arange(0, SLOTS)
+            tokens = tl.load(candidates + slots, slots < width, -1)
+            values = tl.load(listed + slots, slots < width, -float("inf"))
+            p = tl.exp((values - top) - log_sum)
+            sparse = tl.exp(values - peak) * factor + alpha * p / (1 - p)
+            sparse = tl.where(tokens == leader, p_leader * (scale + alpha), sparse)
+            sparse += tl.where(tokens == target, at_target, 0.0) - shift
+            tl.store(logits + tokens, sparse * loss_scale, (tokens >= 0) & (tokens < words))
+            start += SLOTS
+
+
+def loss_in_place(
+    logits: Tensor,
+    words: int,
+    targets: Tensor,
+    candidates: Tensor,
+    weights: Weights,
+    scale: float | None,
+) -> Tensor:
+    """As `loss_kernel.narrow_loss_in_place`, for contiguous logits in half or single precision."""
+    listed = torch.empty(candidates.shape, dtype=torch.float32, device=logits.device)
+    terms = listed.new_empty(len(logits), 3)
+    alpha, smoothing = map(float, weights)
+    with torch.cuda.device(logits.device if logits.is_cuda else -1):
+        loss_rows[(len(logits),)](
+            *(logits, targets.contiguous(), candidates.contiguous(), listed, terms),
+            *(words, logits.size(1), candidates.size(1)),
+            *(alpha, smoothing, smoothing / max(words - 1, 1), scale or 1.0),
+            *(smoothing > 0, scale is not None, BLOCK, SLOTS),
+            num_warps=WARPS,
+        )
+    return terms.sum(dim=0)

@@ -1,0 +1,19 @@
+import logging
+
+import pytest
+
+from fairseq_ext.ops.stretching import TRITON_STRETCH
+from fairseq_ext.ops.unlikelihood import TRITON_LOSS
+
+
+@pytest.fixture(autouse=True)
+def fallbacks():
+    """The warnings of fast paths that gave up. A test that expects some must take them out."""
+    messages, handler, logger = [], logging.Handler(), logging.getLogger("fairseq_ext.gpu.guard")
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)
+    for path in (TRITON_LOSS, TRITON_STRETCH):
+        path.findings.clear()
+    assert messages == []

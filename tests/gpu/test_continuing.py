@@ -1,0 +1,126 @@
+"""The captured step continues text as the CPU does."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fairseq_ext.gpu.guard import fast_paths
+from fairseq_ext.transformer.direct import DirectDecoder
+from fairseq_ext.unlikelihood.continuation import continue_text, continue_translation
+from fairseq_ext.unlikelihood.detour import Detours
+from fairseq_ext.unlikelihood.search import GREEDY, Search
+from tests.gpu.card import counting, on_gpu, watching_captures
+from tests.support import ADAPTIVE, EOS, LM, PAD, TEACHER, build, ext_json, padded, random_rows
+
+PREFIXES = torch.tensor(random_rows([4] * 5))
+UNIFORMS = torch.rand(5, 9, generator=torch.Generator().manual_seed(0))
+SEARCHES = "greedy", "beam:3", "beam:20", "beam:2+block:2", "top-k:3", "nucleus:0.9+block:1"
+RULES = [
+    *map(Search.parse, SEARCHES),
+    *(Detours(2, 0.5, seen, (5,), (6,)) for seen in (False, True)),
+]
+
+
+def continued(decoder, rule=GREEDY, prefixes=PREFIXES):
+    device = next(decoder.parameters()).device
+    given = prefixes.to(device), 9, rule, UNIFORMS[: len(prefixes)].to(device)
+    return continue_text(decoder, *given).tolist()
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_every_rule_for_new_prefixes_and_other_shapes(rule):
+    decoder = build(*LM, "--decoder-layers", 2)[0].decoder
+    batches = PREFIXES, PREFIXES.flip(0), PREFIXES[:2, :1]
+    expected = [continued(decoder, rule, prefixes) for prefixes in batches]
+    with on_gpu():
+        assert [continued(decoder.cuda(), rule, prefixes) for prefixes in batches] == expected
+        with fast_paths(False):
+            assert continued(decoder, rule) == expected[0]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [
+            *ADAPTIVE,
+            "--adaptive-input",
+            "--adaptive-input-cutoff",
+            "8,12",
+            "--adaptive-input-factor",
+            2,
+        ],
+        [
+            "--decoder-learned-pos",
+            "--tokens-per-sample",
+            12,
+            "--layernorm-embedding",
+            "--scale-heads",
+        ],
+        ["--decoder-input-dim", 16, "--decoder-output-dim", 24, "--no-token-positional-embeddings"],
+        ["--checkpoint-activations", "--dropout", 0.5, "--decoder-layerdrop", 0.5],
+    ],
+)
+def test_other_stock_models(flags):
+    decoder = build(*LM, *flags)[0].decoder
+    expected = continued(decoder)
+    with on_gpu():
+        assert continued(decoder.cuda()) == expected
+    assert all(module.training for module in decoder.modules())
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_the_step_sees_new_weights(in_place):
+    decoder, other = (build(*LM, seed=seed)[0].decoder for seed in (0, 1))
+    expected = continued(other)
+    with on_gpu():
+        assert continued(decoder.cuda()) != expected
+        for ours, theirs in zip(decoder.parameters(), other.parameters(), strict=True):
+            if in_place:
+                ours.data.copy_(theirs.data)
+            else:
+                ours.data = theirs.data.cuda()
+        assert continued(decoder) == expected
+
+
+def test_translations_stop_at_their_end_and_seldom_wait():
+    model = build(*TEACHER)[0]
+    model.decoder.output_projection = torch.nn.Linear(32, 16)
+    model.decoder.output_projection.bias.data[EOS] = 0.5
+    sources, starts = padded(random_rows([3, 9, 6], end=[EOS]), left=True), torch.full((3, 1), 4)
+    expected = continue_translation(model, sources, starts, 100, Search(block=1))
+    assert expected.size(2) < 16 and (expected == PAD).any()
+    with on_gpu():
+        given = model.cuda(), sources.cuda(), starts.cuda(), 100, Search(block=1)
+        assert continue_translation(*given).tolist() == expected.tolist()
+        with counting() as seen:
+            continue_translation(*given)
+    assert len(seen.waits) < 8 and seen.launches < 250
+
+
+@pytest.mark.parametrize("fault", [lambda x: 1.5 * x, lambda x: x + 0 * float(x.sum())])
+def test_a_wrong_step_or_a_failed_capture_falls_back(fallbacks, fault):
+    decoder, stock = build(*LM)[0].decoder, DirectDecoder.features
+    expected, second = continued(decoder), copy.deepcopy(decoder)
+    with on_gpu():
+        with mock.patch.object(DirectDecoder, "features", lambda *args: fault(stock(*args))):
+            assert continued(decoder.cuda()) == continued(decoder) == expected
+        assert "continuing text failed" in fallbacks.pop()
+        # The process can still draw random numbers, free memory and capture.
+        torch.cuda.empty_cache()
+        assert torch.rand(4, device="cuda").max() < 1 and continued(second.cuda()) == expected
+
+
+@pytest.mark.parametrize("flags", [[], ["--plain-gpu"]])
+def test_evaluate_lm(tales, language_model, flags):
+    command = ["evaluate-lm", tales, "--path", language_model, "--judge", language_model]
+    command += ["--prefix-length", 5, "--continuation-length", 8, "--prefixes", 5, "--blocks", 3]
+    command += [x for search in ("greedy", "beam:3", "nucleus:0.9") for x in ("--search", search)]
+    expected = ext_json(*command, "--cpu")
+    with on_gpu(), watching_captures() as capture:
+        found = ext_json(*command, *flags)
+    assert capture.call_count == (0 if flags else 3)
+    for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        assert ours == (pytest.approx(theirs, rel=1e-3) if isinstance(theirs, float) else theirs)

@@ -1,0 +1,236 @@
+"""The graphs for one pass and NPD translate as the CPU does."""
+
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from fairseq_ext import Translator
+from fairseq_ext.data.folder import DISTILLED, PreparedFolder
+from fairseq_ext.gpu import graphs
+from fairseq_ext.nat.engines.choice import Engines
+from fairseq_ext.nat.engines.frozen import GpuKernels
+from fairseq_ext.runtime.decoding import Decoding
+from fairseq_ext.transformer.direct import DirectEncoder
+from tests.gpu.card import IS_REAL, counting, on_gpu, watching_captures
+from tests.support import (
+    EOS,
+    STUDENT,
+    TEACHER,
+    best_texts,
+    build,
+    ext,
+    ext_json,
+    lines_of,
+    random_rows,
+    stock,
+    train,
+)
+
+SOURCES = random_rows([5, 0, 12, 1, 7], end=[EOS])
+ADDITIONS = ["--nat-rich-inputs", "--nat-spare-copies", 0.5]
+NPD = {"npd_samples": 4}
+
+
+def models(*flags, fertility=1, seed=0):
+    student = build(*STUDENT, *flags, seed=seed)[0].eval()
+    student.fertility_predictor.bias.data[[fertility, fertility + 1]] = 6
+    return student, build(*TEACHER)[0].eval()
+
+
+def search(student, teacher, **options):
+    return Engines(student).search(Decoding(**options), teacher)
+
+
+def assert_same(found, expected):
+    assert list(map(len, found)) == list(map(len, expected))
+    for ours, theirs in zip(sum(found, []), sum(expected, []), strict=True):  # noqa: RUF017
+        assert ours.sentence == theirs.sentence and ours.tokens.tolist() == theirs.tokens.tolist()
+        assert ours.copied.tolist() == theirs.copied.tolist()
+        np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ([], {}),
+        (ADDITIONS, {"fertility_decoding": "running", "unkpen": 2.0, "npd_max_tokens": 70}),
+        (["--nat-uniform-copy", "--encoder-learned-pos", "--max-source-positions", 13], {}),
+        (["--max-target-positions", 11], NPD),
+        ([], {"npd_samples": 1}),
+        (ADDITIONS, NPD | {"lenpen": 0.5, "npd_temperature": 0.7, "npd_max_tokens": 70}),
+        ([], NPD | {"npd_k_best": True, "nat_remove_repeats": True}),
+    ],
+)
+@pytest.mark.parametrize("fertility", [1, 4], ids=["within the bucket", "outgrowing it"])
+def test_hypotheses_equal_the_cpus(flags, options, fertility):
+    student, teacher = models(*flags, fertility=fertility)
+    batches = SOURCES, SOURCES[::-1], SOURCES[:1]
+    expected = [search(student, teacher, **options).hypotheses(rows) for rows in batches]
+    with on_gpu():
+        captured = search(student.cuda(), teacher, **options)
+        for rows, theirs in zip(batches, expected, strict=True):
+            assert_same(captured.hypotheses(rows), theirs)
+            assert captured.best_rows(rows) == [found[0].tokens.tolist() for found in theirs]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"npd_samples": 10}, {"npd_samples": 10, "npd_k_best": True}]
+)
+def test_a_sentence_takes_a_few_launches_and_waits(options):
+    student, teacher = models()
+    student.fertility_predictor.bias.data[:2] = 20
+    with on_gpu():
+        captured = search(student.cuda(), teacher, **options)
+        captured.hypotheses(SOURCES[:1])
+        with counting() as seen:
+            captured.hypotheses(SOURCES[4:])
+    assert 0 < seen.launches <= 10 and len(seen.waits) <= 3, (seen.launches, seen.waits)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_new_weights_are_seen(assign):
+    (student, teacher), (other, _) = models(), models(seed=1)
+    expected = search(other, teacher).best_rows(SOURCES)
+    with on_gpu():
+        captured = search(student.cuda(), teacher)
+        assert captured.best_rows(SOURCES) != expected
+        if assign:
+            student.cpu().load_state_dict(other.state_dict())
+            student.cuda()
+        else:
+            student.load_state_dict(other.state_dict())
+        assert captured.best_rows(SOURCES) == expected
+
+
+@pytest.mark.parametrize(("bound", "value"), [("MOST_GRAPHS", 2), ("MEMORY_SHARE", 0)])
+def test_graphs_are_dropped_at_their_bound(monkeypatch, bound, value):
+    def captures_of_a_second_round():
+        captured = search(student, teacher)
+        assert [captured.best_rows([row]) for row in rows] == expected
+        with watching_captures() as capture:
+            assert [captured.best_rows([row]) for row in rows] == expected
+        return capture.call_count
+
+    (student, teacher), rows = models(fertility=0), random_rows([5, 12, 20], end=[EOS])
+    expected = [search(student, teacher).best_rows([row]) for row in rows]
+    if not IS_REAL:
+        monkeypatch.setattr(torch.cuda, "memory_reserved", mock.Mock(side_effect=range(999)))
+    with on_gpu():
+        student.cuda()
+        assert captures_of_a_second_round() == 0
+        monkeypatch.setattr(graphs, bound, value)
+        assert captures_of_a_second_round() == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "fault"),
+    [
+        (GpuKernels, "linear", lambda x: -x),
+        (GpuKernels, "linear", lambda x: x + 0 * float(x.sum())),
+        (DirectEncoder, "_words_of", lambda x: -x),
+    ],
+)
+def test_a_wrong_graph_or_a_failed_capture_falls_back(fallbacks, kind, name, fault):
+    (student, teacher), right = models(), getattr(kind, name)
+    expected = search(student, teacher, **NPD).best_rows(SOURCES)
+    with on_gpu():
+        with mock.patch.object(kind, name, lambda *args: fault(right(*args))):
+            captured = search(student.cuda(), teacher, **NPD)
+            assert captured.best_rows(SOURCES) == captured.best_rows(SOURCES) == expected
+        assert "NPD failed" in fallbacks.pop()
+        assert search(student, teacher, **NPD).best_rows(SOURCES) == expected
+
+
+@pytest.fixture
+def lines(text):
+    return (text / "test.en").read_text().splitlines()
+
+
+@pytest.mark.parametrize("options", [{}, NPD, {"plain_gpu": True}])
+def test_translator(aligned, student, teacher, lines, options):
+    expected = Translator(aligned, student, teacher=teacher, **options).translate(lines)
+    with on_gpu(), watching_captures() as capture:
+        translator = Translator(aligned, student, teacher=teacher, device="cuda", **options)
+        workers = 3 if IS_REAL else 1  # The simulator holds for one thread.
+        assert translator.translate(lines, max_tokens=40, workers=workers) == expected
+    assert capture.called != ("plain_gpu" in options)
+
+
+@pytest.mark.parametrize("precision", ["--fp16", "--bf16"])
+def test_translate_in_half_precision(aligned, student, teacher, text, precision):
+    command = ["translate", aligned, "--path", student, "--input", text / "test.en"]
+    command += ["--teacher", teacher, "--npd-samples", 2]
+    expected = ext(*command, "--cpu").splitlines()
+    with on_gpu(), watching_captures() as capture:
+        found = ext(*command, precision).splitlines()
+    assert capture.called and sum(map(str.__eq__, found, expected)) > len(expected) / 2
+
+
+@pytest.mark.parametrize("flags", [[], ["--npd-samples", 3, "--nbest", 2], ["--plain-gpu"]])
+def test_fairseq_generate(aligned, student, teacher, flags):
+    command = [aligned, "--task", "translation_distill", "--path", student, "--teacher", teacher]
+    command += ["--print-alignment", *flags]
+    expected = stock("generate", *command)
+    with on_gpu(), watching_captures() as capture:
+        found = stock("generate", *command, cpu=False)
+    assert best_texts(found) == best_texts(expected) and lines_of(found, "A") == lines_of(
+        expected, "A"
+    )
+    assert capture.called != ("--plain-gpu" in flags)
+
+
+def test_fairseq_interactive(aligned, student, text):
+    command = [
+        aligned,
+        "--task",
+        "translation_distill",
+        "--path",
+        student,
+        "--input",
+        text / "test.en",
+    ]
+    command += ["--bpe", "sentencepiece", "--sentencepiece-model", aligned / "sentencepiece.model"]
+    expected = best_texts(stock("interactive", *command))
+    with on_gpu(), watching_captures() as capture:
+        assert best_texts(stock("interactive", *command, cpu=False)) == expected
+    assert capture.called
+
+
+def test_evaluate_mt(aligned, student, teacher):
+    command = ["evaluate-mt", aligned, "--path", student, "--teacher", teacher, "--npd-samples", 3]
+    expected = ext_json(*command, "--cpu")["rows"]
+    with on_gpu(), watching_captures() as capture:
+        found = ext_json(*command)["rows"]
+    assert [row["translations"] for row in found] == [row["translations"] for row in expected]
+    assert capture.called and len(found) == 3
+
+
+@pytest.mark.slow
+def test_distill(prepared, aligned, teacher, tmp_path):
+    folder = shutil.copytree(prepared, tmp_path / "data")
+    with on_gpu():
+        ext("distill", folder, "--teacher", teacher)
+    ours, theirs = (PreparedFolder(path).targets("train", DISTILLED) for path in (folder, aligned))
+    assert sum(ours[i].tolist() != theirs[i].tolist() for i in range(len(theirs))) <= 2  # Ties.
+
+
+@pytest.mark.slow
+def test_validation_sees_the_current_weights(aligned, student, tmp_path):
+    flags = [
+        *STUDENT,
+        "--finetune-from-model",
+        student,
+        "--eval-bleu",
+        "--lr",
+        0.02,
+        "--max-tokens",
+        99,
+    ]
+    flags += ["--validate-interval-updates", 1, "--distributed-world-size", 1]
+    expected = [log["bleu"] for log in train(aligned, tmp_path / "cpu", *flags).valid]
+    with on_gpu():
+        found = [log["bleu"] for log in train(aligned, tmp_path / "gpu", *flags, cpu=False).valid]
+    assert found == pytest.approx(expected, abs=0.5) and abs(found[0] - found[-1]) > 1
