@@ -29,6 +29,13 @@ def bucket(size: int, step: int = 1) -> int:
     return -(-units // grain) * grain * step
 
 
+@contextmanager
+def lasting() -> Iterator[None]:
+    """No gradients, for buffers that are kept. One made in inference mode would be read-only."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 class Graphs(Generic[_Entry]):
     """The graphs of one model. They share their working memory, so a replay spoils what the others
     returned. Once they are too many or too large, the next new shape starts the set afresh."""
@@ -46,7 +53,7 @@ class Graphs(Generic[_Entry]):
     @contextmanager
     def using(self, key: Hashable, build: Callable[[], _Entry]) -> Iterator[_Entry]:
         """The buffers and replay that `build` made for this key. Read its results in the block."""
-        with _turn, torch.cuda.device(self._device):
+        with _turn, lasting(), torch.cuda.device(self._device):
             try:
                 if key not in self._entries:
                     if len(self._entries) >= MOST_GRAPHS or self._bytes > self._limit:

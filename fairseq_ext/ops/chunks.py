@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_ext.ops.loss_kernel import at_least_single
-from fairseq_ext.ops.products import linear, prefers_onednn, wide_product
+from fairseq_ext.ops.products import linear, operand_dtype, prefers_onednn, wide_product
 
 CPU_ROWS = 256
 GPU_BYTES = 2**29
@@ -42,7 +42,9 @@ class ChunkedLayer:
         if weight.is_cuda and self.words % 16:
             self._weight = F.pad(self._weight, (0, 0, 0, -self.words % _ALIGNMENT))
         self._weight_gradient: Tensor | None = None
-        self._feature_gradient = torch.empty_like(features, dtype=self.wide) if train else None
+        self._feature_gradient = torch.zeros_like(features, dtype=self.wide) if train else None
+        if train:
+            self._operands = [x.to(operand_dtype(x)) for x in (self._features, self._weight)]
 
     def chunks(self, row_bytes: int = 0) -> Iterator[tuple[slice, Tensor]]:
         """Some rows, and their logits [chunk, at least words]. The columns past `words` are 0.
@@ -66,14 +68,15 @@ class ChunkedLayer:
     def add_gradient(self, rows: slice, gradient: Tensor) -> None:
         """`gradient` is laid out like the chunk's logits, and multiplied by `scale`."""
         assert self._feature_gradient is not None
-        features, total = self._features[rows], self._weight_gradient
-        if prefers_onednn(self._weight):  # Transposed, since it would otherwise copy the chunk.
+        (features, weight), total = self._operands, self._weight_gradient
+        features, gradient = features[rows], gradient.to(weight.dtype)
+        if prefers_onednn(weight):  # Transposed, since it would otherwise copy the chunk.
             part = linear(features.T, gradient.T).T
             self._weight_gradient = part if total is None else total.add_(part)
-            self._feature_gradient[rows] = linear(gradient, self._weight.T)
+            self._feature_gradient[rows] = linear(gradient, weight.T)
         else:
             self._weight_gradient = wide_product(gradient.T, features, total)
-            self._feature_gradient[rows] = wide_product(gradient, self._weight)
+            wide_product(gradient, weight, self._feature_gradient[rows])
 
     def save(self, ctx: Any) -> None:
         """Keep the gradients in an autograd function's context, for `saved_gradients`."""

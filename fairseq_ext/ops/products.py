@@ -57,21 +57,28 @@ def packed_linear(
     return lambda x: product(x.to(dtype), packed, bias, "none", [], "")
 
 
+def operand_dtype(values: Tensor) -> torch.dtype:
+    """What `wide_product` needs these to be. A product in fp16 itself could overflow."""
+    return torch.float32 if values.dtype == torch.float16 and not _widens(values) else values.dtype
+
+
 def wide_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """`left @ right` in at least single precision, added to `total` in place if there is one."""
     if left.element_size() >= 4:
         return left @ right if total is None else total.addmm_(left, right)
-    if left.is_cuda and _widens(left.device, left.dtype):
-        if total is None:
-            return torch.mm(left, right, out_dtype=torch.float32)
-        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    if left.dtype == torch.float16:  # Its result could overflow.
-        return wide_product(left.float(), right.float(), total)
-    return (left @ right).float() if total is None else total.add_(left @ right)
+    if not _widens(left):
+        return (left @ right).float() if total is None else total.add_(left @ right)
+    if total is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
+def _widens(values: Tensor) -> bool:
+    return values.is_cuda and _takes_out_dtype(values.device, values.dtype)
 
 
 @cache
-def _widens(device: torch.device, dtype: torch.dtype) -> bool:
+def _takes_out_dtype(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether products take `out_dtype`, which came with torch 2.8, and give the right result."""
     ones = torch.ones(8, 8, device=device, dtype=dtype)
     try:

@@ -15,10 +15,10 @@ def twin(module: nn.Module, replace: Replace) -> Any:
     vars(second).pop("forward", None)  # That of --checkpoint-activations would call the first.
     second._modules = {}
     for name, child in module._modules.items():
-        other = None if child is None else replace(name, child)
-        second._modules[name] = (
-            twin(child, replace) if other is None and child is not None else other
-        )
+        stand_in = None if child is None else replace(name, child)
+        if stand_in is None and child is not None:
+            stand_in = twin(child, replace)
+        second._modules[name] = stand_in
     return second
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from fairseq.models.transformer import TransformerDecoderBase
 from torch import Tensor
 
-from fairseq_ext.gpu.graphs import Graphs, bucket
+from fairseq_ext.gpu.graphs import Graphs, bucket, lasting
 from fairseq_ext.gpu.guard import FastPath, difference
 from fairseq_ext.transformer.direct import DirectDecoder, Memory
 from fairseq_ext.transformer.twin import WeightState
@@ -107,6 +107,7 @@ def _captured(decoder: TransformerDecoderBase, length: int, dtype: torch.dtype) 
     return kept[dtype]
 
 
+@lasting()
 def captured_walk(
     decoder: TransformerDecoderBase,
     dtype: torch.dtype,

@@ -7,13 +7,15 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.gpu.guard import fast_paths
+from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.transformer.direct import DirectDecoder
 from fairseq_ext.unlikelihood.continuation import continue_text, continue_translation
 from fairseq_ext.unlikelihood.detour import Detours
 from fairseq_ext.unlikelihood.search import GREEDY, Search
 from tests.gpu.card import counting, on_gpu, watching_captures
-from tests.support import ADAPTIVE, EOS, LM, PAD, TEACHER, build, ext_json, padded, random_rows
+from tests.support import ADAPTIVE, EOS, LM, PAD, build, ext_json, padded, random_rows
 
 PREFIXES = torch.tensor(random_rows([4] * 5))
 UNIFORMS = torch.rand(5, 9, generator=torch.Generator().manual_seed(0))
@@ -85,15 +87,27 @@ def test_the_step_sees_new_weights(in_place):
         assert continued(decoder) == expected
 
 
-def test_translations_stop_at_their_end_and_seldom_wait():
-    model = build(*TEACHER)[0]
-    model.decoder.output_projection = torch.nn.Linear(32, 16)
-    model.decoder.output_projection.bias.data[EOS] = 0.5
-    sources, starts = padded(random_rows([3, 9, 6], end=[EOS]), left=True), torch.full((3, 1), 4)
-    expected = continue_translation(model, sources, starts, 100, Search(block=1))
-    assert expected.size(2) < 16 and (expected == PAD).any()
+def test_a_step_captured_in_inference_mode_serves_outside_it():
+    decoder = build(*LM)[0].decoder
+    expected = continued(decoder)
     with on_gpu():
-        given = model.cuda(), sources.cuda(), starts.cuda(), 100, Search(block=1)
+        decoder.cuda()
+        with torch.inference_mode():
+            assert continued(decoder) == expected
+        assert continued(decoder) == expected
+
+
+def test_translations_stop_at_their_end_and_seldom_wait(prepared, teacher):
+    folder = PreparedFolder(prepared)
+    model, rows = load_teacher(teacher, folder), folder.sources("test")
+    sources, starts = (
+        padded([rows[i].tolist() for i in range(5)], left=True),
+        torch.full((5, 1), EOS),
+    )
+    expected = continue_translation(model, sources, starts, 100)
+    assert expected.size(2) < 24 and (expected == PAD).any()
+    with on_gpu():
+        given = model.cuda(), sources.cuda(), starts.cuda(), 100
         assert continue_translation(*given).tolist() == expected.tolist()
         with counting() as seen:
             continue_translation(*given)

@@ -36,8 +36,9 @@ def gap(found, expected):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("words", [21, 32])
 def test_chunks_of_padded_rows_add_up(monkeypatch, dtype, words):
-    monkeypatch.setattr(chunks, "GPU_BYTES", 2**14)
-    given = problem((2, 40), words, dtype=dtype)
+    monkeypatch.setattr(chunks, "GPU_BYTES", 1)
+    monkeypatch.setattr(chunks, "_ALIGNMENT", 4)
+    given = problem((2, 7), words, dtype=dtype)
     expected = fused(given[0].double(), given[1].double(), given[2], "cpu", label_smoothing=0.1)
     with on_gpu():
         assert gap(fused(*given, label_smoothing=0.1), expected) < max(
@@ -56,25 +57,25 @@ def test_rows_of_many_blocks(dtype):
 
 
 def test_a_chunk_takes_few_launches_and_no_wait(monkeypatch):
-    given, counts = problem((4, 32), 16, dtype=torch.float16), []
+    given, counts = problem((2, 4), 16, dtype=torch.float16), []
+    monkeypatch.setattr(chunks, "_ALIGNMENT", 4)
     with on_gpu():
-        for size in (2**30, 2**15):  # One chunk, and two.
+        for size in (2**30, 1):  # One chunk, and two.
             monkeypatch.setattr(chunks, "GPU_BYTES", size)
             fused(*given)
             with counting() as seen:
                 fused(*given)
             assert seen.waits == []
             counts.append(seen.launches)
-    # The simulator's products cannot widen their result, so they cast both operands.
-    assert 0 < counts[1] - counts[0] <= 12 + (0 if IS_REAL else 4)
+    assert 0 < counts[1] - counts[0] <= 12
 
 
 def zipf_problem(words=20_000):
     """Rare words have probabilities that fp16 can hold only after scaling."""
-    features, weight, _ = problem((48,), words)
+    features, weight, _ = problem((12,), words)
     features[:, 0], weight[:, 0] = 1, -2 * torch.arange(1, words + 1).log()
     weight[:, 1:] /= 10
-    return features.half(), weight.half(), torch.randint(20, (48,))
+    return features.half(), weight.half(), torch.randint(20, (12,))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -1,13 +1,16 @@
 """Each criterion gives on a GPU what it gives on the CPU."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from fairseq import utils
+from fairseq.trainer import Trainer
+from omegaconf import OmegaConf
 
 from fairseq_ext import InputError
-from fairseq_ext.gpu.guard import difference
+from fairseq_ext.gpu.guard import FastPath, difference
 from tests.gpu.card import counting, on_gpu, same_draws
 from tests.support import (
     ADAPTIVE,
@@ -106,7 +109,7 @@ def test_the_students_step_neither_waits_nor_loops_over_positions(name, waits):
                 criterion(model, sample)[0].backward()
         assert len(seen.waits) == waits, seen.waits
         launches.add(seen.launches)
-    assert max(launches) - min(launches) < 12 * (1 + 9 * torch.cuda.is_available())
+    assert max(launches) - min(launches) < 12
 
 
 def test_a_sequence_level_update_launches_little():
@@ -134,7 +137,7 @@ def runs(tales, language_model, aligned, teacher, student):
 
 
 def trained(flags, out, *more, **options):
-    more = [*more, "--max-tokens", 60, "--lr", 1e-4, "--distributed-world-size", 1]
+    more = [*more, "--max-tokens", 30, "--lr", 1e-4, "--distributed-world-size", 1]
     with same_draws():
         return train(flags[0], out, *flags[1:], "--disable-validation", *more, **options)
 
@@ -180,3 +183,21 @@ def test_full_sharding_is_refused_at_the_start(runs, tmp_path, name):
     with pytest.raises(InputError, match="cannot train with --ddp-backend fully_sharded"):
         trained(runs[name], tmp_path, "--ddp-backend", "fully_sharded")
     assert not list(tmp_path.iterdir())
+
+
+def test_full_sharding_is_refused_by_the_trainer_too():
+    """Hydra gets that far before it imports the plugin."""
+    cfg = OmegaConf.create({"distributed_training": {"ddp_backend": "fully_sharded"}})
+    with pytest.raises(InputError, match="fully_sharded"):
+        Trainer(cfg, None, *build(*CASES["token"]))
+
+
+def test_plain_gpu_turns_every_fast_path_off():
+    with mock.patch.object(FastPath, "_passes") as tried:
+        for name in ("sequence", "fine-tuning, additions"):
+            model, criterion, sample = setting([*CASES[name], "--plain-gpu"])
+            expected = update(model, criterion, sample)
+            with on_gpu():
+                found = update(model.cuda(), criterion, utils.move_to_cuda(sample))
+            assert difference(found[2], expected[2]) < 1e-3
+    assert not tried.called

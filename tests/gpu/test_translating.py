@@ -227,7 +227,7 @@ def test_validation_sees_the_current_weights(aligned, student, tmp_path):
         "--lr",
         0.02,
         "--max-tokens",
-        99,
+        40,
     ]
     flags += ["--validate-interval-updates", 1, "--distributed-world-size", 1]
     expected = [log["bleu"] for log in train(aligned, tmp_path / "cpu", *flags).valid]

@@ -55,3 +55,13 @@ def test_senseless_sizes_are_refused():
         context_candidates(tokens, window=-1)
     with pytest.raises(ValueError, match="n-gram"):
         repeat_mask(tokens, 0)
+
+
+def test_a_window_narrows_the_candidates():
+    assert context_candidates(torch.arange(5000)[None], window=7).shape == (1, 5000, 7)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0), (2, 1)])
+def test_rows_too_short_for_a_candidate(shape):
+    found = context_candidates(torch.ones(shape, dtype=torch.long))
+    assert found.shape[:2] == shape and (found == NO_TOKEN).all()

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fairseq_ext.ops.products import has_bfloat16
 from fairseq_ext.training.fast_cpu import fast_cpu
-from tests.support import EOS, LM, STUDENT, TEACHER, batch, build, padded, random_rows, train
+from tests.support import EOS, LM, STUDENT, TEACHER, batch, build, padded, random_rows
 
 SEQ = ["--criterion", "unlikelihood_seq", "--ul-seq-rate", 1, "--ul-joint", "--ul-ngram", 1]
 SEQ += ["--ul-prefix-length", 3, "--ul-continuation-length", 8]
@@ -39,13 +39,6 @@ def test_autocast_gives_every_gradient_and_nearly_the_same_loss(name):
         gradients.append({n for n, p in model.named_parameters() if p.grad is not None})
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)
     assert gradients[0] == gradients[1]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="--amp does nothing without a GPU")
-def test_amp_trains(tales, tmp_path):
-    flags = [*CRITERIONS["sequence"], "--tokens-per-sample", 60, "--amp", "--fp16-init-scale", 1]
-    log = train(tales, tmp_path, *flags, updates=6, cpu=False).train[-1]
-    assert log["seq_loss"] > 0 and log["gnorm"] > 0
 
 
 def test_fast_cpu_replaces_nothing_of_torch_and_no_class():

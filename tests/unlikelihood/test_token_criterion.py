@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fairseq_ext import InputError
 from tests import twins
@@ -95,3 +96,27 @@ def test_logged_perplexity_does_not_depend_on_alpha(tales, tmp_path):
 def test_bad_flags_are_refused(flags, message):
     with pytest.raises(InputError, match=message):
         build(*LM, *TOKEN, *flags)
+
+
+@pytest.mark.parametrize("flags", [[], ["--ul-window", 5]])
+@pytest.mark.parametrize("fused", [True, False])
+def test_memory_is_linear_in_the_row(flags, fused):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if torch.is_tensor(result):
+                self.size = max(self.size, result.untyped_storage().nbytes())
+            return result
+
+    model, criterion = build(
+        *LM, "--criterion", "unlikelihood_token", *flags, *ADAPTIVE * (not fused)
+    )
+    model.decoder.extract_features = lambda tokens, **_: (model.decoder.embed_tokens(tokens), None)
+    sizes = []
+    for length in (3000, 6000):
+        with Largest() as seen:
+            criterion(model, batch(random_rows([length])))[0].backward()
+        sizes.append(seen.size)
+    assert sizes[1] <= 2.1 * sizes[0] and sizes[1] < 6000**2

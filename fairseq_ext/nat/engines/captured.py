@@ -1,6 +1,7 @@
 """One pass and NPD on a GPU, as CUDA graphs: a copy in, one replay, and a copy out."""
 
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,8 +12,8 @@ import torch
 from fairseq.models.transformer import TransformerModelBase
 from torch import Tensor
 
-from fairseq_ext.gpu.graphs import Graphs, Work, bucket
-from fairseq_ext.gpu.guard import FastPath, difference, worst
+from fairseq_ext.gpu.graphs import Graphs, Work, bucket, lasting
+from fairseq_ext.gpu.guard import FastPath
 from fairseq_ext.nat.engines.frozen import GpuKernels
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.engines.whole import Decoded, WholeSearch
@@ -38,8 +39,10 @@ class Captures:
     def __init__(self, student: FertilityTransformer, teacher: TransformerModelBase | None) -> None:
         self.student, self.teacher = student, teacher
         self.path = FastPath(f"the CUDA graph for {'NPD' if teacher else 'one pass'}")
+        self.lock = threading.Lock()
         self._weights: WeightState | None = None
 
+    @lasting()
     def renew(self) -> None:
         """Start afresh if a weight has moved or changed."""
         if self._weights is not None and not self._weights.is_stale():
@@ -67,7 +70,6 @@ class Captures:
             return buffers, self.graphs.capture(partial(work, *buffers))
 
         with (
-            torch.inference_mode(),
             torch.autocast("cuda", enabled=False),
             self.graphs.using((key, *(array.shape for array in arrays)), build) as (buffers, run),
         ):
@@ -94,13 +96,13 @@ class CapturedSearch(Search):
     ) -> None:
         super().__init__(decoding, student, teacher)
         self._captures, self._weight = captures, next(captures.student.parameters())
-        self.path = captures.path
+        self.path, self._plain = captures.path, Search(decoding, student, teacher)
 
     def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
-        return self._guarded(sources, self._best_rows, super().best_rows)
+        return self._guarded(sources, self._best_rows, self._plain.best_rows)
 
     def hypotheses(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
-        fast, plain = (partial(f, scored=scored) for f in (self._all, super().hypotheses))
+        fast, plain = (partial(f, scored=scored) for f in (self._all, self._plain.hypotheses))
         return self._guarded(sources, fast, plain)
 
     def _guarded(
@@ -108,25 +110,22 @@ class CapturedSearch(Search):
     ) -> _Result:
         if not self._weight.is_cuda:
             return plain(sources)
-        check, calls = (
-            partial(self._difference, sources),
-            (partial(f, sources) for f in (fast, plain)),
-        )
-        return self.path.run(self._weight.dtype, self.plan, check, *calls)
+        check = partial(self._difference, sources)
+        calls = partial(fast, sources), partial(plain, sources)
+        with self._captures.lock:
+            return self.path.run(self._weight.dtype, self.plan, check, *calls)
 
     def _best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
+        """The best of `_all`, without making the other hypotheses."""
         found: list[list[int]] = [[]] * len(sources)
         for sentences, _, outputs, scores in self._decode_all(padded(sources), scored=False):
-            kept, rows, best = self.kept(outputs), np.arange(len(sentences)), 0
+            kept, choice = self.kept(outputs), 0
             if self._teacher:
                 lengths = kept.sum(axis=2)
-                real = np.arange(scores.shape[2]) < lengths[..., None]
-                best = (scores.sum(axis=2, where=real) / lengths**self._decoding.lenpen).argmax(
-                    axis=1
-                )
-            for i, row, keep in zip(
-                sentences.tolist(), outputs[rows, best], kept[rows, best], strict=True
-            ):
+                sums = scores.sum(axis=2, where=np.arange(scores.shape[2]) < lengths[..., None])
+                choice = (sums / lengths**self._decoding.lenpen).argmax(axis=1)
+            best = np.arange(len(sentences)), choice
+            for i, row, keep in zip(sentences.tolist(), outputs[best], kept[best], strict=True):
                 found[i] = row[keep].tolist()
         return found
 
@@ -153,11 +152,7 @@ class CapturedSearch(Search):
                 sentences = waiting[start : start + most]
                 given = _filled(tokens[sentences], min(bucket(len(sentences)), most))
                 with self._run(whole, given, width, scored) as found:
-                    numbers = torch.cat(found[:2], dim=1).cpu().numpy()
-                    scores = found.scores.cpu().numpy() if found.scores.numel() else numbers[:, :0]
-                arrays = [numbers[:, : tokens.shape[1]], numbers[:, tokens.shape[1] :], scores]
-                shape = len(given), plan.candidates
-                arrays = [a.reshape(*shape, a.shape[1])[: len(sentences)] for a in arrays]
+                    arrays = _to_host(found, len(sentences), plan.candidates)
                 needs = arrays[0].sum(axis=2).max(axis=1)
                 fits = needs <= width
                 again.append(sentences[~fits])
@@ -195,33 +190,19 @@ class CapturedSearch(Search):
             yield Decoded(*found)
 
     def _difference(self, sources: Sequence[Row]) -> float:
-        """From the plain stages, on the longest source.
+        whole, (tokens, width) = self._whole(), self._bucketed(padded([max(sources, key=len)]))
+        with self._run(whole, tokens, width, scored=True) as found:
+            return whole.difference(torch.from_numpy(tokens).to(self._weight.device), found)
 
-        Rounding may tip a fertility or a token either way. So each plain stage is given the graph's
-        own choices, and it is their probabilities that are compared.
-        """
-        whole, student, teacher = self._whole(), self._captures.student, self._captures.teacher
-        given, width = self._bucketed(padded([max(sources, key=len)]))
-        with self._run(whole, given, width, scored=True) as found:
-            tokens = torch.from_numpy(given).to(self._weight.device)
-            plain = WholeSearch(self.plan, StudentStages(student), None)
-            states, embeddings, probabilities, _ = plain.encode(tokens)
-            copies, outputs, scores = (part[:_ALIGNMENT] for part in found[:3])
-            rows = torch.zeros_like(copies[:, 0])
-            inputs = tokens, states, embeddings, rows, copies, width, self.plan.unkpen
-            best = plain.student.decode(*inputs, scored=True)[1]
-            features, real = student.decoder(student.encode(tokens)[0], copies, width, rows)
-            logits = student.decoder.output_layer(features)
-            ours = student.decoder.log_probs(logits, outputs, real, self.plan.unkpen)
-            gaps = [
-                difference(found.probabilities, probabilities),
-                difference(ours.exp(), best.exp()),
-            ]
-            if teacher is not None:
-                ranker, outputs = TeacherStages(teacher), whole.merged(outputs)
-                (best,) = ranker.rank(tokens, ranker.read(tokens)[0], rows, outputs)
-            real = outputs != PAD
-            return worst(*gaps, difference(scores[real].exp(), best[real].exp()))
+
+def _to_host(found: Decoded, sentences: int, candidates: int) -> list[np.ndarray]:
+    """The arrays of a `_Piece`, for the first sentences. Each transfer makes the host wait."""
+    numbers, source = torch.cat(found[:2], dim=1).cpu().numpy(), found.copies.size(1)
+    scores = found.scores.cpu().numpy() if found.scores.numel() else numbers[:, :0]
+    return [
+        array[: sentences * candidates].reshape(sentences, candidates, array.shape[1])
+        for array in (numbers[:, :source], numbers[:, source:], scores)
+    ]
 
 
 def _filled(tokens: np.ndarray, rows: int) -> np.ndarray:

@@ -1,16 +1,21 @@
 """One pass or NPD from start to end on the device, in fixed shapes, out of the usual stages."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fairseq_ext.gpu.guard import difference, worst
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
+from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.ops.padding import right_padded
 from fairseq_ext.ops.stretching import adjacent_repeats
 from fairseq_ext.runtime.engine import PAD
 from fairseq_ext.runtime.search import Plan
+
+_CHECKED_ROWS = 8
 
 
 class Decoded(NamedTuple):
@@ -37,35 +42,48 @@ class WholeSearch:
 
     def run(self, tokens: Tensor, proposals: Tensor, width: int, scored: bool) -> Decoded:
         """`proposals` is [sentences, any, source]: NPD's uniform draws, or its best fertilities."""
-        plan = self.plan
+        plan, teacher = self.plan, self.teacher
         states, embeddings, probabilities, own = self.encode(tokens)
-        copies = self._propose(tokens, probabilities, own, proposals)
-        sentences = None
-        if self.teacher:
-            sentences = torch.arange(len(copies), device=tokens.device) // plan.candidates
-            (memory,) = self.teacher.read(tokens)
-        found, step = [], max(plan.budget // width, 1) if self.teacher else len(copies)
-        for start in range(0, len(copies), step):
-            rows = None if sentences is None else sentences[start : start + step]
-            given = (
-                tokens,
-                states,
-                embeddings,
-                rows,
-                copies[start : start + step],
-                width,
-                plan.unkpen,
-            )
-            outputs, *scores = self.student.decode(*given, scored=scored and not self.teacher)
-            if self.teacher and rows is not None:
-                scores = self.teacher.rank(tokens, memory, rows, self.merged(outputs))
-            found.append(
-                (outputs, scores[0] if scores else probabilities.new_empty(len(outputs), 0))
-            )
-        outputs, log_probs = (
-            parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*found, strict=True)
+        decode = partial(
+            self.student.decode, tokens, states, embeddings, width=width, unkpen=plan.unkpen
         )
-        return Decoded(copies, outputs, log_probs, probabilities)
+        if teacher is None:
+            outputs, *scores = decode(None, own, scored=scored)
+            return Decoded(own, outputs, scores[0] if scored else own[:, :0], probabilities)
+
+        copies = self._propose(tokens, probabilities, own, proposals)
+        sentences = torch.arange(len(copies), device=tokens.device) // plan.candidates
+        (memory,) = teacher.read(tokens)
+        step, pieces, scores = max(plan.budget // width, 1), [], []
+        for rows, part in zip(sentences.split(step), copies.split(step), strict=True):
+            pieces += decode(rows, part)
+            scores += teacher.rank(tokens, memory, rows, self.merged(pieces[-1]))
+        return Decoded(copies, torch.cat(pieces), torch.cat(scores), probabilities)
+
+    def difference(self, tokens: Tensor, found: Decoded) -> float:
+        """How far a scored result for one sentence is from the plain stages, on the same models.
+
+        Rounding may tip a fertility or a token either way. So the plain stages are given the
+        result's own choices, and it is the probabilities of those that are compared.
+        """
+        student, unkpen = self.student.model, self.plan.unkpen
+        copies, outputs, scores = (part[:_CHECKED_ROWS] for part in found[:3])
+        plain = WholeSearch(self.plan, StudentStages(student), None)
+        states, embeddings, probabilities, _ = plain.encode(tokens)
+        encoded, rows = Encoded(states, embeddings, tokens != PAD), torch.zeros_like(copies[:, 0])
+        features, real = student.decoder(encoded, copies, outputs.size(1), rows)
+        best = student.decoder.best_tokens(features, real, unkpen, scored=True)[1]
+        logits = student.decoder.output_layer(features)
+        ours = student.decoder.log_probs(logits, outputs, real, unkpen)
+        gaps = [
+            difference(found.probabilities, probabilities),
+            difference(ours[real].exp(), best[real].exp()),
+        ]
+        if self.teacher is not None:
+            teacher, outputs = TeacherStages(self.teacher.model), self.merged(outputs)
+            (best,) = teacher.rank(tokens, teacher.read(tokens)[0], rows, outputs)
+        real = outputs != PAD
+        return worst(*gaps, difference(scores[real].exp(), best[real].exp()))
 
     def merged(self, outputs: Tensor) -> Tensor:
         """[rows, width] -> the same, as the teacher is to read it."""
