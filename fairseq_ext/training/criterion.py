@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from fairseq import utils
 from fairseq.criterions import FairseqCriterion
 from fairseq.dataclass import FairseqDataclass
@@ -78,6 +79,14 @@ class BaseCriterion(FairseqCriterion):
             fast_paths(not self.cfg.plain_gpu),
         ):
             loss, sample_size, log = self.compute(model, sample)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            # fairseq adds tensors and plain numbers up apart, so all ranks must use the same form.
+            log = {
+                key: value
+                if torch.is_tensor(value)
+                else loss.new_full((), value, dtype=torch.double)
+                for key, value in log.items()
+            }
         common = {
             "loss": loss.detach().clone(),
             "sample_size": sample_size + 0,  # A copy, since fairseq may zero a tensor in place.

@@ -18,11 +18,11 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.ops import NO_TOKEN, repeat_mask, unlikelihood_loss
 from fairseq_ext.ops.candidates import onsets
 from fairseq_ext.ops.divergence import kl_divergence
-from fairseq_ext.ops.selection import Selection, among, count
+from fairseq_ext.ops.selection import Selection, among
 from fairseq_ext.training.criterion import Log, Result, Sample, check_range, flag, log_mean, total
 from fairseq_ext.unlikelihood.detour import OTHER, UNWANTED, Detours
 from fairseq_ext.unlikelihood.output_layer import logits, with_features
-from fairseq_ext.unlikelihood.rollout import Rollout
+from fairseq_ext.unlikelihood.rollout import Rollout, is_translation
 from fairseq_ext.unlikelihood.search import GREEDY
 from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
 
@@ -132,7 +132,8 @@ class SequenceCriterion(TokenCriterion):
             return terms.loss, real.restore(each, 0).sum()
 
         penalty, divergence = with_features(model, rollout.inputs, finish)
-        size = count(real.mask)
+        # A plain number, as in a token-level update, which another rank may be making.
+        size = int(real.mask.sum()) if is_translation(rollout.inputs) else tokens.numel()
         log = {
             "seq_loss": penalty.detach(),
             "kl_loss": divergence.detach(),

@@ -201,3 +201,17 @@ def test_plain_gpu_turns_every_fast_path_off():
                 found = update(model.cuda(), criterion, utils.move_to_cuda(sample))
             assert difference(found[2], expected[2]) < 1e-3
     assert not tried.called
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_ranks_log_each_key_in_one_form_whatever_their_batch(device):
+    """fairseq adds tensors and plain numbers up apart. Here one batch is too short for a prefix."""
+    forms = []
+    with on_gpu(), mock.patch.object(torch.distributed, "is_initialized", return_value=True):
+        for lengths in ((5,), (1,)):
+            model, criterion, sample = setting([*LM, *SEQ], lengths)
+            sample = utils.apply_to_sample(lambda tensor: tensor.to(device), sample)
+            _, size, log = criterion(model.to(device), sample)
+            assert bool(log["seq_tokens"]) == (lengths == (5,))
+            forms.append([getattr(value, "device", None) for value in (size, *log.values())])
+    assert forms[0] == forms[1]
