@@ -1,5 +1,6 @@
 """Each criterion gives on a GPU what it gives on the CPU."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -206,8 +207,8 @@ def test_plain_gpu_turns_every_fast_path_off():
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_ranks_log_each_key_in_one_form_whatever_their_batch(device):
     """fairseq adds tensors and plain numbers up apart. Here one batch is too short for a prefix."""
-    forms = []
-    with on_gpu(), mock.patch.object(torch.distributed, "is_initialized", return_value=True):
+    forms, place = [], on_gpu if device == "cuda" else contextlib.nullcontext
+    with place(), mock.patch.object(torch.distributed, "is_initialized", return_value=True):
         for lengths in ((5,), (1,)):
             model, criterion, sample = setting([*LM, *SEQ], lengths)
             sample = utils.apply_to_sample(lambda tensor: tensor.to(device), sample)
