@@ -1,6 +1,7 @@
 """Every GPU row of the manual, in one process: gpu.py DATA TEACHER STUDENT.
 
-The token loss has its peers if liger-kernel and cut-cross-entropy are installed.
+The token loss has its peers if liger-kernel and cut-cross-entropy are installed. The rows that
+need a card, those two among them, have never run.
 """
 
 import gc

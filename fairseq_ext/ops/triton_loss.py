@@ -2,6 +2,7 @@
 
 That module explains the method, and its names are used here. The kernel reads and writes the logits
 in their own precision, and reckons in single precision. Importing this module needs `triton`.
+It has been compiled and interpreted, but has never run on a card.
 """
 
 import torch

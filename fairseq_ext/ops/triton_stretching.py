@@ -1,6 +1,6 @@
 """`stretching.best_places` as one Triton kernel, with a program for each row.
 
-Importing this module needs `triton`.
+Importing this module needs `triton`. It has been compiled and interpreted, but never run on a card.
 """
 
 import torch
