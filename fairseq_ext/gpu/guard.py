@@ -56,19 +56,21 @@ class FastPath:
 
     def run(
         self,
+        device: torch.device,
         dtype: torch.dtype,
         kind: Hashable,
         check: Callable[[], float],
         fast: Callable[[], _Result],
         plain: Callable[[], _Result],
     ) -> _Result:
-        """The result of `fast`, or of `plain` once the path has failed in this precision.
+        """The result of `fast`; or of `plain`, off a GPU or once the path has failed in `dtype`.
 
-        `check` runs both at the first use of a `kind`, and gives their `difference`. If `fast`
+        `check` runs both at a card's first use of a `kind`, and gives their `difference`. If `fast`
         raises, it must leave the inputs fit for `plain`.
         """
+        kind = device, kind
         failed = any(one.failure for (used, _), one in self.findings.items() if used == dtype)
-        if failed or dtype not in TOLERANCES or not _allowed.get():
+        if device.type != "cuda" or failed or dtype not in TOLERANCES or not _allowed.get():
             return plain()
         try:
             if self._passes(dtype, kind, check):

@@ -28,10 +28,9 @@ from fairseq_ext.ops.fertility import (
     sample_fertilities,
     word_probabilities,
 )
-from fairseq_ext.ops.padding import right_padded
 from fairseq_ext.ops.reward import expected_score, reinforce
 from fairseq_ext.ops.selection import Selection, count
-from fairseq_ext.ops.stretching import adjacent_repeats
+from fairseq_ext.ops.stretching import adjacent_repeats, merge_repeats
 from fairseq_ext.training.criterion import Log, Sample, check_range, flag, log_mean, total
 from fairseq_ext.training.modes import evaluating
 
@@ -97,7 +96,7 @@ class FinetuneCriterion(FertilityCriterion):
         outputs = torch.cat([decoder.best_tokens(*chunk)[0] for chunk in chunks])
         if decoder.variant.spare_copies:  # The teacher reads what decoding would leave.
             real = real & ~adjacent_repeats(outputs)
-            outputs = outputs.masked_fill(~real, self.padding_idx).gather(1, right_padded(~real))
+            outputs = merge_repeats(outputs, self.padding_idx)
         torch.clear_autocast_cache()  # The output layer was just cast without a gradient.
         teacher, written = self.task.teacher, Selection(real)
         # Each token's features go back to the position that it was written at.

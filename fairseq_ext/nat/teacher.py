@@ -100,9 +100,8 @@ class TeacherReading:
             outputs = sources[:, : teacher.max_decoder_positions()].clamp(max=words - 1)
             return difference(*(read(outputs)[outputs != pad] for read in (fast(), bind(teacher))))
 
-        if not sources.is_cuda:
-            return bind(teacher)
-        return self.path.run(working_dtype(weight), None, check, fast, partial(bind, teacher))
+        plain = partial(bind, teacher)
+        return self.path.run(sources.device, working_dtype(weight), None, check, fast, plain)
 
 
 def teacher_log_probs(teacher: TransformerModelBase, features: Tensor) -> Tensor:

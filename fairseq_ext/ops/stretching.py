@@ -9,6 +9,7 @@ from torch import Tensor
 from fairseq_ext.gpu.guard import FastPath, difference
 from fairseq_ext.ops.candidates import NO_TOKEN
 from fairseq_ext.ops.fertility import steps
+from fairseq_ext.ops.padding import right_padded
 
 TRITON_STRETCH = FastPath("the Triton search for stretched targets")
 
@@ -66,10 +67,7 @@ def stretch(scores: Tensor, targets: Tensor, real: Tensor) -> Tensor:
             return torch.nan
         return difference(((fast() == plain()) | ~real).all(), real.new_ones(()))
 
-    if scores.is_cuda:
-        places = TRITON_STRETCH.run(scores.dtype, scores.device, check, fast, plain)
-    else:
-        places = plain()
+    places = TRITON_STRETCH.run(scores.device, scores.dtype, None, check, fast, plain)
     return targets.gather(1, places).masked_fill_(~real, NO_TOKEN)
 
 
@@ -94,3 +92,9 @@ def best_places(scores: Tensor, token_counts: Tensor, output_counts: Tensor) -> 
 def adjacent_repeats(tokens: Tensor) -> Tensor:
     """[batch, time] booleans, true where a token equals the one before."""
     return F.pad(tokens[:, 1:] == tokens[:, :-1], (1, 0))
+
+
+def merge_repeats(tokens: Tensor, padding_idx: int) -> Tensor:
+    """Drop the `adjacent_repeats` of [batch, time] tokens, and fill the rows up on the right."""
+    repeats = adjacent_repeats(tokens)
+    return tokens.masked_fill(repeats, padding_idx).gather(1, right_padded(repeats))

@@ -147,8 +147,9 @@ def _checked_triton(
         sums = difference(on(triton, ours, rows), on(narrow_loss_in_place, plain, rows))
         return sums if scale is None else worst(sums, difference(ours, plain))
 
-    kind = logits.device, weights.label_smoothing > 0, scale is None
+    kind = weights.label_smoothing > 0, scale is None
     return TRITON_LOSS.run(
+        logits.device,
         logits.dtype,
         kind,
         check,

@@ -8,6 +8,7 @@ from fairseq.models.transformer import TransformerDecoderBase
 from fairseq.modules import MultiheadAttention
 from torch import Tensor, nn
 
+from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.ops.products import packed_linear, suits_onednn
 from fairseq_ext.transformer.direct import Memory
 from fairseq_ext.transformer.twin import twin
@@ -59,9 +60,7 @@ class _PackedLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
-        cast = torch.is_autocast_enabled("cpu")
-        dtype = torch.get_autocast_dtype("cpu") if cast else torch.float32
-        self._product = packed_linear(layer.weight, layer.bias, dtype)
+        self._product = packed_linear(layer.weight, layer.bias, working_dtype(layer.weight))
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x)

@@ -22,17 +22,34 @@ def continue_text(
     length: int,
     rule: Rule = GREEDY,
     uniforms: Tensor | None = None,
+    memory: Memory | None = None,
 ) -> Tensor:
     """Continue with a language model for exactly `length` tokens, past any end-of-sentence.
 
     Args:
         prefixes: [batch, time], without padding.
         uniforms: [batch, length] in [0, 1): the random draws, if the rule samples.
+        memory: a translation model's sources. With it, decoding stops once every row has ended.
 
     Returns:
         [batch, lines, length]: the rule's record, whose line `TEXT` has the tokens.
     """
-    return _walk(decoder, prefixes, length, rule, uniforms, None)
+    _check_decoder(decoder, prefixes.size(1) + length - 1)
+    if rule.samples and uniforms is None:
+        uniforms = torch.rand(length, len(prefixes), device=prefixes.device).T
+    dtype = working_dtype(next(decoder.parameters()))
+    task = prefixes, length, rule, uniforms, memory
+    fast = partial(captured_walk, decoder, dtype, *task)
+    with evaluating(decoder):
+        record = step_path(decoder).run(
+            prefixes.device,
+            dtype,
+            (rule, memory is None),
+            lambda: walk_difference(decoder, *fast(), memory),
+            lambda: fast()[0],
+            partial(plain_walk, decoder, *task),
+        )
+    return record[..., prefixes.size(1) :]
 
 
 def continue_translation(
@@ -45,41 +62,11 @@ def continue_translation(
     """
     with evaluating(model.encoder):
         memory = model.encoder(sources)
-    record = _walk(model.decoder, prefixes, length, rule, None, memory)
+    record = continue_text(model.decoder, prefixes, length, rule, memory=memory)
     ends = (record[:, TEXT] == model.decoder.dictionary.eos()).long()
     over = ends.cumsum(dim=1) > ends
     record = record.masked_fill(over[:, None], model.decoder.padding_idx)
     return record[..., : int((~over).sum(dim=1).max())]
-
-
-def _walk(
-    decoder: TransformerDecoderBase,
-    prefixes: Tensor,
-    length: int,
-    rule: Rule,
-    uniforms: Tensor | None,
-    memory: Memory | None,
-) -> Tensor:
-    _check_decoder(decoder, prefixes.size(1) + length - 1)
-    if rule.samples and uniforms is None:
-        uniforms = torch.rand(length, len(prefixes), device=prefixes.device).T
-    dtype, task = (
-        working_dtype(next(decoder.parameters())),
-        (prefixes, length, rule, uniforms, memory),
-    )
-    fast, plain = partial(captured_walk, decoder, dtype, *task), partial(plain_walk, decoder, *task)
-    with evaluating(decoder):
-        if prefixes.is_cuda:
-            record = step_path(decoder).run(
-                dtype,
-                (rule, memory is None),
-                lambda: walk_difference(decoder, *fast(), memory),
-                lambda: fast()[0],
-                plain,
-            )
-        else:
-            record = plain()
-    return record[..., prefixes.size(1) :]
 
 
 def plain_walk(

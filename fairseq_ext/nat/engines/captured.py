@@ -108,12 +108,10 @@ class CapturedSearch(Search):
     def _guarded(
         self, sources: Sequence[Row], fast: Callable[..., _Result], plain: Callable[..., _Result]
     ) -> _Result:
-        if not self._weight.is_cuda:
-            return plain(sources)
         check = partial(self._difference, sources)
         calls = partial(fast, sources), partial(plain, sources)
         with self._captures.lock:
-            return self.path.run(self._weight.dtype, self.plan, check, *calls)
+            return self.path.run(self._weight.device, self._weight.dtype, self.plan, check, *calls)
 
     def _best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
         """The best of `_all`, without making the other hypotheses."""
@@ -150,7 +148,8 @@ class CapturedSearch(Search):
             most, again, longest = max(plan.budget // (plan.candidates * width), 1), [], 0
             for start in range(0, len(waiting), most):
                 sentences = waiting[start : start + most]
-                given = _filled(tokens[sentences], min(bucket(len(sentences)), most))
+                empty = min(bucket(len(sentences)), most) - len(sentences)
+                given = padded([*tokens[sentences], *[[EOS]] * empty])
                 with self._run(whole, given, width, scored) as found:
                     arrays = _to_host(found, len(sentences), plan.candidates)
                 needs = arrays[0].sum(axis=2).max(axis=1)
@@ -203,13 +202,3 @@ def _to_host(found: Decoded, sentences: int, candidates: int) -> list[np.ndarray
         array[: sentences * candidates].reshape(sentences, candidates, array.shape[1])
         for array in (numbers[:, :source], numbers[:, source:], scores)
     ]
-
-
-def _filled(tokens: np.ndarray, rows: int) -> np.ndarray:
-    """[sentences, source] -> [rows, source], with empty sentences."""
-    if rows == len(tokens):
-        return tokens
-    filled = np.full((rows, tokens.shape[1]), PAD, np.int64)
-    filled[:, 0] = EOS
-    filled[: len(tokens)] = tokens
-    return filled

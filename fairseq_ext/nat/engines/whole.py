@@ -10,8 +10,7 @@ from torch import Tensor
 from fairseq_ext.gpu.guard import difference, worst
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.student.encoder import Encoded
-from fairseq_ext.ops.padding import right_padded
-from fairseq_ext.ops.stretching import adjacent_repeats
+from fairseq_ext.ops.stretching import merge_repeats
 from fairseq_ext.runtime.engine import PAD
 from fairseq_ext.runtime.search import Plan
 
@@ -87,10 +86,7 @@ class WholeSearch:
 
     def merged(self, outputs: Tensor) -> Tensor:
         """[rows, width] -> the same, as the teacher is to read it."""
-        if not self.plan.merges:
-            return outputs
-        repeats = adjacent_repeats(outputs)
-        return outputs.masked_fill(repeats, PAD).gather(1, right_padded(repeats))
+        return merge_repeats(outputs, PAD) if self.plan.merges else outputs
 
     def _propose(self, tokens: Tensor, probabilities: Tensor, own: Tensor, given: Tensor) -> Tensor:
         """The copies to try: [rows, source]."""
