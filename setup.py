@@ -2,6 +2,7 @@
 
 from setuptools import setup
 
+CTRANSLATE2 = ["ctranslate2>=4.6,<5"]
 HF = ["transformers>=4.56,<6"]
 REPORT = ["jinja2>=3.1,<4", "matplotlib>=3.8,<4"]
 
@@ -23,6 +24,7 @@ setup(
         "tqdm>=4.66,<5",
     ],
     extras_require={
+        "ctranslate2": CTRANSLATE2,
         "hf": HF,
         "onnx": [],  # Its libraries are needed anyway. The name stays for those who ask for it.
         "report": REPORT,
@@ -34,8 +36,8 @@ setup(
             "mypy",
             "tensorboardX",
             "setuptools>=77",
-            "ctranslate2",
             "triton",
+            *CTRANSLATE2,
             *HF,
             *REPORT,
         ],

@@ -23,10 +23,11 @@ def align_folder(
 ) -> None:
     """Align the training targets and the validation references in one run.
 
-    `links` may cover the training pairs alone, or the validation pairs after them too.
+    `links` may cover the training pairs alone, the extra ones last, or the validation pairs too.
     """
     splits = folder.splits()
-    kinds = {"train": folder.choose_targets("train", targets)}
+    kind = folder.choose_targets("train", targets)
+    kinds = dict.fromkeys(training := folder.with_extra("train", kind), kind)
     kinds |= {split: REFERENCES for split in splits if split.startswith("valid")}
     logger.info("targets to align: %s", kinds)
     data = {split: (folder.sources(split), folder.targets(split, kinds[split])) for split in kinds}
@@ -34,7 +35,7 @@ def align_folder(
 
     covered, given, found = 0, corpus.blank_alignment(), None
     if links:
-        covered, given = _read_links(links, corpus, len(data["train"][0]))
+        covered, given = _read_links(links, corpus, sum(len(data[s][0]) for s in training))
     if covered < len(corpus):
         found = aligner(corpus)
 

@@ -15,6 +15,7 @@ _COMMANDS = {
     "align": "Add fertilities to a prepared folder.",
     "align-text": "Print source-target links, counted from 0, for lines of 'source ||| target'.",
     "export": "Write a student as a folder that runs without PyTorch, or as a slim checkpoint.",
+    "export-data": "Write the distilled corpus as a plain data-bin, for any fairseq model.",
     "translate": "Translate raw text from standard input, line for line.",
     "explain": "Draw how one sentence is translated: fertilities, copies, output and candidates.",
     "evaluate-mt": "Print BLEU, chrF and speed for a teacher, one pass and NPD.",

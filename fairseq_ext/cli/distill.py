@@ -1,20 +1,28 @@
 """`fairseq-ext distill`."""
 
+import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli import options
 from fairseq_ext.data.decoded import FORMATS, read_decoded
+from fairseq_ext.data.folder import EXTRA, PreparedFolder
 from fairseq_ext.errors import InputError
+from fairseq_ext.extras import require
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.nat.distillation import Shard, distill
+from fairseq_ext.nat.generator import BeamSearch
 from fairseq_ext.nat.teacher_loading import load_teacher
+from fairseq_ext.runtime.batching import System
+
+_PRECISIONS = ("float32", "int8", "float16", "bfloat16")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_folder(parser)
     origin = parser.add_mutually_exclusive_group(required=True)
-    origin.add_argument("--teacher", type=Path, metavar="T.pt", help="a stock Transformer")
+    text = "a stock Transformer; repeat the flag for an ensemble"
+    origin.add_argument("--teacher", type=Path, action="append", metavar="T.pt", help=text)
     origin.add_argument(
         "--from",
         dest="decoded",
@@ -22,11 +30,17 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="one translation a line, or the output of fairseq-generate in any order",
     )
+    text = "as --from, for the text of `prepare --extra`"
+    parser.add_argument("--extra-from", type=Path, metavar="FILE", help=text)
     parser.add_argument(
         "--format", choices=FORMATS, default="auto", help="what the translations in --from are"
     )
     options.add_teacher_dict(parser)
     parser.add_argument("--beam", type=options.positive, default=1, help="default: 1, greedy")
+    text = "exponent of the length in the beam's scores; above 1, longer output wins more often (1)"
+    parser.add_argument("--lenpen", type=float, default=1.0, metavar="R", help=text)
+    text = "run the teacher in CTranslate2, in this precision"
+    parser.add_argument("--ctranslate2", choices=_PRECISIONS, help=text)
     options.add_max_tokens(parser, 4096)
     parser.add_argument(
         "--num-shards", type=options.positive, default=1, help="processes in all (1)"
@@ -40,13 +54,44 @@ def run(args: Namespace) -> None:
         raise InputError(
             f"--shard-id must be between 0 and {args.num_shards - 1}, got {args.shard_id}"
         )
+    if not math.isfinite(args.lenpen):
+        raise InputError(f"--lenpen must be a number, got {args.lenpen}")
+    if args.extra_from and not args.decoded:
+        raise InputError("--extra-from goes with --from; a --teacher translates the extra text too")
     folder = options.folder(args)
     if args.decoded:
-        rows = read_decoded(folder, "train", args.decoded, args.format)
-        folder.store_distilled("train", rows, f"text from {args.decoded.name}")
+        _take_in(folder, args.decoded, args.extra_from, args.format)
         return
-    teacher = load_teacher(args.teacher, folder, args.teacher_dict).to(*options.placement(args))
-    origin = f"teacher {args.teacher.name} (sha256 {digest_files([args.teacher])})"
-    distill(
-        folder, teacher, args.beam, args.max_tokens, origin, Shard(args.shard_id, args.num_shards)
-    )
+    search, shard = _search(folder, args), Shard(args.shard_id, args.num_shards)
+    origin = [f"teacher {path.name} (sha256 {digest_files([path])})" for path in args.teacher]
+    origin.append(f"beam {args.beam}")
+    if args.lenpen != 1:
+        origin.append(f"lenpen {args.lenpen}")
+    if args.ctranslate2:
+        origin.append(f"CTranslate2 in {args.ctranslate2}")
+    distill(folder, search, args.max_tokens, ", ".join(origin), shard)
+
+
+def _take_in(folder: PreparedFolder, main: Path, extra: Path | None, form: str) -> None:
+    files = {"train": main} | ({EXTRA: extra} if extra else {})
+    if extra and EXTRA not in folder.splits():
+        raise InputError(f"{folder.path} has no extra text; that comes from `prepare --extra`")
+    if not extra and EXTRA in folder.splits() and not folder.distilled_origin(EXTRA):
+        raise InputError(f"{folder.path} has extra text too; give its translations in --extra-from")
+    found = {split: read_decoded(folder, split, file, form) for split, file in files.items()}
+    for split, rows in found.items():
+        folder.store_distilled(split, rows, f"text from {files[split].name}")
+
+
+def _search(folder: PreparedFolder, args: Namespace) -> System:
+    if args.ctranslate2 and len(args.teacher) > 1:
+        raise InputError("CTranslate2 runs no ensemble; give one --teacher, or leave it out")
+    if args.ctranslate2 and (args.fp16 or args.bf16):
+        raise InputError("--ctranslate2 names its own precision; leave out --fp16 and --bf16")
+    teachers = [load_teacher(path, folder, args.teacher_dict) for path in args.teacher]
+    placement = options.placement(args)
+    if args.ctranslate2:
+        search = require("fairseq_ext.nat.ctranslate", "ctranslate2").TranslatorSearch
+        return search(teachers[0], placement.device, args.ctranslate2, args.beam, args.lenpen)
+    teachers = [teacher.to(*placement) for teacher in teachers]
+    return BeamSearch(teachers, folder.target_dictionary, args.beam, args.lenpen)

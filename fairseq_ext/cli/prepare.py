@@ -17,6 +17,8 @@ def add_arguments(parser: ArgumentParser) -> None:
             metavar="PREFIX",
             help="reads PREFIX.LANG, which may also end in .gz, .bz2 or .xz",
         )
+    text = "more text in the source language, for the teacher to translate and the student to learn"
+    parser.add_argument("--extra", type=Path, metavar="FILE", help=text)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--sentencepiece", type=Path, metavar="MODEL", help="default: learn one")
     parser.add_argument("--dict", type=Path, metavar="FILE", help="a joint fairseq dictionary")
@@ -35,4 +37,4 @@ def run(args: Namespace) -> None:
     vocabulary = Vocabulary(
         args.sentencepiece, args.dict, args.vocab_size, args.separate_dictionaries
     )
-    prepare((args.source_lang, args.target_lang), prefixes, vocabulary, args.out)
+    prepare((args.source_lang, args.target_lang), prefixes, vocabulary, args.out, args.extra)

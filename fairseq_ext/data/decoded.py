@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from fairseq_ext.data.folder import REFERENCES, PreparedFolder
+from fairseq_ext.data.folder import EXTRA, REFERENCES, PreparedFolder
 from fairseq_ext.data.order import first_disorder
 from fairseq_ext.data.prepare import encode_checked
 from fairseq_ext.data.subwords import MarkedSubwords
@@ -103,6 +103,6 @@ def cutter(folder: PreparedFolder, split: str) -> Callable[[str], list[str]]:
         subwords = Cutting().subwords(folder.path, folder.subword_scheme)
         subwords.check_dictionary(folder.target_dictionary.symbols)
         return subwords.cut
-    references = folder.targets(split, REFERENCES)
+    references = folder.targets("train" if split == EXTRA else split, REFERENCES)
     sentences = (references[i].tolist() for i in range(len(references)))
     return MarkedSubwords(folder.target_dictionary, sentences).cut

@@ -19,6 +19,8 @@ from fairseq_ext.ops.fertility import MAX_FERTILITY
 
 DISTILLED, REFERENCES = "distilled", "references"
 TARGET_CHOICES = ("auto", DISTILLED, REFERENCES)
+EXTRA = "train_extra"
+"""The split of source text without references. Once distilled, it is trained on with `train`."""
 
 
 def reference_path(folder: Path, split: str, lang: str) -> Path:
@@ -54,6 +56,11 @@ class PreparedFolder(Vocabularies):
         lang, pairs = lang or self.source_lang, self._pairs()
         names = filter(None, (DATASET.fullmatch(file.name) for file in self.path.iterdir()))
         return sorted({n["split"] for n in names if n["lang"] == lang and n["pair"] in pairs})
+
+    def with_extra(self, split: str = "train", kind: str = DISTILLED) -> list[str]:
+        """The splits that make up this one, where the targets are of this kind."""
+        is_extended = split == "train" and kind == DISTILLED and EXTRA in self.splits()
+        return [split, EXTRA] if is_extended else [split]
 
     def has_references(self, split: str) -> bool:
         return split in self.splits(self.target_lang)

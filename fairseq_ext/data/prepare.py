@@ -12,7 +12,7 @@ from fairseq.data import Dictionary
 from tqdm import tqdm
 
 from fairseq_ext.data.dictionaries import dictionary_text, digest_dictionary, load_dictionary
-from fairseq_ext.data.folder import reference_path
+from fairseq_ext.data.folder import EXTRA, reference_path
 from fairseq_ext.data.manifest import Manifest
 from fairseq_ext.data.storage import write_rows
 from fairseq_ext.data.subwords import train_sentencepiece
@@ -40,9 +40,16 @@ class Vocabulary:
 
 
 def prepare(
-    languages: tuple[str, str], prefixes: dict[str, str], vocabulary: Vocabulary, out: Path
+    languages: tuple[str, str],
+    prefixes: dict[str, str],
+    vocabulary: Vocabulary,
+    out: Path,
+    extra: Path | None = None,
 ) -> None:
-    """Encode PREFIX.LANG of each split into the new folder `out`, line for line."""
+    """Encode PREFIX.LANG of each split into the new folder `out`, line for line.
+
+    `extra` is more source text. It adds nothing to the vocabulary, since the teacher never sees it.
+    """
     source, target = languages
     if source == target or not all(map(CODE.fullmatch, languages)):
         raise InputError(
@@ -56,9 +63,13 @@ def prepare(
         split: [find_text(Path(f"{prefix}.{lang}")) for lang in languages]
         for split, prefix in prefixes.items()
     }
+    if extra:
+        files[EXTRA] = [find_text(extra)]
 
     with new_folder(out) as draft:
-        counts = {split: _count_pairs(*pair) for split, pair in files.items()}
+        counts = {split: _count_lines(*sides) for split, sides in files.items()}
+        if extra:
+            _warn_of_leaks(files)
 
         def lines_of(file: Path, split: str = "train") -> Iterator[str]:
             return islice(read_lines(file), counts[split])
@@ -88,13 +99,14 @@ def prepare(
             both = [learn(files["train"])] * 2
         dictionaries = dict(zip(languages, both, strict=True))
 
-        for split, pair in files.items():
-            for (lang, dictionary), file in zip(dictionaries.items(), pair, strict=True):
+        for split, sides in files.items():
+            trains = split in ("train", EXTRA)
+            for (lang, dictionary), file in zip(dictionaries.items(), sides, strict=False):
                 lines = tqdm(lines_of(file, split), f"{split}.{lang}", counts[split], unit=" lines")
                 sentences = _cut_checked(pieces, lines, file, is_target=lang == target)
-                rows = encode_checked(dictionary, sentences, file, strict=split == "train")
+                rows = encode_checked(dictionary, sentences, file, strict=trains)
                 write_rows(draft / f"{split}.{source}-{target}.{lang}", rows, len(dictionary))
-                if split != "train":
+                if not trains:
                     _keep_text(lines_of(file, split), reference_path(draft, split, lang))
         for lang, dictionary in dictionaries.items():
             file = draft / f"dict.{lang}.txt"
@@ -104,7 +116,7 @@ def prepare(
                 dictionary.save(str(file))
         digests = {lang: digest_dictionary(dictionaries[lang]) for lang in languages}
         Manifest(source, target, digests).write(draft)
-    logger.info("wrote %s: %s pairs, %s symbols", out, counts, [len(d) for d in both])
+    logger.info("wrote %s: %s lines, %s symbols", out, counts, [len(d) for d in both])
 
 
 def encode_checked(
@@ -146,16 +158,26 @@ def _cut_checked(
         )
 
 
-def _count_pairs(source: Path, target: Path) -> int:
+def _count_lines(*sides: Path) -> int:
     """Blank lines at the end do not count, unless the other side has text there."""
-    sources, targets = (Extent.of(read_lines(file)) for file in (source, target))
-    for file, extent in ((source, sources), (target, targets)):
+    extents = [Extent.of(read_lines(file)) for file in sides]
+    for file, extent in zip(sides, extents, strict=True):
         if not extent.filled:
             raise InputError(f"{file} is empty")
-    count = max(sources.filled, targets.filled)
-    if not (sources.fits(count) and targets.fits(count)):
-        raise InputError(f"{source} has {sources} but {target} has {targets}; they must match")
+    count = max(extent.filled for extent in extents)
+    if not all(extent.fits(count) for extent in extents):
+        raise InputError(
+            f"{sides[0]} has {extents[0]} but {sides[1]} has {extents[1]}; they must match"
+        )
     return count
+
+
+def _warn_of_leaks(files: dict[str, list[Path]]) -> None:
+    """A student that has learnt the teacher's translation of a test sentence scores too well."""
+    for split in sorted(files.keys() - {"train", EXTRA}):
+        held_out, (extra,) = set(read_lines(files[split][0])) - {""}, files[EXTRA]
+        if leaks := [n for n, line in enumerate(read_lines(extra), 1) if line in held_out]:
+            logger.warning("%s has sources of the %s split at %s", extra, split, name_lines(leaks))
 
 
 def _build_dictionary(sentences: Iterable[list[str]]) -> Dictionary:

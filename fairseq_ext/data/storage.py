@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.data import Dictionary, data_utils, indexed_dataset
+from fairseq.data import ConcatDataset, Dictionary, data_utils, indexed_dataset
 
 from fairseq_ext.compat.damaged_data import check_tokens, damaged, read_layout
 from fairseq_ext.errors import InputError
@@ -54,6 +54,12 @@ def read_rows(prefix: Path, dictionary: Dictionary | None = None, ended: bool = 
         if len(unended):
             raise damaged(f"{prefix}.bin", f"its line {unended[0] + 1} has no end-of-sentence")
     return (_LegacyRows if shift else indexed_dataset.MMapIndexedDataset)(str(prefix))
+
+
+def joined_rows(parts: Iterable[Rows]) -> Rows:
+    """One after another."""
+    first, *rest = parts
+    return ConcatDataset([first, *rest]) if rest else first
 
 
 def write_rows(prefix: Path, rows: Iterable[Row], limit: int) -> None:

@@ -61,28 +61,47 @@ class StudentGenerator:
         }
 
 
-class BeamSearch:
-    """A teacher's stock beam search, with fairseq's limit of 200 tokens raised for long sources."""
+def longest_output(source: int, limit: int) -> int:
+    """The tokens that a teacher may write, end-of-sentence aside. fairseq would stop at 200."""
+    return min(int(_GROWTH * source + _ROOM), limit - 1)
 
-    def __init__(self, teacher: TransformerModelBase, dictionary: Dictionary, beam: int) -> None:
-        # With frozen weights, torch takes a step's output layer row by row, several times slower.
-        teacher.requires_grad_().make_generation_fast_(beamable_mm_beam_size=beam, need_attn=False)
-        last = teacher.decoder.output_projection or teacher.decoder.adaptive_softmax.head
-        last.register_forward_hook(_watch_half)
-        self._teacher, self.source_limit = teacher, teacher.encoder.max_positions()
+
+class BeamSearch:
+    """Stock beam search, of one teacher or of an ensemble."""
+
+    def __init__(
+        self,
+        teachers: TransformerModelBase | list[TransformerModelBase],
+        dictionary: Dictionary,
+        beam: int,
+        lenpen: float = 1.0,
+    ) -> None:
+        self._teachers = teachers if isinstance(teachers, list) else [teachers]
+        for teacher in self._teachers:
+            # With frozen weights, torch takes a step's output layer row by row, which is slow.
+            teacher.requires_grad_()
+            teacher.make_generation_fast_(beamable_mm_beam_size=beam, need_attn=False)
+            last = teacher.decoder.output_projection or teacher.decoder.adaptive_softmax.head
+            last.register_forward_hook(_watch_half)
+        self.source_limit = min(teacher.encoder.max_positions() for teacher in self._teachers)
         self._generator = SequenceGenerator(
-            [teacher], dictionary, beam_size=beam, max_len_a=_GROWTH, max_len_b=_ROOM
+            self._teachers,
+            dictionary,
+            beam_size=beam,
+            max_len_a=_GROWTH,
+            max_len_b=_ROOM,
+            len_penalty=lenpen,
         )
 
     @torch.inference_mode()
     def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
         tokens = data_utils.collate_tokens(list(map(torch.as_tensor, sources)), PAD, left_pad=True)
-        tokens = tokens.to(next(self._teacher.parameters()).device)
+        tokens = tokens.to(next(self._teachers[0].parameters()).device)
         net_input = {"src_tokens": tokens, "src_lengths": (tokens != PAD).sum(dim=1)}
-        found = self._generator.generate([self._teacher], {"net_input": net_input})
+        found = self._generator.generate(self._teachers, {"net_input": net_input})
         if not all(ranked and ranked[0]["score"].isfinite() for ranked in found):
             raise overflow("the teacher")
-        most = min(int(_GROWTH * tokens.size(1) + _ROOM), self._teacher.max_decoder_positions() - 1)
+        most = longest_output(tokens.size(1), self._generator.max_len)
         rows = (ranked[0]["tokens"].tolist() for ranked in found)
         return [CutShort(row) if len(row) > most else row for row in rows]
 

@@ -10,7 +10,18 @@ from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.nat import distillation
 from fairseq_ext.nat.generator import BeamSearch
 from fairseq_ext.nat.teacher_loading import load_teacher
-from tests.support import STUDENT, best_texts, ext, ext_error, snapshot, stock, train, write_lines
+from tests.support import (
+    ADAPTIVE,
+    STUDENT,
+    TEACHER,
+    best_texts,
+    ext,
+    ext_error,
+    snapshot,
+    stock,
+    train,
+    write_lines,
+)
 
 
 def distilled(path):
@@ -115,3 +126,73 @@ def test_a_plain_data_bin_with_marked_subwords_and_two_dictionaries(tmp_path, li
     ext("align", data, "--aligner", "builtin")
     run = train(data, tmp_path / "run", *STUDENT, "--arch", "nat_fertility_iwslt", "--eval-bleu")
     assert run.train[0]["wpb"] == 4 + 4 + 4
+
+
+@pytest.fixture(scope="module")
+def unsure(prepared, tmp_path_factory):
+    """Two teachers that have learnt little, so that the search matters."""
+    flags = [
+        *TEACHER,
+        "--disable-validation",
+        "--save-interval",
+        1000,
+        "--max-target-positions",
+        60,
+    ]
+    places = (tmp_path_factory.mktemp("unsure") for _ in range(2))
+    return [
+        train(prepared, out, *flags, "--seed", n, updates=40).path for n, out in enumerate(places)
+    ]
+
+
+@pytest.fixture
+def few(folder):
+    """A folder whose training split is the test split."""
+    for file in folder.glob("test.*"):
+        file.replace(folder / file.name.replace("test", "train"))
+    return folder
+
+
+def test_an_ensemble_and_a_length_penalty_give_fairseqs_text(few, unsure):
+    found = set()
+    for teachers, lenpen in ((unsure, 1), (unsure[:1], 1), (unsure[:1], 0)):
+        search = ["--beam", 3, "--lenpen", lenpen]
+        ext(
+            "distill", few, *(x for path in teachers for x in ("--teacher", path)), *search, "--cpu"
+        )
+        paths = ":".join(map(str, teachers))
+        output = stock("generate", few, "--path", paths, "--gen-subset", "train", *search)
+        assert distilled(few) == list(best_texts(output).values())
+        found.add(tuple(distilled(few)))
+    assert len(found) == 3
+
+
+def test_ctranslate2_gives_the_same_text(folder, teacher, aligned):
+    ext("distill", folder, "--teacher", teacher, "--cpu", "--ctranslate2", "float32")
+    assert distilled(folder) == distilled(aligned)
+    ext("distill", folder, "--teacher", teacher, "--cpu", "--ctranslate2", "int8", "--beam", 2)
+    assert sum(map(str.__eq__, distilled(folder), distilled(aligned))) > 0.8 * 520
+    assert PreparedFolder(folder).distilled_origin("train").endswith("beam 2, CTranslate2 in int8")
+
+
+def test_ctranslate2_follows_the_length_penalty(few, unsure):
+    lengths = []
+    for lenpen in (0, 3):
+        search = ["--beam", 4, "--lenpen", lenpen, "--ctranslate2", "float32"]
+        ext("distill", few, "--teacher", unsure[0], "--cpu", *search)
+        lengths.append(len(" ".join(distilled(few)).split()))
+    assert lengths[0] < lengths[1]
+
+
+def test_what_ctranslate2_cannot_run_is_refused(few, teacher, tmp_path):
+    command, before = ["distill", few, "--cpu", "--ctranslate2", "float32"], snapshot(few)
+    for number, flags in enumerate(
+        ([*ADAPTIVE, "--criterion", "unlikelihood_token"], ["--decoder-attention-heads", 4])
+    ):
+        odd = train(few, tmp_path / str(number), *TEACHER, *flags, "--disable-validation").path
+        assert "cannot compute what this teacher does" in ext_error(*command, "--teacher", odd)
+    command += ["--teacher", teacher]
+    assert "no ensemble" in ext_error(*command, "--teacher", teacher)
+    assert "no float16 on this CPU" in ext_error(*command, "--ctranslate2", "float16")
+    assert "must be a number" in ext_error(*command, "--lenpen", "nan")
+    assert snapshot(few) == before
