@@ -170,6 +170,16 @@ def build(*flags, seed=0, teacher=None):
     return models.build_model(args, task), criterions.build_criterion(args, task)
 
 
+def use_blank_and_shortlist(student):
+    """Make an untrained student write its blank often, and teach its shortlist, if it has those."""
+    decoder = student.decoder
+    if decoder.variant.blank:
+        decoder.blank_penalty.fill_(-1.5)
+    if decoder.variant.shortlist:
+        with mock.patch("fairseq_ext.nat.student.shortlist._BLOCK", 4):
+            decoder.shortlist.add(torch.tensor([5, 8, 9, 12, 13, 14, 15]))
+
+
 def random_rows(lengths, seed=0, end=()):
     generator = torch.Generator().manual_seed(seed)
     return [[*torch.randint(4, 16, (n,), generator=generator).tolist(), *end] for n in lengths]

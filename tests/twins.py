@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from itertools import combinations
+from itertools import combinations, groupby, product
 
 import torch
 
@@ -133,3 +133,19 @@ def best_stretch(scores, tokens, length):
         for starts in combinations(range(1, length - 1), len(tokens) - 2)
     )
     return [tokens[j] for j in max(paths, key=lambda path: scores[range(length), path].sum())]
+
+
+def spellings(tokens, length, blank=0):
+    """Every output of this length that gives the tokens. The last one has the last place alone."""
+    rows = product({blank, *tokens[:-1]}, repeat=length - 1)
+    return [
+        [*row, tokens[-1]]
+        for row in rows
+        if [token for token, _ in groupby(row) if token != blank] == tokens[:-1]
+    ]
+
+
+def log_sum_of_spellings(scores, tokens):
+    """`scores` is [output, vocabulary]."""
+    paths = torch.tensor(spellings(tokens, len(scores)))
+    return scores[range(len(scores)), paths].sum(dim=1).logsumexp(dim=0)

@@ -16,7 +16,13 @@ from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops import NO_TOKEN, linear_unlikelihood_loss
 from fairseq_ext.ops.candidates import neighbor_candidates
-from fairseq_ext.ops.fertility import make_decodable, running_fertilities, word_probabilities
+from fairseq_ext.ops.ctc import spellings, with_room
+from fairseq_ext.ops.fertility import (
+    MAX_FERTILITY,
+    make_decodable,
+    running_fertilities,
+    word_probabilities,
+)
 from fairseq_ext.ops.glancing import reveal
 from fairseq_ext.ops.padding import right_padded
 from fairseq_ext.ops.selection import Selection, count
@@ -52,9 +58,12 @@ class Pairs(NamedTuple):
     logits: Tensor
     """[batch, source, classes]"""
     fertilities: Tensor
-    """[batch, source], the aligner's; all 0 for an unfit pair, which counts for BLEU alone."""
+    """[batch, source], the aligner's; all 0 for an unfit pair, which counts for BLEU alone.
+    For a student with a blank they include the blanks that the target needs."""
     targets: Tensor
     """[batch, target], with `NO_TOKEN` for padding and for an unfit pair"""
+    longest: int
+    """A bound on the sum of a row's fertilities, which the host knows."""
 
 
 @register_criterion("nat_fertility_loss", dataclass=FertilityConfig)
@@ -78,75 +87,83 @@ class FertilityCriterion(BaseCriterion):
         order = right_padded(sources == self.padding_idx)
         sources, fertilities = sources.gather(1, order), sample["fertilities"].gather(1, order)
         targets = sample["target"].gather(1, right_padded(sample["target"] == self.padding_idx))
-        real = (targets != self.padding_idx) & fertilities.any(dim=1, keepdim=True)
+        targets = targets.masked_fill(targets == self.padding_idx, NO_TOKEN)
+        limit, blanks = model.decoder.max_positions(), 0
+        if model.decoder.variant.blank:
+            blanks = sample.get("most_doubles", targets.size(1))
+            fertilities = with_room(fertilities, targets)
+            fertilities = fertilities * (fertilities.sum(dim=1, keepdim=True) <= limit)
+        real = (targets != NO_TOKEN) & fertilities.any(dim=1, keepdim=True)
         targets = targets.masked_fill(~real, NO_TOKEN)
-        targets = targets[
-            :, : output_width(fertilities, targets.size(1), model.decoder.max_positions())
-        ]
+        targets = targets[:, : output_width(real, targets.size(1), limit)]
+        given = fertilities, targets, targets.size(1) + blanks
         loss, log = model(
             sources,
-            lambda encoded, logits: self.loss(
-                model, Pairs(sources, encoded, logits, fertilities, targets), sample
-            ),
+            lambda found, logits: self.loss(model, Pairs(sources, found, logits, *given), sample),
         )
         return loss, len(sources) if self.cfg.sentence_avg else count(real), log
 
     def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
         decoder, alpha = model.decoder, self.cfg.nat_repeat_alpha
-        copies, targets, revealed = self._lesson(decoder, pairs)
-        features, real = decoder(pairs.encoded, copies, targets.size(1), revealed=revealed)
-        hidden = Selection(real if revealed is None else real & (revealed < 0))
+        copies, width, targets, revealed = self._lesson(decoder, pairs)
+        features, real = decoder(pairs.encoded, copies, width, revealed=revealed)
+        hidden = real if revealed is None else real & (revealed < 0)
+        taught, gain = Selection(hidden), features.new_zeros((), dtype=torch.float32)
+        if decoder.variant.blank:  # A spelling runs through all positions, the revealed ones too.
+            taught, (targets, gain) = (
+                Selection(real),
+                _spell(decoder, features, real, pairs.targets),
+            )
+        smoothing, weight = self.cfg.label_smoothing, decoder.output_projection.weight
         translation = linear_unlikelihood_loss(
-            hidden.rows(features),
-            decoder.output_projection.weight,
-            hidden.rows(targets, NO_TOKEN),
-            hidden.rows(neighbor_candidates(targets), NO_TOKEN) if alpha else None,
+            taught.rows(features),
+            weight,
+            taught.rows(targets, NO_TOKEN),
+            taught.rows(neighbor_candidates(targets), NO_TOKEN) if alpha else None,
             alpha=alpha,
-            label_smoothing=self.cfg.label_smoothing,
+            label_smoothing=smoothing,
         )
+        loss = translation.loss - (1 - smoothing - smoothing / (len(weight) - 1)) * gain
         scored = Selection(pairs.encoded.real & pairs.fertilities.any(dim=1, keepdim=True))
         logits = scored.rows(pairs.logits).float()
-        fertilities = scored.rows(pairs.fertilities, NO_TOKEN)
+        fertilities = scored.rows(pairs.fertilities.clamp(max=MAX_FERTILITY), NO_TOKEN)
         fertility_loss = F.cross_entropy(logits, fertilities, reduction="sum")
-        tokens = count(hidden.mask)
+        tokens = count(pairs.targets != NO_TOKEN if decoder.variant.blank else hidden)
         log = {
-            "nll_loss": translation.nll,
+            "nll_loss": translation.nll - gain.detach(),
             "nll_tokens": tokens,
             "ul_loss": translation.penalty,
             "ul_tokens": tokens if alpha else 0,
-            "revealed": real.sum() - tokens,
+            "revealed": real.sum() - hidden.sum(),
             "glanced_tokens": 0 if revealed is None else real.sum(),
             "fertility_loss": fertility_loss.detach(),
             "fertility_correct": (logits.argmax(dim=1) == fertilities).sum(),
             "fertility_tokens": count(scored.mask),
         }
-        return translation.loss + fertility_loss, log
+        return loss + fertility_loss, log
 
     def _lesson(
         self, decoder: FertilityDecoder, pairs: Pairs
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The copies [batch, source], each output's target, and the targets to reveal, if any."""
-        glances, stretches = (
-            decoder.training and self.cfg.nat_glancing,
-            decoder.variant.spare_copies,
-        )
+    ) -> tuple[Tensor, int, Tensor, Tensor | None]:
+        """The copies [batch, source], their width, the targets, and those to reveal, if any."""
+        variant, glances = decoder.variant, decoder.training and self.cfg.nat_glancing
         copies = _copies(decoder, pairs)
+        bound = int(most_copies(decoder, pairs) * (_LONGEST_FIT if variant.spare_copies else 1))
+        width = output_width(copies, bound, decoder.max_positions())
         targets, revealed = pairs.targets, None
-        if glances or stretches:
-            bound = int(most_copies(decoder, pairs) * (_LONGEST_FIT if stretches else 1))
-            width = output_width(copies, bound, decoder.max_positions())
+        if glances or (variant.spare_copies and not variant.blank):
             with evaluating(decoder):
                 features, real = decoder(pairs.encoded, copies, width)
-                if stretches:
-                    words = decoder.output_projection.weight[targets.clamp(min=0)]
-                    with torch.autocast(words.device.type, enabled=False):
-                        scores = features.float() @ words.float().mT
+                if variant.blank:
+                    targets = _spell(decoder, features, real, targets)[0]
+                elif variant.spare_copies:
+                    scores = _scores(decoder, features, targets)
                     targets = stretch(scores + evenness(targets, real), targets, real)
                 if glances:
                     outputs = Selection(real)
                     guesses = decoder.output_layer(outputs.rows(features)).argmax(dim=1)
                     revealed = reveal(outputs.restore(guesses, NO_TOKEN), targets, glances)
-        return copies, targets, revealed
+        return copies, width, targets, revealed
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
@@ -169,7 +186,31 @@ def output_width(copies: Tensor, bound: int, limit: int) -> int:
 def most_copies(decoder: FertilityDecoder, pairs: Pairs) -> int:
     """A bound on the copies from the aligner's fertilities, with one to spare for rounding."""
     spare = decoder.variant.spare_copies * (pairs.sources.size(1) - 1)
-    return pairs.targets.size(1) + (math.ceil(spare) + 1 if spare else 0)
+    return pairs.longest + (math.ceil(spare) + 1 if spare else 0)
+
+
+def _scores(decoder: FertilityDecoder, features: Tensor, tokens: Tensor) -> Tensor:
+    """The logits [batch, output, tokens] of each row's own [batch, tokens] alone."""
+    words = F.embedding(tokens.clamp(min=0), decoder.output_projection.weight)
+    with torch.autocast(words.device.type, enabled=False):
+        return features.float() @ words.float().mT
+
+
+def _spell(
+    decoder: FertilityDecoder, features: Tensor, real: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each position's likeliest symbol [batch, output] among the targets' spellings, and a gain.
+
+    The CTC loss is the cross-entropy of those symbols, less the gain: the log of how much likelier
+    all spellings are together. The softmax's divisor cancels in it, so it needs few logits.
+    """
+    symbols = F.pad(targets, (1, 0), value=decoder.dictionary.bos())
+    scores = _scores(decoder, features, symbols)
+    total, shares = spellings(scores, targets, real)
+    best = shares.argmax(dim=2)
+    own = torch.where(real, scores.gather(2, best[..., None])[..., 0], 0).sum(dim=1)
+    gain = (total - own).sum() + ((scores - scores.detach()) * shares).sum()
+    return symbols.gather(1, best).masked_fill(~real, NO_TOKEN), gain
 
 
 def _copies(decoder: FertilityDecoder, pairs: Pairs) -> Tensor:

@@ -30,7 +30,7 @@ from fairseq_ext.ops.fertility import (
 )
 from fairseq_ext.ops.reward import expected_score, reinforce
 from fairseq_ext.ops.selection import Selection, count
-from fairseq_ext.ops.stretching import adjacent_repeats, merge_repeats
+from fairseq_ext.ops.stretching import is_filler, without_fillers
 from fairseq_ext.training.criterion import Log, Sample, check_range, flag, log_mean, total
 from fairseq_ext.training.modes import evaluating
 
@@ -95,19 +95,21 @@ class FinetuneCriterion(FertilityCriterion):
         chunks = zip(features.split(size), real.split(size), strict=True)
         outputs = torch.cat([decoder.best_tokens(*chunk)[0] for chunk in chunks])
         if decoder.variant.spare_copies:  # The teacher reads what decoding would leave.
-            real = real & ~adjacent_repeats(outputs)
-            outputs = merge_repeats(outputs, self.padding_idx)
+            real = real & ~is_filler(outputs, decoder.dictionary.bos())
+            outputs = without_fillers(outputs, decoder.dictionary.bos(), self.padding_idx)
         torch.clear_autocast_cache()  # The output layer was just cast without a gradient.
         teacher, written = self.task.teacher, Selection(real)
         # Each token's features go back to the position that it was written at.
         places = (real.long().cumsum(dim=1) - 1).clamp(min=0)[..., None]
         seen = written.rows(read(outputs).take_along_dim(places, dim=1))
         counted = written.rows(real, False)[:, None]
-        summed, each = expected_score(
-            written.rows(features),
-            decoder.output_projection.weight,
-            lambda rows: teacher_log_probs(teacher, seen[None, rows])[0].mul_(counted[rows]),
-        )
+        words = slice(1 if decoder.variant.blank else 0, None)  # The teacher knows no blank.
+
+        def scores(rows: slice) -> Tensor:
+            return teacher_log_probs(teacher, seen[None, rows])[0, :, words].mul_(counted[rows])
+
+        weight = decoder.output_projection.weight[words]
+        summed, each = expected_score(written.rows(features), weight, scores)
         return summed, written.restore(each, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
 
     def _reinforce(

@@ -1,6 +1,7 @@
 """Sentence pairs with their fertilities and original references."""
 
 import logging
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from fairseq.data import LanguagePairDataset
 
 from fairseq_ext.data.storage import Rows
 from fairseq_ext.errors import InputError
+from fairseq_ext.estimates import spread
 from fairseq_ext.ops.fertility import MAX_FERTILITY
+from fairseq_ext.ops.stretching import adjacent_repeats
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +43,20 @@ class PairDataset(LanguagePairDataset):
             )
         self._usable = usable
 
+    def spread(self, count: int, limits: tuple[int, int]) -> list[int]:
+        """The lines of at most `count` evenly spaced pairs that a model with these limits takes."""
+        fits = (self.src_sizes <= limits[0]) & (self.tgt_sizes <= limits[1])
+        lines = np.flatnonzero(fits if self._usable is None else fits & self._usable)
+        return [int(lines[i]) for i in spread(len(lines), count)]
+
+    @cached_property
+    def target_tokens(self) -> torch.Tensor:
+        """Each token that a target holds, once."""
+        found = np.zeros(len(self.tgt_dict), bool)
+        for line in range(len(self.tgt)):
+            found[self.tgt[line].numpy()] = True
+        return torch.from_numpy(np.flatnonzero(found))
+
     def ordered_indices(self) -> np.ndarray:
         indices = super().ordered_indices()
         return indices if self._usable is None else indices[self._usable[indices]]
@@ -54,6 +71,8 @@ class PairDataset(LanguagePairDataset):
             values = torch.cat([self.fertilities[i] for i in ids])
             real = tokens != self.src_dict.pad()
             batch["fertilities"] = torch.zeros_like(tokens).masked_scatter_(real, values)
+            doubles = adjacent_repeats(batch["target"]) & (batch["target"] != self.tgt_dict.pad())
+            batch["most_doubles"] = int(doubles.sum(dim=1).max())  # The blanks that a row needs.
         if self.references is not None:
             batch["references"] = [self.references[i] for i in ids]
         return batch

@@ -12,7 +12,7 @@ from fairseq import utils
 from fairseq.criterions import FairseqCriterion
 from fairseq.dataclass import ChoiceEnum
 from fairseq.models import BaseFairseqModel
-from fairseq.models.transformer import TransformerModelBase
+from fairseq.models.transformer import TransformerModel, TransformerModelBase
 from fairseq.sequence_generator import SequenceGenerator
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
@@ -22,15 +22,18 @@ from torch import Tensor
 from fairseq_ext.bleu import TOKENIZER_HELP, TOKENIZERS
 from fairseq_ext.data.dictionaries import check_shared_dictionaries
 from fairseq_ext.data.folder import REFERENCES, TARGET_CHOICES, PreparedFolder
+from fairseq_ext.data.storage import joined_rows
 from fairseq_ext.errors import InputError
+from fairseq_ext.nat import length
 from fairseq_ext.nat.engines.choice import Engines
+from fairseq_ext.nat.engines.stages import StudentStages
 from fairseq_ext.nat.generator import StudentGenerator
 from fairseq_ext.nat.pair_dataset import PairDataset
 from fairseq_ext.nat.stock_flags import check_stock_flags
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.student_loading import bind_dictionaries
+from fairseq_ext.nat.student_loading import bind_dictionaries, load_student, read_student
 from fairseq_ext.nat.teacher_loading import load_teacher
-from fairseq_ext.nat.teacher_start import start_from_teacher
+from fairseq_ext.nat.teacher_start import start_from_student, start_from_teacher
 from fairseq_ext.nat.validation import ValidationBleu
 from fairseq_ext.runtime.decoding import (
     OPTIONS,
@@ -38,6 +41,7 @@ from fairseq_ext.runtime.decoding import (
     Decoding,
     check_teacher,
     given_options,
+    warn_of_lost_doubles,
 )
 from fairseq_ext.runtime.lexicon import describe_unknown
 from fairseq_ext.training.criterion import flag
@@ -71,6 +75,9 @@ class TranslationDistillConfig(_DecodingConfig):
     teacher_init: _Start = flag(
         "encoder", "what a new student takes from the teacher; all adds the decoder"
     )
+    student_init: Optional[str] = flag(
+        None, "a trained student, perhaps a larger one, to start from in place of the teacher"
+    )
     eval_bleu_tokenizer: _Tokenizer = flag("auto", TOKENIZER_HELP)
     seed: int = II("common.seed")
 
@@ -87,6 +94,8 @@ class TranslationDistillTask(TranslationTask):
         self._needs_fertilities = False
         self._engines: Engines | None = None
         self._idle_flags: set[str] = set()
+        self._student: FertilityTransformer | None = None  # The one in training.
+        self._fitted = True
 
     @classmethod
     def setup_task(cls, cfg: TranslationDistillConfig, **kwargs: Any) -> "TranslationDistillTask":
@@ -113,12 +122,52 @@ class TranslationDistillTask(TranslationTask):
             self._bleu = ValidationBleu(self.cfg, self.folder, self.tokenizer)
         if isinstance(model, FertilityTransformer):
             bind_dictionaries(cfg, self.folder)
-            start = str(self.cfg.teacher_init)
-            if start != "none" and not from_checkpoint and self.teacher is not None:
-                start_from_teacher(model, self.teacher, decoder=start == "all")
-            elif start == "all" and not from_checkpoint:
-                logger.warning("--teacher-init all does nothing without a --teacher")
+        if not from_checkpoint:
+            self._start(model)
         return model
+
+    def _start(self, model: BaseFairseqModel) -> None:
+        """A stock Transformer can be a student too. It takes the teacher's weights on request."""
+        start, is_ours = str(self.cfg.teacher_init), isinstance(model, FertilityTransformer)
+        if is_ours:
+            warn_of_lost_doubles(Decoding(), StudentStages(model).traits)
+        if self.cfg.student_init:
+            if not is_ours:
+                raise InputError("--student-init needs a nat_fertility --arch")
+            larger = load_student(read_student(Path(self.cfg.student_init)), self.folder)
+            start_from_student(model, larger)
+            return
+        if start == "none" or not (is_ours or (start == "all" and type(model) is TransformerModel)):
+            return
+        if self.teacher is not None:
+            start_from_teacher(model, self.teacher, decoder=start == "all")
+        elif start == "all":
+            logger.warning("--teacher-init all does nothing without a --teacher")
+
+    def begin_epoch(self, epoch: int, model: BaseFairseqModel) -> None:
+        self._student = model if isinstance(model, FertilityTransformer) else None
+        if self._student and (shortlist := model.decoder.shortlist):
+            shortlist.add(self.dataset(self.cfg.train_subset).target_tokens)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        self._fitted = False
+
+    def begin_valid_epoch(self, epoch: int, model: BaseFairseqModel) -> None:
+        self._fit_length()
+
+    def state_dict(self) -> dict[str, Any]:
+        """fairseq asks for this as it saves. The weights that it holds by then are no copies."""
+        self._fit_length()
+        return super().state_dict()
+
+    def _fit_length(self) -> None:
+        if self._student and self._student.decoder.variant.blank and not self._fitted:
+            pairs = self.dataset(self.cfg.train_subset)
+            lines = pairs.spread(length.SENTENCES, self._student.max_positions())
+            sources = [pairs.src[i].numpy() for i in lines]
+            length.fit_length(self._student, sources, int(pairs.tgt_sizes[lines].sum()))
+        self._fitted = True
 
     def build_criterion(self, *args: Any, **kwargs: Any) -> FairseqCriterion:
         criterion = super().build_criterion(*args, **kwargs)
@@ -132,7 +181,9 @@ class TranslationDistillTask(TranslationTask):
         check_shared_dictionaries(self.cfg.data)
         later = [PreparedFolder(Path(p), *languages) for p in utils.split_paths(self.cfg.data)[1:]]
         for folder in later if self._needs_fertilities else ():
-            folder.fertilities(split, folder.choose_targets(split, str(self.cfg.train_targets)))
+            kind = folder.choose_targets(split, str(self.cfg.train_targets))
+            for part in folder.with_extra(split, kind):
+                folder.fertilities(part, kind)
         return [self.folder, *later]
 
     def load_dataset(
@@ -149,8 +200,10 @@ class TranslationDistillTask(TranslationTask):
                 "prepare one folder for each and give them as DIR1:DIR2"
             )
         kind = folder.choose_targets(split, str(self.cfg.train_targets)) if training else REFERENCES
-        sources = folder.sources(split)
-        targets = folder.targets(split, kind) if training or folder.has_references(split) else None
+        parts, targets = folder.with_extra(split, kind), None
+        sources = joined_rows(map(folder.sources, parts))
+        if training or folder.has_references(split):
+            targets = joined_rows(folder.targets(part, kind) for part in parts)
         dataset = PairDataset(
             sources,
             sources.sizes,
@@ -163,9 +216,9 @@ class TranslationDistillTask(TranslationTask):
             shuffle=split != "test",
             pad_to_multiple=self.cfg.required_seq_len_multiple,
         )
-        logger.info("%s: %d sentences; targets: %s", split, len(sources), kind)
+        logger.info("%s: %d sentences; targets: %s", " and ".join(parts), len(sources), kind)
         if self._needs_fertilities:
-            dataset.fertilities = folder.fertilities(split, kind)
+            dataset.fertilities = joined_rows(folder.fertilities(part, kind) for part in parts)
         if training:
             dataset.leave_out_unusable()
         elif self.cfg.eval_bleu:

@@ -1,6 +1,7 @@
-"""Starting a student from its teacher's weights: `--teacher-init`."""
+"""Starting a student from a trained model's weights: `--teacher-init` and `--student-init`."""
 
 import logging
+import re
 from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
@@ -9,12 +10,14 @@ import torch
 from fairseq.models.transformer import TransformerModelBase
 from torch import Tensor, nn
 
+from fairseq_ext.errors import InputError
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.runtime.decoding import flag_of
 
 logger = logging.getLogger(__name__)
 
 _Weights = dict[str, Tensor]
+_LAYER = re.compile(r"(.*layers\.)(\d+)(\..*)")
 
 
 class _Part(NamedTuple):
@@ -40,8 +43,11 @@ def _decoder(model: TransformerModelBase) -> _Weights:
     }
 
 
+_REDUCIBLE = ("layers", "ffn_embed_dim")
+
+
 def _stack(side: str) -> tuple[str, ...]:
-    names = ("layers", "embed_dim", "ffn_embed_dim", "attention_heads", "normalize_before")
+    names = (*_REDUCIBLE, "embed_dim", "attention_heads", "normalize_before")
     return (*(f"{side}.{name}" for name in names), "activation_fn")
 
 
@@ -59,26 +65,73 @@ _PARTS = (
 
 
 def start_from_teacher(
-    student: FertilityTransformer, teacher: TransformerModelBase, decoder: bool
+    student: TransformerModelBase, teacher: TransformerModelBase, decoder: bool
 ) -> None:
     """Copy the embeddings, the encoder and maybe the decoder, each only if all its shapes match."""
     for name, select, settings in _PARTS if decoder else _PARTS[:-1]:
-        ours, theirs = select(student), select(teacher)
+        ours = select(student)
+        theirs = _reduced(select(teacher), ours)
         remedies = [_remedy(student, teacher, setting) for setting in settings]
         if name == "target embeddings" and _is_tied(student) and not _is_tied(teacher):
             remedies.append("give --nat-separate-embeddings")
         remedy = "; to match it, " + ", and ".join(filter(None, remedies)) if any(remedies) else ""
-        if {k: p.shape for k, p in ours.items()} != {k: p.shape for k, p in theirs.items()}:
+        if _shapes(ours) != _shapes(theirs):
             logger.warning(
                 "%s: the teacher's shapes do not match, so nothing is copied%s", name, remedy
             )
             continue
-        with torch.no_grad():
-            for key, parameter in ours.items():
-                parameter.copy_(theirs[key])
+        _copy(theirs, ours)
         if remedy:
             logger.warning("%s: the copy computes something else than the teacher%s", name, remedy)
         logger.info("%s: copied from the teacher, unless a checkpoint is restored next", name)
+
+
+def start_from_student(student: FertilityTransformer, larger: FertilityTransformer) -> None:
+    """Copy all that the student has. The other may have more layers and feed-forward units."""
+    ours = _all_of(student)
+    theirs = _reduced(_all_of(larger), ours)
+    if odd := [name for name, shape in _shapes(ours).items() if _shapes(theirs).get(name) != shape]:
+        raise InputError(
+            f"--student-init has nothing that fits {odd[0]}; the two students may differ only in "
+            "their layers and feed-forward widths, of which the new one has no more"
+        )
+    _copy(theirs, ours)
+    logger.info("all weights: copied from --student-init, unless a checkpoint is restored next")
+
+
+def _shapes(weights: _Weights) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
+
+
+@torch.no_grad()
+def _copy(theirs: _Weights, ours: _Weights) -> None:
+    for name, parameter in ours.items():
+        parameter.copy_(theirs[name])
+
+
+def _reduced(theirs: _Weights, ours: _Weights) -> _Weights:
+    """Of more layers, evenly spaced ones from first to last; of more units, the strongest."""
+
+    def depth(weights: _Weights, stack: str) -> int:
+        return len({m[2] for m in map(_LAYER.fullmatch, weights) if m and m[1] == stack})
+
+    kept = {name: weight for name, weight in theirs.items() if not _LAYER.fullmatch(name)}
+    for stack in {match[1] for match in map(_LAYER.fullmatch, theirs) if match}:
+        deep = depth(theirs, stack)
+        shallow = min(depth(ours, stack), deep)
+        for place in range(shallow):
+            origin = f"{stack}{round(place * (deep - 1) / max(shallow - 1, 1))}."
+            layer = {k.removeprefix(origin): w for k, w in theirs.items() if k.startswith(origin)}
+            units = len(ours[f"{stack}{place}.fc1.bias"])
+            kept |= {f"{stack}{place}.{k}": w for k, w in _narrowed(layer, units).items()}
+    return kept
+
+
+def _narrowed(layer: _Weights, units: int) -> _Weights:
+    into, bias, out = (layer[name] for name in ("fc1.weight", "fc1.bias", "fc2.weight"))
+    strongest = (into.norm(dim=1) * out.norm(dim=0)).argsort(descending=True)[:units].sort().values
+    narrow = {"fc1.weight": into[strongest], "fc1.bias": bias[strongest]}
+    return layer | narrow | {"fc2.weight": out[:, strongest]}
 
 
 def _is_tied(model: TransformerModelBase) -> bool:
@@ -86,11 +139,11 @@ def _is_tied(model: TransformerModelBase) -> bool:
     return output is model.encoder.embed_tokens.weight
 
 
-def _remedy(student: FertilityTransformer, teacher: TransformerModelBase, setting: str) -> str:
+def _remedy(student: TransformerModelBase, teacher: TransformerModelBase, setting: str) -> str:
     """What makes the student's setting the teacher's; nothing if it is already."""
     ours, theirs = (attrgetter(setting)(model.cfg) for model in (student, teacher))
     flag = flag_of(setting.replace(".", "_"))
-    if str(ours or "") == str(theirs or ""):
+    if str(ours or "") == str(theirs or "") or (setting.endswith(_REDUCIBLE) and ours < theirs):
         return ""
     if theirs is True:
         return f"give {flag}"

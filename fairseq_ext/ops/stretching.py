@@ -94,7 +94,12 @@ def adjacent_repeats(tokens: Tensor) -> Tensor:
     return F.pad(tokens[:, 1:] == tokens[:, :-1], (1, 0))
 
 
-def merge_repeats(tokens: Tensor, padding_idx: int) -> Tensor:
-    """Drop the `adjacent_repeats` of [batch, time] tokens, and fill the rows up on the right."""
-    repeats = adjacent_repeats(tokens)
-    return tokens.masked_fill(repeats, padding_idx).gather(1, right_padded(repeats))
+def is_filler(tokens: Tensor, blank_idx: int) -> Tensor:
+    """[batch, time] booleans, true at the outputs that only fill room: repeats and blanks."""
+    return adjacent_repeats(tokens) | (tokens == blank_idx)
+
+
+def without_fillers(tokens: Tensor, blank_idx: int, padding_idx: int) -> Tensor:
+    """Drop those of [batch, time] tokens, and fill the rows up on the right."""
+    fillers = is_filler(tokens, blank_idx)
+    return tokens.masked_fill(fillers, padding_idx).gather(1, right_padded(fillers))

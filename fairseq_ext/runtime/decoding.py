@@ -4,12 +4,16 @@ Each is declared here alone. The task's flags, the commands' flags, `Translator`
 export's settings all come from these fields.
 """
 
+import logging
 import math
 from collections.abc import Callable
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Optional
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.runtime.engine import Traits
+
+logger = logging.getLogger(__name__)
 
 MAX_SAMPLES = 1000
 PRECISIONS = ("float32", "int8")
@@ -18,7 +22,7 @@ TEACHER_DICT_HELP = (
     "(default: beside the checkpoint, else in its data folder)"
 )
 PLAIN_GPU_HELP = "on a GPU, do without CUDA graphs and Triton kernels"
-_RULES = ("argmax", "average", "running")
+_RULES = ("auto", "argmax", "average", "running")
 
 
 def _option(
@@ -46,8 +50,8 @@ class Decoding:
     """Each field is named after its flag of `fairseq-generate`."""
 
     fertility_decoding: str = _option(
-        "argmax",
-        "how fertilities are chosen",
+        "auto",
+        "how fertilities are chosen; auto is running for a student with a blank, and else argmax",
         f"one of {', '.join(_RULES)}",
         lambda rule: rule in _RULES,
         choices=_RULES,
@@ -106,6 +110,12 @@ class Decoding:
         if self.nat_onnx and self.nat_bf16:
             raise InputError("--nat-onnx has no bfloat16; leave out --nat-bf16")
 
+    def suiting(self, student: Traits) -> "Decoding":
+        """With the student's own rule in place of `auto`. One with a blank has trained with it."""
+        if self.fertility_decoding != "auto":
+            return self
+        return replace(self, fertility_decoding="running" if student.blank else "argmax")
+
 
 OPTIONS: tuple[Field[Any], ...] = fields(Decoding)
 SETTINGS = tuple(option for option in OPTIONS if not option.metadata.get("engine"))
@@ -128,3 +138,17 @@ def given_options(*sources: object) -> dict[str, Any]:
 def check_teacher(decoding: Decoding, teacher: object) -> None:
     if decoding.npd_samples and not teacher:
         raise InputError("--npd-samples needs a --teacher to rank the candidates")
+
+
+def warn_of_lost_doubles(decoding: Decoding, student: Traits) -> bool:
+    """Warn, and return true, if repeats are merged with no blank to keep true doubles apart."""
+    if student.blank or not (student.spare_copies or decoding.nat_remove_repeats):
+        return False
+    logger.warning(
+        "%s cannot write a token twice in a row, so 1 000 000 may become 1 000; %s",
+        "this student" if student.spare_copies else "with --nat-remove-repeats, a student",
+        "train with --nat-blank"
+        if student.spare_copies
+        else "leave it out, or train with --nat-spare-copies and --nat-blank",
+    )
+    return True

@@ -35,6 +35,8 @@ class Traits:
     """A student's, from its training."""
     rules: tuple[str, ...] = ()
     """A student's choices for `fertility_decoding`, in the order in which `encode` numbers them."""
+    blank: bool = False
+    """Whether a student writes `BOS` as a blank, which parts equal tokens and is then dropped."""
 
 
 class Engine(Protocol):

@@ -11,15 +11,15 @@ from typing import Any
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.runtime.cutting import Cutting
-from fairseq_ext.runtime.decoding import SETTINGS, Decoding
+from fairseq_ext.runtime.decoding import SETTINGS, Decoding, warn_of_lost_doubles
 from fairseq_ext.runtime.engine import Traits
 from fairseq_ext.runtime.graphs import GraphEngine, usual_threads
 from fairseq_ext.runtime.lexicon import Lexicon, Moses
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.subwords import CODES, SENTENCEPIECE, MergeCodes, SentencePieces, Subwords
 
-FORMAT = 2
-"""The latest. A folder that needs nothing of it is written in format 1, for older releases."""
+FORMAT = 3
+"""The latest. A folder is written in the earliest format that can hold it, for older releases."""
 MANIFEST, MODELS, VOCABULARY = "export.json", "models.json", "vocabulary.json"
 
 _REMEDY = "copy the folder again, or export again"
@@ -52,19 +52,26 @@ def describe(
         (folder / subwords.stored_as).write_bytes(subwords.path.read_bytes())
     text = {"subwords": subwords.stored_as, **{name: getattr(cutting, name) for name in _WORDS}}
     is_plain = subwords.stored_as == SENTENCEPIECE and cutting.tokenizer != "moses"
+    version = FORMAT if models["student"].blank else 1 if is_plain else 2
     # These have no line ends, which a copy through git or Windows might change.
     for name, content in (
         (VOCABULARY, {"source": lexicon.source, "target": lexicon.target}),
-        (MODELS, {role: asdict(traits) for role, traits in models.items()}),
+        (MODELS, {role: _stored(traits) for role, traits in models.items()}),
     ):
         (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8")
     manifest = {
-        **({"format": 1} if is_plain else {"format": FORMAT, "text": text}),
+        "format": version,
+        **({"text": text} if version > 1 else {}),
         **notes,
         "decoding": {option.name: getattr(decoding, option.name) for option in SETTINGS},
         "files": {file.name: digest_files([file]) for file in sorted(folder.iterdir())},
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
+
+
+def _stored(traits: Traits) -> dict[str, Any]:
+    """Formats 1 and 2 know no blank."""
+    return {name: value for name, value in asdict(traits).items() if name != "blank" or value}
 
 
 def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Search]:
@@ -106,6 +113,7 @@ def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Searc
             raise InputError(f"ONNX Runtime cannot load {find(stage)}: {cause}") from None
     subwords = _KINDS[kind](checked(kind)) if kind else Subwords()
     lexicon = Lexicon(subwords, symbols["source"], symbols["target"], moses)
+    warn_of_lost_doubles(decoding, engines["student"].traits)
     return lexicon, Search(decoding, **engines)
 
 

@@ -12,7 +12,7 @@ from fairseq_ext.errors import overflow
 from fairseq_ext.runtime.batching import CutShort, Row, padded
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
-from fairseq_ext.runtime.engine import CPU_PIECE, PAD, Engine
+from fairseq_ext.runtime.engine import BOS, CPU_PIECE, PAD, Engine
 
 _DRAWS = 16  # Samples drawn at once. Each is compared with every class of every source token.
 
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
     limit: int
     unkpen: float
     merges: bool
-    """Whether a token that repeats the one before is dropped."""
+    """Whether a token that repeats the one before is dropped, and then any blank."""
     candidates: int
     k_best: bool
     temperature: float
@@ -57,7 +57,7 @@ class Search:
         traits = [engine.traits for engine in (student, self._teacher) if engine]
         self.source_limit = min(one.source_limit for one in traits)
         self.plan = Plan(
-            rule=student.traits.rules.index(decoding.fertility_decoding),
+            rule=student.traits.rules.index(decoding.suiting(student.traits).fertility_decoding),
             spare=float(student.traits.spare_copies + decoding.nat_extra_copies),
             limit=min(one.target_limit for one in traits),
             unkpen=float(decoding.unkpen),
@@ -68,6 +68,10 @@ class Search:
             budget=int(decoding.npd_max_tokens),
         )
         self._room = {"spare": self.plan.spare, "limit": self.plan.limit}
+
+    @property
+    def _budget(self) -> int:
+        return min(self.plan.budget, CPU_PIECE) if self._student.on_cpu else self.plan.budget
 
     def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
         return [found[0].row() for found in self.hypotheses(sources, scored=False)]
@@ -111,6 +115,7 @@ class Search:
         kept = outputs != PAD
         if self.plan.merges:
             kept[..., 1:] &= outputs[..., 1:] != outputs[..., :-1]
+            kept &= outputs != BOS
         return kept
 
     def read(
@@ -160,7 +165,7 @@ class Search:
     ) -> list[Hypothesis]:
         """One hypothesis for each of [rows] sentences and [rows, source] copies."""
         found: dict[int, Hypothesis] = {}
-        for piece, width in self._pieces(copies.sum(axis=1)):
+        for piece, width in _pieces(copies.sum(axis=1), self._budget):
             outputs, *rest = self._student.run(
                 "decode_scored" if scored else "decode",
                 **_select(encoded, sentences[piece]),
@@ -177,28 +182,56 @@ class Search:
         self, teacher: Engine, tokens: np.ndarray, found: list[Hypothesis]
     ) -> list[Hypothesis]:
         """The same hypotheses, with the teacher's scores."""
-        encoded = {"tokens": tokens, "memory": teacher.run("read", tokens=tokens)[0]}
+        encoded = _read_sources(teacher, tokens)
         sentences, ranked = np.array([one.sentence for one in found]), list(found)
-        for piece, _ in self._pieces(np.array([len(one.tokens) for one in found])):
-            outputs = padded([found[i].tokens for i in piece])
-            (scores,) = teacher.run("rank", **_select(encoded, sentences[piece]), outputs=outputs)
-            if np.isnan(scores[outputs != PAD]).any():
-                raise overflow("the teacher")
+        for piece, _ in _pieces(np.array([len(one.tokens) for one in found]), self._budget):
+            scores = _teacher_scores(
+                teacher, encoded, sentences[piece], [found[i].tokens for i in piece]
+            )
             for i, row in zip(piece, scores, strict=True):
-                ranked[i] = found[i]._replace(scores=row[: len(found[i].tokens)])
+                ranked[i] = found[i]._replace(scores=row)
         return ranked
 
-    def _pieces(self, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-        """Groups of rows of like length that fit the budget, each with its longest length."""
-        budget = self.plan.budget
-        if self._student.on_cpu:
-            budget = min(budget, CPU_PIECE)
-        order, start = np.argsort(-lengths, kind="stable"), 0
-        while start < len(order):
-            width = int(lengths[order[start]])
-            count = max(budget // width, 1)
-            yield order[start : start + count], width
-            start += count
+
+def mean_log_prob(teacher: Engine, sources: Sequence[Row], outputs: Sequence[Row]) -> float | None:
+    """The teacher's, for a token of the outputs. Pairs that are too long for it are left out."""
+    limits, total, tokens = teacher.traits, 0.0, 0
+    pairs = [
+        (source, output)
+        for source, output in zip(sources, outputs, strict=True)
+        if len(source) <= limits.source_limit and len(output) <= limits.target_limit
+    ]
+    for piece, _ in _pieces(np.array([max(map(len, pair)) for pair in pairs]), CPU_PIECE):
+        read, written = zip(*(pairs[i] for i in piece), strict=True)
+        encoded = _read_sources(teacher, padded(read))
+        for scores in _teacher_scores(teacher, encoded, np.arange(len(piece)), written):
+            total, tokens = total + float(scores.sum()), tokens + len(scores)
+    return total / tokens if tokens else None
+
+
+def _read_sources(teacher: Engine, tokens: np.ndarray) -> dict[str, Any]:
+    return {"tokens": tokens, "memory": teacher.run("read", tokens=tokens)[0]}
+
+
+def _teacher_scores(
+    teacher: Engine, encoded: dict[str, Any], sentences: np.ndarray, rows: Sequence[Row]
+) -> list[np.ndarray]:
+    """The log-probabilities of each row's tokens, as a translation of its sentence."""
+    outputs = padded(rows)
+    (scores,) = teacher.run("rank", **_select(encoded, sentences), outputs=outputs)
+    if np.isnan(scores[outputs != PAD]).any():
+        raise overflow("the teacher")
+    return [found[: len(row)] for found, row in zip(scores, rows, strict=True)]
+
+
+def _pieces(lengths: np.ndarray, budget: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Groups of rows of like length that fit the budget, each with its longest length."""
+    order, start = np.argsort(-lengths, kind="stable"), 0
+    while start < len(order):
+        width = int(lengths[order[start]])
+        count = max(budget // width, 1)
+        yield order[start : start + count], width
+        start += count
 
 
 def distinct(found: list[Hypothesis]) -> list[Hypothesis]:

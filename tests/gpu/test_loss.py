@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from fairseq_ext import ops
 from fairseq_ext.gpu.guard import difference, fast_paths
 from fairseq_ext.ops import chunks, triton_loss
+from fairseq_ext.ops.ctc import TRITON_CTC, spellings
 from fairseq_ext.ops.reward import expected_score
 from fairseq_ext.ops.stretching import stretch
 from tests.gpu.card import IS_REAL, counting, on_gpu
@@ -162,3 +163,24 @@ def test_stretching_finds_the_cpus_path(seed):
     expected = stretch(*given)
     with on_gpu():
         assert torch.equal(stretch(*(x.cuda() for x in given)).cpu(), expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_sum_over_spellings_is_the_cpus(seed):
+    torch.manual_seed(seed)
+    size = 200 if IS_REAL else 6
+    tokens = torch.tensor([0, 1, 1, 2, size, *torch.randint(2, size, (2,))])
+    outputs = 2 * tokens - torch.tensor([0, 1, 0, 2, 0, 1, 2])
+    targets = torch.randint(4, 7, (7, size)).masked_fill(
+        torch.arange(size) == tokens[:, None] - 1, 2
+    )
+    targets = targets.masked_fill(torch.arange(size) >= tokens[:, None], -100)
+    scores = (5 * torch.randn(7, 2 * size, 7)).take_along_dim(
+        F.pad(targets.clamp(min=0), (1, 0))[:, None], 2
+    )
+    given = scores, targets, torch.arange(2 * size) < outputs[:, None]
+    expected = spellings(*given)
+    with on_gpu():
+        found = [x.cpu() for x in spellings(*(x.cuda() for x in given))]
+    torch.testing.assert_close(found, list(expected), atol=2e-3, rtol=1e-4)
+    assert TRITON_CTC.findings

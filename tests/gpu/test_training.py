@@ -45,7 +45,9 @@ CASES = {
     "sequence, translation": [*TEACHER, *DETOURS],
     "fertility": [*STUDENT, "--nat-repeat-alpha", 1],
     "fertility, additions": [*STUDENT, *ADDITIONS],
+    "fertility, blank": [*STUDENT, *ADDITIONS, "--nat-blank", "--label-smoothing", 0.1],
     "fine-tuning": [*STUDENT, *FINETUNE],
+    "fine-tuning, blank": [*STUDENT, *FINETUNE, *ADDITIONS, "--nat-blank", "--nat-shortlist"],
     "fine-tuning, additions": [*STUDENT, *FINETUNE, *ADDITIONS, "--nat-no-rl"],
 }
 
@@ -53,6 +55,8 @@ CASES = {
 def setting(flags, lengths=(9, 4, 7)):
     teacher = build(*TEACHER)[0].eval().requires_grad_(False)
     rows = random_rows(lengths, end=[EOS])
+    if "--nat-blank" in flags:
+        rows[0][2:4] = [rows[0][1]] * 2
     sample = batch(rows, None if "language_modeling" in flags else [row[1:] for row in rows])
     fertilities = [[2] + [1] * (len(row) - 2) for row in rows]
     sample |= {"fertilities": padded(fertilities, left=True, value=0), "lines": range(len(rows))}
@@ -95,7 +99,9 @@ def test_loss_and_gradients_equal_the_cpus_as_the_weights_change(name):
         ("fertility", 0),
         ("fertility, additions", 0),
         ("fine-tuning, additions", 0),
+        ("fertility, blank", 0),
         ("fine-tuning", 1),
+        ("fine-tuning, blank", 1),
     ],
 )
 def test_the_students_step_neither_waits_nor_loops_over_positions(name, waits):

@@ -28,16 +28,19 @@ from tests.support import (
     random_rows,
     stock,
     train,
+    use_blank_and_shortlist,
 )
 
 SOURCES = random_rows([5, 0, 12, 1, 7], end=[EOS])
 ADDITIONS = ["--nat-rich-inputs", "--nat-spare-copies", 0.5]
+BLANK = [*ADDITIONS, "--nat-blank", "--nat-shortlist"]
 NPD = {"npd_samples": 4}
 
 
 def models(*flags, fertility=1, seed=0):
     student = build(*STUDENT, *flags, seed=seed)[0].eval()
     student.fertility_predictor.bias.data[[fertility, fertility + 1]] = 6
+    use_blank_and_shortlist(student)
     return student, build(*TEACHER)[0].eval()
 
 
@@ -62,6 +65,8 @@ def assert_same(found, expected):
         (["--max-target-positions", 11], NPD),
         ([], {"npd_samples": 1}),
         (ADDITIONS, NPD | {"lenpen": 0.5, "npd_temperature": 0.7, "npd_max_tokens": 70}),
+        (BLANK, {}),
+        (BLANK, NPD),
         ([], NPD | {"npd_k_best": True, "nat_remove_repeats": True}),
     ],
 )

@@ -14,7 +14,16 @@ from fairseq_ext.ops.products import has_bfloat16, suits_onednn
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.graphs import GraphEngine
 from fairseq_ext.runtime.search import Search
-from tests.support import ADAPTIVE, EOS, STUDENT, TEACHER, UNK, build, random_rows
+from tests.support import (
+    ADAPTIVE,
+    EOS,
+    STUDENT,
+    TEACHER,
+    UNK,
+    build,
+    random_rows,
+    use_blank_and_shortlist,
+)
 
 SPARE = ["--nat-spare-copies", 0.3, "--nat-rich-inputs"]
 KINDS = [
@@ -24,6 +33,7 @@ KINDS = [
     ["--encoder-learned-pos", "--layernorm-embedding", "--no-scale-embedding"],
     [*SPARE, "--nat-uniform-copy", "--quant-noise-pq", 0.1, "--activation-fn", "gelu_accurate"],
     ["--arch", "nat_fertility_iwslt", "--encoder-embed-dim", 16, "--decoder-layers", 2],
+    [*SPARE, "--nat-blank", "--nat-shortlist"],
     ["--checkpoint-activations", "--encoder-layerdrop", 0.5],
 ]
 BATCHES = [random_rows(n, end=[EOS]) for n in ([5], [0], [3, 3], [6, 1, 4, 20, 0, 2])]
@@ -41,6 +51,7 @@ def student(*flags, lean=-0.8):
     """`lean` tilts the predictor: far below 0 no word gets a copy, above 0 the limit is hit."""
     model = untrained(*STUDENT, *flags)
     model.fertility_predictor.bias += lean * torch.arange(50.0)
+    use_blank_and_shortlist(model)
     return model
 
 

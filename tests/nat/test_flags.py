@@ -86,7 +86,7 @@ def test_embeddings_are_shared_unless_a_flag_parts_them(flags):
         ([*TIED, "--no-token-positional-embeddings"], "--no-token-positional-embeddings"),
         ([*TIED, "--encoder-learned-pos"], "--encoder-learned-pos"),
         ([*TIED, "--layernorm-embedding"], "--layernorm-embedding"),
-        ([*TIED, "--decoder-layers", 2], "--decoder-layers 2"),
+        ([*TIED, "--decoder-ffn-embed-dim", 16], "--decoder-ffn-embed-dim 16"),
         (TEACHER, "--nat-separate-embeddings"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -12,6 +12,7 @@ import pytest
 import fairseq_ext
 from fairseq_ext import ops
 from fairseq_ext.runtime.decoding import Decoding
+from fairseq_ext.runtime.engine import Traits
 from tests.release import surface
 from tests.support import ROOT
 
@@ -23,6 +24,15 @@ BENCHMARKS = ("token_loss", "sequence_step", "translation", "scale", "aligner")
 
 def default(name, flag):
     """A decoding flag that is not given takes its value from `Decoding`, or from an export."""
+    if (
+        name == "--fertility-decoding"
+    ):  # `auto` depends on the student. That release's had no blank.
+        given = (
+            {}
+            if flag["default"] in (argparse.SUPPRESS, "None")
+            else {"fertility_decoding": flag["default"]}
+        )
+        return Decoding(**given).suiting(Traits(9, 9, spare_copies=0.5)).fertility_decoding
     if flag["default"] != argparse.SUPPRESS:
         return flag["default"]
     return str(getattr(Decoding, name[2:].replace("-", "_"), None))

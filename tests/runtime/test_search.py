@@ -184,4 +184,4 @@ def test_more_samples_than_are_drawn_at_once_keep_the_first(ranker):
 
 
 def test_the_flag_offers_every_rule():
-    assert list(OPTIONS[0].metadata["choices"]) == list(RULES)
+    assert list(OPTIONS[0].metadata["choices"]) == ["auto", *RULES]

@@ -21,6 +21,7 @@ class _FrozenKernels(Kernels):
         self._dtype = dtype
         self._products: dict[tuple[nn.Linear, ...], _Product] = {}
         self._tables: dict[nn.Linear, Tensor] = {}
+        self._chosen: dict[nn.Linear, nn.Linear] = {}
 
     def _prepare(self, layers: tuple[nn.Linear, ...]) -> _Product:
         raise NotImplementedError
@@ -29,6 +30,12 @@ class _FrozenKernels(Kernels):
         if layers not in self._products:
             self._products[layers] = self._prepare(layers)
         return self._products[layers](x)
+
+    def chosen(self, x: Tensor, layer: nn.Linear, outputs: Tensor) -> Tensor:
+        if layer not in self._chosen:
+            self._chosen[layer] = nn.Linear(layer.in_features, len(outputs), False, "meta")
+            self._chosen[layer].weight = nn.Parameter(layer.weight[outputs], requires_grad=False)
+        return self.linear(x, self._chosen[layer])
 
     def table(self, rows: Tensor, times: Tensor, layer: nn.Linear) -> Tensor:
         if layer not in self._tables:

@@ -27,6 +27,7 @@ class StudentStages:
             model.decoder.max_positions(),
             model.decoder.variant.spare_copies,
             tuple(RULES),
+            model.decoder.variant.blank,
         )
 
     def encode(self, tokens: Tensor, rule: int | Tensor, spare: float, limit: int) -> list[Tensor]:

@@ -59,6 +59,11 @@ class _GraphKernels(Kernels):
                 for attention in attentions
                 for layer in (attention.q_proj, attention.k_proj)
             }
+            if (shortlist := model.decoder.shortlist) is not None:
+                self._chosen = model.decoder.output_projection.weight[shortlist.tokens].T
+
+    def chosen(self, x: Tensor, layer: nn.Linear, outputs: Tensor) -> Tensor:
+        return x @ self._chosen
 
     def table(self, rows: Tensor, times: Tensor, layer: nn.Linear) -> Tensor:
         return nn.functional.embedding(times, self._tables[layer])

@@ -10,8 +10,8 @@ from torch import Tensor
 from fairseq_ext.gpu.guard import difference, worst
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.student.encoder import Encoded
-from fairseq_ext.ops.stretching import merge_repeats
-from fairseq_ext.runtime.engine import PAD
+from fairseq_ext.ops.stretching import without_fillers
+from fairseq_ext.runtime.engine import BOS, PAD
 from fairseq_ext.runtime.search import Plan
 
 _CHECKED_ROWS = 8
@@ -23,7 +23,7 @@ class Decoded(NamedTuple):
     copies: Tensor
     """[rows, source]"""
     outputs: Tensor
-    """[rows, width], before repeats are merged. A row whose copies exceed the width is useless."""
+    """[rows, width], with repeats and blanks. A row whose copies exceed the width is useless."""
     scores: Tensor
     """[rows, width]: the student's; or the teacher's, of the merged output; or [rows, 0]."""
     probabilities: Tensor
@@ -74,7 +74,7 @@ class WholeSearch:
         encoded, rows = Encoded(states, embeddings, tokens != PAD), torch.zeros_like(copies[:, 0])
         features, real = student.decoder(encoded, copies, outputs.size(1), rows)
         best = student.decoder.best_tokens(features, real, unkpen, scored=True)[1]
-        logits = student.decoder.output_layer(features)
+        logits = student.decoder.logits(features)
         ours = student.decoder.log_probs(logits, outputs, real, unkpen)
         gaps = [
             difference(found.probabilities, probabilities),
@@ -88,7 +88,7 @@ class WholeSearch:
 
     def merged(self, outputs: Tensor) -> Tensor:
         """[rows, width] -> the same, as the teacher is to read it."""
-        return merge_repeats(outputs, PAD) if self.plan.merges else outputs
+        return without_fillers(outputs, BOS, PAD) if self.plan.merges else outputs
 
     def _propose(self, tokens: Tensor, probabilities: Tensor, own: Tensor, given: Tensor) -> Tensor:
         """The copies to try: [rows, source]."""

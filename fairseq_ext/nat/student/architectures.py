@@ -2,6 +2,7 @@
 
 import logging
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from fairseq.models import register_model_architecture
 from fairseq.models.transformer import base_architecture
@@ -11,6 +12,14 @@ from fairseq_ext.nat.student.arguments import set_default
 from fairseq_ext.nat.student.model import FertilityTransformer
 
 logger = logging.getLogger(__name__)
+
+_SMALL: dict[str, Any] = {
+    "layers": 3,
+    "embed_dim": 256,
+    "ffn_embed_dim": 1024,
+    "attention_heads": 4,
+    "normalize_before": True,
+}
 
 
 def _read_hydra(args: DictConfig) -> None:
@@ -30,10 +39,14 @@ def _read_hydra(args: DictConfig) -> None:
         logger.warning("model.%s is no setting of nat_fertility, and has no effect", name)
 
 
-def _fill(args: Namespace, share_all_embeddings: bool, **size: int) -> None:
-    """Set what the user left open. The decoder follows the encoder's size."""
+def _fill(
+    args: Namespace, share_all_embeddings: bool, fixed: dict[str, Any] | None = None, **size: Any
+) -> None:
+    """Set what the user left open. The decoder follows the encoder's size, unless `fixed`."""
     if isinstance(args, DictConfig) and "decoder_output_dim" not in args:  # A saved model has it.
         _read_hydra(args)
+    for name, value in (fixed or {}).items():
+        set_default(args, name, value)
     for name, value in size.items():
         set_default(args, f"decoder_{name}", set_default(args, f"encoder_{name}", value))
     set_default(args, "share_all_embeddings", share_all_embeddings)
@@ -55,12 +68,12 @@ def iwslt(args: Namespace) -> None:
 @register_model_architecture("nat_fertility", "nat_fertility_small")
 def small(args: Namespace) -> None:
     """A size that trains on a CPU."""
-    _fill(
-        args,
-        True,
-        layers=3,
-        embed_dim=256,
-        ffn_embed_dim=1024,
-        attention_heads=4,
-        normalize_before=True,
-    )
+    _fill(args, True, **_SMALL)
+
+
+@register_model_architecture("nat_fertility", "nat_fertility_fast")
+def fast(args: Namespace) -> None:
+    """The small encoder, with a decoder that is built for speed and has all our additions."""
+    switches = ("nat_rich_inputs", "nat_no_self_mask", "nat_blank", "nat_shortlist")
+    decoder = {"decoder_layers": 2, "decoder_ffn_embed_dim": 512, "nat_spare_copies": 0.5}
+    _fill(args, True, decoder | dict.fromkeys(switches, True), **_SMALL)

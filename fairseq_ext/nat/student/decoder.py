@@ -1,5 +1,7 @@
 """The one-pass decoder."""
 
+from typing import Any
+
 import torch
 from fairseq.data import Dictionary
 from fairseq.models import FairseqDecoder
@@ -11,6 +13,7 @@ from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.kernels import PLAIN, Kernels
 from fairseq_ext.nat.student.layer import DecoderLayer, LayerContext
 from fairseq_ext.nat.student.rich_inputs import RichInputs
+from fairseq_ext.nat.student.shortlist import Shortlist
 from fairseq_ext.nat.student.variant import Variant
 from fairseq_ext.ops.argmax import blocked_argmax
 from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
@@ -19,6 +22,9 @@ from fairseq_ext.ops.stretching import spare_copies
 
 class FertilityDecoder(FairseqDecoder):
     """Reads copies of the source embeddings, and writes every output position at once."""
+
+    blank_penalty: Tensor | None
+    """A scalar that decoding takes from the blank's logit. Training sets it; see `nat.length`."""
 
     def __init__(
         self,
@@ -44,11 +50,15 @@ class FertilityDecoder(FairseqDecoder):
         self.output_projection.weight = embed_tokens.weight
         positions = SinusoidalPositionalEmbedding.get_embedding(self.max_target_positions, width)
         self.register_buffer("positions", positions, persistent=False)
+        self.shortlist = Shortlist(dictionary) if variant.shortlist else None
+        # Beginning-of-sentence has no other use, so it serves as the blank.
+        self.register_buffer("blank_penalty", torch.zeros(()) if variant.blank else None)
+        symbols = torch.arange(len(dictionary))
+        self.register_buffer("is_blank", symbols == dictionary.bos(), persistent=False)
+        self.register_buffer("is_unknown", symbols == dictionary.unk(), persistent=False)
         bans = torch.zeros(len(dictionary))
         bans[[dictionary.bos(), dictionary.pad(), dictionary.eos()]] = -torch.inf
         self.register_buffer("bans", bans, persistent=False)
-        is_unknown = torch.arange(len(dictionary)) == dictionary.unk()
-        self.register_buffer("is_unknown", is_unknown, persistent=False)
 
     def forward(
         self,
@@ -129,24 +139,44 @@ class FertilityDecoder(FairseqDecoder):
     ) -> list[Tensor]:
         """The output for the result of `forward`; if `scored`, also its log-probabilities.
 
-        Both are [batch, width]. End-of-sentence comes last and only there; padding and
-        beginning-of-sentence never do, except that logits which have overflowed give padding.
+        Both are [batch, width]. End-of-sentence comes last and only there. Padding never does,
+        except that logits which have overflowed give it. Only a student with a blank writes that.
         """
+        symbols, logits = self.dictionary, self.logits(features, kernels)
         # fairseq-generate adds words to the dictionary as it goes.
-        symbols, size = self.dictionary, self.output_projection.out_features
-        logits = kernels.linear(features, self.output_projection).float()
+        size = self.shortlist.size if self.shortlist else self.output_projection.out_features
         bias = self.bans.float().masked_fill(self.is_unknown, -unkpen)
-        best = blocked_argmax(logits.flatten(0, 1), size, bias, symbols.nspecial)
+        if self.blank_penalty is not None:
+            bias = torch.where(self.is_blank, -self.blank_penalty.float(), bias)
+        best = blocked_argmax(logits.flatten(0, 1), size, bias[:size], symbols.nspecial)
         is_last = real.long().cumsum(dim=1) == real.sum(dim=1, keepdim=True)
         tokens = best.view_as(real).masked_fill(is_last, symbols.eos())
         tokens = tokens.masked_fill(~real | (tokens < 0), symbols.pad())
+        if self.shortlist:
+            tokens = self.shortlist.tokens[tokens]
         return [tokens, self.log_probs(logits, tokens, real, unkpen)] if scored else [tokens]
 
+    def logits(self, features: Tensor, kernels: Kernels = PLAIN) -> Tensor:
+        """[..., model width] -> [..., vocabulary or shortlist], in single precision."""
+        if self.shortlist:
+            return kernels.chosen(features, self.output_projection, self.shortlist.tokens).float()
+        return kernels.linear(features, self.output_projection).float()
+
     def log_probs(self, logits: Tensor, tokens: Tensor, real: Tensor, unkpen: float) -> Tensor:
-        """Of [batch, width] tokens under [batch, width, vocabulary] logits; 0 at padding."""
-        scores = logits.float().log_softmax(dim=2).gather(2, tokens[..., None])[..., 0]
+        """Of [batch, width] tokens under the result of `logits`, less penalties; 0 at padding."""
+        columns = self.shortlist.columns[tokens] if self.shortlist else tokens
+        scores = logits.log_softmax(dim=2).gather(2, columns[..., None])[..., 0]
         scores = torch.where(tokens == self.dictionary.unk(), scores - unkpen, scores)
+        if self.blank_penalty is not None:
+            scores = scores - self.blank_penalty * (tokens == self.dictionary.bos())
         return scores.masked_fill(~real, 0)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """Training may go on with a blank or a shortlist from a student that has none."""
+        for name, value in self.named_buffers():
+            if name in ("blank_penalty", "shortlist.taught"):
+                state.setdefault(prefix + name, torch.zeros_like(value))
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def output_layer(self, features: Tensor) -> Tensor:
         return self.output_projection(features)

@@ -21,6 +21,10 @@ class Kernels:
         """[..., inputs] -> [..., outputs of all the layers]"""
         return layers[0](x) if len(layers) == 1 else F.linear(x, *joined(layers))
 
+    def chosen(self, x: Tensor, layer: nn.Linear, outputs: Tensor) -> Tensor:
+        """`linear` of a layer without bias, for some [outputs] that never change."""
+        return F.linear(x, layer.weight[outputs])
+
     def table(self, rows: Tensor, times: Tensor, layer: nn.Linear) -> Tensor:
         """`linear` of the first of some [rows, inputs] that never change.
 

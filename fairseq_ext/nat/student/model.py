@@ -21,7 +21,8 @@ from fairseq_ext.ops.fertility import MAX_FERTILITY
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
+"""The latest. A student with neither blank nor shortlist has format 1, for older releases."""
 
 _Loss = TypeVar("_Loss")
 
@@ -83,7 +84,9 @@ class FertilityTransformer(TransformerModel):
         if not getattr(task, "supports_fertilities", False):
             raise InputError("a nat_fertility model needs --task translation_distill")
         # The arguments are saved with the checkpoint, and so is this version.
-        if set_default(args, "nat_format", FORMAT) > FORMAT:
+        variant = Variant.read(args)
+        needed = FORMAT if variant.blank or variant.shortlist else 1
+        if set_default(args, "nat_format", needed) > FORMAT:
             raise InputError(
                 f"this checkpoint has format {args.nat_format}, but this fairseq-ext reads format "
                 f"{FORMAT}; upgrade it"

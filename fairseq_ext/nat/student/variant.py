@@ -32,8 +32,12 @@ class Variant:
             "help": "extra copies a source token, to be filled with repeats that are removed"
         },
     )
+    blank: bool = _switch("let spare copies stay blank, so that a token can be written twice")
+    shortlist: bool = _switch("decode with only the tokens that the training targets hold")
 
     def __post_init__(self) -> None:
+        if self.blank and not self.spare_copies:
+            raise InputError("--nat-blank needs --nat-spare-copies, such as 0.5")
         if not 0 <= self.spare_copies <= _MAX_SPARE:
             raise InputError(
                 f"--nat-spare-copies must be between 0 and {_MAX_SPARE}, got {self.spare_copies}"
