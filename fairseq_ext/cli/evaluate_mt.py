@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from fairseq.models.transformer import TransformerModelBase
 from tabulate import tabulate
 
 from fairseq_ext.bleu import TOKENIZER_HELP, TOKENIZERS
@@ -13,6 +14,8 @@ from fairseq_ext.cli import options
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.estimates import spread
 from fairseq_ext.nat.engines.choice import Engines
+from fairseq_ext.nat.engines.eager import EagerEngine
+from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.evaluation import Score, TranslationTest
 from fairseq_ext.nat.generator import BeamSearch
 from fairseq_ext.nat.student_loading import load_student, read_student
@@ -41,35 +44,43 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_placement(parser)
 
 
-def _decodings(args: Namespace) -> dict[str, Decoding]:
-    """A row for each rule, then one for each number of samples, with the first rule."""
-    rules = vars(args).pop("fertility_decoding", ["argmax"])
+def _decodings(args: Namespace) -> list[Decoding]:
+    """One for each rule, then one for each number of samples, with the first rule."""
+    rules = vars(args).pop("fertility_decoding", ["auto"])
     counts = vars(args).pop("npd_samples", [])
     first = Decoding(**given_options(args), fertility_decoding=rules[0])
-    rows = {f"one pass, {rule}": replace(first, fertility_decoding=rule) for rule in rules}
-    kind = "best" if first.npd_k_best else "samples"
-    return rows | {f"NPD, {n} {kind}": replace(first, npd_samples=n) for n in counts if n}
+    rows = [replace(first, fertility_decoding=rule) for rule in rules]
+    return rows + [replace(first, npd_samples=n) for n in counts if n]
 
 
-def _systems(args: Namespace, folder: PreparedFolder) -> dict[str, System]:
-    placement, decodings, ranker = options.placement(args), _decodings(args), None
+def _name(decoding: Decoding) -> str:
+    if decoding.npd_samples:
+        return f"NPD, {decoding.npd_samples} {'best' if decoding.npd_k_best else 'samples'}"
+    return f"one pass, {decoding.fertility_decoding}"
+
+
+def _systems(
+    args: Namespace, folder: PreparedFolder, ranker: TransformerModelBase | None
+) -> dict[str, System]:
+    placement, decodings = options.placement(args), _decodings(args)
     systems: dict[str, System] = {}
-    for decoding in decodings.values():
-        check_teacher(decoding, args.teacher)
+    for decoding in decodings:
+        check_teacher(decoding, ranker)
     if args.teacher:
-        teacher, ranker = (load_teacher(args.teacher, folder, args.teacher_dict) for _ in range(2))
+        teacher = load_teacher(args.teacher, folder, args.teacher_dict)
         search = BeamSearch(teacher.to(*placement), folder.target_dictionary, args.beam)
         systems[f"teacher, beam {args.beam}"] = search
     shared = os.path.commonpath([os.path.abspath(path.parent) for path in args.path])
     for path in args.path:
         engines = Engines(load_student(read_student(path), folder).to(*placement))
         prefix = f"{os.path.relpath(path, shared)}, " if len(args.path) > 1 else ""
-        for name, decoding in decodings.items():
+        for decoding in decodings:
+            name = _name(decoding.suiting(StudentStages(engines.student).traits))
             systems[prefix + name] = engines.search(decoding, ranker)
     return systems
 
 
-def _table(scores: dict[str, Score], split: str) -> str:
+def _table(scores: dict[str, Score], split: str, numbers: int) -> str:
     first = next(iter(scores.values()))
     speed = first.sentences_per_second
     rows = [
@@ -81,6 +92,9 @@ def _table(scores: dict[str, Score], split: str) -> str:
             "tokenised": score.tokenized_bleu and f"{score.tokenized_bleu:.2f}",
             "chrF": f"{score.chrf:.2f}",
             "p (chrF)": score.chrf_p and f"{score.chrf_p:.3f}",
+            "exact": f"{score.exact:.1%}",
+            f"numbers (of {numbers})": f"{score.numbers or 0:.1%}" if numbers else None,
+            "teacher's score": score.teacher_score and f"{score.teacher_score:.3f}",
             "repeats": f"{score.adjacent_repeats:.2%}",
             "sentences/s": (ours := score.sentences_per_second) and f"{ours:.0f}",
             "speed-up": ours and speed and f"{ours / speed:.1f}",
@@ -94,11 +108,15 @@ def _table(scores: dict[str, Score], split: str) -> str:
 
 def run(args: Namespace) -> None:
     folder = options.folder(args)
-    test = TranslationTest(
-        folder, args.split, args.max_tokens, args.bleu_tokenizer, args.references, args.detokenize
-    )
+    ranker = judge = None
+    if args.teacher:
+        ranker = load_teacher(args.teacher, folder, args.teacher_dict).to(*options.placement(args))
+        judge = EagerEngine(TeacherStages(ranker))
+    scoring = args.bleu_tokenizer, args.references, args.detokenize, judge
+    test = TranslationTest(folder, args.split, args.max_tokens, *scoring)
     others = {str(file): test.compare(file, "nat_remove_repeats" in args) for file in args.compare}
-    scores = {name: test.run(name, system) for name, system in _systems(args, folder).items()}
+    systems = _systems(args, folder, ranker)
+    scores = {name: test.run(name, system) for name, system in systems.items()}
     scores |= others
     every = list(scores.values())
     if args.tokenized_bleu:
@@ -107,11 +125,13 @@ def run(args: Namespace) -> None:
         test.add_p_values(every, every[1 if args.teacher else 0])
     if args.json:
         rows = [{"system": name, **asdict(score)} for name, score in scores.items()]
-        print(json.dumps({"signature": test.signature, "notes": test.notes, "rows": rows}))
+        about = {"signature": test.signature, "notes": test.notes}
+        print(json.dumps(about | {"source_numbers": test.source_numbers, "rows": rows}))
         return
     for line in spread(len(test.references), args.show) if args.show else ():
         texts = {"source": test.source(line), "reference": test.references[line]}
         texts |= {name: score.translations[line] for name, score in scores.items()}
         print(tabulate(texts.items(), tablefmt="plain", disable_numparse=True), end="\n\n")
     notes = [*test.notes, *(f"{name}, {n}" for name, one in scores.items() for n in one.notes)]
-    print(_table(scores, args.split), test.signature, *(f"note: {n}" for n in notes), sep="\n")
+    table = _table(scores, args.split, test.source_numbers)
+    print(table, test.signature, *(f"note: {n}" for n in notes), sep="\n")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
+from operator import eq
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,10 +18,12 @@ from fairseq_ext.bleu import build_bleu, is_tokenized, is_unspaced, needs_segmen
 from fairseq_ext.data.decoded import cutter, is_cut, read_translations
 from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.files.text import name_lines
+from fairseq_ext.nat.numbers import numbers_of
 from fairseq_ext.runtime.batching import CutShort, System, translate_rows
 from fairseq_ext.runtime.cutting import Cutting
-from fairseq_ext.runtime.engine import UNK
-from fairseq_ext.runtime.lexicon import Moses
+from fairseq_ext.runtime.engine import UNK, Engine
+from fairseq_ext.runtime.lexicon import Moses, encode
+from fairseq_ext.runtime.search import mean_log_prob
 
 _Token = TypeVar("_Token")
 
@@ -33,6 +36,12 @@ class Score:
     adjacent_repeats: float
     """The share of output tokens that equal the one before."""
     sentences_per_second: float | None
+    exact: float = 0.0
+    """The share of translations that equal their references."""
+    numbers: float | None = None
+    """The share of the sources' numbers that their translations have too, if there are any."""
+    teacher_score: float | None = None
+    """The teacher's mean log-probability of an output token, end-of-sentence included, in nats."""
     tokenized_bleu: float | None = None
     bleu_p: float | None = None
     chrf_p: float | None = None
@@ -67,11 +76,14 @@ class TranslationTest:
         tokenizer: str = "auto",
         references: Path | None = None,
         detokenize: bool = False,
+        teacher: Engine | None = None,
     ) -> None:
         self._folder, self._split, self._max_tokens = folder, split, max_tokens
-        self._detokenize, self.notes = detokenize, list[str]()
+        self._detokenize, self._teacher, self.notes = detokenize, teacher, list[str]()
         sources = folder.sources(split)
         self._sources = [sources[i].numpy() for i in range(len(sources))]
+        self._numbers = [numbers_of(self.source(line)) for line in range(len(sources))]
+        self.source_numbers = sum(found.total() for found in self._numbers)
         self.references = self._finish(
             folder.original_references(split, references) or self._decode_references()
         )
@@ -136,7 +148,7 @@ class TranslationTest:
     def score(self, rows: list[list[int]], speed: float | None = None) -> Score:
         """Each row ends in end-of-sentence."""
         texts = [self._folder.target_text(row) for row in rows]
-        return self._score(texts, [row[:-1] for row in rows], speed)
+        return self._score(texts, [row[:-1] for row in rows], rows, speed)
 
     def compare(self, path: Path, remove_repeats: bool) -> Score:
         """Of another system's output. Raw text is scored as it is, and subwords are only joined."""
@@ -151,16 +163,31 @@ class TranslationTest:
             texts = [data_utils.post_process(" ".join(row), scheme) for row in rows]
         else:
             rows = list(map(cutter(folder, self._split), texts))
-        score = self._score(texts, rows, None)
+        tokens = [encode(folder.target_dictionary.indices, row) for row in rows]
+        score = self._score(texts, rows, tokens, None)
         blank = [i for i, text in enumerate(texts) if self.references[i] and not text]
         score.notes += notes + _note(blank, "the translation is blank")
         return score
 
-    def _score(self, texts: list[str], rows: Sequence[Sequence[Any]], speed: float | None) -> Score:
+    def _score(
+        self,
+        texts: list[str],
+        words: Sequence[Sequence[Any]],
+        rows: list[list[int]],
+        speed: float | None,
+    ) -> Score:
+        """`words` tell the unknown words apart. `rows` has their ids, and end-of-sentence."""
         texts = self._finish(texts)
         bleu, chrf = (metric.corpus_score(texts, None).score for metric in (self._bleu, self._chrf))
-        repeats = sum(len(row) - len(without_repeats(row)) for row in rows)
-        return Score(texts, bleu, chrf, repeats / max(sum(map(len, rows)), 1), speed)
+        repeats = sum(len(row) - len(without_repeats(row)) for row in words)
+        score = Score(texts, bleu, chrf, repeats / max(sum(map(len, words)), 1), speed)
+        score.exact = sum(map(eq, texts, self.references)) / len(texts)
+        if self.source_numbers:
+            kept = (found & numbers_of(t) for found, t in zip(self._numbers, texts, strict=True))
+            score.numbers = sum(found.total() for found in kept) / self.source_numbers
+        if self._teacher:
+            score.teacher_score = mean_log_prob(self._teacher, self._sources, rows)
+        return score
 
     def add_tokenized_bleu(self, scores: list[Score]) -> None:
         """Cased BLEU on Moses tokens, which is what Gu et al. report."""

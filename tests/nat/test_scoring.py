@@ -1,6 +1,7 @@
 """BLEU is sacreBLEU's, on the real references, or the table says what else it is."""
 
 import importlib.util
+import math
 import shutil
 from types import SimpleNamespace
 from unittest import mock
@@ -9,12 +10,16 @@ import pytest
 import sacrebleu
 from fairseq.tasks.translation import TranslationTask
 
+from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.nat.evaluation import TranslationTest
+from fairseq_ext.nat.numbers import numbers_of
 from tests.support import (
     STUDENT,
     TEACHER,
     ext,
     ext_error,
     ext_json,
+    lines_of,
     prepare,
     stock,
     train,
@@ -166,3 +171,37 @@ def test_a_source_that_is_too_long_is_named_and_no_line_shifts(prepared, student
     assert rows(tmp_path / "out", student).ours["translations"] == [expected[0], "", *expected[2:]]
     printed = ext("evaluate-mt", tmp_path / "out", "--path", student, "--cpu")
     assert "note: one pass, argmax, line 2: the source is too long" in printed
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ("$1,000,000.50 or 1.000.000,50 € or 1 000 000,50", ["1000000.50"] * 3),
+        ("1'250 in 1999 300 times, 3.5.", ["1250", "1999", "300", "3.5"]),
+        ("A4-0027/99 at 10:30", ["4", "0027", "99", "10", "30"]),
+        ("\uff12\uff10年 and \u0662\u0660 m²", ["20", "20"]),
+    ],
+)
+def test_a_number_has_one_form_in_any_language(text, numbers):
+    assert sorted(numbers_of(text).elements()) == sorted(numbers)
+
+
+def test_numbers_that_are_lost_or_changed_do_not_come_through(prepared, student, tmp_path):
+    sources = ["in 1999 and 1999", "$1,000,000 or 2.5", "the fox"]
+    words = ["--sentencepiece", prepared / "sentencepiece.model"]
+    ext(*prepare(tmp_path, sources, sources, "xx"), *words)
+    test = TranslationTest(PreparedFolder(tmp_path / "out"), "test", 100)
+    other = write_lines(tmp_path / "other", ["1999 19", "1 000 2,5 $", "the fox"])
+    score = test.compare(other, remove_repeats=False)
+    assert (test.source_numbers, score.numbers, score.exact) == (4, 0.5, 1 / 3)
+
+
+def test_the_teachers_score_is_fairseqs_for_every_row(aligned, student, teacher):
+    given = ["--path", student, "--teacher", teacher, "--compare", aligned / "references/test.xx"]
+    beam, ours, references = ext_json("evaluate-mt", aligned, *given, "--cpu")["rows"]
+    output = stock("generate", aligned, "--path", teacher, "--score-reference")
+    bits = [float(x) for (line,) in lines_of(output, "P").values() for x in line[0].split()]
+    expected = math.log(2) * sum(bits) / len(bits)
+    assert references["teacher_score"] == pytest.approx(expected, abs=1e-3)
+    assert ours["teacher_score"] < beam["teacher_score"] < 0 and ours["numbers"] is None
+    assert "teacher's score" in ext("evaluate-mt", aligned, *given, "--cpu")
