@@ -1,7 +1,7 @@
 """Train fairseq's nonautoregressive_transformer as a fair rival: peer.py TEACHER DATA FLAG...
 
-It gets what our student gets: the distilled targets, the teacher's encoder and decoder to start
-from, and the arithmetic of --fast-cpu. The flags are those of fairseq-train.
+DATA comes from `fairseq-ext export-data`. The model gets what else our student gets: the teacher's
+encoder and decoder to start from, and the arithmetic of --fast-cpu. The flags are fairseq-train's.
 
 The model copies a source from its first column on, so it would copy the task's padding on the left.
 Here sources are padded on the right. Decode with --batch-size 1, which needs no padding.
@@ -11,13 +11,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fairseq_ext.data.folder import DISTILLED, PreparedFolder
+from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.nat.teacher_start import start_from_teacher
 from fairseq_ext.training.fast_cpu import fast_cpu
 
 # isort: split
-from fairseq.data import PrependTokenDataset
 from fairseq.tasks import TASK_REGISTRY
 from fairseq.tasks.translation_lev import TranslationLevenshteinTask
 from fairseq_cli.train import cli_main
@@ -28,11 +27,7 @@ teacher, folder = Path(sys.argv.pop(1)), PreparedFolder(Path(sys.argv[1]))
 class PeerTask(TranslationLevenshteinTask):
     def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
         super().load_dataset(split, *args, **kwargs)
-        if split == "train":
-            pairs = self.datasets[split]
-            pairs.left_pad_source = False
-            pairs.tgt = PrependTokenDataset(folder.targets(split, DISTILLED), self.tgt_dict.bos())
-            pairs.tgt_sizes = pairs.sizes[:, 1] = pairs.tgt.sizes
+        self.datasets[split].left_pad_source = False
 
     def build_model(self, *args: Any, **kwargs: Any) -> Any:
         model = super().build_model(*args, **kwargs)

@@ -9,7 +9,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,6 +18,7 @@ from unittest import mock
 import ctranslate2
 import torch
 from cold_start import cold_start
+from frontier import plot_frontier
 from harness import parser, race, report
 
 from fairseq_ext import cli
@@ -39,6 +41,9 @@ arguments = parser(__doc__, rounds=3)
 arguments.add_argument("folder", type=Path, help="a prepared folder")
 arguments.add_argument("teacher", type=Path)
 arguments.add_argument("student", type=Path)
+arguments.add_argument("--fast", type=Path, help="a second student, which gets the ONNX rows")
+arguments.add_argument("--shallow", type=Path, help="an autoregressive student, for CTranslate2")
+arguments.add_argument("--plot", type=Path, help="an image of BLEU against speed")
 arguments.add_argument("--split", default="test")
 arguments.add_argument("--singles", type=int, default=100, help="sentences timed one at a time")
 arguments.add_argument("--batched", type=int, help="sentences timed in batches (all)")
@@ -65,26 +70,26 @@ DECODING = {
 }
 
 
-def student(frozen: bool = True, **flags: Any) -> Engine:
+def student(path: Path = args.student, frozen: bool = True, **flags: Any) -> Engine:
     decoding = Decoding(**DECODING, **flags)
-    model = load_student(read_student(args.student), folder).to(*placement)
+    model = load_student(read_student(path), folder).to(*placement)
     ranker = load_teacher(args.teacher, folder) if decoding.npd_samples else None
     return partial(translate_rows, Engines(model, frozen).search(decoding, ranker))
 
 
-def export(kind: str) -> Path:
-    out = Path(scratch.name, f"export-{kind}")
-    flags = [args.folder, "--path", args.student, "--teacher", args.teacher, "--precision", kind]
+def export(kind: str, path: Path = args.student) -> Path:
+    out = Path(scratch.name, f"export-{kind}-{path == args.student}")
+    flags = [args.folder, "--path", path, "--teacher", args.teacher, "--precision", kind]
     if not out.exists() and cli.main(["export", *map(str, flags), "--out", str(out)]):
         sys.exit(1)
     return out
 
 
-def graphs(kind: str, **flags: Any) -> Engine:
+def graphs(kind: str, path: Path = args.student, **flags: Any) -> Engine:
     """An export, or the same graphs through --nat-onnx if the folder has no subword model."""
     if not folder.sentencepiece:
-        return student(nat_onnx=kind, **flags)
-    return partial(translate_rows, open_export(export(kind), DECODING | flags)[1])
+        return student(path, nat_onnx=kind, **flags)
+    return partial(translate_rows, open_export(export(kind, path), DECODING | flags)[1])
 
 
 def batch_a_thread(kind: str, **flags: Any) -> Engine:
@@ -106,25 +111,38 @@ def stock(beam: int) -> Engine:
     return partial(translate_rows, BeamSearch(model, folder.target_dictionary, beam))
 
 
-def convert(quantization: str) -> Path:
-    out = Path(scratch.name, f"ctranslate2-{quantization}")
+@cache
+def shortlist() -> Path:
+    """CTranslate2's form of --nat-shortlist: the tokens of the training targets, for any source."""
+    kind, words = folder.choose_targets("train", "auto"), folder.target_dictionary
+    parts = [folder.targets(part, kind) for part in folder.with_extra("train", kind)]
+    tokens = {token for rows in parts for i in range(len(rows)) for token in rows[i].tolist()}
+    file = Path(scratch.name, "vmap.txt")
+    file.write_text(f"\t{' '.join(words[token] for token in sorted(tokens))}\n", "utf-8")
+    return file
+
+
+def convert(quantization: str, path: Path = args.teacher, vmap: Path | None = None) -> Path:
+    out = Path(scratch.name, f"ctranslate2-{quantization}-{path == args.teacher}-{bool(vmap)}")
     languages = {"source_lang": folder.source_lang, "target_lang": folder.target_lang}
-    converter = ctranslate2.converters.FairseqConverter(args.teacher, str(args.folder), **languages)
+    converter = ctranslate2.converters.FairseqConverter(path, str(args.folder), **languages)
     if not out.exists():
-        converter.convert(str(out), quantization=quantization)
+        converter.convert(str(out), vmap and str(vmap), quantization)
     return out
 
 
-def tuned(compute_type: str, beam: int, workers: int = 1) -> Engine:
+def tuned(
+    path: Path, compute_type: str, beam: int, workers: int = 1, short: bool = False
+) -> Engine:
     share = {"inter_threads": workers, "intra_threads": max(threads // workers, 1)}
-    converted = str(convert("float32"))
+    converted = str(convert("float32", path, shortlist() if short else None))
     engine = ctranslate2.Translator(converted, args.device, compute_type=compute_type, **share)
     symbols, target = folder.source_dictionary.symbols, folder.target_dictionary
 
     def translate(rows: list[Row], max_tokens: int) -> list[list[int]]:
         pieces = [[symbols[token] for token in row[:-1]] for row in rows]
         found = engine.translate_batch(
-            pieces, beam_size=beam, batch_type="tokens", max_batch_size=max_tokens
+            pieces, beam_size=beam, batch_type="tokens", max_batch_size=max_tokens, use_vmap=short
         )
         return [[*map(target.index, one.hypotheses[0]), target.eos()] for one in found]
 
@@ -139,7 +157,13 @@ if on_cpu:
     for kind in PRECISIONS:
         builders[f"one pass, ONNX, {kind}"] = partial(graphs, kind)
         builders[f"one pass, ONNX, {kind}, a batch a thread"] = partial(batch_a_thread, kind)
+        if args.fast:
+            builders[f"fast student, ONNX, {kind}"] = partial(graphs, kind, args.fast)
+            job = partial(batch_a_thread, kind, path=args.fast)
+            builders[f"fast student, ONNX, {kind}, a batch a thread"] = job
 else:
+    if args.fast:
+        builders[f"fast student, {precision}"] = partial(student, args.fast)
     builders[f"one pass, {precision}, --plain-gpu"] = partial(student, plain_gpu=True)
 for n in args.npd:
     builders[f"NPD {n}, {precision}"] = partial(student, npd_samples=n)
@@ -150,13 +174,17 @@ for n in args.npd:
         builders[f"NPD {n}, ONNX, {kind}"] = partial(graphs, kind, npd_samples=n)
 builders[f"fairseq, beam 4, {precision}"] = partial(stock, 4)
 kinds = sorted(ctranslate2.get_supported_compute_types(args.device) - {"int8"})
-for search, kind, beam in [*(("greedy", kind, 1) for kind in kinds), ("beam 4", precision, 4)]:
-    name = f"CTranslate2, {search}, {kind}"
-    builders[name] = partial(tuned, kind, beam)
+searches = [*(("greedy", kind, 1) for kind in kinds), ("beam 4", precision, 4)]
+peers = {"CTranslate2": args.teacher} | ({"shallow student": args.shallow} if args.shallow else {})
+for (peer, path), (search, kind, beam) in product(peers.items(), searches):
+    name, build = f"{peer}, {search}, {kind}", partial(tuned, path, kind, beam)
+    builders[name] = build
     if on_cpu and threads > 1:
-        builders[f"{name}, a batch a thread"] = partial(tuned, kind, beam, threads)
+        builders[f"{name}, a batch a thread"] = partial(build, threads)
+        if beam == 1:
+            builders[f"{name}, a batch a thread, shortlist"] = partial(build, threads, short=True)
     elif not on_cpu and kind == precision:
-        builders[f"{name}, 4 workers"] = partial(tuned, kind, beam, 4)
+        builders[f"{name}, 4 workers"] = partial(build, 4)
 engines = {name: build() for name, build in builders.items() if re.search(args.only, name)}
 
 
@@ -185,6 +213,8 @@ for name in engines:
         }
     )
 report(table, args.device)
+if args.plot:
+    plot_frontier(table, args.plot)
 
 if on_cpu and folder.sentencepiece and re.search(args.only, "cold start"):
     given = folder.sentencepiece, test.source(0), threads, args.rounds

@@ -1,24 +1,36 @@
 #!/usr/bin/env bash
-# Multi30k, English to German: from raw text to an exported model and a BLEU table.
+# Multi30k, English to German: from raw text to two exported models and a BLEU table.
 #   scripts/multi30k.sh DIR [TEACHER]
-# DIR holds {train,valid,test}.{en,de}[.gz|.bz2|.xz]; what is missing is downloaded into it.
+# DIR holds {train,valid,test}.{en,de} and extra.en, each [.gz|.bz2|.xz]. What is missing is downloaded
+# into it; but if DIR has train.en already, extra.en is downloaded only with EXTRA=1.
 # TEACHER is a checkpoint, or a folder with teacher.pt. Beside it lie dict.txt and sentencepiece.model.
-TEXT=${1:?usage: $0 DIR [TEACHER]} UPDATES=${UPDATES:-1800} SAMPLES=(10 100)
+TEXT=${1:?usage: $0 DIR [TEACHER]} SAMPLES=(10 100)
 source "$(dirname "$0")/lib/recipe.sh" "multi30k${PAPER:+-paper}"
 
 # What we add to the paper's method. PAPER=1 leaves it out.
 DISTILL=(--beam 4)
-ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
-DECODING=(--fertility-decoding running --nat-remove-repeats --nat-extra-copies 0.2)
+ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank
+    --nat-no-self-mask --nat-shortlist)
 SMOOTHING=(--label-smoothing 0.1)
-if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=(--nat-random-positional-start) DECODING=() SMOOTHING=(); fi
+if python -c "import ctranslate2" 2>/dev/null; then DISTILL+=(--ctranslate2 int8 --max-tokens 1024); fi
+if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=(--nat-random-positional-start) SMOOTHING=(); fi
 
+if [[ ! -e "$(find_text "$TEXT/train.en")" ]]; then EXTRA=${EXTRA-1}; fi
 download_multi30k
-smoke_pairs en de
+if [[ -n "${EXTRA:-}" && -z "${PAPER:-}" ]]; then gather extra.en more_captions; fi
+if [[ -e "$(find_text "$TEXT/extra.en")" && -z "${PAPER:-}" ]]; then
+    UPDATES=${UPDATES:-7000}
+    smoke_pairs en de extra.en
+    MORE_TEXT=(--extra "$TEXT/extra.en")
+else
+    echo "== without extra.en, the student learns from the training sources alone" >&2
+    UPDATES=${UPDATES:-1800} MORE_TEXT=()
+    smoke_pairs en de
+fi
 
 source "$ROOT/scripts/lib/ready_teacher.sh" "${2:-}"
 stage prepare fairseq-ext prepare -s en -t de --out "$DATA" "${SUBWORDS[@]}" \
-    --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
+    --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test" "${MORE_TEXT[@]}"
 
 if [[ -z "$TEACHER" ]]; then
     # With alpha 0 this criterion is label-smoothed cross-entropy, in less time and memory.
@@ -39,21 +51,12 @@ stage align fairseq-ext align "$DATA"
 stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/student" \
     --task translation_distill --criterion nat_fertility_loss --teacher "$TEACHER" --fast-cpu \
     --arch nat_fertility_small "${ADDITIONS[@]}" \
-    --dropout 0.1 "${SMOOTHING[@]}" --max-tokens 1536 \
-    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 1.5e-3 \
-    --lr-scheduler polynomial_decay --warmup-updates 100 --total-num-update "$UPDATES" --max-update "$UPDATES"
+    --dropout 0.05 "${SMOOTHING[@]}" --max-tokens 2048 --save-interval-updates 500 --keep-interval-updates 1 \
+    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 2e-3 \
+    --lr-scheduler polynomial_decay --warmup-updates 150 --total-num-update "$UPDATES" --max-update "$UPDATES"
 STUDENT="$WORK/student/checkpoint_last.pt"
 
-if [[ -z "${PAPER:-}" ]]; then # A second, shorter round, with a fresh optimizer.
-    MORE=$((UPDATES * 7 / 18))
-    stage restarted fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/restarted" \
-        --task translation_distill --criterion nat_fertility_loss --teacher "$TEACHER" --fast-cpu \
-        --arch nat_fertility_small "${ADDITIONS[@]}" --finetune-from-model "$STUDENT" --seed 2 \
-        --dropout 0.1 "${SMOOTHING[@]}" --max-tokens 1536 \
-        --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 7e-4 \
-        --lr-scheduler polynomial_decay --warmup-updates 30 --total-num-update $MORE --max-update $MORE
-    STUDENT="$WORK/restarted/checkpoint_last.pt"
-else # The paper's fine-tuning, for as long as in the ablation.
+if [[ -n "${PAPER:-}" ]]; then # The paper's fine-tuning, for as long as in the ablation.
     stage tuned fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/tuned" \
         --task translation_distill --criterion nat_finetune --teacher "$TEACHER" --fast-cpu \
         --arch nat_fertility_small "${ADDITIONS[@]}" --finetune-from-model "$STUDENT" \
@@ -62,9 +65,21 @@ else # The paper's fine-tuning, for as long as in the ablation.
         --lr-scheduler polynomial_decay --warmup-updates 10 --total-num-update 40 --max-update 40
     STUDENT="$WORK/tuned/checkpoint_last.pt"
 fi
+stage model fairseq-ext export "$DATA" --out "$WORK/model" --path "$STUDENT" --teacher "$TEACHER"
+STUDENTS=(--path "$STUDENT")
 
-stage model fairseq-ext export "$DATA" --out "$WORK/model" \
-    --path "$STUDENT" --teacher "$TEACHER" "${DECODING[@]}"
+if [[ -z "${PAPER:-}" ]]; then # The student that is built for speed starts from the one above.
+    MORE=$((UPDATES * 4 / 7))
+    stage fast fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/fast" \
+        --task translation_distill --criterion nat_fertility_loss --fast-cpu \
+        --arch nat_fertility_fast --student-init "$STUDENT" --nat-glancing 0.5 --seed 2 \
+        --dropout 0 "${SMOOTHING[@]}" --max-tokens 2048 --save-interval-updates 500 --keep-interval-updates 1 \
+        --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 1.5e-3 \
+        --lr-scheduler polynomial_decay --warmup-updates 50 --total-num-update $MORE --max-update $MORE
+    stage fast-model fairseq-ext export "$DATA" --out "$WORK/fast-model" \
+        --path "$WORK/fast/checkpoint_last.pt" --precision int8
+    STUDENTS+=(--path "$WORK/fast/checkpoint_last.pt")
+fi
+
 fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
-    --path "$STUDENT" \
-    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" "${DECODING[@]}" | tee "$WORK/results.txt"
+    "${STUDENTS[@]}" --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" | tee "$WORK/results.txt"

@@ -6,9 +6,8 @@ source "$(dirname "$0")/lib/recipe.sh" toy-translation
 smoke_pairs en xx
 
 # What we add to the paper's method. PAPER=1 leaves it out.
-ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
-DECODING=(--fertility-decoding running --nat-remove-repeats)
-if [[ -n "${PAPER:-}" ]]; then ADDITIONS=(--nat-random-positional-start) DECODING=(); fi
+ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank)
+if [[ -n "${PAPER:-}" ]]; then ADDITIONS=(--nat-random-positional-start); fi
 
 stage prepare fairseq-ext prepare -s en -t xx --out "$DATA" --vocab-size 600 \
     --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
@@ -38,7 +37,7 @@ stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/stude
     --lr-scheduler polynomial_decay --warmup-updates 50 --total-num-update 400 --max-update 400
 
 stage model fairseq-ext export "$DATA" --out "$WORK/model" \
-    --path "$WORK/student/checkpoint_last.pt" --teacher "$TEACHER" "${DECODING[@]}"
+    --path "$WORK/student/checkpoint_last.pt" --teacher "$TEACHER"
 fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
     --path "$WORK/student/checkpoint_last.pt" \
-    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" "${DECODING[@]}" | tee "$WORK/results.txt"
+    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" | tee "$WORK/results.txt"

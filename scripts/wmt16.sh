@@ -20,9 +20,8 @@ smoke_pairs en ro
 
 # What we add to the paper's method. PAPER=1 leaves it out.
 DISTILL=(--beam 4)
-ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
-DECODING=(--fertility-decoding running --nat-remove-repeats)
-if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=(--nat-random-positional-start) DECODING=(); fi
+ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank)
+if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=(--nat-random-positional-start); fi
 
 stage prepare fairseq-ext prepare -s "$SOURCE" -t "$TARGET" --out "$DATA" --vocab-size 40000 \
     --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
@@ -64,7 +63,7 @@ stage tuned fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/tuned" 
     --save-interval-updates 500 "${BEST[@]}"
 
 stage model fairseq-ext export "$DATA" --out "$WORK/model" \
-    --path "$WORK/tuned/checkpoint_best.pt" --teacher "$TEACHER" "${DECODING[@]}"
+    --path "$WORK/tuned/checkpoint_best.pt" --teacher "$TEACHER"
 fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
     --path "$WORK/student/checkpoint_best.pt" --path "$WORK/tuned/checkpoint_best.pt" \
-    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" "${DECODING[@]}" | tee "$WORK/results.txt"
+    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" | tee "$WORK/results.txt"

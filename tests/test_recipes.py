@@ -135,13 +135,22 @@ def test_a_stage_is_redone_when_its_command_or_its_inputs_change(shell, tmp_path
 
 
 def test_multi30k_and_a_rerun_that_trains_nothing(recipe, text, corpus, tmp_path):
+    (corpus / "extra.en.gz").write_bytes(gzip.compress((text / "train.en").read_bytes()[-999:]))
     assert_translation_table(recipe("multi30k", parallel(text, corpus, "de")))
     times = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.pt")}
-    assert_translation_table(recipe("multi30k", corpus))
+    assert "fast/checkpoint_last.pt, one pass, running" in recipe("multi30k", corpus)
     assert times and times == {path: path.stat().st_mtime_ns for path in times}
-    assert "restarted" in {path.parent.name for path in times}
+    assert all(saved(tmp_path, stage).nat_blank for stage in ("student", "fast"))
+    assert "train_extra.en-de.distilled" in next(tmp_path.rglob("manifest.json")).read_text()
     assert saved(tmp_path, "student").label_smoothing == 0.1
     assert "translation_lev" in recipe("multi30k-peer", corpus)
+    output = recipe("multi30k-speed", corpus)
+    assert "shallow student, greedy" in output and "fast student, ONNX, int8" in output
+    assert next(tmp_path.rglob("frontier.png")).read_bytes().startswith(b"\x89PNG")
+
+
+def test_numbers(recipe, corpus):
+    assert "numbers (of" in recipe("numbers", corpus)
 
 
 @pytest.fixture
@@ -172,7 +181,8 @@ def test_wmt14(recipe, text, corpus, tmp_path):
         (corpus / f"training-parallel-{archive}.tgz").write_bytes(tar(files))
     assert_translation_table(recipe("wmt14", parallel(text, corpus, "de", ("valid", "test"))))
     assert (corpus / "train.de").read_text() == 3 * (text / "train.xx").read_text()
-    assert not Variant.read(saved(tmp_path, "student")).random_positional_start
+    variant = Variant.read(saved(tmp_path, "tuned"))
+    assert variant.blank and not variant.random_positional_start
     assert_the_authors_optimizer(tmp_path, width=512, warmup=16000)
 
 

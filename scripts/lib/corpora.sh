@@ -100,6 +100,17 @@ download_multi30k() {
     done
 }
 
+# more_captions: print the other English captions of Multi30k's training images, without repeats and
+# without any sentence of the three splits.
+more_captions() {
+    local name origin=https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d/data/task2/raw
+    for name in train.{1..5}.en.gz; do download "$origin/$name" "$TEXT/task2/$name" >&2; done
+    {
+        for name in train valid test; do read_text "$(find_text "$TEXT/$name.en")" | awk '{ print "-", $0 }'; done
+        for name in train.{1..5}.en; do read_text "$(find_text "$TEXT/task2/$name")" | awk '{ print "+", $0 }'; done
+    } | awk '{ $1 = $1; line = substr($0, 3) } !seen[line]++ && $1 == "+" && line != "" { print line }'
+}
+
 download_wikitext2() {
     local split origin=https://raw.githubusercontent.com/pytorch/examples/77f55b9/word_language_model/data/wikitext-2
     for split in train valid test; do download "$origin/$split.txt" "$TEXT/$split.txt"; done
@@ -122,10 +133,10 @@ plain_text() {
     TEXT="$WORK/text"
 }
 
-# smoke_pairs SOURCE TARGET: with SMOKE=1, take 20 pairs a split, and train tiny translators.
+# smoke_pairs SOURCE TARGET [FILE...]: with SMOKE=1, take 20 pairs a split, and train tiny translators.
 smoke_pairs() {
     if [[ -n "${SMOKE:-}" ]]; then
-        plain_text 20 {train,valid,test}.{"$1","$2"}
+        plain_text 20 {train,valid,test}.{"$1","$2"} "${@:3}"
         SMOKE_FLAGS=(--{encoder,decoder}-{layers=1,embed-dim=32,ffn-embed-dim=32,attention-heads=2})
         SAMPLES=(2)
     fi
