@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # What --nat-blank is for: two small students on generated years, prices and doubled words.
 #   scripts/numbers.sh DIR      the text is written into DIR, unless it is there
-TEXT=${1:?usage: $0 DIR} UPDATES=${UPDATES:-1500} SPLIT=${SPLIT:-test}
+TEXT=${1:?usage: $0 DIR} UPDATES=${UPDATES:-3000} SPLIT=${SPLIT:-test}
 source "$(dirname "$0")/lib/recipe.sh" numbers
 if [[ ! -e "$(find_text "$TEXT/test.xx")" ]]; then python "$ROOT/scripts/numbers_corpus.py" "$TEXT"; fi
 smoke_pairs en xx
@@ -12,7 +12,7 @@ stage prepare fairseq-ext prepare -s en -t xx --out "$DATA" --vocab-size 120 \
 stage align fairseq-ext align "$DATA"
 
 STUDENT=(--user-dir "$PLUGIN" --task translation_distill --criterion nat_fertility_loss --fast-cpu
-    --arch nat_fertility_small --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5
+    --arch nat_fertility_small --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-no-self-mask
     --encoder-layers 2 --encoder-embed-dim 64 --encoder-ffn-embed-dim 256 --dropout 0 --max-tokens 1024
     --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 5e-3
     --lr-scheduler polynomial_decay --warmup-updates 50 --total-num-update "$UPDATES" --max-update "$UPDATES")

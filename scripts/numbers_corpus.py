@@ -29,7 +29,7 @@ def pair(rng: random.Random) -> tuple[str, str]:
         price += rng.choice(("", "", ".00", ".99", f".{rng.randrange(100):02}"))
         source.append(f"for ${price}")
         target.append(f"por {price.replace(',', ' ').replace('.', ',')} $")
-    return f"{' '.join(source)} .", f"{' '.join(target)} ."
+    return f"{' '.join(source)}.", f"{' '.join(target)}."
 
 
 def write_corpus(folder: Path, size: int = 20_000) -> None:

@@ -16,7 +16,7 @@ from fairseq_ext.nat.engines.tracing import trace
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.runtime import exported
 from fairseq_ext.runtime.cutting import Cutting
-from fairseq_ext.runtime.decoding import Decoding, warn_of_lost_doubles
+from fairseq_ext.runtime.decoding import Decoding, warn_of_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def export_student(
     lexicon = words.lexicon(cutting)
     models: dict[str, Stages] = {"student": StudentStages(student)}
     decoding = decoding.suiting(models["student"].traits)
-    warn_of_lost_doubles(decoding, models["student"].traits)
+    warn_of_numbers(decoding, models["student"].traits)
     if teacher is not None:
         models["teacher"] = TeacherStages(teacher)
     with new_folder(out) as draft:

@@ -41,7 +41,7 @@ from fairseq_ext.runtime.decoding import (
     Decoding,
     check_teacher,
     given_options,
-    warn_of_lost_doubles,
+    warn_of_numbers,
 )
 from fairseq_ext.runtime.lexicon import describe_unknown
 from fairseq_ext.training.criterion import flag
@@ -130,7 +130,7 @@ class TranslationDistillTask(TranslationTask):
         """A stock Transformer can be a student too. It takes the teacher's weights on request."""
         start, is_ours = str(self.cfg.teacher_init), isinstance(model, FertilityTransformer)
         if is_ours:
-            warn_of_lost_doubles(Decoding(), StudentStages(model).traits)
+            warn_of_numbers(Decoding(), StudentStages(model).traits)
         if self.cfg.student_init:
             if not is_ours:
                 raise InputError("--student-init needs a nat_fertility --arch")

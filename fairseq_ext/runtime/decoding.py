@@ -140,15 +140,18 @@ def check_teacher(decoding: Decoding, teacher: object) -> None:
         raise InputError("--npd-samples needs a --teacher to rank the candidates")
 
 
-def warn_of_lost_doubles(decoding: Decoding, student: Traits) -> bool:
-    """Warn, and return true, if repeats are merged with no blank to keep true doubles apart."""
-    if student.blank or not (student.spare_copies or decoding.nat_remove_repeats):
+def warn_of_numbers(decoding: Decoding, student: Traits) -> bool:
+    """Warn, and return true, if this way to decode can change how often a token comes in a row."""
+    lost = "cannot write a token twice in a row, so 1 000 000 may become 1 000"
+    if student.blank and decoding.nat_extra_copies:
+        logger.warning(
+            "this student has its length stored, and may fill --nat-extra-copies with doubled "
+            "tokens, even in numbers; leave the flag out"
+        )
+    elif student.spare_copies and not student.blank:
+        logger.warning("this student %s; train with --nat-blank", lost)
+    elif decoding.nat_remove_repeats and not student.blank:
+        logger.warning("with --nat-remove-repeats, a student %s; one with --nat-blank can", lost)
+    else:
         return False
-    logger.warning(
-        "%s cannot write a token twice in a row, so 1 000 000 may become 1 000; %s",
-        "this student" if student.spare_copies else "with --nat-remove-repeats, a student",
-        "train with --nat-blank"
-        if student.spare_copies
-        else "leave it out, or train with --nat-spare-copies and --nat-blank",
-    )
     return True

@@ -11,7 +11,7 @@ from typing import Any
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.runtime.cutting import Cutting
-from fairseq_ext.runtime.decoding import SETTINGS, Decoding, warn_of_lost_doubles
+from fairseq_ext.runtime.decoding import SETTINGS, Decoding, warn_of_numbers
 from fairseq_ext.runtime.engine import Traits
 from fairseq_ext.runtime.graphs import GraphEngine, usual_threads
 from fairseq_ext.runtime.lexicon import Lexicon, Moses
@@ -113,7 +113,7 @@ def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Searc
             raise InputError(f"ONNX Runtime cannot load {find(stage)}: {cause}") from None
     subwords = _KINDS[kind](checked(kind)) if kind else Subwords()
     lexicon = Lexicon(subwords, symbols["source"], symbols["target"], moses)
-    warn_of_lost_doubles(decoding, engines["student"].traits)
+    warn_of_numbers(decoding, engines["student"].traits)
     return lexicon, Search(decoding, **engines)
 
 

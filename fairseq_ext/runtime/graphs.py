@@ -14,6 +14,7 @@ from fairseq_ext.runtime.engine import Traits
 
 _OLDEST = (1, 21, 1)
 _USUAL_THREADS = 4
+_SLOWER = ["SkipLayerNormFusion"]  # On a CPU, than the two operators that it replaces.
 _NUMBERS = {int: np.int64, float: np.float32}
 
 
@@ -56,6 +57,8 @@ class GraphEngine:
                 # Between calls, idle threads would take the cores from the other graphs.
                 options.add_session_config_entry("session.force_spinning_stop", "1")
                 graph = self._find(stage)
-                session = self._library.InferenceSession(graph, options, ["CPUExecutionProvider"])
+                session = self._library.InferenceSession(
+                    graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER
+                )
                 self._sessions[stage] = session, [value.name for value in session.get_inputs()]
             return self._sessions[stage]

@@ -206,6 +206,11 @@ def test_merging_without_a_blank_gets_one_warning(flags, options, cause, caplog)
     assert (f"{cause} cannot" in caplog.text) == (row == [t for t, _ in groupby(row)])
 
 
+def test_extra_copies_for_a_student_with_a_blank_get_a_warning(caplog):
+    Engines(build(*STUDENT, *BLANK)[0]).search(Decoding(nat_extra_copies=0.2))
+    assert "has its length stored" in caplog.text
+
+
 def test_an_export_that_merges_warns_as_it_opens_and_keeps_its_format(exported, caplog):
     Translator(exported).translate(["the fox", "the owl"])
     assert caplog.text.count("cannot write a token twice") == 1

@@ -153,6 +153,12 @@ def test_a_teachers_graphs_give_its_scores(flags):
     assert_same(search, plain)
 
 
+def test_int8_covers_every_product_of_the_decoder_with_a_shortlist_too():
+    stages = StudentStages(student(*SPARE, "--nat-blank", "--nat-shortlist"))
+    kinds = {node.op_type for node in tracing.trace(stages, "decode", "int8").graph.node}
+    assert "MatMulInteger" in kinds and "MatMul" not in kinds
+
+
 def test_a_graph_that_took_a_size_for_a_constant_is_refused():
     model = student()
     model.encoder.register_forward_hook(

@@ -12,7 +12,7 @@ from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.student.kernels import PLAIN
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops.products import suits_onednn
-from fairseq_ext.runtime.decoding import Decoding, warn_of_lost_doubles
+from fairseq_ext.runtime.decoding import Decoding, warn_of_numbers
 from fairseq_ext.runtime.engine import Engine
 from fairseq_ext.runtime.graphs import GraphEngine
 from fairseq_ext.runtime.search import Search
@@ -35,7 +35,7 @@ class Engines:
         key = decoding.nat_onnx, decoding.nat_bf16, weight.device, weight.dtype
         if key not in self._engines:
             self._engines[key] = self._build(decoding, weight)
-        self._warned = self._warned or warn_of_lost_doubles(decoding, self._engines[key].traits)
+        self._warned = self._warned or warn_of_numbers(decoding, self._engines[key].traits)
         ranker = None if teacher is None else EagerEngine(TeacherStages(teacher), self.student)
         if not (self.frozen and weight.is_cuda) or decoding.plain_gpu:
             return Search(decoding, self._engines[key], ranker)

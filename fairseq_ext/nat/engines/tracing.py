@@ -50,8 +50,9 @@ class _FusedAttention(torch.autograd.Function):
         return mixed.setType(query.type())
 
 
-class _GraphKernels(Kernels):
+class _GraphKernels(Kernels, nn.Module):
     def __init__(self, model: FertilityTransformer) -> None:
+        super().__init__()
         attentions = [m for m in model.modules() if isinstance(m, PositionalAttention)]
         with torch.no_grad():
             self._tables = {
@@ -60,7 +61,8 @@ class _GraphKernels(Kernels):
                 for layer in (attention.q_proj, attention.k_proj)
             }
             if (shortlist := model.decoder.shortlist) is not None:
-                self._chosen = model.decoder.output_projection.weight[shortlist.tokens].T
+                weight = model.decoder.output_projection.weight[shortlist.tokens]
+                self._chosen = nn.Parameter(weight.T.contiguous())  # Constants are not quantised.
 
     def chosen(self, x: Tensor, layer: nn.Linear, outputs: Tensor) -> Tensor:
         return x @ self._chosen
@@ -84,7 +86,8 @@ class _Traced(nn.Module):
         super().__init__()
         self.model, self._stage = unwrap_checkpoint(stages.model), stage
         if isinstance(stages, StudentStages):
-            stages = StudentStages(stages.model, _GraphKernels(stages.model))
+            self.kernels = _GraphKernels(stages.model)
+            stages = StudentStages(stages.model, self.kernels)
         else:  # A causal mask that is left from an earlier call would become a constant.
             stages.model.decoder._future_mask = torch.empty(0)
         self._stages = stages
