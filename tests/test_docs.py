@@ -40,6 +40,7 @@ def test_the_translation_page(shell, text, tmp_path):
     for split in ("train", "valid", "test"):
         for old, new in (("en", "en"), ("xx", "de")):
             shutil.copy(text / f"test.{old}", tmp_path / f"{split}.{new}")
+    shutil.copy(text / "valid.en", tmp_path / "more.en")
     flags = ["--max-update", 2, *sizes("encoder", "decoder")]
     output = run_page(shell, "translation.md", tmp_path, flags)
     for mark in ("bp_reward", "A-12\t", "NPD, 10 samples", "student's score", "0-0 1-1"):
@@ -47,7 +48,7 @@ def test_the_translation_page(shell, text, tmp_path):
 
     assert shell("".join(blocks(ROOT / "docs" / "export.md")), tmp_path).count("\n") == 1
     assert len((tmp_path / "test.out").read_text().splitlines()) == 13
-    assert (tmp_path / "averaged.pt").is_file()
+    assert (tmp_path / "averaged.pt").is_file() and (tmp_path / "distilled-data").is_dir()
 
 
 @pytest.mark.slow
@@ -62,11 +63,11 @@ def test_hydra_and_the_hub_interface(aligned, tmp_path, monkeypatch):
     assert "--encoder-layers 2" in flags and "--nat-spare-copies 0.5" in flags
 
     exec(blocks(page, "python")[0], names := {})
-    for name, extra in (("usual", 0), ("longer", 2)):
-        options = {"fertility_decoding": "running", "nat_extra_copies": extra}
+    for name, rule in (("usual", "running"), ("other", "argmax")):
+        options = {"fertility_decoding": rule, "unkpen": 1.0}
         translator = Translator("data", "student/checkpoint_last.pt", **options)
         assert names[name] == translator.translate(["A dog runs."])
-    assert names["usual"] != names["longer"]
+    assert names["usual"] != names["other"]
 
 
 def test_the_reference_has_every_command_and_flag():

@@ -162,3 +162,11 @@ def test_iwslt16_says_where_to_get_its_archive_and_what_is_wrong_with_one(bash, 
     ):
         assert complaint in stopped(bash, folder, "iwslt16", {"2016-01.tgz": content})
     assert not (tmp_path / "asked").exists()
+
+
+def test_the_extra_captions_are_new_and_come_once(bash, folder):
+    for split in ("train", "valid", "test"):
+        (folder / f"{split}.en").write_text(f"a {split} caption\r\n- odd")
+    reply = gzip.compress(b"a  test caption\n+ new\n\n- odd\nnew one \nnew one\n")
+    assert bash("gather extra.en more_captions", reply) is None
+    assert (folder / "extra.en").read_text() == "+ new\nnew one\n"

@@ -50,6 +50,7 @@ def content(place):
         "export-hf",
         "export",
         "export --checkpoint",
+        "export-data",
     ]
 )
 def command(request, text, aligned, teacher, tmp_path, monkeypatch):
@@ -71,6 +72,8 @@ def command(request, text, aligned, teacher, tmp_path, monkeypatch):
         return [name, "data", "--path", get("student"), "--out", "out"]
     if name == "export --checkpoint":
         return ["export", "--checkpoint", "--path", get("student"), "--out", "out/slim.pt"]
+    if name == "export-data":
+        return [name, "data", "--out", "out"]
     if name == "evaluate-lm":
         page = ["--prefixes", 2, "--html", "out/page.html", "--cpu"]
         return [name, get("tales"), "--path", get("language_model"), *page]

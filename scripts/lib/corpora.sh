@@ -108,7 +108,7 @@ more_captions() {
     {
         for name in train valid test; do read_text "$(find_text "$TEXT/$name.en")" | awk '{ print "-", $0 }'; done
         for name in train.{1..5}.en; do read_text "$(find_text "$TEXT/task2/$name")" | awk '{ print "+", $0 }'; done
-    } | awk '{ $1 = $1; line = substr($0, 3) } !seen[line]++ && $1 == "+" && line != "" { print line }'
+    } | tr -d '\r' | awk '{ $1 = $1; line = substr($0, 3) } !seen[line]++ && $1 == "+" && line != "" { print line }'
 }
 
 download_wikitext2() {

@@ -22,7 +22,7 @@ from fairseq_ext.ops.fertility import MAX_FERTILITY
 logger = logging.getLogger(__name__)
 
 FORMAT = 2
-"""The latest. A student with neither blank nor shortlist has format 1, for older releases."""
+"""The latest. A student with neither blank nor shortlist keeps format 1."""
 
 _Loss = TypeVar("_Loss")
 
