@@ -166,7 +166,7 @@ class TranslationDistillTask(TranslationTask):
             pairs = self.dataset(self.cfg.train_subset)
             lines = pairs.spread(length.SENTENCES, self._student.max_positions())
             sources = [pairs.src[i].numpy() for i in lines]
-            length.fit_length(self._student, sources, int(pairs.tgt_sizes[lines].sum()))
+            length.fit_length(self._student, sources, pairs.tgt_sizes[lines])
         self._fitted = True
 
     def build_criterion(self, *args: Any, **kwargs: Any) -> FairseqCriterion:

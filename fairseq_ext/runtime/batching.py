@@ -1,6 +1,6 @@
 """Translating a list of sentences in batches of like length, with the results in input order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
@@ -33,6 +33,16 @@ def padded(rows: Sequence[Row]) -> np.ndarray:
     for place, row in zip(tokens, rows, strict=True):
         place[: len(row)] = row
     return tokens
+
+
+def pieces(lengths: np.ndarray, budget: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Groups of rows of like length that fit the budget, each with its longest length."""
+    order, start = np.argsort(-lengths, kind="stable"), 0
+    while start < len(order):
+        width = int(lengths[order[start]])
+        count = max(budget // width, 1)
+        yield order[start : start + count], width
+        start += count
 
 
 def translate_rows(

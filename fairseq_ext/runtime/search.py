@@ -3,13 +3,13 @@
 NPD decodes several fertility sequences for a sentence, and lets the teacher choose.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fairseq_ext.errors import overflow
-from fairseq_ext.runtime.batching import CutShort, Row, padded
+from fairseq_ext.runtime.batching import CutShort, Row, padded, pieces
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
 from fairseq_ext.runtime.engine import BOS, CPU_PIECE, PAD, Engine
@@ -165,7 +165,7 @@ class Search:
     ) -> list[Hypothesis]:
         """One hypothesis for each of [rows] sentences and [rows, source] copies."""
         found: dict[int, Hypothesis] = {}
-        for piece, width in _pieces(copies.sum(axis=1), self._budget):
+        for piece, width in pieces(copies.sum(axis=1), self._budget):
             outputs, *rest = self._student.run(
                 "decode_scored" if scored else "decode",
                 **_select(encoded, sentences[piece]),
@@ -184,7 +184,7 @@ class Search:
         """The same hypotheses, with the teacher's scores."""
         encoded = _read_sources(teacher, tokens)
         sentences, ranked = np.array([one.sentence for one in found]), list(found)
-        for piece, _ in _pieces(np.array([len(one.tokens) for one in found]), self._budget):
+        for piece, _ in pieces(np.array([len(one.tokens) for one in found]), self._budget):
             scores = _teacher_scores(
                 teacher, encoded, sentences[piece], [found[i].tokens for i in piece]
             )
@@ -201,7 +201,7 @@ def mean_log_prob(teacher: Engine, sources: Sequence[Row], outputs: Sequence[Row
         for source, output in zip(sources, outputs, strict=True)
         if len(source) <= limits.source_limit and len(output) <= limits.target_limit
     ]
-    for piece, _ in _pieces(np.array([max(map(len, pair)) for pair in pairs]), CPU_PIECE):
+    for piece, _ in pieces(np.array([max(map(len, pair)) for pair in pairs]), CPU_PIECE):
         read, written = zip(*(pairs[i] for i in piece), strict=True)
         encoded = _read_sources(teacher, padded(read))
         for scores in _teacher_scores(teacher, encoded, np.arange(len(piece)), written):
@@ -222,16 +222,6 @@ def _teacher_scores(
     if np.isnan(scores[outputs != PAD]).any():
         raise overflow("the teacher")
     return [found[: len(row)] for found, row in zip(scores, rows, strict=True)]
-
-
-def _pieces(lengths: np.ndarray, budget: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Groups of rows of like length that fit the budget, each with its longest length."""
-    order, start = np.argsort(-lengths, kind="stable"), 0
-    while start < len(order):
-        width = int(lengths[order[start]])
-        count = max(budget // width, 1)
-        yield order[start : start + count], width
-        start += count
 
 
 def distinct(found: list[Hypothesis]) -> list[Hypothesis]:

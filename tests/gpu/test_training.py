@@ -222,3 +222,17 @@ def test_ranks_log_each_key_in_one_form_whatever_their_batch(device):
             assert bool(log["seq_tokens"]) == (lengths == (5,))
             forms.append([getattr(value, "device", None) for value in (size, *log.values())])
     assert forms[0] == forms[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["", "--fp16"])
+def test_a_blank_and_a_shortlist_are_stored_as_on_the_cpu(runs, tmp_path, precision):
+    flags = [*runs["fertility"], "--nat-spare-copies", 0.5, "--nat-blank", "--nat-shortlist"]
+    with mock.patch("fairseq_ext.nat.length.SENTENCES", 30):
+        expected = weights(trained(flags, tmp_path / "cpu").path)
+        with on_gpu():
+            run = trained(flags, tmp_path, *precision.split(), "--fp16-init-scale", 8, cpu=False)
+    for name in ("decoder.blank_penalty", "decoder.shortlist.taught"):
+        torch.testing.assert_close(
+            weights(run.path)[name].float(), expected[name], atol=0.3, rtol=0
+        )

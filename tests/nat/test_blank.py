@@ -4,6 +4,7 @@ import json
 import logging
 from itertools import groupby
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -101,14 +102,19 @@ def test_the_fitted_penalty_gives_the_length_that_was_asked_for(penalty):
     model.decoder.layer_norm.bias.data = 2 * model.decoder.output_projection.weight.data[0]
 
     def written():
-        return sum(map(len, Engines(model, frozen=False).search(Decoding()).best_rows(sources)))
+        return np.array([*map(len, Engines(model, False).search(Decoding()).best_rows(sources))])
 
     model.decoder.blank_penalty.fill_(penalty)
     wanted = written()
     model.decoder.blank_penalty.fill_(3)
-    assert written() > 1.02 * wanted
+    assert written().sum() > 1.02 * wanted.sum()
     length.fit_length(model.train(), sources, wanted)
-    assert model.training and written() == wanted
+    assert model.training and written().sum() == wanted.sum()
+
+    model.decoder.blank_penalty.fill_(3)
+    model.fertility_predictor.bias.data[25] = 99
+    length.fit_length(model, sources, wanted)
+    assert model.decoder.blank_penalty == 3
 
 
 def test_a_blank_needs_spare_copies():
