@@ -147,8 +147,8 @@ class FertilityCriterion(BaseCriterion):
     ) -> tuple[Tensor, int, Tensor, Tensor | None]:
         """The copies [batch, source], their width, the targets, and those to reveal, if any."""
         variant, glances = decoder.variant, decoder.training and self.cfg.nat_glancing
-        copies = _copies(decoder, pairs)
         bound = int(most_copies(decoder, pairs) * (_LONGEST_FIT if variant.spare_copies else 1))
+        copies = _copies(decoder, pairs, min(bound, decoder.max_positions()))
         width = output_width(copies, bound, decoder.max_positions())
         targets, revealed = pairs.targets, None
         if glances or (variant.spare_copies and not variant.blank):
@@ -184,7 +184,10 @@ def output_width(copies: Tensor, bound: int, limit: int) -> int:
 
 
 def most_copies(decoder: FertilityDecoder, pairs: Pairs) -> int:
-    """A bound on the copies from the aligner's fertilities, with one to spare for rounding."""
+    """A bound on the copies from the aligner's fertilities, with one to spare for rounding.
+
+    With a blank, a run of words that have no link can ask for more. Training then cuts those.
+    """
     spare = decoder.variant.spare_copies * (pairs.sources.size(1) - 1)
     return pairs.longest + (math.ceil(spare) + 1 if spare else 0)
 
@@ -213,20 +216,24 @@ def _spell(
     return symbols.gather(1, best).masked_fill(~real, NO_TOKEN), gain
 
 
-def _copies(decoder: FertilityDecoder, pairs: Pairs) -> Tensor:
+def _copies(decoder: FertilityDecoder, pairs: Pairs, bound: int) -> Tensor:
     """From the aligner's fertilities. With spare copies, from the predicted ones where they fit."""
     real, limit = pairs.encoded.real, decoder.max_positions()
-    aligned = decoder.copies(pairs.fertilities, real, limit)
+    aligned = decoder.copies(pairs.fertilities, pairs.sources, bound)
     if not decoder.variant.spare_copies:
         return aligned
     lengths, needed = real.sum(dim=1), pairs.fertilities.sum(dim=1)
     probabilities = word_probabilities(pairs.logits.detach(), lengths)
     predicted = running_fertilities(probabilities)[:, None]
     predicted = make_decodable(predicted, probabilities[..., 0], lengths, limit)[:, 0]
-    predicted = decoder.copies(predicted, real, limit)
+    predicted = decoder.copies(predicted, pairs.sources, limit)
     # An untrained predictor asks for some 25 copies a token, so too long is no fit either.
     size = predicted.sum(dim=1)
-    fits = (needed > 1) & (needed <= size) & (size <= _LONGEST_FIT * aligned.sum(dim=1))
+    fits = (
+        (needed > 1)
+        & (needed <= size)
+        & (size <= (_LONGEST_FIT * aligned.sum(dim=1)).clamp(max=bound))
+    )
     if decoder.training:  # Half of the rows keep the aligner's, so that fertilities still steer.
         fits &= torch.rand(len(fits), device=fits.device) >= 0.5
     return torch.where(fits[:, None], predicted, aligned)

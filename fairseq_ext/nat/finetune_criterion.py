@@ -69,9 +69,9 @@ class FinetuneCriterion(FertilityCriterion):
         rl = bp = torch.zeros_like(kd)
         tokens = count(pairs.fertilities)
         if not cfg.nat_no_bp:
-            limit = self._limit(decoder)
-            copies = decoder.copies(pairs.fertilities, pairs.encoded.real, limit)
-            width = output_width(copies, most_copies(decoder, pairs), limit)
+            limit = min(self._limit(decoder), most_copies(decoder, pairs))
+            copies = decoder.copies(pairs.fertilities, pairs.sources, limit)
+            width = output_width(copies, limit, limit)
             bp = self._reward(decoder, read, pairs, copies, width)[0]
         if not cfg.nat_no_rl:
             lines = sample["lines"] if "lines" in sample else sample["id"].tolist()
@@ -122,7 +122,7 @@ class FinetuneCriterion(FertilityCriterion):
             drawn = sample_fertilities(probabilities, uniforms[:, None])
             tried = torch.cat([drawn, average_fertilities(probabilities)[:, None]], dim=1)
             tried = make_decodable(tried, probabilities[..., 0], lengths, self._limit(decoder))
-            tried = decoder.copies(tried, pairs.encoded.real[:, None], self._limit(decoder))
+            tried = decoder.copies(tried, pairs.sources[:, None], self._limit(decoder))
             # No shape bounds a sample's length, so here a GPU makes the host wait.
             widths = tried.sum(dim=2).amax(dim=0).tolist()
             sampled, average = (

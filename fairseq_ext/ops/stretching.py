@@ -16,14 +16,24 @@ TRITON_STRETCH = FastPath("the Triton search for stretched targets")
 _PULL = 3.0
 
 
-def spare_copies(fertilities: Tensor, real: Tensor, spare: float, limit: int) -> Tensor:
+def spare_copies(
+    fertilities: Tensor, real: Tensor, spare: float, limit: int, least: Tensor | None = None
+) -> Tensor:
     """Add `spare` copies a word, rounding their running sum, up to `limit` output tokens.
 
-    End-of-sentence gets none. `fertilities`, `real` and the result are [..., source].
+    End-of-sentence gets none. A word that would have under its `least` copies takes them from the
+    next words that can spare some. The tensors and the result are [..., source].
     """
     rank = real.long().cumsum(dim=-1)
     is_word = real & (rank < rank[..., -1:])
     ends = (fertilities * is_word).cumsum(dim=-1) + (spare * rank.float()).ceil().long()
+    if least is not None:  # The surplus must never fall. ONNX has no running maximum.
+        floor, place = (
+            (least * real).cumsum(dim=-1),
+            torch.arange(real.size(-1), device=real.device),
+        )
+        surplus = (ends - floor).clamp(min=0).float()[..., None, :] * (place <= place[:, None])
+        ends = floor + surplus.amax(dim=-1).long()
     spread = steps(ends.clamp(max=limit - 1))
     return torch.where(is_word & fertilities.any(dim=-1, keepdim=True), spread, fertilities)
 
@@ -90,8 +100,8 @@ def best_places(scores: Tensor, token_counts: Tensor, output_counts: Tensor) -> 
 
 
 def adjacent_repeats(tokens: Tensor) -> Tensor:
-    """[batch, time] booleans, true where a token equals the one before."""
-    return F.pad(tokens[:, 1:] == tokens[:, :-1], (1, 0))
+    """[..., time] booleans, true where a token equals the one before."""
+    return F.pad(tokens[..., 1:] == tokens[..., :-1], (1, 0))
 
 
 def is_filler(tokens: Tensor, blank_idx: int) -> Tensor:

@@ -39,7 +39,7 @@ from tests.support import (
 BLANK = ["--nat-spare-copies", 0.5, "--nat-blank"]
 SOURCES, TARGETS = [[5, 6, 7, EOS], [8, EOS]], [[4, 9, 9, EOS], [10, EOS]]
 FERTILITIES = [[2, 0, 1, 1], [1, 1]]
-WITH_ROOM, COPIES = [[2, 0, 2, 1], [1, 1]], [[3, 0, 3, 1], [2, 1]]
+WITH_ROOM, COPIES = [[2, 0, 2, 1], [1, 1]], [[3, 1, 2, 1], [2, 1]]
 
 
 def sample():
@@ -59,6 +59,15 @@ def test_the_loss_sums_over_all_spellings(smoothing):
     loss, size, log = criterion(model, sample())
     assert_same_loss(loss, plain + (1 - smoothing - share) * nll, model.parameters())
     assert (size, log["nll_tokens"], log["nll_loss"]) == (6, 6, pytest.approx(nll.item()))
+
+
+def test_no_word_goes_without_a_copy_and_a_double_has_room_for_its_blank():
+    sources = padded([[5, 6, 6, 7, 8, EOS], [5, 5, 5, EOS], [5, 6, EOS]])
+    fertilities = padded([[0, 1, 0, 4, 1, 1], [3, 0, 0, 1], [0, 0, 0]], value=0)
+    decoder = build(*STUDENT, *BLANK)[0].decoder
+    expected = [[1, 1, 2, 3, 2, 1], [4, 2, 2, 1, 0, 0], [0] * 6]
+    assert decoder.copies(fertilities, sources, 99).tolist() == expected
+    assert decoder.copies(fertilities, sources, 6).sum(dim=1).tolist() == [6, 6, 0]
 
 
 def test_a_target_whose_blanks_pass_the_limit_adds_nothing():

@@ -53,7 +53,7 @@ class StudentStages:
         """From fertilities to copies, both [sentences, candidates, source]."""
         real = tokens != PAD
         fertilities = make_decodable(fertilities, probabilities[..., 0], real.sum(dim=1), limit)
-        return [self.model.decoder.copies(fertilities, real[:, None], limit, spare)]
+        return [self.model.decoder.copies(fertilities, tokens[:, None], limit, spare)]
 
     def decode(
         self,

@@ -17,7 +17,7 @@ from fairseq_ext.nat.student.shortlist import Shortlist
 from fairseq_ext.nat.student.variant import Variant
 from fairseq_ext.ops.argmax import blocked_argmax
 from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
-from fairseq_ext.ops.stretching import spare_copies
+from fairseq_ext.ops.stretching import adjacent_repeats, spare_copies
 
 
 class FertilityDecoder(FairseqDecoder):
@@ -116,16 +116,19 @@ class FertilityDecoder(FairseqDecoder):
         return self.layer_norm(x), real
 
     def copies(
-        self, fertilities: Tensor, real: Tensor, limit: int, spare: float | None = None
+        self, fertilities: Tensor, sources: Tensor, limit: int, spare: float | None = None
     ) -> Tensor:
         """How often each token is really copied, for at most `limit` outputs: all [..., source].
 
         Each word gets `spare` more copies than its fertility, by default as many as in training.
+        With a blank, no word goes without a copy, and one that repeats the word before has room for
+        a blank too. Aligners link digits poorly, and a number must lose none.
         """
-        if spare is not None:
-            fertilities = spare_copies(fertilities, real, spare, limit)
-        elif self.variant.spare_copies:
-            fertilities = spare_copies(fertilities, real, self.variant.spare_copies, limit)
+        real = sources != self.dictionary.pad()
+        if spare is not None or self.variant.spare_copies:
+            spare = self.variant.spare_copies if spare is None else spare
+            least = 1 + adjacent_repeats(sources).long() if self.variant.blank else None
+            fertilities = spare_copies(fertilities, real, spare, limit, least)
         return uniform_fertilities(fertilities, real) if self.variant.uniform_copy else fertilities
 
     @torch.no_grad()
