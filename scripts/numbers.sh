@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # What --nat-blank is for: two small students on generated years, prices and doubled words.
 #   scripts/numbers.sh DIR      the text is written into DIR, unless it is there
-TEXT=${1:?usage: $0 DIR} UPDATES=${UPDATES:-2000} SPLIT=${SPLIT:-test}
+TEXT=${1:?usage: $0 DIR} UPDATES=${UPDATES:-1500} SPLIT=${SPLIT:-test}
 source "$(dirname "$0")/lib/recipe.sh" numbers
 if [[ ! -e "$(find_text "$TEXT/test.xx")" ]]; then python "$ROOT/scripts/numbers_corpus.py" "$TEXT"; fi
 smoke_pairs en xx
