@@ -63,11 +63,12 @@ def test_hydra_and_the_hub_interface(aligned, tmp_path, monkeypatch):
     assert "--encoder-layers 2" in flags and "--nat-spare-copies 0.5" in flags
 
     exec(blocks(page, "python")[0], names := {})
-    for name, rule in (("usual", "running"), ("other", "argmax")):
-        options = {"fertility_decoding": rule, "unkpen": 1.0}
+    assert names["hub"].models[0].decoder.variant.blank
+    for name, unkpen in (("usual", 0.0), ("known", 100.0)):
+        options = {"fertility_decoding": "average", "unkpen": unkpen}
         translator = Translator("data", "student/checkpoint_last.pt", **options)
         assert names[name] == translator.translate(["A dog runs."])
-    assert names["usual"] != names["other"]
+    assert names["usual"] != names["known"]
 
 
 def test_the_reference_has_every_command_and_flag():

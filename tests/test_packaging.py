@@ -93,7 +93,10 @@ def test_the_small_install_translates_an_export(installed, exported, student, te
         expected = Translator(exported, npd_samples=samples).translate(source.open())
         flags = ["--input", source, "--npd-samples", samples]
         done = run(installed, *command, "translate", exported, *flags)
-        assert (done.stdout.splitlines(), done.stderr) == (expected, "") and all(expected)
+        (warning,) = done.stderr.splitlines()
+        assert (
+            done.stdout.splitlines() == expected and all(expected) and "twice in a row" in warning
+        )
     for arguments in (["translate", exported, "--path", student], ["prepare"]):
         (line,) = run(installed, *command, *arguments).stderr.splitlines()
         assert "run `pip install .`" in line

@@ -100,13 +100,12 @@ def prepare(
         dictionaries = dict(zip(languages, both, strict=True))
 
         for split, sides in files.items():
-            trains = split in ("train", EXTRA)
             for (lang, dictionary), file in zip(dictionaries.items(), sides, strict=False):
                 lines = tqdm(lines_of(file, split), f"{split}.{lang}", counts[split], unit=" lines")
                 sentences = _cut_checked(pieces, lines, file, is_target=lang == target)
-                rows = encode_checked(dictionary, sentences, file, strict=trains)
+                rows = encode_checked(dictionary, sentences, file, strict=split == "train")
                 write_rows(draft / f"{split}.{source}-{target}.{lang}", rows, len(dictionary))
-                if not trains:
+                if split not in ("train", EXTRA):
                     _keep_text(lines_of(file, split), reference_path(draft, split, lang))
         for lang, dictionary in dictionaries.items():
             file = draft / f"dict.{lang}.txt"

@@ -8,6 +8,8 @@ from fairseq import models
 from omegaconf import OmegaConf
 
 from fairseq_ext import InputError
+from fairseq_ext.checkpoints.flags import model_flags
+from fairseq_ext.nat.student.variant import Variant
 from fairseq_ext.nat.teacher_start import start_from_teacher
 from tests.support import (
     EOS,
@@ -47,6 +49,21 @@ def test_hydra_takes_sizes_in_either_form_and_names_a_misspelt_key(caplog):
     assert "no setting" not in caplog.text
     hydra_model(encoder_layers=1, nat_spare_copy=0.5)
     assert "model.nat_spare_copy is no setting" in caplog.text
+
+
+def test_hydra_builds_the_variant_and_an_earlier_student_stays_as_it_was_trained(caplog):
+    settings = {"encoder_layers": 1, "nat_rich_inputs": True, "nat_spare_copies": 0.5}
+    model, saved = hydra_model(**settings)
+    expected = Variant(rich_inputs=True, spare_copies=0.5)
+    assert model.decoder.variant == hydra_model(**saved)[0].decoder.variant == expected
+    assert (saved.nat_format, hydra_model(encoder_layers=1)[1].nat_format) == (2, 1)
+
+    earlier = dict(saved) | {"nat_format": 1}
+    assert hydra_model(**earlier)[0].decoder.variant == Variant()
+    assert "trained without model.nat_rich_inputs" in caplog.text
+    cfg = SimpleNamespace(model=OmegaConf.create(earlier))
+    flags = model_flags(SimpleNamespace(architecture="nat_fertility_small", cfg=cfg))
+    assert not [flag for flag in flags if flag.startswith("--nat")]
 
 
 def test_a_student_that_was_saved_with_nested_sizes_keeps_them():

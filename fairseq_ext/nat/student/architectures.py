@@ -2,14 +2,16 @@
 
 import logging
 from argparse import ArgumentParser, Namespace
+from dataclasses import fields
 from typing import Any
 
 from fairseq.models import register_model_architecture
 from fairseq.models.transformer import base_architecture
 from omegaconf import DictConfig
 
-from fairseq_ext.nat.student.arguments import set_default
+from fairseq_ext.nat.student.arguments import set_default, set_value
 from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.nat.student.variant import Variant
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +41,23 @@ def _read_hydra(args: DictConfig) -> None:
         logger.warning("model.%s is no setting of nat_fertility, and has no effect", name)
 
 
+def _forget_unused_variant(args: Namespace) -> None:
+    """In format 1, Hydra's settings of the variant were saved, but had no effect on the model."""
+    from_hydra = isinstance(args, DictConfig) or not hasattr(args, "arch")
+    if from_hydra and getattr(args, "nat_format", None) == 1:
+        for name in (f"nat_{switch.name}" for switch in fields(Variant)):
+            if getattr(args, name, None):
+                logger.warning("this student was trained without model.%s, which it names", name)
+                set_value(args, name, None)
+
+
 def _fill(
     args: Namespace, share_all_embeddings: bool, fixed: dict[str, Any] | None = None, **size: Any
 ) -> None:
     """Set what the user left open. The decoder follows the encoder's size, unless `fixed`."""
     if isinstance(args, DictConfig) and "decoder_output_dim" not in args:  # A saved model has it.
         _read_hydra(args)
+    _forget_unused_variant(args)
     for name, value in (fixed or {}).items():
         set_default(args, name, value)
     for name, value in size.items():

@@ -9,6 +9,7 @@ from fairseq.data import Dictionary
 from fairseq.models import register_model
 from fairseq.models.transformer import TransformerConfig, TransformerModel
 from fairseq.tasks import FairseqTask
+from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError
@@ -22,7 +23,7 @@ from fairseq_ext.ops.fertility import MAX_FERTILITY
 logger = logging.getLogger(__name__)
 
 FORMAT = 2
-"""The latest. A student with neither blank nor shortlist keeps format 1."""
+"""The latest. Only a blank, a shortlist and a variant that comes from Hydra need it."""
 
 _Loss = TypeVar("_Loss")
 
@@ -85,8 +86,9 @@ class FertilityTransformer(TransformerModel):
             raise InputError("a nat_fertility model needs --task translation_distill")
         # The arguments are saved with the checkpoint, and so is this version.
         variant = Variant.read(args)
-        needed = FORMAT if variant.blank or variant.shortlist else 1
-        if set_default(args, "nat_format", needed) > FORMAT:
+        from_hydra = isinstance(args, DictConfig) and variant != Variant()
+        is_new = variant.blank or variant.shortlist or from_hydra
+        if set_default(args, "nat_format", FORMAT if is_new else 1) > FORMAT:
             raise InputError(
                 f"this checkpoint has format {args.nat_format}, but this fairseq-ext reads format "
                 f"{FORMAT}; upgrade it"
@@ -96,7 +98,14 @@ class FertilityTransformer(TransformerModel):
                 raise InputError(f"nat_fertility does not support --{name.replace('_', '-')}")
         if getattr(args, "share_all_embeddings", False) and not _can_share(args, task):
             set_value(args, "share_all_embeddings", False)
-        return super().build_model(args, task)
+        if not from_hydra:
+            return super().build_model(args, task)
+        # Of Hydra's settings, fairseq would hand on only those that a stock Transformer has.
+        flat = Namespace(**dict(args))  # type: ignore[call-overload]
+        model = super().build_model(flat, task)
+        for name, value in vars(flat).items():
+            set_value(args, name, value)
+        return model
 
     @classmethod
     def build_encoder(
