@@ -101,7 +101,7 @@ class FertilityTransformer(TransformerModel):
         if not from_hydra:
             return super().build_model(args, task)
         # Of Hydra's settings, fairseq would hand on only those that a stock Transformer has.
-        flat = Namespace(**dict(args))  # type: ignore[call-overload]
+        flat = Namespace(**{str(k): value for k, value in args.items() if value is not None})
         model = super().build_model(flat, task)
         for name, value in vars(flat).items():
             set_value(args, name, value)
