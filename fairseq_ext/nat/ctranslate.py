@@ -26,7 +26,7 @@ _ACTIVATIONS = {
 }
 
 
-def convert(teacher: TransformerModelBase, out: Path, quantization: str | None = None) -> None:
+def _convert(teacher: TransformerModelBase, out: Path) -> None:
     """Fill an empty folder, from a frozen teacher on the CPU. A token's name there is its number.
 
     The library's own converter would read the checkpoint again, and needs its task and its data.
@@ -47,7 +47,7 @@ def convert(teacher: TransformerModelBase, out: Path, quantization: str | None =
     spec.config.bos_token, spec.config.unk_token = str(BOS), str(UNK)
     spec.config.eos_token = spec.config.decoder_start_token = str(EOS)
     spec.validate()
-    spec.optimize(quantization=quantization)
+    spec.optimize()
     spec.save(str(out))
 
 
@@ -56,7 +56,7 @@ def _names(row: Row) -> list[str]:
 
 
 class TranslatorSearch:
-    """It can take `workers` batches at once. On a CPU, that is by default one for each thread."""
+    """It can take `workers` batches at once. On a CPU, that is one for each thread."""
 
     def __init__(
         self,
@@ -64,8 +64,7 @@ class TranslatorSearch:
         device: torch.device,
         precision: str,
         beam: int,
-        lenpen: float = 1.0,
-        workers: int | None = None,
+        lenpen: float,
     ) -> None:
         self._traits = TeacherStages(teacher).traits
         self.source_limit, self._beam, self._lenpen = self._traits.source_limit, beam, lenpen
@@ -75,7 +74,7 @@ class TranslatorSearch:
                 f"{', '.join(sorted(offered))}"
             )
         threads = torch.get_num_threads()
-        self.workers = workers or (threads if device.type == "cpu" else 1)
+        self.workers = threads if device.type == "cpu" else 1
         with tempfile.TemporaryDirectory() as scratch:
             _convert_checked(teacher, Path(scratch))
             self._engine = ctranslate2.Translator(
@@ -83,7 +82,7 @@ class TranslatorSearch:
                 device.type,
                 compute_type=precision,
                 inter_threads=self.workers,
-                intra_threads=max(threads // self.workers, 1),
+                intra_threads=threads // self.workers,
             )
 
     def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
@@ -108,7 +107,7 @@ def _convert_checked(teacher: TransformerModelBase, out: Path) -> None:
     given = {"tokens": row, "rows": np.zeros(1, np.int64), "outputs": row}
     (expected,) = engine.run("rank", memory=engine.run("read", tokens=row)[0], **given)
     try:
-        convert(teacher, out)
+        _convert(teacher, out)
         (found,) = ctranslate2.Translator(str(out)).score_batch(
             [_names(row[0])], [_names(row[0, :-1])]
         )

@@ -110,10 +110,8 @@ class FertilityCriterion(BaseCriterion):
         hidden = real if revealed is None else real & (revealed < 0)
         taught, gain = Selection(hidden), features.new_zeros((), dtype=torch.float32)
         if decoder.variant.blank:  # A spelling runs through all positions, the revealed ones too.
-            taught, (targets, gain) = (
-                Selection(real),
-                _spell(decoder, features, real, pairs.targets),
-            )
+            taught = Selection(real)
+            targets, gain = _spell(decoder, features, real, pairs.targets)
         smoothing, weight = self.cfg.label_smoothing, decoder.output_projection.weight
         translation = linear_unlikelihood_loss(
             taught.rows(features),

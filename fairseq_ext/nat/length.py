@@ -59,10 +59,8 @@ def fit_length(student: FertilityTransformer, sources: Sequence[Row], wanted: np
 def _encode(student: FertilityTransformer, sources: Sequence[Row]) -> tuple[Encoded, Tensor]:
     """With the [batch, source] copies that decoding takes by default."""
     stages = StudentStages(student)
-    traits, tokens = (
-        stages.traits,
-        torch.from_numpy(padded(sources)).to(student.decoder.bans.device),
-    )
+    traits = stages.traits
+    tokens = torch.from_numpy(padded(sources)).to(student.decoder.bans.device)
     rule = traits.rules.index(Decoding().suiting(traits).fertility_decoding)
     states, embeddings, _, copies = stages.encode(
         tokens, rule, traits.spare_copies, traits.target_limit

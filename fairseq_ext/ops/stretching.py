@@ -28,10 +28,8 @@ def spare_copies(
     is_word = real & (rank < rank[..., -1:])
     ends = (fertilities * is_word).cumsum(dim=-1) + (spare * rank.float()).ceil().long()
     if least is not None:  # The surplus must never fall. ONNX has no running maximum.
-        floor, place = (
-            (least * real).cumsum(dim=-1),
-            torch.arange(real.size(-1), device=real.device),
-        )
+        floor = (least * real).cumsum(dim=-1)
+        place = torch.arange(real.size(-1), device=real.device)
         surplus = (ends - floor).clamp(min=0).float()[..., None, :] * (place <= place[:, None])
         ends = floor + surplus.amax(dim=-1).long()
     spread = steps(ends.clamp(max=limit - 1))

@@ -143,7 +143,7 @@ class FertilityDecoder(FairseqDecoder):
         """The output for the result of `forward`; if `scored`, also its log-probabilities.
 
         Both are [batch, width]. End-of-sentence comes last and only there. Padding never does,
-        except that logits which have overflowed give it. Only a student with a blank writes that.
+        except that logits which have overflowed give it. Beginning-of-sentence is the blank.
         """
         symbols, logits = self.dictionary, self.logits(features, kernels)
         # fairseq-generate adds words to the dictionary as it goes.
