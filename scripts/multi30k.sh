@@ -19,12 +19,12 @@ if [[ ! -e "$(find_text "$TEXT/train.en")" ]]; then EXTRA=${EXTRA-1}; fi
 download_multi30k
 if [[ -n "${EXTRA:-}" && -z "${PAPER:-}" ]]; then gather extra.en more_captions; fi
 if [[ -e "$(find_text "$TEXT/extra.en")" && -z "${PAPER:-}" ]]; then
-    UPDATES=${UPDATES:-7000}
+    UPDATES=${UPDATES:-4500} DROPOUT=0
     smoke_pairs en de extra.en
     MORE_TEXT=(--extra "$TEXT/extra.en")
 else
     echo "== without extra.en, the student learns from the training sources alone" >&2
-    UPDATES=${UPDATES:-1800} MORE_TEXT=()
+    UPDATES=${UPDATES:-1800} DROPOUT=0.05 MORE_TEXT=()
     smoke_pairs en de
 fi
 
@@ -48,12 +48,14 @@ fi
 stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER" "${DISTILL[@]}"
 stage align fairseq-ext align "$DATA"
 
-stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/student" \
-    --task translation_distill --criterion nat_fertility_loss --teacher "$TEACHER" --fast-cpu \
-    --arch nat_fertility_small "${ADDITIONS[@]}" \
-    --dropout 0.05 "${SMOOTHING[@]}" --max-tokens 2048 --save-interval-updates 500 --keep-interval-updates 1 \
-    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 2e-3 \
+LESSON=(
+    --task translation_distill --criterion nat_fertility_loss --teacher "$TEACHER" --fast-cpu "${ADDITIONS[@]}"
+    --dropout "$DROPOUT" "${SMOOTHING[@]}" --max-tokens 2048 --save-interval-updates 500 --keep-interval-updates 1
+    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 2e-3
     --lr-scheduler polynomial_decay --warmup-updates 150 --total-num-update "$UPDATES" --max-update "$UPDATES"
+)
+stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/student" \
+    --arch nat_fertility_small "${LESSON[@]}"
 STUDENT="$WORK/student/checkpoint_last.pt"
 
 if [[ -n "${PAPER:-}" ]]; then # The paper's fine-tuning, for as long as in the ablation.
@@ -68,14 +70,9 @@ fi
 stage model fairseq-ext export "$DATA" --out "$WORK/model" --path "$STUDENT" --teacher "$TEACHER"
 STUDENTS=(--path "$STUDENT")
 
-if [[ -z "${PAPER:-}" ]]; then # The student that is built for speed starts from the one above.
-    MORE=$((UPDATES * 4 / 7))
+if [[ -z "${PAPER:-}" ]]; then
     stage fast fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/fast" \
-        --task translation_distill --criterion nat_fertility_loss --fast-cpu \
-        --arch nat_fertility_fast --student-init "$STUDENT" --nat-glancing 0.5 --seed 2 \
-        --dropout 0 "${SMOOTHING[@]}" --max-tokens 2048 --save-interval-updates 500 --keep-interval-updates 1 \
-        --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 1.5e-3 \
-        --lr-scheduler polynomial_decay --warmup-updates 50 --total-num-update $MORE --max-update $MORE
+        --arch nat_fertility_fast "${LESSON[@]}"
     stage fast-model fairseq-ext export "$DATA" --out "$WORK/fast-model" \
         --path "$WORK/fast/checkpoint_last.pt" --precision int8
     STUDENTS+=(--path "$WORK/fast/checkpoint_last.pt")
