@@ -24,6 +24,7 @@ from harness import parser, race, report
 from fairseq_ext import cli
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.data.storage import joined_rows, tokens_in
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.evaluation import TranslationTest
 from fairseq_ext.nat.generator import BeamSearch
@@ -108,17 +109,17 @@ def one_thread() -> Iterator[None]:
 
 def stock(beam: int) -> Engine:
     model = load_teacher(args.teacher, folder).to(*placement)
-    return partial(translate_rows, BeamSearch(model, folder.target_dictionary, beam))
+    return partial(translate_rows, BeamSearch([model], folder.target_dictionary, beam))
 
 
 @cache
 def shortlist() -> Path:
     """CTranslate2's form of --nat-shortlist: the tokens of the training targets, for any source."""
     kind, words = folder.choose_targets("train", "auto"), folder.target_dictionary
-    parts = [folder.targets(part, kind) for part in folder.with_extra("train", kind)]
-    tokens = {token for rows in parts for i in range(len(rows)) for token in rows[i].tolist()}
+    targets = joined_rows(folder.targets(part, kind) for part in folder.with_extra("train", kind))
+    tokens = tokens_in(targets, len(words)).tolist()
     file = Path(scratch.name, "vmap.txt")
-    file.write_text(f"\t{' '.join(words[token] for token in sorted(tokens))}\n", "utf-8")
+    file.write_text(f"\t{' '.join(words[token] for token in tokens)}\n", "utf-8")
     return file
 
 

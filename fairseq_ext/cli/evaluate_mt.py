@@ -68,7 +68,7 @@ def _systems(
         check_teacher(decoding, ranker)
     if args.teacher:
         teacher = load_teacher(args.teacher, folder, args.teacher_dict)
-        search = BeamSearch(teacher.to(*placement), folder.target_dictionary, args.beam)
+        search = BeamSearch([teacher.to(*placement)], folder.target_dictionary, args.beam)
         systems[f"teacher, beam {args.beam}"] = search
     shared = os.path.commonpath([os.path.abspath(path.parent) for path in args.path])
     for path in args.path:

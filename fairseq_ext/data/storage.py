@@ -62,6 +62,14 @@ def joined_rows(parts: Iterable[Rows]) -> Rows:
     return ConcatDataset([first, *rest]) if rest else first
 
 
+def tokens_in(rows: Rows, limit: int) -> torch.Tensor:
+    """Each integer that a row holds, once and in order. All are below `limit`."""
+    found = np.zeros(limit, bool)
+    for line in range(len(rows)):
+        found[rows[line].numpy()] = True
+    return torch.from_numpy(np.flatnonzero(found))
+
+
 def write_rows(prefix: Path, rows: Iterable[Row], limit: int) -> None:
     """Write rows of integers below `limit` as fairseq's PREFIX.bin and PREFIX.idx."""
     builder = indexed_dataset.make_builder(f"{prefix}.bin", impl="mmap", vocab_size=limit)

@@ -71,12 +71,12 @@ class BeamSearch:
 
     def __init__(
         self,
-        teachers: TransformerModelBase | list[TransformerModelBase],
+        teachers: list[TransformerModelBase],
         dictionary: Dictionary,
         beam: int,
         lenpen: float = 1.0,
     ) -> None:
-        self._teachers = teachers if isinstance(teachers, list) else [teachers]
+        self._teachers = teachers
         for teacher in self._teachers:
             # With frozen weights, torch takes a step's output layer row by row, which is slow.
             teacher.requires_grad_()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fairseq_ext.nat.engines.stages import StudentStages
+from fairseq_ext.nat.pair_dataset import PairDataset
 from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops.stretching import is_filler
@@ -29,6 +30,11 @@ _PENALTIES = [step / 20 for step in range(-60, 61)]
 _LEAST_GAIN = 0.005
 """The share of the length that a unit of penalty must mend. A student that is sure of its blanks,
 as between digits, would otherwise be pushed into errors for the last few tokens."""
+
+
+def fit_to_pairs(student: FertilityTransformer, pairs: PairDataset) -> None:
+    lines = pairs.spread(SENTENCES, student.max_positions())
+    fit_length(student, [pairs.src[i].numpy() for i in lines], pairs.tgt_sizes[lines])
 
 
 def fit_length(student: FertilityTransformer, sources: Sequence[Row], wanted: np.ndarray) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from fairseq.data import LanguagePairDataset
 
-from fairseq_ext.data.storage import Rows
+from fairseq_ext.data.storage import Rows, tokens_in
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
 from fairseq_ext.ops.fertility import MAX_FERTILITY
@@ -52,10 +52,7 @@ class PairDataset(LanguagePairDataset):
     @cached_property
     def target_tokens(self) -> torch.Tensor:
         """Each token that a target holds, once."""
-        found = np.zeros(len(self.tgt_dict), bool)
-        for line in range(len(self.tgt)):
-            found[self.tgt[line].numpy()] = True
-        return torch.from_numpy(np.flatnonzero(found))
+        return tokens_in(self.tgt, len(self.tgt_dict))
 
     def ordered_indices(self) -> np.ndarray:
         indices = super().ordered_indices()

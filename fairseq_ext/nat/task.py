@@ -24,10 +24,10 @@ from fairseq_ext.data.dictionaries import check_shared_dictionaries
 from fairseq_ext.data.folder import REFERENCES, TARGET_CHOICES, PreparedFolder
 from fairseq_ext.data.storage import joined_rows
 from fairseq_ext.errors import InputError
-from fairseq_ext.nat import length
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.engines.stages import StudentStages
 from fairseq_ext.nat.generator import StudentGenerator
+from fairseq_ext.nat.length import fit_to_pairs
 from fairseq_ext.nat.pair_dataset import PairDataset
 from fairseq_ext.nat.stock_flags import check_stock_flags
 from fairseq_ext.nat.student.model import FertilityTransformer
@@ -163,10 +163,7 @@ class TranslationDistillTask(TranslationTask):
 
     def _fit_length(self) -> None:
         if self._student and self._student.decoder.variant.blank and not self._fitted:
-            pairs = self.dataset(self.cfg.train_subset)
-            lines = pairs.spread(length.SENTENCES, self._student.max_positions())
-            sources = [pairs.src[i].numpy() for i in lines]
-            length.fit_length(self._student, sources, pairs.tgt_sizes[lines])
+            fit_to_pairs(self._student, self.dataset(self.cfg.train_subset))
         self._fitted = True
 
     def build_criterion(self, *args: Any, **kwargs: Any) -> FairseqCriterion:

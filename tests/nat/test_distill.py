@@ -41,7 +41,7 @@ def test_line_n_is_the_teachers_greedy_translation_of_source_n(aligned, decoded)
 def test_a_step_of_the_teacher_takes_its_output_layer_in_one_product(prepared, teacher):
     folder = PreparedFolder(prepared)
     model, words = load_teacher(teacher, folder), len(folder.target_dictionary)
-    search = BeamSearch(model, folder.target_dictionary, 2)
+    search = BeamSearch([model], folder.target_dictionary, 2)
     with torch.profiler.profile(record_shapes=True) as profile:
         search.best_rows([folder.sources("test")[i] for i in range(3)])
     products = [event for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
