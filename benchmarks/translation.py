@@ -175,15 +175,15 @@ for n in args.npd:
         builders[f"NPD {n}, ONNX, {kind}"] = partial(graphs, kind, npd_samples=n)
 builders[f"fairseq, beam 4, {precision}"] = partial(stock, 4)
 kinds = sorted(ctranslate2.get_supported_compute_types(args.device) - {"int8"})
-searches = [*(("greedy", kind, 1) for kind in kinds), ("beam 4", precision, 4)]
+searches = [("greedy", kind, 1) for kind in kinds]
+searches += [("beam 4", kind, 4) for kind in kinds if kind in (precision, f"int8_{precision}")]
 peers = {"CTranslate2": args.teacher} | ({"shallow student": args.shallow} if args.shallow else {})
 for (peer, path), (search, kind, beam) in product(peers.items(), searches):
     name, build = f"{peer}, {search}, {kind}", partial(tuned, path, kind, beam)
     builders[name] = build
     if on_cpu and threads > 1:
         builders[f"{name}, a batch a thread"] = partial(build, threads)
-        if beam == 1:
-            builders[f"{name}, a batch a thread, shortlist"] = partial(build, threads, short=True)
+        builders[f"{name}, a batch a thread, shortlist"] = partial(build, threads, short=True)
     elif not on_cpu and kind == precision:
         builders[f"{name}, 4 workers"] = partial(build, 4)
 engines = {name: build() for name, build in builders.items() if re.search(args.only, name)}
