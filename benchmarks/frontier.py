@@ -33,5 +33,6 @@ def plot_frontier(table: list[dict[str, Any]], image: Path) -> None:
         axes.set(title=title, xlabel="sentences a second", xlim=(0, 1.05 * axes.get_xlim()[1]))
         axes.grid(alpha=0.3)
     figure.axes[0].set(ylabel="BLEU")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, fontsize="small")
     figure.savefig(image, dpi=100)
