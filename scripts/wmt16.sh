@@ -21,7 +21,8 @@ smoke_pairs en ro
 # What we add to the paper's method. PAPER=1 leaves it out.
 DISTILL=(--beam 4)
 ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank)
-if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=(--nat-random-positional-start); fi
+TERMS=(--nat-no-bp) # That term of fine-tuning harms a student with a blank.
+if [[ -n "${PAPER:-}" ]]; then DISTILL=() TERMS=() ADDITIONS=(--nat-random-positional-start); fi
 
 stage prepare fairseq-ext prepare -s "$SOURCE" -t "$TARGET" --out "$DATA" --vocab-size 40000 \
     --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
@@ -55,7 +56,7 @@ stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/stude
     --save-interval-updates 2000 "${BEST[@]}"
 
 stage tuned fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/tuned" \
-    --task translation_distill --criterion nat_finetune --teacher "$TEACHER" --fast-cpu \
+    --task translation_distill --criterion nat_finetune "${TERMS[@]}" --teacher "$TEACHER" --fast-cpu \
     --arch nat_fertility "${ADDITIONS[@]}" --finetune-from-model "$WORK/student/checkpoint_best.pt" \
     --dropout 0.1 --attention-dropout 0.1 --max-tokens 1024 --skip-invalid-size-inputs-valid-test \
     --optimizer adam --adam-betas '(0.9,0.98)' --adam-eps 1e-9 \

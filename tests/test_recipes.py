@@ -72,7 +72,8 @@ def assert_the_papers_model(tmp_path):
         assert model.nat_random_positional_start and model.teacher_init == "encoder"
         assert Variant.read(model) == Variant(random_positional_start=True)
         assert model.label_smoothing == model.nat_glancing == 0
-    assert saved(tmp_path, "tuned").criterion == "nat_finetune"
+    tuned = saved(tmp_path, "tuned")
+    assert tuned.criterion == "nat_finetune" and not tuned.nat_no_bp
 
 
 def assert_the_authors_optimizer(tmp_path, width, warmup):
@@ -183,6 +184,7 @@ def test_wmt14(recipe, text, corpus, tmp_path):
     assert (corpus / "train.de").read_text() == 3 * (text / "train.xx").read_text()
     variant = Variant.read(saved(tmp_path, "tuned"))
     assert variant.blank and not variant.random_positional_start
+    assert saved(tmp_path, "tuned").nat_no_bp
     assert_the_authors_optimizer(tmp_path, width=512, warmup=16000)
 
 

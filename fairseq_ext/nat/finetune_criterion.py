@@ -1,5 +1,6 @@
 """`nat_finetune`: reward the student for outputs that its teacher finds likely."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,8 @@ from fairseq_ext.ops.stretching import is_filler, without_fillers
 from fairseq_ext.training.criterion import Log, Sample, check_range, flag, log_mean, total
 from fairseq_ext.training.modes import evaluating
 
+logger = logging.getLogger(__name__)
+
 _Read = Callable[[Tensor], Tensor]
 """From [batch, target] outputs to the teacher's features."""
 
@@ -60,6 +63,7 @@ class FinetuneCriterion(FertilityCriterion):
         if getattr(task, "teacher", None) is None:
             raise InputError("nat_finetune needs --task translation_distill and a --teacher")
         self._reading = TeacherReading(task.teacher)
+        self._warned = False
 
     def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
         cfg, decoder = self.cfg, model.decoder
@@ -69,6 +73,12 @@ class FinetuneCriterion(FertilityCriterion):
         rl = bp = torch.zeros_like(kd)
         tokens = count(pairs.fertilities)
         if not cfg.nat_no_bp:
+            if decoder.variant.blank and not self._warned:
+                self._warned = True
+                logger.warning(
+                    "the BP term can cost a student with --nat-blank several BLEU points; give "
+                    "--nat-no-bp, and compare the result with the student before fine-tuning"
+                )
             limit = min(self._limit(decoder), most_copies(decoder, pairs))
             copies = decoder.copies(pairs.fertilities, pairs.sources, limit)
             width = output_width(copies, limit, limit)

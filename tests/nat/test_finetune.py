@@ -82,6 +82,16 @@ def test_with_spare_copies_the_teacher_reads_no_repeats(judge):
     assert_same_loss(criterion(model, sample())[0], -0.25 * bp, model.parameters())
 
 
+@pytest.mark.parametrize(
+    ("flags", "warnings"), [(["--nat-blank"], 1), (["--nat-blank", "--nat-no-bp"], 0), ([], 0)]
+)
+def test_bp_with_a_blank_gets_one_warning(judge, caplog, flags, warnings):
+    model, criterion = setup(judge, "--nat-spare-copies", 1, *flags)
+    for _ in range(2):
+        criterion(model, sample())
+    assert caplog.text.count("--nat-no-bp") == warnings
+
+
 def test_the_reinforce_estimate_is_unbiased(judge):
     model, criterion = setup(judge, *RL_ONLY)
     source, target = [5, 6, EOS], [7, 8, 9, EOS]
