@@ -137,10 +137,13 @@ def test_an_interrupt_stops_the_learning_and_leaves_nothing(tmp_path):
     lines = [generator.randbytes(600).hex(" ", 12) for _ in range(4000)]  # Minutes of learning.
     command = [*prepare(tmp_path, lines, lines[::-1]), "--vocab-size", 900_000]
     timer = threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT))
+    # A shell starts its background jobs with this signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer.start()
     start = time.monotonic()
     try:
         assert cli.main([*map(str, command)]) == 130
     finally:
         timer.cancel()
+        signal.signal(signal.SIGINT, handler)
     assert time.monotonic() - start < 20 and sorted(os.listdir(tmp_path)) == ["t.de", "t.en"]

@@ -100,10 +100,11 @@ def test_a_step_captured_in_inference_mode_serves_outside_it():
 def test_translations_stop_at_their_end_and_seldom_wait(prepared, teacher):
     folder = PreparedFolder(prepared)
     model, rows = load_teacher(teacher, folder), folder.sources("test")
-    sources, starts = (
-        padded([rows[i].tolist() for i in range(5)], left=True),
-        torch.full((5, 1), EOS),
-    )
+    sources = padded([rows[i].tolist() for i in range(10)], left=True)
+    starts = torch.full((10, 1), EOS)
+    # Which sources this tiny teacher loops on depends on the processor that trained it.
+    ends = (continue_translation(model, sources, starts, 23)[:, 0] == EOS).any(dim=1)
+    sources, starts = sources[ends][:5], starts[:5]
     expected = continue_translation(model, sources, starts, 100)
     assert expected.size(2) < 24 and (expected == PAD).any()
     with on_gpu():
