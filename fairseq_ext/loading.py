@@ -17,6 +17,7 @@ from typing import Any
 _REGISTERED = (
     "unlikelihood.token_criterion",
     "unlikelihood.sequence_criterion",
+    "unlikelihood.chat.task",
     "nat.student.architectures",
     "nat.fertility_criterion",
     "nat.finetune_criterion",

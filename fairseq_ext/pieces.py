@@ -31,3 +31,11 @@ def spell_bytes(pieces: str) -> str:
 def join_pieces(pieces: str) -> str:
     """The text of pieces that are separated by spaces. It starts with one if a new word does."""
     return spell_bytes(pieces).replace(" ", "").replace("▁", " ")
+
+
+def piece_text(symbols: list[str], scheme: str | None) -> str:
+    """Plain text, which starts with a space if it starts with a new word."""
+    if scheme == "sentencepiece":
+        return join_pieces(" ".join(symbols))
+    text = "".join(f" {symbol}" for symbol in symbols)
+    return text.replace("@@ ", "") if scheme else text

@@ -3,8 +3,13 @@
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from dataclasses import asdict
 
-from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_NAME_REGISTRY, ARCH_MODEL_REGISTRY
-from fairseq.models.transformer_lm import TransformerLanguageModel, TransformerLanguageModelConfig
+from fairseq.models import (
+    ARCH_CONFIG_REGISTRY,
+    ARCH_MODEL_NAME_REGISTRY,
+    ARCH_MODEL_REGISTRY,
+    MODEL_DATACLASS_REGISTRY,
+    FairseqLanguageModel,
+)
 from omegaconf import OmegaConf
 
 from fairseq_ext.checkpoints.reading import Checkpoint
@@ -49,7 +54,8 @@ def model_flags(checkpoint: Checkpoint) -> list[str]:
 def _defaults(architecture: str, parser: ArgumentParser) -> Namespace:
     defaults = parser.parse_args([])
     ARCH_CONFIG_REGISTRY[architecture](defaults)
-    if issubclass(ARCH_MODEL_REGISTRY[architecture], TransformerLanguageModel):
+    kind, base = ARCH_MODEL_REGISTRY[architecture], ARCH_MODEL_NAME_REGISTRY[architecture]
+    if issubclass(kind, FairseqLanguageModel) and base in MODEL_DATACLASS_REGISTRY:
         # What its named architectures leave open falls back on the dataclass.
-        return Namespace(**asdict(TransformerLanguageModelConfig()) | vars(defaults))
+        return Namespace(**asdict(MODEL_DATACLASS_REGISTRY[base]()) | vars(defaults))
     return defaults

@@ -75,7 +75,7 @@ def _forget_embedding_files(settings: Any) -> None:
 
 
 @contextmanager
-def _single_precision() -> Iterator[None]:
+def single_precision() -> Iterator[None]:
     """A caller's default of half precision would round the weights as they are loaded."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
@@ -103,12 +103,21 @@ class Checkpoint:
         """The model's class, or `object` if this fairseq does not know it."""
         return models.ARCH_MODEL_REGISTRY.get(self.architecture, object)
 
+    def check_direction(self, source: str, target: str) -> tuple[str | None, ...]:
+        """Refuse a model of the other direction. The result is the two languages that it saved."""
+        saved = tuple(getattr(self.cfg.task, f"{s}_lang", None) for s in ("source", "target"))
+        if saved == (target, source):
+            raise InputError(
+                f"{self.path} translates {target} to {source}, which is the other direction"
+            )
+        return saved
+
     def build_language_model(self, dictionary: Dictionary) -> TransformerLanguageModel:
         if not issubclass(self.kind, TransformerLanguageModel):
             raise InputError(f"{self.path} is a {self.architecture} model; give a transformer_lm")
         return self.build(dictionary, dictionary)
 
-    @_single_precision()
+    @single_precision()
     def build(self, source: Dictionary, target: Dictionary) -> models.BaseFairseqModel:
         """The frozen model, in evaluation mode. Building it leaves the random state as it was."""
         task = SimpleNamespace(

@@ -9,11 +9,18 @@ from fairseq_ext.cli import options
 from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import staged
+from fairseq_ext.files.text import find_text
 from fairseq_ext.gpu.guard import fast_paths
+from fairseq_ext.hf.chat_folder import ChatFolder, is_chat_folder
+from fairseq_ext.hf.conversations import has_json_name, read_conversations
+from fairseq_ext.hf.pretrained import is_checkpoint, load_config
 from fairseq_ext.runtime.decoding import PLAIN_GPU_HELP
-from fairseq_ext.unlikelihood.evaluation.degeneration import Evaluation, Settings
+from fairseq_ext.unlikelihood.evaluation.chat import ChatEvaluation
+from fairseq_ext.unlikelihood.evaluation.degeneration import TextEvaluation
 from fairseq_ext.unlikelihood.evaluation.formats import as_json, as_text
 from fairseq_ext.unlikelihood.evaluation.report import Report
+from fairseq_ext.unlikelihood.evaluation.table import Model, Settings
+from fairseq_ext.unlikelihood.evaluation.translation import TranslationEvaluation
 from fairseq_ext.unlikelihood.search import SEARCH_HELP, Search
 
 _ALL = ("greedy", "beam:10", "top-k:3", "top-k:50", "nucleus:0.3", "nucleus:0.9", "greedy+block:4")
@@ -21,20 +28,31 @@ _ALL = ("greedy", "beam:10", "top-k:3", "top-k:50", "nucleus:0.3", "nucleus:0.9"
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=Path, metavar="DATA", help="the models' data-bin")
-    add("--path", type=Path, action="append", required=True, help="a checkpoint; may be repeated")
+    text = "a chat folder, a data-bin, a translation folder, or a file of prompts"
+    add("folder", type=Path, metavar="DATA", help=text)
+    add("-s", "--source-lang", help="for translation (default: the folder's own direction)")
+    add("-t", "--target-lang")
+    text = "a checkpoint or Hugging Face model; may be repeated"
+    add("--path", action="append", required=True, metavar="MODEL", help=text)
+    text = "text that was made elsewhere, one for each prompt; may be repeated"
+    add("--compare", type=Path, action="append", default=[], metavar="FILE", help=text)
+    add("--prompts", type=Path, metavar="FILE", help="for a chat folder: these, not its split")
     add("--split", default="test", help="default: test")
     add("--search", action="append", help=f"{SEARCH_HELP}; or all. May be repeated (greedy)")
+    text = "a search for the first model alone; may be repeated"
+    add("--rival", action="append", default=[], metavar="SEARCH", help=text)
+    text = "test each row against the Nth, not counting the human one (1)"
+    add("--against", type=options.positive, default=1, metavar="N", help=text)
     add(
         "--judge", metavar="MODEL", help="a checkpoint or Hugging Face model to score continuations"
     )
     for name, default, text in (
         ("--prefix-length", 50, "tokens given (50)"),
-        ("--continuation-length", 100, "tokens decoded (100)"),
-        ("--prefixes", None, "continue only this many prefixes, evenly spaced"),
+        ("--continuation-length", None, "tokens decoded: 100, or at most 200 for texts that end"),
+        ("--prefixes", None, "continue only this many prefixes or prompts, evenly spaced"),
         ("--tokens-per-sample", None, "block size (default: the first checkpoint's own)"),
         ("--blocks", None, "score only this many blocks, evenly spaced"),
-        ("--max-tokens", 8192, "tokens a batch (8192)"),
+        ("--max-tokens", None, "tokens a batch: 8192, or 32768 for texts that end"),
     ):
         add(name, type=options.positive, metavar="N", default=default, help=text)
     modes = ("none", "complete", "complete_doc", "eos")
@@ -46,22 +64,52 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--plain-gpu", action="store_true", help=PLAIN_GPU_HELP)
 
 
+def _searches(given: list[str]) -> dict[str, Search]:
+    names = (name for one in given for name in (_ALL if one == "all" else [one]))
+    return {name: Search.parse(name) for name in names}
+
+
+def _models(args: Namespace) -> list[Model]:
+    searches = _searches(args.search or ["greedy"])
+    for path in args.path:
+        if is_checkpoint(path) and not Path(path).is_file():
+            raise InputError(f"there is no checkpoint at {path}")
+        if not is_checkpoint(path):
+            load_config(path)
+    first, *others = dict.fromkeys(str(Path(path)) for path in args.path)
+    return [Model(first, searches | _searches(args.rival)), *(Model(p, searches) for p in others)]
+
+
+def _evaluation(args: Namespace) -> ChatEvaluation | TextEvaluation | TranslationEvaluation:
+    settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+    data, placement = args.folder, options.placement(args)
+    if args.prompts and not is_chat_folder(data):
+        raise InputError(f"--prompts needs a chat folder, which {data} is not")
+    if is_chat_folder(data) or data.is_file() or has_json_name(data):
+        folder = ChatFolder(data) if data.is_dir() else None
+        if folder and not args.prompts:
+            return ChatEvaluation(folder, folder.conversations(args.split), settings, placement)
+        file = find_text(args.prompts or data)
+        settings.split = file.name
+        return ChatEvaluation(folder, read_conversations(file), settings, placement)
+    if args.source_lang or (any(data.glob("dict.*.txt")) and not (data / "dict.txt").exists()):
+        return TranslationEvaluation(options.folder(args), settings, placement)
+    return TextEvaluation(TextFolder(data), settings, placement)
+
+
 def run(args: Namespace) -> None:
-    names = [
-        n for given in args.search or ["greedy"] for n in (_ALL if given == "all" else [given])
-    ]
-    searches = {name: Search.parse(name) for name in names}
-    if missing := [path for path in args.path if not path.is_file()]:
-        raise InputError(f"there is no checkpoint at {missing[0]}")
+    models, files = _models(args), list(dict.fromkeys(args.compare))
+    count = sum(len(model.searches) for model in models) + len(files)
+    if args.against > count:
+        raise InputError(f"--against {args.against}: there are only {count} rows")
     if args.html and args.html.is_dir():
         raise InputError(f"--html {args.html} is a folder; name a file")
-    folder = TextFolder(args.folder)
-    report = Report(folder) if args.html else None
-    settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
-    evaluation = Evaluation(folder, settings, options.placement(args), args.max_tokens)
+    evaluation, report = _evaluation(args), Report() if args.html else None
     with fast_paths(not args.plain_gpu):
-        table = evaluation.table(list(dict.fromkeys(args.path)), searches)
-    print(json.dumps(as_json(table, folder)) if args.json else as_text(table, folder, args.show))
+        table = evaluation.table(models, files)
+    if count > 1:
+        table.test_against(table.systems[args.against - 1])
+    print(json.dumps(as_json(table)) if args.json else as_text(table, args.show))
     if report:
         with staged(args.html.resolve()) as draft:
             draft.write_text(report.render(table), "utf-8")

@@ -4,14 +4,24 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.data.text_folder import TextFolder
-from fairseq_ext.hf.conversion import export_model
+from fairseq_ext.errors import InputError
+from fairseq_ext.hf import conversion, wrapping
+from fairseq_ext.hf.chat_folder import ChatFolder, is_chat_folder
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DATA", help="the folder that import-hf made")
     parser.add_argument("--path", type=Path, required=True, help="the checkpoint")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument(
+        "--adapter", action="store_true", help="write the LoRA adapter alone, not a merged model"
+    )
 
 
 def run(args: Namespace) -> None:
-    export_model(TextFolder(args.folder), args.path, args.out)
+    if is_chat_folder(args.folder):
+        wrapping.export_model(ChatFolder(args.folder), args.path, args.out, args.adapter)
+    elif args.adapter:
+        raise InputError(f"{args.folder} is no chat folder, so its models have no adapter")
+    else:
+        conversion.export_model(TextFolder(args.folder), args.path, args.out)

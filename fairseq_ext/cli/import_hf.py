@@ -5,18 +5,23 @@ from pathlib import Path
 
 from fairseq_ext.cli.options import SPLITS
 from fairseq_ext.files.text import find_text
-from fairseq_ext.hf.conversion import import_model
+from fairseq_ext.hf import conversion, wrapping
+from fairseq_ext.hf.conversations import has_json_name
+from fairseq_ext.hf.pretrained import load_config
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="a new data-bin, with model.pt in it"
+        "--out", type=Path, required=True, metavar="DIR", help="a new folder, with model.pt in it"
     )
     for split in SPLITS:
-        parser.add_argument(f"--{split}", type=Path, metavar="FILE", help="plain, .gz, .bz2 or .xz")
+        text = "JSON lines or text; plain, .gz, .bz2 or .xz"
+        parser.add_argument(f"--{split}", type=Path, metavar="FILE", help=text)
 
 
 def run(args: Namespace) -> None:
     texts = {split: find_text(getattr(args, split)) for split in SPLITS if getattr(args, split)}
-    import_model(args.model, texts, args.out)
+    is_gpt2 = load_config(args.model).model_type == "gpt2"
+    way = conversion if is_gpt2 and not any(map(has_json_name, texts.values())) else wrapping
+    way.import_model(args.model, texts, args.out)

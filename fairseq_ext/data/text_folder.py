@@ -12,7 +12,7 @@ from fairseq_ext.data.dictionaries import load_dictionary
 from fairseq_ext.data.storage import Rows, has_rows, read_rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.pieces import join_pieces, subword_scheme
+from fairseq_ext.pieces import piece_text, subword_scheme
 
 TOKENIZER = "tokenizer"
 """The subfolder in which `import-hf` keeps the Hugging Face tokenizer."""
@@ -59,8 +59,4 @@ class TextFolder:
         if self.tokenizer:
             symbols = [self.tokenizer.eos_token if s == eos else s for s in symbols]
             return self.tokenizer.convert_tokens_to_string(symbols)
-        symbols = ["\n" if symbol == eos else symbol for symbol in symbols]
-        if self._scheme == "sentencepiece":
-            return join_pieces(" ".join(symbols))
-        text = "".join(f" {symbol}" for symbol in symbols)
-        return text.replace("@@ ", "") if self._scheme else text
+        return piece_text(["\n" if symbol == eos else symbol for symbol in symbols], self._scheme)

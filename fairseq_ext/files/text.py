@@ -21,6 +21,11 @@ def read_lines(path: Path) -> Iterator[str]:
     Only a line feed ends a line. Accents are composed, and each run of white space becomes one
     space, or none at the ends of the line.
     """
+    return map(clean_line, read_exact_lines(path))
+
+
+def read_exact_lines(path: Path) -> Iterator[str]:
+    """As `read_lines`, but each line stays as it was written, with its line ending."""
     if str(path) == "-":
         yield from _decode(sys.stdin.buffer, "standard input")
         return
@@ -63,7 +68,7 @@ def _decode(stream: Any, name: str) -> Iterator[str]:
             line = None
         if line is None or "\0" in line:
             raise InputError(f"{name}, line {number}: not UTF-8 text; save the file as UTF-8")
-        yield clean_line(line)
+        yield line
 
 
 def clean_line(line: str) -> str:

@@ -1,1 +1,3 @@
 """Hugging Face models, in and out."""
+
+import fairseq  # noqa: F401  # See `fairseq_ext.loading`.

@@ -1,21 +1,21 @@
 """From a Hugging Face GPT-2 to a stock fairseq language model with its data, and back."""
 
 import logging
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from fairseq import options, tasks
+from fairseq import models
 from fairseq.data import Dictionary
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-from omegaconf import OmegaConf
+from fairseq.models.transformer_lm import TransformerLanguageModel
 from torch import Tensor
 from tqdm import tqdm
 
 from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.checkpoints.start import training_config, write_start
 from fairseq_ext.data.storage import write_rows
 from fairseq_ext.data.text_folder import TOKENIZER, TextFolder
 from fairseq_ext.errors import InputError
@@ -35,17 +35,11 @@ def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
         if empty := [path for split, path in texts.items() if not counts[split]]:
             raise InputError(f"{empty[0]} is empty")
         source, tokenizer = load_pretrained(name)
-        if source.config.model_type != "gpt2":
-            raise InputError(f"{name} is a {source.config.model_type} model; import-hf takes GPT-2")
-        if len(tokenizer) != source.config.vocab_size:
-            raise InputError(
-                f"{name} has {source.config.vocab_size} embeddings, but its tokenizer has "
-                f"{len(tokenizer)} tokens; resize the embeddings first"
-            )
         dictionary = Dictionary()
         for symbol in _symbols(tokenizer, dictionary):
             dictionary.add_symbol(symbol)
         dictionary.save(str(draft / "dict.txt"))
+        cfg, model = as_stock_model(source, tokenizer, dictionary, out)
         with writing(out):
             tokenizer.save_pretrained(draft / TOKENIZER)
         places = _places(tokenizer, dictionary)
@@ -55,30 +49,29 @@ def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
             )
             rows = _encode(lines, tokenizer, places)
             write_rows(draft / split, rows, len(dictionary))
-
-        flags = [str(draft), "--task", "language_modeling", *gpt2.fairseq_flags(source.config)]
-        args = options.parse_args_and_arch(options.get_training_parser(), flags)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Hydra's notes on how fairseq calls it.
-            cfg = convert_namespace_to_omegaconf(args)
-        model = tasks.setup_task(cfg.task).build_model(cfg.model)
-        weights = source.transformer.state_dict()
-        weights = gpt2.to_fairseq(weights, source.config.n_layer, places, len(dictionary))
-        with torch.no_grad():
-            for key, value in weights.items():
-                model.decoder.get_parameter(key).copy_(value)
-        cfg.task.data = str(out.resolve())
-        state = {
-            "cfg": OmegaConf.to_container(cfg, resolve=True, enum_to_str=True),
-            "model": model.state_dict(),
-            "optimizer_history": [
-                {"criterion_name": "CrossEntropyCriterion", "lr_scheduler_state": {"best": None}}
-            ],
-            "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
-        }
-        with writing(out), (draft / "model.pt").open("wb") as stream:
-            torch.save(state, stream)
+        with writing(out):
+            write_start(draft / "model.pt", cfg, model.state_dict())
     logger.info("wrote %s", out / "model.pt")
+
+
+def as_stock_model(
+    source: Any, tokenizer: Any, dictionary: Dictionary, data: Path
+) -> tuple[Any, TransformerLanguageModel]:
+    """The settings and the `transformer_lm` that equal a GPT-2, for the folder `data`."""
+    if len(tokenizer) != source.config.vocab_size:
+        raise InputError(
+            f"{source.name_or_path} has {source.config.vocab_size} embeddings, but its tokenizer "
+            f"has {len(tokenizer)} tokens; resize the embeddings first"
+        )
+    cfg = training_config(data, ["--task", "language_modeling", *gpt2.fairseq_flags(source.config)])
+    task = SimpleNamespace(source_dictionary=dictionary, target_dictionary=dictionary)
+    model, places = models.build_model(cfg.model, task), _places(tokenizer, dictionary)
+    weights = source.transformer.state_dict()
+    weights = gpt2.to_fairseq(weights, source.config.n_layer, places, len(dictionary))
+    with torch.no_grad():
+        for key, value in weights.items():
+            model.decoder.get_parameter(key).copy_(value)
+    return cfg, model
 
 
 def export_model(folder: TextFolder, path: Path, out: Path) -> None:
@@ -103,6 +96,17 @@ def export_model(folder: TextFolder, path: Path, out: Path) -> None:
             model.save_pretrained(draft)
             tokenizer.save_pretrained(draft)
     logger.info("wrote %s", out)
+
+
+def encode_text(folder: TextFolder, texts: list[str]) -> list[list[int]]:
+    """Through the folder's tokenizer; or without one, as its dictionary spells words."""
+    dictionary, tokenizer = folder.dictionary, folder.tokenizer
+    if tokenizer is None:
+        words = (text.replace("\n", f" {dictionary.eos_word} ").split() for text in texts)
+        return [list(map(dictionary.index, text)) for text in words]
+    places = _places(tokenizer, dictionary)
+    rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    return [places[row].tolist() for row in rows]
 
 
 def _symbols(tokenizer: Any, dictionary: Dictionary) -> list[str]:

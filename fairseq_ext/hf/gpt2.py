@@ -13,6 +13,7 @@ Weights = dict[str, Tensor]
 
 _ACTIVATIONS = {"gelu_new": "gelu_accurate", "gelu": "gelu", "relu": "relu"}
 _POSITION_OFFSET = 2  # fairseq counts positions from its padding index + 1.
+_OTHER_WAY = "import this model with prompts in a .jsonl file"
 _FIXED = {
     "layer_norm_epsilon": 1e-5,
     "scale_attn_weights": True,
@@ -26,9 +27,13 @@ def fairseq_flags(config: Any) -> list[str]:
     """The `fairseq-train` flags for a stock `transformer_lm` that equals this GPT-2."""
     for name, value in _FIXED.items():
         if getattr(config, name) != value:
-            raise InputError(f"fairseq's Transformer cannot do {name}={getattr(config, name)}")
+            raise InputError(
+                f"fairseq's Transformer cannot do {name}={getattr(config, name)}; {_OTHER_WAY}"
+            )
     if config.activation_function not in _ACTIVATIONS:
-        raise InputError(f"fairseq has no activation function '{config.activation_function}'")
+        raise InputError(
+            f"fairseq has no activation function '{config.activation_function}'; {_OTHER_WAY}"
+        )
     return f"""
         --arch transformer_lm --decoder-layers {config.n_layer}
         --decoder-embed-dim {config.n_embd} --decoder-input-dim {config.n_embd}

@@ -1,5 +1,6 @@
-"""Loading from the Hugging Face hub, or from a folder in its format."""
+"""Loading from the Hugging Face hub, or from a folder in its format. Remote code never runs."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,15 +9,62 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 
 
-def load_pretrained(name: str) -> tuple[Any, Any]:
-    """A causal language model, frozen and in single precision, and its tokenizer."""
-    transformers = require("transformers", "hf")
+def _load(loader: str, name: str | Path, **settings: Any) -> Any:
+    load = getattr(require("transformers", "hf"), loader).from_pretrained
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0]
+        return load(str(name), trust_remote_code=False, **settings)
+    except (OSError, ValueError, RuntimeError, require("safetensors").SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"cannot load '{name}' as a Hugging Face language model: {cause}"
         ) from None
-    return model.eval().requires_grad_(False), tokenizer
+
+
+def load_config(name: str | Path) -> Any:
+    return _load("AutoConfig", _adapted_from(name) or name)
+
+
+def load_settings(name: str | Path, config: Any) -> Any:
+    """The generation config. Older models have its settings in their `config`."""
+    kind = require("transformers", "hf").GenerationConfig
+    try:
+        return kind.from_pretrained(name)
+    except OSError:
+        return kind.from_model_config(config)
+
+
+def _adapted_from(name: str | Path) -> str | None:
+    """The model that an adapter's folder belongs to."""
+    if not Path(name, "adapter_config.json").is_file():
+        return None
+    return require("peft", "hf").PeftConfig.from_pretrained(str(name)).base_model_name_or_path
+
+
+def load_tokenizer(name: str | Path) -> Any:
+    return _load("AutoTokenizer", name)
+
+
+def load_model(name: str | Path, dtype: torch.dtype | str = torch.float32) -> Any:
+    """A frozen causal language model. With `auto` it keeps the precision that it was saved in."""
+    if base := _adapted_from(name):
+        adapted = require("peft", "hf").PeftModel.from_pretrained(load_model(base), str(name))
+        return adapted.merge_and_unload().eval().requires_grad_(False)
+    model, report = _load("AutoModelForCausalLM", name, dtype=dtype, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"'{name}' is no whole causal language model: it lacks {missing[0]}")
+    return model.eval().requires_grad_(False)
+
+
+def load_pretrained(name: str) -> tuple[Any, Any]:
+    """A frozen causal language model in single precision, and its tokenizer."""
+    return load_model(name), load_tokenizer(name)
+
+
+def max_positions(config: Any) -> int:
+    """The most tokens of a prompt and its answer."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31 - 1
+
+
+def is_checkpoint(name: str | Path) -> bool:
+    """Whether a model's name means a fairseq checkpoint, and not a Hugging Face model."""
+    return Path(name).is_file() or str(name).endswith(".pt")

@@ -22,13 +22,7 @@ def load_teacher(
     """A frozen teacher in evaluation mode, on the CPU."""
     checkpoint = Checkpoint(path)
     languages = folder.source_lang, folder.target_lang
-    saved = tuple(
-        getattr(checkpoint.cfg.task, f"{side}_lang", None) for side in ("source", "target")
-    )
-    if saved == languages[::-1]:
-        raise InputError(
-            f"{path} translates {saved[0]} to {saved[1]}, which is the other direction"
-        )
+    saved = checkpoint.check_direction(*languages)
 
     dictionaries = folder.source_dictionary, folder.target_dictionary
     for lang, saved_lang, ours in zip(languages, saved, dictionaries, strict=True):

@@ -1,6 +1,8 @@
 """The maths, on plain tensors. The names in `__all__` are public."""
 
 from fairseq_ext.ops.candidates import NO_TOKEN, ContextCandidates, context_candidates, repeat_mask
+from fairseq_ext.ops.loops import loop_mask
+from fairseq_ext.ops.pairwise import pairwise_unlikelihood_loss
 from fairseq_ext.ops.repetition import seq_rep
 from fairseq_ext.ops.unlikelihood import (
     LossTerms,
@@ -16,6 +18,8 @@ __all__ = [
     "LossTerms",
     "context_candidates",
     "linear_unlikelihood_loss",
+    "loop_mask",
+    "pairwise_unlikelihood_loss",
     "repeat_mask",
     "seq_rep",
     "sequence_unlikelihood_loss",

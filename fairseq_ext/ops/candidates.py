@@ -99,17 +99,30 @@ def context_candidates(
     return lazy[:].reshape(lazy.shape)
 
 
-def repeated_ngrams(tokens: Tensor, n: int) -> Tensor:
-    """Whether each n-gram occurs earlier in its row: [batch, time] -> [batch, time - n + 1]."""
+def same_ngrams(tokens: Tensor, others: Tensor, n: int) -> Tensor:
+    """Which n-grams of two [batch, any] texts are equal: [batch, n-grams, other n-grams]."""
     if n < 1:
         raise ValueError(f"an n-gram has at least 1 token, got n = {n}")
-    count = max(tokens.size(1) - n + 1, 0)
-    same = tokens[:, :, None] == tokens[:, None, :]  # [batch, time, time]
+    ours, theirs = (max(text.size(1) - n + 1, 0) for text in (tokens, others))
+    same = tokens[:, :, None] == others[:, None, :]
     same &= tokens[:, :, None].long() != NO_TOKEN
-    match = same[:, :count, :count].tril(-1)
+    match = same[:, :ours, :theirs].clone()
     for shift in range(1, n):
-        match &= same[:, shift : shift + count, shift : shift + count]
-    return match.any(dim=2)
+        match &= same[:, shift : shift + ours, shift : shift + theirs]
+    return match
+
+
+def repeated_ngrams(tokens: Tensor, n: int) -> Tensor:
+    """Whether each n-gram occurs earlier in its row: [batch, time] -> [batch, time - n + 1]."""
+    return same_ngrams(tokens, tokens, n).tril_(-1).any(dim=2)
+
+
+def ngram_tokens(starts: Tensor, n: int, time: int) -> Tensor:
+    """Mark all tokens of the marked n-grams: [batch, time - n + 1] -> [batch, time]."""
+    marked = starts.new_zeros(len(starts), time)
+    for shift in range(n):
+        marked[:, shift : shift + starts.size(1)] |= starts
+    return marked
 
 
 def repeat_mask(
@@ -126,10 +139,7 @@ def repeat_mask(
         [batch, time] booleans.
     """
     text = tokens if prefix is None else torch.cat([prefix, tokens], dim=1)
-    starts = repeated_ngrams(text, n)
-    marked = torch.zeros_like(text, dtype=torch.bool)
-    for shift in range(n):
-        marked[:, shift : shift + starts.size(1)] |= starts
+    marked = ngram_tokens(repeated_ngrams(text, n), n, text.size(1))
     marked = marked[:, text.size(1) - tokens.size(1) :]
     return onsets(marked) if onsets_only else marked
 

@@ -42,6 +42,7 @@ class ChunkedLayer:
         if weight.is_cuda and self.words % 16:
             self._weight = F.pad(self._weight, (0, 0, 0, -self.words % _ALIGNMENT))
         self._weight_gradient: Tensor | None = None
+        self._is_frozen = not weight.requires_grad
         self._feature_gradient = torch.zeros_like(features, dtype=self.wide) if train else None
         if train:
             self._operands = [x.to(operand_dtype(x)) for x in (self._features, self._weight)]
@@ -60,39 +61,50 @@ class ChunkedLayer:
             step = max(math.ceil(total / parts / _ALIGNMENT), 1) * _ALIGNMENT
         for start in range(0, total, step):
             rows = slice(start, start + step)
-            logits = linear(self._features[rows], weight, logits)
+            logits = self.logits(rows, logits)
             yield rows, logits
             if prefers_onednn(weight):  # It cannot write into the old chunk.
                 logits = None
+
+    def logits(self, rows: slice, spare: Tensor | None = None) -> Tensor:
+        return linear(self._features[rows], self._weight, spare)
 
     def add_gradient(self, rows: slice, gradient: Tensor) -> None:
         """`gradient` is laid out like the chunk's logits, and multiplied by `scale`."""
         assert self._feature_gradient is not None
         (features, weight), total = self._operands, self._weight_gradient
         features, gradient = features[rows], gradient.to(weight.dtype)
+        if prefers_onednn(weight):
+            self._feature_gradient[rows] = linear(gradient, weight.T)
+        else:
+            wide_product(gradient, weight, self._feature_gradient[rows])
+        if self._is_frozen:
+            return
         if prefers_onednn(weight):  # Transposed, since it would otherwise copy the chunk.
             part = linear(features.T, gradient.T).T
             self._weight_gradient = part if total is None else total.add_(part)
-            self._feature_gradient[rows] = linear(gradient, weight.T)
         else:
             self._weight_gradient = wide_product(gradient.T, features, total)
-            wide_product(gradient, weight, self._feature_gradient[rows])
 
     def save(self, ctx: Any) -> None:
         """Keep the gradients in an autograd function's context, for `saved_gradients`."""
         if self._feature_gradient is not None:
             total = self._weight_gradient
-            total = torch.zeros_like(self._weight) if total is None else total
-            ctx.save_for_backward(self._feature_gradient, total[: self.words])
+            if total is None and not self._is_frozen:
+                total = torch.zeros_like(self._weight)
+            total = None if total is None else total[: self.words]
+            ctx.save_for_backward(self._feature_gradient, total)
             ctx.scale, ctx.dtypes = self.scale, self._dtypes
 
 
-def saved_gradients(ctx: Any, scale: Tensor) -> list[Tensor]:
+def saved_gradients(ctx: Any, scale: Tensor) -> list[Tensor | None]:
     """Those of the features and of the weight, where the loss itself has the gradient `scale`."""
     scale = scale / ctx.scale
     if scale.is_cpu and scale == 1:
         return list(ctx.saved_tensors)
     return [
-        torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
+        None
+        if gradient is None
+        else torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
         for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
     ]

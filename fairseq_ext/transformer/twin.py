@@ -4,7 +4,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from fairseq_ext.ops.chunks import working_dtype
+from fairseq_ext.ops.products import packed_linear
 
 Replace = Callable[[str, nn.Module], nn.Module | None]
 """From a submodule's name within its parent, and that submodule, to its stand-in if it has one."""
@@ -20,6 +23,20 @@ def twin(module: nn.Module, replace: Replace) -> Any:
             stand_in = twin(child, replace)
         second._modules[name] = stand_in
     return second
+
+
+class PackedLinear(nn.Module):
+    """With a few rows a step, laying the weight out for the product is most of its cost."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, change: Tensor | None = None) -> None:
+        """`change` is added to the [outputs, width] weight for the product."""
+        super().__init__()
+        self.weight, self.bias = weight, bias
+        whole = weight if change is None else weight + change
+        self._product = packed_linear(whole, bias, working_dtype(weight))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._product(x)
 
 
 class WeightState:

@@ -8,10 +8,9 @@ from fairseq.models.transformer import TransformerDecoderBase
 from fairseq.modules import MultiheadAttention
 from torch import Tensor, nn
 
-from fairseq_ext.ops.chunks import working_dtype
-from fairseq_ext.ops.products import packed_linear, suits_onednn
+from fairseq_ext.ops.products import suits_onednn
 from fairseq_ext.transformer.direct import Memory
-from fairseq_ext.transformer.twin import twin
+from fairseq_ext.transformer.twin import PackedLinear, twin
 from fairseq_ext.unlikelihood.output_layer import logits
 
 
@@ -54,21 +53,9 @@ class _CachedAttention(nn.Module):
         self._cache[:, :, :, : self._used] = kept
 
 
-class _PackedLinear(nn.Module):
-    """With a few rows a step, laying the weight out for the product is most of its cost."""
-
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
-        self._product = packed_linear(layer.weight, layer.bias, working_dtype(layer.weight))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._product(x)
-
-
 def _for_stepping(capacity: int, name: str, module: nn.Module) -> nn.Module | None:
     if type(module) is nn.Linear and suits_onednn(module.weight):
-        return _PackedLinear(module)
+        return PackedLinear(module.weight, module.bias)
     if name == "self_attn" and isinstance(module, MultiheadAttention):
         return _CachedAttention(twin(module, partial(_for_stepping, capacity)), capacity)
     return None
@@ -96,6 +83,12 @@ class Stepper:
         return logits(self._decoder, features[:, -1]).float()
 
     def select(self, rows: Tensor) -> None:
-        """Go on with these rows of a language model's batch, as beam search does."""
+        """Go on with these rows of the batch, as beam search does."""
         for attention in self._attentions:
             attention.select(rows)
+        if self._memory is not None:
+            self._state = {}  # The sources' keys and values are projected again.
+            self._memory = {
+                name: [part.index_select(axis, rows) for part in self._memory[name]]
+                for name, axis in (("encoder_out", 1), ("encoder_padding_mask", 0))
+            }

@@ -12,7 +12,7 @@ from fairseq_ext.training.modes import evaluating
 from fairseq_ext.transformer.direct import Memory
 from fairseq_ext.unlikelihood.cache import Stepper
 from fairseq_ext.unlikelihood.captured import captured_walk, step_path, walk_difference
-from fairseq_ext.unlikelihood.output_layer import gives_features
+from fairseq_ext.unlikelihood.output_layer import is_stock
 from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Progress, Rule, first_record, has_ended
 
 
@@ -34,7 +34,7 @@ def continue_text(
     Returns:
         [batch, lines, length]: the rule's record, whose line `TEXT` has the tokens.
     """
-    _check_decoder(decoder, prefixes.size(1) + length - 1)
+    check_decoder(decoder, prefixes.size(1) + length - 1)
     if rule.samples and uniforms is None:
         uniforms = torch.rand(length, len(prefixes), device=prefixes.device).T
     dtype = working_dtype(next(decoder.parameters()))
@@ -92,8 +92,8 @@ def plain_walk(
     return record[:: totals.size(1)]
 
 
-def _check_decoder(decoder: TransformerDecoderBase, positions: int) -> None:
-    if not gives_features(decoder) or decoder.cross_self_attention:
+def check_decoder(decoder: TransformerDecoderBase, positions: int) -> None:
+    if not is_stock(decoder) or decoder.cross_self_attention:
         raise InputError(
             "continuing text needs a stock Transformer decoder, without --cross-self-attention"
         )

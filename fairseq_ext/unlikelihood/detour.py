@@ -11,11 +11,11 @@ from torch import Tensor
 
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.selection import token_ids
-from fairseq_ext.unlikelihood.search import TEXT, Choice, Progress, block_ngrams
+from fairseq_ext.unlikelihood.search import OWN, TEXT, Choice, Progress, block_ngrams
 
-_OWN, UNWANTED, OTHER = 1, 2, 3
-"""The record's lines below the text: the text without its prefix; greedy search's unwanted choices,
-and `NO_TOKEN` at the other steps; and the best token that is not unwanted."""
+UNWANTED, OTHER = 2, 3
+"""The record's further lines: greedy search's unwanted choices, and `NO_TOKEN` at the other steps;
+and the best token that is not unwanted."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Detours:
         never, always = (token_ids(tokens, scores.device) for tokens in (self.never, self.always))
         scores[:, padding_idx].fill_(-torch.inf)
         first, spared = scores.argmax(dim=1), scores.index_select(1, never)
-        seen = progress.record[:, TEXT if self.count_prefix else _OWN]
+        seen = progress.record[:, TEXT if self.count_prefix else OWN]
         block_ngrams(scores, seen, self.n, padding_idx)
         scores.index_copy_(1, never, spared).index_fill_(1, always, -torch.inf)
         best, other = scores.max(dim=1)

@@ -1,4 +1,4 @@
-"""The last layer of a stock decoder: a full softmax or an adaptive one."""
+"""The last layer of a decoder: a full softmax, an adaptive one, or a Hugging Face model's."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,10 +8,12 @@ from fairseq.models import BaseFairseqModel, FairseqDecoder
 from fairseq.models.transformer import TransformerDecoderBase
 from torch import Tensor, nn
 
+from fairseq_ext.hf.decoder import CausalDecoder
+
 _Result = TypeVar("_Result")
 
 
-def gives_features(decoder: nn.Module) -> bool:
+def is_stock(decoder: nn.Module) -> bool:
     """Whether the decoder is a stock Transformer's, which can stop short of its output layer."""
     return all(
         getattr(type(decoder), name, None) is getattr(TransformerDecoderBase, name)
@@ -19,9 +21,15 @@ def gives_features(decoder: nn.Module) -> bool:
     )
 
 
+def _gives_features(decoder: nn.Module) -> bool:
+    return isinstance(decoder, CausalDecoder) or is_stock(decoder)
+
+
 def plain_weight(decoder: FairseqDecoder) -> Tensor | None:
     """The [vocabulary, width] matrix, if the logits are just the features times its transpose."""
-    if not gives_features(decoder) or decoder.adaptive_softmax is not None:
+    if isinstance(decoder, CausalDecoder):
+        return decoder.plain_weight()
+    if not is_stock(decoder) or decoder.adaptive_softmax is not None:
         return None
     layer = decoder.output_projection
     return layer.weight if type(layer) is nn.Linear and layer.bias is None else None
@@ -31,7 +39,7 @@ def logits(decoder: FairseqDecoder, features: Tensor) -> Tensor:
     """[..., width] -> [..., vocabulary], for all tokens also under an adaptive softmax."""
     adaptive = getattr(decoder, "adaptive_softmax", None)
     if adaptive is None:
-        return decoder.output_layer(features) if gives_features(decoder) else features
+        return decoder.output_layer(features) if _gives_features(decoder) else features
     # fairseq's own `get_log_prob` scores only the target's cluster, or else cannot be
     # differentiated.
     features = adaptive.dropout_module(features)
@@ -53,7 +61,7 @@ def with_features(
     distributed wrappers account only for the parameters that are used there.
     """
     decoder = model.decoder
-    extra = {"features_only": True} if gives_features(decoder) else {}
+    extra = {"features_only": True} if _gives_features(decoder) else {}
     with (
         decoder.register_forward_pre_hook(
             lambda _, args, kwargs: (args, kwargs | extra), with_kwargs=True

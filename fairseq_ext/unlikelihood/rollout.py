@@ -13,11 +13,14 @@ from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Rule
 
 class Rollout(NamedTuple):
     prefixes: Tensor
-    """[rollouts, prefix length]"""
+    """[rollouts, prefix length]; a chat model's prompts are padded on the left."""
     record: Tensor
-    """[rollouts, lines, continuation length]; a translation's is padded after end-of-sentence."""
+    """[rollouts, lines, continuation length]; a text that has ended is padded after its end."""
     inputs: dict[str, Any]
     """The model's arguments for scoring them: its last outputs then predict `tokens`."""
+    may_end: bool = False
+    memo: dict[str, Tensor] | None = None
+    """Keeps what does not change, for a rollout that several updates learn from."""
 
     @property
     def tokens(self) -> Tensor:
@@ -61,4 +64,4 @@ def roll_out(
         inputs, record = {}, continue_text(model.decoder, prefixes, length, rule)
     text = torch.cat([prefixes, record[:, TEXT, :-1]], dim=1)
     inputs["prev_output_tokens" if translation else "src_tokens"] = text
-    return Rollout(prefixes, record, inputs)
+    return Rollout(prefixes, record, inputs, translation)

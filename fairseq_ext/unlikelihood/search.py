@@ -2,22 +2,28 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
 
-SEARCH_HELP = "greedy, beam:N, top-k:N or nucleus:P, each alone or with +block:N"
-_SPEC = re.compile(
-    r"(?:greedy|beam:(?P<beam>[1-9]\d*)|top-k:(?P<top_k>[1-9]\d*)|nucleus:(?P<top_p>\d*\.?\d+))"
-    r"(?:\+block:(?P<block>[1-9]\d*))?"
+SEARCH_HELP = (
+    "greedy, beam:N, top-k:N or nucleus:P, each alone or with any of +block:N, +block-own:N and "
+    "+repetition_penalty:R"
 )
+_WHOLE, _REAL = r"[1-9]\d*", r"(?=[0.]*[1-9])\d*\.?\d+"  # Both are above 0.
+_METHODS = {"beam": ("beam", _WHOLE), "top-k": ("top_k", _WHOLE), "nucleus": ("top_p", _REAL)}
+_ADDITIONS = {
+    "block": ("block", _WHOLE),
+    "block-own": ("block_own", _WHOLE),
+    "repetition_penalty": ("penalty", _REAL),
+}
 
-
-TEXT = 0
-"""A record is [rows, lines, time]. This line is the text, and a rule may keep notes on others."""
+TEXT, OWN = 0, 1
+"""A record is [rows, lines, time]. The first line is the text. The second, if a rule has one, is
+the text without its prefix. A rule may keep notes on further lines."""
 
 
 class Progress(NamedTuple):
@@ -78,16 +84,29 @@ class Search:
     top_p: float = 0.0
     block: int = 0
     """No n-gram of this length may come twice in prefix and continuation. 0 allows all."""
-
-    lines = 1
+    block_own: int = 0
+    """The same for the continuation alone, which may then quote its prefix."""
+    penalty: float = 1.0
+    """The `repetition_penalty` of `transformers`, on each token of prefix and continuation."""
 
     @classmethod
     def parse(cls, text: str) -> "Search":
-        match = _SPEC.fullmatch(text)
-        if not match or not 0 < float(match["top_p"] or 1) <= 1:
-            raise InputError(f"'{text}' is not a search; give {SEARCH_HELP}, and 0 < P <= 1")
-        beam, top_k, top_p, block = match.groups()
-        return cls(int(beam or 1), int(top_k or 0), float(top_p or 0), int(block or 0))
+        settings: dict[str, Any] = {}
+        error = InputError(f"'{text}' is not a search; give {SEARCH_HELP}, and 0 < P <= 1")
+        for place, part in enumerate(text.split("+")):
+            name, _, value = part.partition(":")
+            field, pattern = (_ADDITIONS if place else _METHODS).get(name, ("", ""))
+            if field and field not in settings and re.fullmatch(pattern, value):
+                settings[field] = int(value) if pattern == _WHOLE else float(value)
+            elif place or part != "greedy":
+                raise error
+        if settings.get("top_p", 1) > 1:
+            raise error
+        return cls(**settings)
+
+    @property
+    def lines(self) -> int:
+        return 2 if self.block_own else 1
 
     @property
     def samples(self) -> bool:
@@ -98,17 +117,21 @@ class Search:
         if self.beam > 1:
             scores = scores.log_softmax(dim=1)
         scores[:, padding_idx].fill_(-torch.inf)
+        if self.penalty != 1:
+            seen = scores.gather(1, record[:, TEXT])
+            lowered = torch.where(seen < 0, seen * self.penalty, seen / self.penalty)
+            scores.scatter_(1, record[:, TEXT], lowered)
         block_ngrams(scores, record[:, TEXT], self.block, padding_idx)
+        block_ngrams(scores, record[:, -1], self.block_own, padding_idx)
         if self.beam == 1:
             chosen = sample(scores, self, uniforms) if self.samples else scores.argmax(dim=1)
-            return Choice(chosen[:, None], totals)
+            return Choice(chosen[:, None].expand(-1, self.lines), totals)
         (batch, width), words = totals.shape, scores.size(1)
         extended = (totals.view(-1, 1) + scores).view(batch, -1)
         totals, places = extended.topk(min(self.beam, width * (words - 1)))
         first_rows = width * torch.arange(batch, device=scores.device)[:, None]
-        return Choice(
-            (places % words).view(-1, 1), totals, (first_rows + places // words).flatten()
-        )
+        column = (places % words).view(-1, 1).expand(-1, self.lines)
+        return Choice(column, totals, (first_rows + places // words).flatten())
 
 
 GREEDY = Search()

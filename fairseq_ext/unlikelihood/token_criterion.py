@@ -1,8 +1,9 @@
 """`unlikelihood_token`: cross-entropy, plus a penalty on the tokens that came before."""
 
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Any, ClassVar, Optional, cast
 
+from fairseq import utils
 from fairseq.criterions import register_criterion
 from fairseq.data import Dictionary
 from fairseq.models import BaseFairseqModel
@@ -49,7 +50,9 @@ class TokenConfig(BaseConfig):
         None,
         f"tokens given: {_PREFIX_LENGTH}, or for translation 1, which is the start token alone",
     )
-    ul_continuation_length: int = flag(100, "tokens decoded after each prefix")
+    ul_continuation_length: Optional[int] = flag(
+        None, "tokens decoded after each prefix: 100, or for chat at most 200"
+    )
     ul_valid_prefixes: int = flag(
         0, "log the seq-rep-4 of this many validation rows' continuations"
     )
@@ -59,9 +62,14 @@ class TokenConfig(BaseConfig):
 @register_criterion("unlikelihood_token", dataclass=TokenConfig)
 class TokenCriterion(BaseCriterion):
     cfg: TokenConfig
+    defaults: ClassVar[dict[str, Any]] = {"ul_continuation_length": 100}
+    """Of the flags whose default depends on the task."""
 
     def __init__(self, cfg: TokenConfig, task: FairseqTask) -> None:
         super().__init__(cfg, task)
+        for name, value in self.defaults.items():
+            if getattr(cfg, name, value) is None:
+                setattr(cfg, name, value)
         for name in ("ul_alpha", "ul_window", "ul_valid_prefixes"):
             check_range(cfg, name, 0)
         for name in ("ul_prefix_length", "ul_continuation_length"):
@@ -123,14 +131,10 @@ class TokenCriterion(BaseCriterion):
         return linear_unlikelihood_loss(features, weight, targets, candidates, **settings)
 
     def roll_out(
-        self,
-        model: BaseFairseqModel,
-        net_input: Sample,
-        per_row: int | None,
-        rule: Rule = GREEDY,
+        self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule = GREEDY
     ) -> Rollout | None:
-        size = self.prefix_length(net_input)
-        return roll_out(model, net_input, size, self.cfg.ul_continuation_length, per_row, rule)
+        inputs, length = sample["net_input"], cast(int, self.cfg.ul_continuation_length)
+        return roll_out(model, inputs, self.prefix_length(inputs), length, per_row, rule)
 
     def prefix_length(self, net_input: Sample) -> int:
         return self.cfg.ul_prefix_length or (1 if is_translation(net_input) else _PREFIX_LENGTH)
@@ -151,7 +155,8 @@ class TokenCriterion(BaseCriterion):
         rows = sample["id"] < self.cfg.ul_valid_prefixes
         if not rows.any():
             return None
-        return self.roll_out(model, {k: v[rows] for k, v in sample["net_input"].items()}, 1)
+        inputs = {key: sample[key] for key in ("id", "net_input", "prompts") if key in sample}
+        return self.roll_out(model, utils.apply_to_sample(lambda x: x[rows], inputs), 1)
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:

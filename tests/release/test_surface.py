@@ -13,13 +13,25 @@ import fairseq_ext
 from fairseq_ext import ops
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import Traits
+from fairseq_ext.unlikelihood.evaluation.degeneration import CONTINUATION_LENGTH, MAX_TOKENS
 from tests.release import surface
-from tests.support import ROOT
+from tests.support import LM, ROOT, build
 
 RELEASED = json.loads(Path(__file__).with_name("0b21500.json").read_text())
 SCRIPTS = """quickstart test test-released-fairseq multi30k multi30k-ablation multi30k-peer wmt14
     wmt16 iwslt16 distilgpt2 wikitext wikitext103""".split()  # noqa: SIM905
 BENCHMARKS = ("token_loss", "sequence_step", "translation", "scale", "aligner")
+
+
+def unset_defaults():
+    """The values that flags take outside chat, where their default depends on the data."""
+    cfg = build(*LM, "--criterion", "unlikelihood_seq")[1].cfg
+    names = ("ul_continuation_length", "ul_candidates", "ul_ngram", "ul_kl_weight")
+    found = {f"--{name.replace('_', '-')}": str(getattr(cfg, name)) for name in names}
+    return found | {
+        "--continuation-length": str(CONTINUATION_LENGTH),
+        "--max-tokens": str(MAX_TOKENS),
+    }
 
 
 def default(name, flag):
@@ -39,10 +51,12 @@ def default(name, flag):
 
 
 def test_every_flag_is_still_there_and_means_the_same():
-    found = surface.flags()
+    found, unset = surface.flags(), unset_defaults()
     for owner, flags in RELEASED["flags"].items():
         for name, old in flags.items():
             new = found[owner][name]
+            if new["default"] == "None" != old["default"] and name in unset:
+                new = new | {"default": unset[name]}
             assert default(name, new) == default(name, old), (owner, name)
             assert new["values"] == old["values"], (owner, name)
             assert set(new["choices"]) >= set(old["choices"]), (owner, name)

@@ -67,7 +67,19 @@ def test_a_wide_nucleus():
     assert len(drawn.unique()) == 900
 
 
-@pytest.mark.parametrize("name", ["beam", "beam:0", "nucleus:1.5", "nucleus:0", "block:4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "beam",
+        "beam:0",
+        "nucleus:1.5",
+        "nucleus:0",
+        "block:4",
+        "greedy+repetition_penalty:0.0",
+        "greedy+block:2+block:3",
+        "beam:2+greedy",
+    ],
+)
 def test_a_bad_search_is_refused(name):
     with pytest.raises(InputError, match="not a search"):
         Search.parse(name)

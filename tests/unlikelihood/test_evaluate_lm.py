@@ -135,7 +135,8 @@ def test_the_page_is_self_contained_and_text_stays_text(tmp_path):
 
 def test_mistakes(tales, prepared, language_model, teacher):
     for data, flags, message in (
-        (prepared, [], "has no dict.txt"),
+        (prepared, [], "no stock Transformer for translation"),
+        (tales / "absent", [], "has no dict.txt"),
         (tales, ["--split", "dev"], "no split named 'dev'"),
         (tales, ["--prefix-length", 9999], "fewer than a prefix"),
         (tales, ["--path", "absent.pt"], "no checkpoint at absent.pt"),

@@ -1,9 +1,8 @@
 """The perplexity of continuations, given their prefixes, under another model."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from itertools import islice
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,11 +11,12 @@ from tqdm import tqdm
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError, overflow
-from fairseq_ext.estimates import Estimate, mean
-from fairseq_ext.hf.pretrained import load_pretrained
+from fairseq_ext.estimates import Estimate
+from fairseq_ext.hf.pretrained import is_checkpoint, load_pretrained
 from fairseq_ext.unlikelihood.evaluation.language_model import LanguageModel
+from fairseq_ext.unlikelihood.evaluation.table import Texts, perplexity
 
-_Scorer = Callable[[Tensor, Tensor], Iterator[tuple[float, int]]]
+_Scorer = Callable[[Tensor, Texts], Iterator[tuple[float, int]]]
 """From prefixes and continuations to each continuation's summed loss and number of tokens."""
 
 _BATCH = 8
@@ -26,23 +26,26 @@ class Judge:
     """A checkpoint with the folder's dictionary, or a Hugging Face model, which reads the text."""
 
     def __init__(self, name: str, folder: TextFolder, placement: Placement) -> None:
-        is_checkpoint = Path(name).is_file() or name.endswith(".pt")
-        self._score = (_by_tokens if is_checkpoint else _by_text)(name, folder, placement)
+        self._score = (_by_tokens if is_checkpoint(name) else _by_text)(name, folder, placement)
 
-    def __call__(self, prefixes: Tensor, continuations: Tensor) -> Estimate | None:
-        """Of [texts, prefix length] and [texts, length] tokens. None if they are all blank."""
+    def __call__(self, prefixes: Tensor, continuations: Texts) -> Estimate | None:
+        """Of [texts, prefix length] tokens and their continuations. None if those are all blank."""
         scores = tqdm(self._score(prefixes, continuations), "judging", len(prefixes))
-        kept = [(loss, count) for loss, count in scores if count]
-        return mean([loss for loss, _ in kept], [n for _, n in kept], np.exp) if kept else None
+        losses, counts = zip(*scores, strict=True)
+        return perplexity(losses, counts) if any(counts) else None
 
 
 def _by_tokens(name: str, folder: TextFolder, placement: Placement) -> _Scorer:
-    model = LanguageModel(Path(name), folder.dictionary, placement)
+    model = LanguageModel(name, folder, placement)
 
-    def score(prefixes: Tensor, continuations: Tensor) -> Iterator[tuple[float, int]]:
-        for given, tokens in zip(prefixes.split(_BATCH), continuations.split(_BATCH), strict=True):
+    def score(prefixes: Tensor, continuations: Texts) -> Iterator[tuple[float, int]]:
+        rest = iter(continuations)
+        for given in prefixes.split(_BATCH):
+            texts = list(islice(rest, len(given)))
+            width = max(*map(len, texts), 1)
+            tokens = torch.tensor([text + [model.pad] * (width - len(text)) for text in texts])
             nll, _ = model.score(torch.cat([given, tokens[:, :-1]], dim=1), tokens)
-            yield from ((loss, tokens.size(1)) for loss in nll.sum(dim=1).tolist())
+            yield from zip(nll.sum(dim=1).tolist(), map(len, texts), strict=True)
 
     return score
 
@@ -51,11 +54,12 @@ def _by_text(name: str, folder: TextFolder, placement: Placement) -> _Scorer:
     model, tokenizer = load_pretrained(name)
     model.to(*placement)
 
-    def encode(tokens: Tensor) -> list[int]:
-        return tokenizer.encode(folder.text(tokens.tolist()), add_special_tokens=False)
+    def encode(tokens: list[int]) -> list[int]:
+        return tokenizer.encode(folder.text(tokens), add_special_tokens=False)
 
-    def score(prefixes: Tensor, continuations: Tensor) -> Iterator[tuple[float, int]]:
-        for given, tokens in zip(map(encode, prefixes), map(encode, continuations), strict=True):
+    def score(prefixes: Tensor, continuations: Texts) -> Iterator[tuple[float, int]]:
+        starts = map(encode, prefixes.tolist())
+        for given, tokens in zip(starts, map(encode, continuations), strict=True):
             if not (given and tokens):
                 yield 0.0, 0
                 continue

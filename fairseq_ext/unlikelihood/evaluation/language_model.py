@@ -1,15 +1,17 @@
-"""A checkpoint's language model, ready to score and to continue text."""
+"""A checkpoint's language model or a GPT-2, ready to score and to continue text."""
 
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from fairseq.data import Dictionary
 from torch import Tensor
 
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError, overflow
+from fairseq_ext.hf.conversion import as_stock_model
+from fairseq_ext.hf.pretrained import is_checkpoint, load_pretrained
 from fairseq_ext.unlikelihood.continuation import continue_text
 from fairseq_ext.unlikelihood.output_layer import logits
 from fairseq_ext.unlikelihood.search import TEXT, Search
@@ -20,12 +22,24 @@ _PROJECTION_ROWS = 256
 class LanguageModel:
     """Takes and returns tensors on the CPU."""
 
-    def __init__(self, path: Path, dictionary: Dictionary, placement: Placement) -> None:
-        checkpoint = Checkpoint(path)
-        self.decoder = checkpoint.build_language_model(dictionary).to(*placement).decoder
+    def __init__(self, path: str, folder: TextFolder, placement: Placement) -> None:
+        dictionary = folder.dictionary
+        if is_checkpoint(path):
+            checkpoint = Checkpoint(Path(path))
+            cfg, model = checkpoint.cfg, checkpoint.build_language_model(dictionary)
+        else:
+            source, tokenizer = load_pretrained(path)
+            ours = folder.tokenizer and folder.tokenizer.get_vocab()
+            if source.config.model_type != "gpt2" or tokenizer.get_vocab() != ours:
+                raise InputError(
+                    f"{path} is no GPT-2 with the tokenizer of {folder.path}; to measure it as it "
+                    "is, give a file of prompts as DATA"
+                )
+            cfg, model = as_stock_model(source, tokenizer, dictionary, folder.path)
+        self.decoder = model.eval().requires_grad_(False).to(*placement).decoder
         self.path, self.device, self.pad = path, placement.device, dictionary.pad()
-        self.block_size: int = checkpoint.cfg.task.tokens_per_sample
-        self._start = [dictionary.bos()] if checkpoint.cfg.task.add_bos_token else []
+        self.block_size: int = cfg.task.tokens_per_sample
+        self._start = [dictionary.bos()] if cfg.task.add_bos_token else []
 
     def _inputs(self, tokens: Tensor) -> Tensor:
         start = tokens.new_tensor(self._start).expand(len(tokens), -1)

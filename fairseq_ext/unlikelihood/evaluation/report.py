@@ -6,14 +6,12 @@ from importlib.resources import files
 from itertools import groupby
 
 import torch
-from torch import Tensor
 
-from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.estimates import spread
 from fairseq_ext.extras import require
 from fairseq_ext.ops import repeat_mask
-from fairseq_ext.unlikelihood.evaluation.degeneration import Table
-from fairseq_ext.unlikelihood.evaluation.formats import grids, label
+from fairseq_ext.unlikelihood.evaluation.formats import grids, legend
+from fairseq_ext.unlikelihood.evaluation.table import Table
 
 _EXAMPLES = 20
 
@@ -21,8 +19,7 @@ _EXAMPLES = 20
 class Report:
     """Finds its libraries at once, so that a missing one does not waste an evaluation."""
 
-    def __init__(self, folder: TextFolder) -> None:
-        self._folder = folder
+    def __init__(self) -> None:
         self._figure = require("matplotlib.figure", "report").Figure
         source = files(__package__).joinpath("report.html").read_text("utf-8")
         self._template = require("jinja2", "report").Template(source, autoescape=True)
@@ -30,22 +27,18 @@ class Report:
     def render(self, table: Table) -> str:
         examples = [
             (
-                self._folder.text(table.prefixes[i].tolist()),
-                [(label(row), self._stretches(row.continuations[i])) for row in table.rows],
+                table.prefixes[i],
+                [(r.label, _stretches(table, r.continuations[i])) for r in table.rows],
             )
             for i in spread(len(table.prefixes), _EXAMPLES)
         ]
         return self._template.render(
-            signature=table.signature, grids=grids(table), plot=self._plot(table), examples=examples
+            table=table,
+            grids=grids(table),
+            legend=legend(table),
+            plot=self._plot(table),
+            examples=examples,
         )
-
-    def _stretches(self, tokens: Tensor) -> list[tuple[bool, str]]:
-        """The text in pieces, each with whether it belongs to a repeated 4-gram."""
-        marked = zip(repeat_mask(tokens[None])[0].tolist(), tokens.tolist(), strict=True)
-        return [
-            (repeated, self._folder.text([token for _, token in run]))
-            for repeated, run in groupby(marked, lambda pair: pair[0])
-        ]
 
     def _plot(self, table: Table) -> str:
         """Each text's token frequencies by rank, as base64 SVG."""
@@ -53,11 +46,12 @@ class Report:
         axes = figure.subplots()
         lines = []
         for row in table.rows:
-            counts = row.continuations.unique(return_counts=True)[1].sort(descending=True).values
-            style = {} if row.search else {"color": "black", "linestyle": "--", "zorder": 3}
+            tokens = torch.tensor([token for text in row.continuations for token in text])
+            counts = tokens.unique(return_counts=True)[1].sort(descending=True).values
+            style = {"color": "black", "linestyle": "--", "zorder": 3} if row is table.human else {}
             lines += axes.loglog(torch.arange(len(counts)) + 1, counts / counts.sum(), **style)
         axes.set(xlabel="rank of the token in that text", ylabel="share of the text")
-        for text in axes.legend(lines, [label(row) for row in table.rows]).get_texts():
+        for text in axes.legend(lines, [row.label for row in table.rows]).get_texts():
             text.set_parse_math(False)
         image = io.BytesIO()
         with require("matplotlib", "report").rc_context(
@@ -65,3 +59,17 @@ class Report:
         ):  # Else the ids are random.
             figure.savefig(image, format="svg", metadata={"Date": None})
         return base64.b64encode(image.getvalue()).decode()
+
+
+def _stretches(table: Table, tokens: list[int]) -> list[tuple[bool, str]]:
+    """The text in pieces, each with whether it belongs to a repeated 4-gram.
+
+    They are cut from the whole text, since tokens decoded apart lose spaces and split characters.
+    """
+    whole, pieces, used, start = table.text(tokens), [], 0, 0
+    for repeated, run in groupby(repeat_mask(torch.tensor([tokens], dtype=torch.long))[0].tolist()):
+        used += len(list(run))
+        end = len(whole) if used == len(tokens) else max(len(table.text(tokens[:used])), start)
+        pieces.append((repeated, whole[start:end]))
+        start = end
+    return pieces

@@ -1,0 +1,115 @@
+"""From conversations to a Hugging Face model's tokens, through its own chat template."""
+
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.extras import require
+from fairseq_ext.hf.conversations import Conversation, Message
+from fairseq_ext.hf.pretrained import load_config, load_settings, load_tokenizer, max_positions
+
+_PROBE = "Yes"
+
+
+class Example(NamedTuple):
+    prompt: list[int]
+    """What the model is given to answer."""
+    context: list[int]
+    """What comes before the given answer. Few templates make it differ from `prompt`."""
+    answer: list[int]
+    """The given answer with its end-of-turn token, or nothing."""
+
+
+class Template:
+    """Without a chat template, a prompt is continued as it stands."""
+
+    def __init__(self, tokenizer: Any, settings: Any, positions: int) -> None:
+        """`settings` is the model's generation config."""
+        self.tokenizer, self.positions = tokenizer, positions
+        stops = getattr(settings, "eos_token_id", None)
+        stops = stops if isinstance(stops, list) else [stops]
+        ends = [self._end_of_turn(), tokenizer.eos_token_id, *stops]
+        self.ends: tuple[int, ...] = tuple(dict.fromkeys(t for t in ends if t is not None))
+        """The tokens that end an answer."""
+        if not self.ends:
+            raise InputError("this model has no token that ends a text; give it an eos_token")
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any) -> "Template":
+        return cls(tokenizer, model.generation_config, max_positions(model.config))
+
+    @classmethod
+    def load(cls, name: str | Path) -> "Template":
+        """That of a model on the hub or in a folder, without loading its weights."""
+        config = load_config(name)
+        return cls(load_tokenizer(name), load_settings(name, config), max_positions(config))
+
+    def encode(self, conversation: Conversation) -> Example:
+        example = self._encode(conversation)
+        size = max(len(example.prompt) + 1, len(example.context) + len(example.answer))
+        if size > self.positions:
+            raise InputError(
+                f"{conversation.place}: needs {size} tokens, but the model has {self.positions} "
+                "positions; shorten or remove it"
+            )
+        return example
+
+    def plain(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def text(self, tokens: list[int]) -> str:
+        kept = [token for token in tokens if token not in self.ends]
+        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
+
+    def _encode(self, conversation: Conversation) -> Example:
+        answer, tokenizer = conversation.answer, self.tokenizer
+        if tokenizer.chat_template:
+            prompt = self._render(conversation, None)
+            whole = self._render(conversation, answer) if answer else []
+        elif isinstance(conversation.prompt, str):
+            bare = self.plain(conversation.prompt)
+            marked = tokenizer.encode(conversation.prompt, verbose=False)
+            start = marked[:1] if marked[:1] != bare[:1] else []  # Not an end-of-text after it.
+            prompt, text = start + bare, conversation.prompt + (answer or {}).get("content", "")
+            whole = [*start, *self.plain(text), self.ends[0]] if answer else []
+        else:
+            raise InputError(
+                f"{conversation.place}: this model has no chat template, so it cannot read "
+                "messages; give a 'prompt' as text, or take an instruction-tuned model"
+            )
+        if not prompt:
+            raise InputError(f"{conversation.place}: the prompt has no tokens")
+        same = takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False))
+        shared = max(len(list(same)), 1)
+        rest = whole[shared:]
+        ends = [place for place, token in enumerate(rest) if token in self.ends]
+        # A template may go on after the turn, as with a line feed, which no model is asked for.
+        size = ends[-1] + 1 if ends else len(rest)
+        while size > 1 and rest[size - 2] in self.ends:
+            size -= 1
+        return Example(prompt, whole[:shared], rest[:size])
+
+    def _render(self, conversation: Conversation, answer: Message | None) -> list[int]:
+        try:
+            return self.tokenizer.apply_chat_template(
+                conversation.messages + ([answer] if answer else []),
+                tools=conversation.tools,
+                add_generation_prompt=not answer,
+                return_dict=False,
+            )
+        except (require("jinja2", "hf").TemplateError, TypeError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{conversation.place}: the model's chat template refuses it: {cause}"
+            ) from None
+
+    def _end_of_turn(self) -> int | None:
+        """The added token with which the template closes an answer. Settings may not list it."""
+        if not self.tokenizer.chat_template:
+            return None
+        probe = Conversation("a request and its answer", "Ready?")
+        text = self.tokenizer.decode(self._render(probe, {"role": "assistant", "content": _PROBE}))
+        added = self.tokenizer.added_tokens_decoder
+        closing = self.plain(text.rpartition(_PROBE)[2]) if _PROBE in text else []
+        return next((t for t in closing if t in added and added[t].content.strip()), None)

@@ -1,0 +1,53 @@
+"""From any causal language model of Hugging Face to a chat folder, and back."""
+
+import logging
+from pathlib import Path
+
+from fairseq_ext.checkpoints.start import training_config, write_start
+from fairseq_ext.errors import InputError
+from fairseq_ext.files.staging import new_folder, writing
+from fairseq_ext.hf.chat_folder import ChatFolder, write_chat_folder
+from fairseq_ext.hf.conversations import read_conversations
+from fairseq_ext.hf.model import ARCHITECTURE, load_checkpoint, untrained_state
+from fairseq_ext.hf.pretrained import load_model, load_tokenizer
+from fairseq_ext.hf.template import Template
+
+logger = logging.getLogger(__name__)
+
+
+def import_model(name: str, files: dict[str, Path], out: Path) -> None:
+    """Write the model, `model.pt` and each split of `files` to a new folder."""
+    with new_folder(out) as draft:
+        splits = {split: read_conversations(path) for split, path in files.items()}
+        model = load_model(name, "auto")
+        template = Template.of(model, load_tokenizer(name))
+        for split, conversations in splits.items():
+            answers = sum(bool(template.encode(one).answer) for one in conversations)
+            logger.info("%s: %d prompts, %d with an answer", split, len(conversations), answers)
+        if not template.tokenizer.chat_template:
+            logger.info("%s has no chat template, so it continues each prompt as it stands", name)
+        origin = str(Path(name).resolve()) if Path(name).is_dir() else name
+        cfg = training_config(out, ["--task", "chat", "--arch", ARCHITECTURE])
+        with writing(out):
+            write_chat_folder(draft, origin, model, template.tokenizer, splits)
+            write_start(draft / "model.pt", cfg, untrained_state(ChatFolder(draft)))
+    logger.info("wrote %s", out / "model.pt")
+
+
+def export_model(folder: ChatFolder, path: Path, out: Path, adapter: bool) -> None:
+    """Write the checkpoint as a new folder, with the tokenizer, its template and the settings."""
+    with new_folder(out) as draft:
+        model = load_checkpoint(path, folder)
+        network = model.decoder.network
+        if adapter and not model.adapted:
+            raise InputError(f"{path} was trained without --lora-rank, so it has no adapter")
+        if model.adapted and not adapter:
+            network = model.adapted.merge_and_unload()
+        with writing(out):
+            if adapter:
+                model.adapted.save_pretrained(draft, save_embedding_layers=False)
+                network.generation_config.save_pretrained(draft)
+            else:
+                network.save_pretrained(draft)
+            folder.template.tokenizer.save_pretrained(draft)
+    logger.info("wrote %s", out)

@@ -1,0 +1,48 @@
+"""The KL term, which holds a model near the one that it started from."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from fairseq.models import BaseFairseqModel
+from torch import Tensor
+
+from fairseq_ext.ops import NO_TOKEN
+from fairseq_ext.ops.divergence import kl_divergence, linear_kl_divergence
+from fairseq_ext.ops.selection import Selection
+from fairseq_ext.training.modes import evaluating
+from fairseq_ext.unlikelihood.output_layer import logits, plain_weight, with_features
+from fairseq_ext.unlikelihood.rollout import Rollout
+
+
+class Anchor:
+    """Being no module, it is never saved, wrapped or put in training mode."""
+
+    def __init__(self, start: BaseFairseqModel | None) -> None:
+        """Without a `start`, that is the model itself with its adapters switched off."""
+        self._start = start
+
+    def along(
+        self, model: BaseFairseqModel, rollout: Rollout, real: Selection
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """Run the starting model. The result gives the summed divergence at the `real` positions.
+
+        It takes the model's [rollouts, time, width] features, and the [rollouts, time] tokens that
+        are left out of both distributions, with `NO_TOKEN` for none.
+        """
+        start = self._start.to(next(model.parameters())) if self._start else model.unwrapped()
+        their_weight, weight = plain_weight(start.decoder), plain_weight(model.decoder)
+        own = slice(-real.mask.size(1), None)
+        memo = {} if rollout.memo is None or their_weight is None else rollout.memo  # Not logits.
+        if "start" not in memo:
+            with nullcontext() if self._start else start.as_imported(), evaluating(start):
+                memo["start"] = with_features(start, rollout.inputs, lambda x: real.rows(x[:, own]))
+        theirs = memo["start"]
+
+        def divergence(features: Tensor, left_out: Tensor) -> Tensor:
+            ours, tokens = real.rows(features), real.rows(left_out, NO_TOKEN)
+            if their_weight is not None and weight is not None:
+                return linear_kl_divergence((theirs, their_weight), ours, weight, tokens)
+            each = kl_divergence(logits(start.decoder, theirs), logits(model.decoder, ours), tokens)
+            return real.restore(each, 0).sum()
+
+        return divergence

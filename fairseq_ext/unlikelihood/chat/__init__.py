@@ -1,0 +1,1 @@
+"""The `chat` task: a model answers prompts, and is penalised where its answers loop."""

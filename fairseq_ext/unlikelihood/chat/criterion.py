@@ -1,0 +1,127 @@
+"""The two unlikelihood criterions under `--task chat`, where a row has a prompt and may end."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from fairseq.models import BaseFairseqModel
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.hf.model import load_checkpoint
+from fairseq_ext.ops import NO_TOKEN
+from fairseq_ext.ops.loops import LOOP_NGRAM, loops, times_said
+from fairseq_ext.ops.selection import among, count
+from fairseq_ext.training.criterion import Log, Result, Sample, log_mean, total
+from fairseq_ext.unlikelihood.anchor import Anchor
+from fairseq_ext.unlikelihood.answering import ANSWER_LENGTH, Stops, answer_prompts
+from fairseq_ext.unlikelihood.rollout import Rollout
+from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Rule
+from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
+from fairseq_ext.unlikelihood.token_criterion import TokenCriterion
+
+_MOST_TIMES = 5  # Deeper in a loop, the model has no good alternative left to learn.
+
+
+class ChatTokenCriterion(TokenCriterion):
+    cfg: Any
+    defaults: ClassVar = {
+        "ul_continuation_length": ANSWER_LENGTH,
+        "ul_candidates": "loop",
+        "ul_kl_weight": 1.0,
+    }
+
+    def __init__(self, cfg: Any, task: Any) -> None:
+        super().__init__(cfg, task)
+        self._ends = task.folder.template.ends
+        if {*self._ends} & {*self.always}:
+            raise InputError("the end of a turn cannot be in --ul-always-penalize")
+        for name in ("ul_prefix_length", "ul_prefixes_per_row"):
+            if getattr(cfg, name, None):
+                raise InputError(
+                    f"--task chat gives whole prompts, so has no --{name.replace('_', '-')}"
+                )
+        self.never = [*self.never, *self._ends]
+        self._round: list[int] | None = None
+        self._answers: dict[int, Tensor] = {}
+        self._memos: dict[tuple[int, ...], dict[str, Tensor]] = {}
+
+    def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
+        loss, size, log = super().compute(model, sample)
+        return loss, size, log | {"ntokens": log["nll_tokens"] + log.get("seq_tokens", 0)}
+
+    def roll_out(
+        self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule = GREEDY
+    ) -> Rollout:
+        """A training batch takes its answers from its round's, which the first one decodes."""
+        prompts = sample["prompts"]
+        if not (model.training and sample.get("round")):
+            own = [row[row != NO_TOKEN].tolist() for row in prompts]
+            return _rollout(prompts, self._answer(model, own, rule), None)
+        if sample["round"] != self._round:
+            _, *ids = self._round = sample["round"]
+            examples = self.task.dataset(self.task.cfg.train_subset).examples
+            found = self._answer(model, [examples[i].prompt for i in ids], rule)
+            self._answers, self._memos = dict(zip(ids, found, strict=True)), {}
+        batch = tuple(sample["id"].tolist())
+        return _rollout(
+            prompts, [self._answers[i] for i in batch], self._memos.setdefault(batch, {})
+        )
+
+    def _answer(
+        self, model: BaseFairseqModel, prompts: list[list[int]], rule: Rule
+    ) -> list[Tensor]:
+        """Each prompt's [lines, length] record."""
+        n = max(getattr(self.cfg, "ul_ngram", 0), LOOP_NGRAM)
+        give_up = (lambda own: times_said(own, n) >= _MOST_TIMES) if model.training else None
+        stops = Stops(self._ends, self.cfg.ul_continuation_length, give_up)
+        size = self.task.cfg.decode_max_tokens
+        found = dict(answer_prompts(model.decoder, prompts, rule, stops, size))
+        return [found[number] for number in range(len(prompts))]
+
+    def repetition_log(self, rollout: Rollout | None) -> Log:
+        log: Log = {"answers": 0, "answer_loops": 0, "answer_ends": 0}
+        if rollout is not None:
+            tokens = rollout.tokens
+            ended = among(tokens, self._ends).any(dim=1)
+            log = {
+                "answers": len(tokens),
+                "answer_loops": count(loops(tokens)),
+                "answer_ends": count(ended),
+            }
+        return super().repetition_log(rollout) | log
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
+        super().reduce_metrics(logging_outputs)
+        for name in ("loop", "end"):
+            found = total(logging_outputs, f"answer_{name}s")
+            log_mean(name, found, total(logging_outputs, "answers"), unit=1)
+
+
+class ChatCriterion(ChatTokenCriterion, SequenceCriterion):
+    def _load_anchor(self) -> Anchor:
+        if self.task.has_adapters and not self.cfg.ul_kl_model:
+            return Anchor(None)
+        folder = self.task.folder
+        path = self.cfg.ul_kl_model or self.cfg.finetune_from_model or folder.path / "model.pt"
+        return Anchor(load_checkpoint(Path(path), folder))
+
+    def _is_sequence_level(self, model: BaseFairseqModel, sample: Sample) -> bool:
+        """Without given answers, the model's own are all there is to learn from or to score."""
+        if not model.training:
+            return not sample["split_has_answers"]
+        if sample.get("is_dummy") or not self.cfg.ul_seq_rate:
+            return False
+        return not sample["ntokens"] or super()._is_sequence_level(model, sample)
+
+    def _check_rows(self, sample: Sample) -> None:
+        """Every row has a prompt."""
+
+
+def _rollout(prompts: Tensor, records: list[Tensor], memo: dict[str, Tensor] | None) -> Rollout:
+    record = pad_sequence([one.T for one in records], True, NO_TOKEN).transpose(1, 2)
+    # An answer's last token predicts nothing.
+    given = record[:, TEXT, :-1].masked_fill(record[:, TEXT, 1:] == NO_TOKEN, NO_TOKEN)
+    return Rollout(prompts, record, {"src_tokens": torch.cat([prompts, given], dim=1)}, True, memo)

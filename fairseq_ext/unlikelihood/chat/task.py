@@ -1,0 +1,149 @@
+"""`--task chat`: training the model of a chat folder on its prompts."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Optional
+
+import numpy as np
+from fairseq.data import Dictionary, data_utils, iterators
+from fairseq.dataclass import FairseqDataclass
+from fairseq.tasks import FairseqTask, register_task
+from omegaconf import II
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.hf.chat_folder import ChatFolder
+from fairseq_ext.hf.model import ARCHITECTURE, CausalModel
+from fairseq_ext.ops import NO_TOKEN
+from fairseq_ext.training.criterion import Sample, check_range, flag
+from fairseq_ext.unlikelihood.answering import CACHE_POSITIONS
+from fairseq_ext.unlikelihood.chat.criterion import ChatCriterion, ChatTokenCriterion
+from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, in_rounds
+from fairseq_ext.unlikelihood.chat.quoting import quoting_prompts
+
+_CRITERIONS = {"unlikelihood_seq": ChatCriterion, "unlikelihood_token": ChatTokenCriterion}
+
+
+@dataclass
+class ChatConfig(FairseqDataclass):
+    data: Optional[str] = flag(None, "the chat folder that import-hf made")
+    answers_at_once: int = flag(64, "about how many prompts each process answers in one round")
+    answer_reuse: int = flag(2, "the number of updates that learn from each answer")
+    quoting_prompts: float = flag(
+        0.25, "add this many requests to quote for each training prompt, for the KL term to protect"
+    )
+    decode_max_tokens: int = flag(
+        CACHE_POSITIONS, "the most positions in the cache of a decoding batch"
+    )
+    train_subset: str = II("dataset.train_subset")
+
+
+class _TokenizerDictionary(Dictionary):
+    """The tokenizer's symbols under its own ids. Padding is none of them."""
+
+    def __init__(self, tokenizer: Any, end: int) -> None:
+        super().__init__()
+        self.indices = tokenizer.get_vocab()
+        self.symbols = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+        self.count, self.nspecial = [1] * len(self.symbols), 0
+        self.pad_index, self.eos_index = NO_TOKEN, end
+
+
+@register_task("chat", dataclass=ChatConfig)
+class ChatTask(FairseqTask):
+    cfg: ChatConfig
+
+    def __init__(self, cfg: ChatConfig) -> None:
+        super().__init__(cfg)
+        for name in ("answers_at_once", "answer_reuse", "decode_max_tokens"):
+            check_range(cfg, name, 1)
+        check_range(cfg, "quoting_prompts", 0)
+        self.folder = ChatFolder(Path(cfg.data or "."))
+        template = self.folder.template
+        self._dictionary = _TokenizerDictionary(template.tokenizer, template.ends[0])
+        self._answer_length = 0  # Of the model's own answers, if the criterion has it write any.
+        self._protects = self.has_adapters = False
+
+    @property
+    def source_dictionary(self) -> Dictionary:
+        return self._dictionary
+
+    target_dictionary = source_dictionary
+
+    def build_model(self, cfg: Any, from_checkpoint: bool = False) -> CausalModel:
+        if (getattr(cfg, "_name", None) or cfg.arch) != ARCHITECTURE:
+            raise InputError(f"--task chat needs --arch {ARCHITECTURE}")
+        model = super().build_model(cfg, from_checkpoint)
+        self.has_adapters = bool(model.adapted)
+        return model
+
+    def build_criterion(self, cfg: Any, from_checkpoint: bool = False) -> Any:
+        if not (kind := _CRITERIONS.get(getattr(cfg, "_name", None) or cfg.criterion)):
+            raise InputError(f"--task chat needs --criterion {' or '.join(_CRITERIONS)}")
+        criterion = kind(cfg, self)
+        if kind is ChatCriterion and cfg.ul_seq_rate:
+            self._answer_length = cfg.ul_continuation_length
+            self._protects = bool(cfg.ul_kl_weight and self.folder.template.tokenizer.chat_template)
+        return criterion
+
+    def build_generator(self, *_: Any, **__: Any) -> None:
+        raise InputError("to see a chat model's answers, run `fairseq-ext evaluate-lm --show N`")
+
+    def load_dataset(self, split: str, **_: Any) -> None:
+        is_training = split == self.cfg.train_subset
+        if not (is_training or self.folder.has(split)):
+            raise InputError(
+                f"{self.folder.path} has no split named '{split}'; train with --disable-validation"
+            )
+        template, conversations = self.folder.template, self.folder.conversations(split)
+        examples = list(map(template.encode, conversations))
+        if is_training and self._protects:
+            for conversation in quoting_prompts(conversations, self.cfg.quoting_prompts):
+                with suppress(InputError):  # It may be too long for the model.
+                    examples.append(template.encode(conversation))
+        self.datasets[split] = dataset = ChatDataset(examples, self._answer_length)
+        if not (self._answer_length or dataset.has_answers):
+            raise InputError(
+                f"the {split} split has no answers to take the likelihood of; use --criterion "
+                "unlikelihood_seq, with --ul-seq-rate above 0"
+            )
+
+    def train_step(self, sample: Sample, *args: Any, ignore_grad: bool = False, **kw: Any) -> Any:
+        """A rank that has run out of data replays a batch, which must not cost a round."""
+        sample = sample | {"is_dummy": ignore_grad}
+        return super().train_step(sample, *args, ignore_grad=ignore_grad, **kw)
+
+    def get_batch_iterator(
+        self,
+        dataset: ChatDataset,
+        max_tokens: int | None = None,
+        max_sentences: int | None = None,
+        seed: int = 1,
+        num_shards: int = 1,
+        shard_id: int = 0,
+        epoch: int = 1,
+        **_: Any,
+    ) -> iterators.EpochBatchIterator:
+        """No row is left out: one that is longer than `max_tokens` is a batch of its own."""
+        in_training = dataset is self.datasets.get(self.cfg.train_subset)
+        sizes = np.minimum(dataset.sizes, max_tokens or dataset.sizes.max())
+        batches = data_utils.batch_by_size(
+            dataset.ordered_indices(), sizes.__getitem__, None, max_tokens, max_sentences
+        )
+
+        def plan(_: ChatDataset, epoch: int) -> Any:
+            passes = self.cfg.answer_reuse if self._answer_length else 1
+            generator = np.random.default_rng([seed, epoch])
+            return in_rounds(
+                batches, epoch, generator, self.cfg.answers_at_once, passes, num_shards
+            )
+
+        return iterators.EpochBatchIterator(
+            dataset,
+            dataset.collater,
+            plan if in_training else batches,
+            num_shards=num_shards,
+            shard_id=shard_id,
+            epoch=epoch,
+            disable_shuffling=True,
+        )

@@ -1,0 +1,77 @@
+"""The figures of texts that end by themselves: a chat model's answers, or translations."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fairseq_ext.estimates import Figures
+from fairseq_ext.files.text import clean_line
+from fairseq_ext.unlikelihood.evaluation.table import (
+    Row,
+    frequency_figures,
+    loop_figures,
+    repetition_figures,
+    share,
+)
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    """Without the token that ends it."""
+    ended: bool
+
+    @classmethod
+    def decoded(cls, tokens: list[int], ends: tuple[int, ...]) -> "Answer":
+        return cls(tokens[:-1], True) if tokens[-1] in ends else cls(tokens, False)
+
+    def within(self, length: int) -> "Answer":
+        """As it would be if `length` tokens had been allowed, its end token among them."""
+        return Answer(self.tokens[:length], self.ended and len(self.tokens) < length)
+
+
+def draws(rows: int, length: int, seed: int) -> Tensor:
+    """[rows, length] in [0, 1). They are made beforehand, so that batches do not change them."""
+    return torch.rand(rows, length, generator=torch.Generator().manual_seed(seed))
+
+
+class Scorer:
+    def __init__(
+        self, given: list[list[int]], length: int, text: Callable[[list[int]], str]
+    ) -> None:
+        """`given` has each prompt's given answer, or nothing."""
+        self._length, self._text = length, text
+        self._given = [Answer(tokens, True).within(length) if tokens else None for tokens in given]
+        self._wanted = [clean_line(text(tokens)) for tokens in given]
+
+    def row(
+        self, model: str, search: str | None, answers: list[Answer], next_token: Figures
+    ) -> Row:
+        kept = [answer.within(self._length) for answer in answers]
+        row = self._row(model, search, kept, next_token)
+        if any(self._wanted):
+            pairs = zip(self._wanted, row.continuations, strict=True)
+            holds = [w in clean_line(self._text(t)) if w else None for w, t in pairs]
+            row.text["holds"] = share(holds)
+        return row
+
+    def human_row(self, name: str) -> Row | None:
+        return self._row(name, None, self._given, {}) if any(self._given) else None
+
+    def _row(
+        self,
+        model: str,
+        search: str | None,
+        answers: list[Answer] | list[Answer | None],
+        next_token: Figures,
+    ) -> Row:
+        texts = [answer.tokens if answer else [] for answer in answers]
+        figures = {
+            **loop_figures([answer.tokens if answer else None for answer in answers]),
+            "end": share([answer and answer.ended for answer in answers]),
+            "length": share([answer and len(answer.tokens) for answer in answers]),
+            **repetition_figures(texts, orders=(1, 4)),
+            **frequency_figures(texts, [one.tokens for one in self._given if one]),
+        }
+        return Row(model, search, texts, next_token, figures)

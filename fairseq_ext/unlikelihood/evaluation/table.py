@@ -1,0 +1,138 @@
+"""What `evaluate-lm` finds, whatever the kind of model, and the figures of any text."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fairseq_ext.checkpoints.placement import Placement
+from fairseq_ext.estimates import Estimate, Figures, mean, paired_p
+from fairseq_ext.ops import seq_rep
+from fairseq_ext.ops.divergence import frequency_divergence
+from fairseq_ext.ops.loops import loops
+from fairseq_ext.ops.repetition import ORDERS, uniq_seq
+from fairseq_ext.unlikelihood.search import Search
+
+HUMAN = "human"
+
+Texts = list[list[int]]
+
+
+class Model(NamedTuple):
+    """A checkpoint or Hugging Face model, and how it is to decode."""
+
+    path: str
+    searches: dict[str, Search]
+
+
+@dataclass
+class Settings:
+    """None stands for a default that depends on the kind of data."""
+
+    split: str
+    tokens_per_sample: int | None
+    sample_break_mode: str
+    blocks: int | None
+    prefix_length: int
+    continuation_length: int | None
+    prefixes: int | None
+    judge: str | None
+    seed: int
+    max_tokens: int | None
+
+
+@dataclass
+class Row:
+    model: str
+    search: str | None
+    """None for the human text, and for text that was made elsewhere."""
+    continuations: Texts
+    next_token: Figures
+    text: Figures
+    name: str = ""
+    """The model's path, without the folders that all the rows' files share."""
+    p_values: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.search}" if self.search else self.name
+
+
+class Words(NamedTuple):
+    """What a table calls the text that is given, and the texts that are written."""
+
+    given: str
+    written: str
+
+
+@dataclass
+class Table:
+    signature: str
+    words: Words
+    prefixes: list[str]
+    text: Callable[[list[int]], str]
+    """From a row's tokens to text."""
+    human: Row | None
+    systems: list[Row]
+    baseline: Row | None = None
+    """The row that the others were tested against."""
+
+    def __post_init__(self) -> None:
+        local = [row for row in self.systems if Path(row.model).exists()]
+        folders = [os.path.dirname(os.path.abspath(row.model)) for row in local]
+        for row in self.rows:
+            row.name = row.model
+        for row in local:
+            row.name = os.path.relpath(row.model, os.path.commonpath(folders))
+
+    @property
+    def rows(self) -> list[Row]:
+        return [self.human, *self.systems] if self.human else self.systems
+
+    def test_against(self, baseline: Row) -> None:
+        self.baseline, theirs = baseline, baseline.next_token | baseline.text
+        for row in (row for row in self.rows if row is not baseline):
+            ours = row.next_token | row.text
+            found = {name: paired_p(ours[name], theirs[name]) for name in ours if name in theirs}
+            row.p_values = {name: p for name, p in found.items() if p is not None}
+
+
+def signature(settings: dict[str, Any], placement: Placement) -> str:
+    precision = str(placement.dtype).removeprefix("torch.")
+    parts = settings | {"precision": precision, "version": version("fairseq-ext")}
+    return "|".join(f"{key.replace('_', '-')}:{value}" for key, value in parts.items())
+
+
+def share(values: Sequence[float | None]) -> Estimate:
+    """The mean of those that are not None. The others keep their places, for the paired test."""
+    return mean([value or 0 for value in values], [value is not None for value in values])
+
+
+def perplexity(losses: Sequence[float], counts: Sequence[int]) -> Estimate:
+    return mean(losses, counts, np.exp)
+
+
+def loop_figures(texts: Sequence[list[int] | None]) -> Figures:
+    found = (None if t is None else bool(loops(torch.tensor([t], dtype=torch.long))) for t in texts)
+    return {"loop": share(list(found))}
+
+
+def repetition_figures(texts: list[list[Any]], unit: str = "", orders: Any = ORDERS) -> Figures:
+    shares = {n: [seq_rep([text], n) for text in texts] for n in orders}
+    found = {n: each for n, each in shares.items() if any(one is not None for one in each)}
+    figures = {f"{unit}seq-rep-{n}": share(each) for n, each in found.items()}
+    return figures | {f"{unit}uniq-seq": Estimate(uniq_seq(texts))}
+
+
+def frequency_figures(texts: Texts, human: Texts) -> Figures:
+    ours, theirs = (torch.tensor([t for text in side for t in text]) for side in (texts, human))
+    if not (len(ours) and len(theirs)):
+        return {}
+    size = int(max(ours.max(), theirs.max())) + 1
+    counts = (tokens.bincount(minlength=size) for tokens in (ours, theirs))
+    return {"freq-jsd": Estimate(frequency_divergence(*counts))}
