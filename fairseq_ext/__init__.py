@@ -1,7 +1,7 @@
 """Unlikelihood training and fertility-based non-autoregressive translation for fairseq.
 
 Importing the package imports neither torch nor fairseq. Once fairseq is loaded, before or after it,
-fairseq is repaired and knows the criterions, the model and the task.
+fairseq is repaired and knows the criterions, the models and the tasks.
 
 The public Python names are those in `__all__`, here and in `fairseq_ext.ops`. Everything else is
 private and may change in any release.

@@ -15,6 +15,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 import fairseq_ext  # noqa: F401  # Before fairseq, which would set all logging to DEBUG.
 from scripts.toy_corpus import write_corpora
+from tests.chat import import_chat, save_tiny
 from tests.shell import warm_shell, warm_up
 from tests.support import LM, STUDENT, TEACHER, ext, stock, train
 
@@ -110,6 +111,17 @@ def tiny_gpt2(text, tmp_path_factory):
     model.transformer.ln_f.weight.data *= 2  # On a flat row, fairseq's added symbols take 1%.
     model.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def chat(tiny_llama, tmp_path_factory):
+    """A chat folder whose prompts have answers."""
+    return import_chat(tiny_llama, tmp_path_factory.mktemp("chat"))
 
 
 @pytest.fixture(scope="session")

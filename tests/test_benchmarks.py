@@ -32,6 +32,10 @@ def test_sequence_step(run):
     assert 0 < ours == pytest.approx(stepping, rel=1e-3)
 
 
+def test_answers(run, tiny_llama, chat):
+    assert run("answers", tiny_llama, chat / "test.jsonl", "--length", 5).count("9 of 9") == 3
+
+
 def test_translation(run, aligned, teacher, student):
     output = run(
         "translation", aligned, teacher, student, "--rounds", 1, "--max-tokens", 512, "--npd", 3

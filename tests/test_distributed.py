@@ -10,6 +10,7 @@ from fairseq.distributed import ModuleProxyWrapper
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.chat import CHAT
 from tests.support import (
     EOS,
     LM,
@@ -80,6 +81,15 @@ def test_two_ranks_resume_and_match_one_process(request, shell, tmp_path, name):
     )
     one = train(data, tmp_path / "one", *flags, "--update-freq", 4, updates=4)
     assert [log["num_updates"] for log in one.train] == [2, 4]
+    torch.testing.assert_close(weights(two), weights(one.path), atol=1e-5, rtol=1e-4)
+
+
+def test_two_ranks_answer_their_own_prompts_and_match_one_process(shell, chat, tmp_path):
+    # Three batches, so that one rank has a dummy batch in every second update.
+    flags = [*CHAT, *SGD, "--lora-rank", 2, "--ul-seq-rate", 1, "--quoting-prompts", 0]
+    two = two_ranks(shell, chat, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch", 1)
+    one = train(chat, tmp_path / "one", *flags, "--update-freq", 3, updates=2)
+    assert one.train[-1]["seq_loss"] > 0
     torch.testing.assert_close(weights(two), weights(one.path), atol=1e-5, rtol=1e-4)
 
 

@@ -7,8 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from fairseq_ext import Translator, cli
+from tests import twins
+from tests.chat import PAIRS, generate, save_tiny, tiny_network
 from tests.release.surface import command_flags
 from tests.support import ROOT, ext, sizes
 
@@ -21,7 +24,7 @@ def blocks(page, language="bash"):
 
 def run_page(shell, name, folder, flags, models=None):
     script = "".join(blocks(ROOT / "docs" / name))
-    script = re.sub(r"\S+/(distil)?gpt2", str(models), script)
+    script = re.sub(r"\S+/((distil)?gpt2|SmolLM\S+)", str(models), script)
     shorten = f'fairseq-train() {{ command fairseq-train "$@" {shlex.join(map(str, flags))}; }}\n'
     return shell(shorten + script, folder)
 
@@ -33,6 +36,37 @@ def test_the_unlikelihood_page(shell, text, tiny_gpt2, tmp_path):
     output = run_page(shell, "unlikelihood.md", tmp_path, ["--max-update", 2], tiny_gpt2)
     assert "seq_rep_4" in output and "judge-ppl" in output
     assert (tmp_path / "report.html").is_file() and (tmp_path / "cured-hf/config.json").is_file()
+
+
+@pytest.mark.slow
+def test_the_chat_page(shell, tiny_llama, tmp_path):
+    for split in ("train", "valid", "test"):
+        (tmp_path / f"{split}.jsonl").write_text(blocks(ROOT / "docs" / "chat.md", "json")[0])
+    output = run_page(shell, "chat.md", tmp_path, ["--max-update", 1], tiny_llama)
+    assert "seq_loss" in output and "repetition_penalty:1.2" in output
+    assert (tmp_path / "cured-hf/config.json").is_file()
+    assert (tmp_path / "cured-adapter/adapter_config.json").is_file()
+
+
+def test_the_trainer_takes_the_penalty_of_the_chat_task(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = save_tiny(tmp_path / "looping", initializer_range=0.1, eos_token_id=[0, 2])
+    names = {"name": source, "prompts": [prompt for prompt, _ in PAIRS[:3]]}
+    code = blocks(ROOT / "docs" / "chat.md", "python")[0].replace("=200", "=30")
+    exec(code.removesuffix("trainer.train()\n"), names)
+    trainer, network = names["trainer"], tiny_network(initializer_range=0.1)
+    batch = trainer.data_collator(trainer.train_dataset).to(trainer.model.device)
+
+    penalty = size = 0
+    for prompt in (row["input_ids"] for row in trainer.train_dataset):
+        answer = generate(network, prompt, 30)
+        logits = network(torch.tensor([prompt + answer[:-1]])).logits[0, -len(answer) :]
+        penalty += twins.pairwise_loss(logits, answer, twins.loop_mask(answer, 10, prompt), 10)
+        size += len(answer)
+    loss = trainer.compute_loss(trainer.model, batch).item()
+    assert 0 < loss == pytest.approx(penalty.item() / size, rel=1e-3)
+    trainer.train()
+    assert trainer.compute_loss(trainer.model, batch).item() < loss
 
 
 @pytest.mark.slow
@@ -99,4 +133,6 @@ def test_links_and_scripts_exist(page):
         assert target.is_file()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub("[',]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub("[',.`]", "", heading).replace(" ", "-") for heading in headings
+            ]

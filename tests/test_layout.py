@@ -24,7 +24,7 @@ from fairseq import criterions, models, tasks
 assert {"unlikelihood_token", "unlikelihood_seq"} < set(criterions.CRITERION_REGISTRY)
 assert {"nat_fertility_loss", "nat_finetune"} < set(criterions.CRITERION_REGISTRY)
 assert "nat_fertility_small" in models.ARCH_MODEL_REGISTRY
-assert "translation_distill" in tasks.TASK_REGISTRY
+assert {"translation_distill", "chat"} < set(tasks.TASK_REGISTRY)
 assert len(fairseq.data.data_utils.batch_by_size(range(3), int, required_batch_size_multiple=8))
 """
 
@@ -68,6 +68,7 @@ def test_ops_imports_no_fairseq():
         "import fairseq_ext, importlib.util; importlib.util.find_spec('fairseq'); import fairseq",
         "import fairseq_ext.nat.student.decoder, fairseq",
         "import fairseq_ext.data.folder, fairseq",
+        "import fairseq_ext.hf.model, fairseq",
     ],
 )
 def test_the_plugin_registers_in_any_order_of_imports(start):

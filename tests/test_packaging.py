@@ -68,7 +68,7 @@ def test_either_copy_serves_as_the_user_dir(installed, tales, tmp_path, copy):
 def test_the_plugin_loads_without_its_extras():
     code = f"""
 import argparse, sys
-absent = ["transformers", "onnx", "onnxruntime", "matplotlib", "triton", "torchaudio"]
+absent = ["transformers", "peft", "onnx", "onnxruntime", "matplotlib", "triton", "torchaudio"]
 sys.modules |= dict.fromkeys(absent)
 from fairseq import utils
 utils.import_user_module(argparse.Namespace(user_dir={str(PLUGIN)!r}))

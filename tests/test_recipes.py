@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from fairseq_ext.nat.student.variant import Variant
+from tests.chat import write_prompts
 from tests.support import ROOT, write_lines
 
 pytestmark = pytest.mark.slow
@@ -241,3 +242,17 @@ def test_distilgpt2(recipe, text, tiny_gpt2, tmp_path):
     output = recipe("distilgpt2", text, MODEL=tiny_gpt2, JUDGE=tiny_gpt2, ROWS=1)
     assert "judge-ppl" in output and "cured/" in output and "random" in output
     assert next(tmp_path.rglob("tradeoff.png")).read_bytes().startswith(b"\x89PNG")
+
+
+def test_chat_from_prompts_alone_and_again(recipe, corpus, tiny_llama, tmp_path):
+    write_prompts(corpus / "train.jsonl", answers=False)
+    output = recipe("chat", tiny_llama, corpus)
+    assert output.count("model.pt, greedy+repetition_penalty:1.2") == 4
+    assert "Prompt 0" in output and output.count("holds") == 4
+    work = tmp_path / "my runs/checkpoints/chat-smoke"
+    assert (work / "model/config.json").is_file() and (work / "answers.html").is_file()
+    assert (work / "adapter/adapter_config.json").is_file()
+    stamps = {mark: mark.read_text() for mark in work.glob("*.done")}
+    (work / "passages.done").unlink()
+    assert recipe("chat", tiny_llama, corpus) == output
+    assert [mark.name for mark in stamps if mark.read_text() != stamps[mark]] == ["passages.done"]

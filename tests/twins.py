@@ -45,6 +45,30 @@ def repeat_mask(row, n, prefix=()):
     return marked[len(prefix) :]
 
 
+def loop_mask(row, n, prompt=()):
+    def times(gram, text):
+        return sum(list(text[i : i + n]) == gram for i in range(len(text)))
+
+    marked = [False] * len(row)
+    for start in range(len(row) - n + 1):
+        gram = row[start : start + n]
+        if -100 not in gram and times(gram, row[: start + n]) > max(times(gram, prompt), 1):
+            marked[start : start + n] = [True] * n
+    return marked
+
+
+def pairwise_loss(logits, row, marked, window):
+    """Of one row's [time, vocabulary] logits."""
+    lead = {
+        t: logits[t, token] - torch.cat([logits[t, :token], logits[t, token + 1 :]]).max()
+        for t, token in enumerate(row)
+        if marked[t]
+    }
+    runs = (range(start, start + window) for start in range(len(row)))
+    weakest = {min(run, key=lambda t: lead[t].item()) for run in runs if {*run} <= {*lead}}
+    return sum((-torch.log(1 - lead[t].double().sigmoid()) for t in weakest), 0 * logits.sum())
+
+
 def next_logits(model, tokens, source=None):
     """Stock fairseq's log-probabilities after a list of tokens, with no cache."""
     text = torch.tensor([tokens])

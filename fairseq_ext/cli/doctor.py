@@ -27,6 +27,7 @@ _PACKAGES = (
     "numpy",
     "sacrebleu",
     "transformers",
+    "peft",
 )
 
 

@@ -116,6 +116,17 @@ download_wikitext2() {
     for split in train valid test; do download "$origin/$split.txt" "$TEXT/$split.txt"; done
 }
 
+download_instructions() {
+    local split origin=https://raw.githubusercontent.com/yizhongw/self-instruct/0b26cca
+    local files=("$TEXT"/self-instruct/{seed_tasks,user_oriented_instructions}.jsonl)
+    download "$origin/data/seed_tasks.jsonl" "${files[0]}"
+    download "$origin/human_eval/user_oriented_instructions.jsonl" "${files[1]}"
+    # The training split comes last, since a recipe takes it to mean that nothing is missing.
+    for split in valid test train; do
+        gather "$split.jsonl" python "$ROOT/scripts/instructions.py" "$split" "${files[@]}"
+    done
+}
+
 # plain_text LINES FILE...: move TEXT to a folder with these files decompressed, for fairseq-preprocess.
 # With SMOKE=1 it has only their first LINES.
 plain_text() {

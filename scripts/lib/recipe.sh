@@ -57,7 +57,7 @@ inputs_of() {
             if [[ " ${DATA_STAGES[*]} " == *" $name "* || "$*" == *"$WORK/$name/"* ]]; then cat "$file"; fi
         done
         while (($# > 1)); do
-            if [[ "$1" == --@(train|valid|test|extra)?(pref) ]]; then
+            if [[ "$1" == --@(train|valid|test|extra|prompts)?(pref) ]]; then
                 for file in "$2" "$2".*; do
                     if [[ -f "$file" ]]; then cat "$file"; fi
                 done

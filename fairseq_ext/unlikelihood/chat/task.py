@@ -53,7 +53,7 @@ class _TokenizerDictionary(Dictionary):
 class ChatTask(FairseqTask):
     cfg: ChatConfig
 
-    def __init__(self, cfg: ChatConfig) -> None:
+    def __init__(self, cfg: ChatConfig, **_: Any) -> None:
         super().__init__(cfg)
         for name in ("answers_at_once", "answer_reuse", "decode_max_tokens"):
             check_range(cfg, name, 1)

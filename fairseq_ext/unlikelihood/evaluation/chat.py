@@ -62,6 +62,12 @@ class ChatEvaluation:
 
     def table(self, models: list[Model], files: list[Path]) -> Table:
         """One model is in memory at a time."""
+        names = filter(None, [*(model.path for model in models), self._settings.judge])
+        if not self._folder and (path := next(filter(is_checkpoint, names), None)):
+            raise InputError(
+                f"{path} needs the chat folder that it was trained on; give that as DATA, and the "
+                "prompts as --prompts"
+            )
         compared = {file: read_compared(file, self._total, self._chosen) for file in files}
         for texts in compared.values():
             check_prompts(texts, self._conversations)
@@ -83,11 +89,7 @@ class ChatEvaluation:
         if not is_checkpoint(path):
             network, tokenizer = load_pretrained(path)
             return CausalDecoder(network).to(*self._placement), Template.of(network, tokenizer)
-        if not self._folder:
-            raise InputError(
-                f"{path} needs the chat folder that it was trained on; give that as DATA, and the "
-                "prompts as --prompts"
-            )
+        assert self._folder
         model = load_checkpoint(Path(path), self._folder)
         return model.decoder.to(*self._placement), self._folder.template
 

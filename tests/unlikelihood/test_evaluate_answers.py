@@ -1,0 +1,155 @@
+"""`evaluate-lm` on prompts and on translations, and the parts that every table shares."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fairseq_ext.estimates import mean, paired_p
+from tests.chat import (
+    END_OF_TURN,
+    PAIRS,
+    generate,
+    save_tiny,
+    tiny_network,
+    tiny_tokenizer,
+    write_json,
+    write_prompts,
+)
+from tests.support import best_texts, ext, ext_error, ext_json, stock, write_lines
+from tests.unlikelihood.test_evaluate_lm import SHORT, Page
+
+LENGTH = ["--continuation-length", 30]
+
+
+def rows(*arguments):
+    return ext_json("evaluate-lm", *arguments)["rows"]
+
+
+@torch.no_grad()
+def test_the_figures_match_transformers(chat):
+    network, tokenizer, answers, losses = tiny_network(), tiny_tokenizer(), [], []
+    for asked, said in PAIRS:
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": asked}], add_generation_prompt=True, return_dict=False
+        )
+        answers.append([token for token in generate(network, prompt, 30) if token not in (0, 2)])
+        given = [*tokenizer.encode(said), END_OF_TURN]
+        logits = network(torch.tensor([prompt + given[:-1]])).logits[0, -len(given) :]
+        losses += F.cross_entropy(logits, torch.tensor(given), reduction="none").tolist()
+    human, row = rows(chat, "--path", chat / "model.pt", *LENGTH)
+    assert human["continuations"] == [said for _, said in PAIRS] and human["end"] == 1
+    assert row["continuations"] == list(map(tokenizer.decode, answers))
+    assert row["ppl"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-4)
+    assert row["length"] == pytest.approx(np.mean([len(a) for a in answers]))
+    assert row["end"] == pytest.approx(np.mean([len(a) < 30 for a in answers]))
+
+
+def test_a_hugging_face_model_as_it_is(chat, tiny_llama, tmp_path):
+    flags = [*LENGTH, "--judge", tiny_llama, "--prefixes", 4]
+    _, ours, theirs = rows(chat, "--path", chat / "model.pt", "--path", tiny_llama, *flags)
+    _, alone = rows(write_prompts(tmp_path / "a.jsonl"), "--path", tiny_llama, *flags)
+    for name in ("continuations", "ppl", "judge-ppl", "loop"):
+        assert ours[name] == theirs[name] == alone[name]
+    assert set(theirs["p-values"].values()) == {1} and ours["p-values"] == {}
+    plain = write_lines(tmp_path / "a.txt", ["Why?"])
+    (row,) = rows(chat, "--prompts", plain, "--path", chat / "model.pt", *LENGTH)
+    assert len(row["continuations"]) == 1 and not {"ppl", "holds"} & {*row}
+
+
+def test_rivals_and_text_from_elsewhere(chat, tmp_path):
+    looping = save_tiny(tmp_path / "looping", initializer_range=0.02)
+    texts = [f"So: {PAIRS[0][1]}!", "", "z" * 40, "z" * 12, *["Yes"] * 5]
+    records = [{"prompt": p, "completion": t} for (p, _), t in zip(PAIRS, texts, strict=True)]
+    records[3]["ended"] = False
+    files = write_json(tmp_path / "a.jsonl", records), write_lines(tmp_path / "a.txt", texts)
+    flags = ["--rival", "greedy+block-own:3", "--compare", files[0], "--compare", files[1]]
+    _, greedy, rival, second, first_file, second_file = rows(
+        chat, "--path", looping, "--path", chat / "model.pt", *LENGTH, *flags
+    )
+    assert (greedy["loop"], rival["loop"], second["search"]) == (1, 0, "greedy")
+    assert rival["p-values"]["loop"] == pytest.approx(2 / 2**9, abs=2e-3)
+    assert [first_file[name] * 9 for name in ("loop", "end", "holds")] == pytest.approx([2, 7, 1])
+    assert second_file["end"] * 9 == pytest.approx(8)
+    assert first_file["continuations"] == second_file["continuations"]
+    assert first_file["continuations"][2] == "z" * 30
+
+
+def test_the_paired_test_matches_all_swaps():
+    generator = np.random.default_rng(0)
+    first, second = generator.integers(1, 9, (2, 2, 8)) + np.array([[[7], [0]], [[0], [0]]])
+
+    def gap(swaps):
+        a, b = (np.where(swaps, y, x).sum(axis=1) for x, y in ((first, second), (second, first)))
+        return abs(a[0] / a[1] - b[0] / b[1])
+
+    gaps = np.array([gap(swaps) for swaps in itertools.product([False, True], repeat=8)])
+    exact = (gaps >= gaps[0] - 1e-12).mean()
+    assert 0.01 < exact < 0.6
+    assert paired_p(mean(*first), mean(*second)) == pytest.approx(exact, abs=0.015)
+
+
+def test_the_page_has_the_answers_side_by_side_as_text(chat, tmp_path):
+    said = "<script>é🙂 \x1b[2J" * 3
+    file = write_json(tmp_path / "a.jsonl", [{"prompt": "<b>Hi</b>", "completion": said}])
+    empty = write_json(tmp_path / "<i>.jsonl", [{"completion": ""}])
+    flags = ["--prompts", file, "--compare", empty, "--show", 1, "--html", tmp_path / "page.html"]
+    output = ext(
+        "evaluate-lm", chat, "--path", chat / "model.pt", "--continuation-length", 99, *flags
+    )
+    assert "Prompt 0" in output and "p=1.000" in output and "\x1b" not in output
+    page = Page((tmp_path / "page.html").read_text())
+    assert "mark" in page.tags and not {"script", "b", "i"} & page.tags
+    assert all(text in page.text for text in (said, "<b>Hi</b>", "Answers side by side"))
+
+
+def test_a_translation_model(prepared, teacher, tmp_path):
+    flags = ["--path", teacher, "--beam", 1, "--post-process", "sentencepiece", "--max-len-b", 200]
+    output = stock("generate", prepared, *flags)
+    (tmp_path / "stock.txt").write_text(output)
+    flags = ["--compare", tmp_path / "stock.txt", "--rival", "beam:3", "--judge", teacher]
+    human, greedy, beam, compared = rows(prepared, "--path", teacher, *flags)
+    assert [text.strip() for text in greedy["continuations"]] == list(best_texts(output).values())
+    assert greedy["continuations"] == compared["continuations"]
+    assert greedy["end"] == compared["end"] > 0.5
+    assert human["judge-ppl"] == pytest.approx(greedy["ppl"])
+    assert beam["continuations"] != greedy["continuations"]
+    single = rows(prepared, "--path", teacher, "--search", "beam:3", "--max-tokens", 1)[1]
+    assert single["continuations"] == beam["continuations"]
+
+
+def test_running_text_takes_a_gpt2_and_text_from_elsewhere(tiny_gpt2, text, tmp_path):
+    data = tmp_path / "data"
+    ext("import-hf", tiny_gpt2, "--out", data, "--test", text / "test.txt")
+    flags = [*SHORT, "--prefixes", 2, "--blocks", 2, "--judge", data / "model.pt"]
+    file = write_json(tmp_path / "a.jsonl", [{"completion": " a\nb"}, {"completion": "z" * 99}])
+    paths = ["--path", data / "model.pt", "--path", tiny_gpt2, "--compare", file]
+    _, ours, theirs, compared = rows(data, *paths, *flags)
+    assert (ours["ppl"], ours["continuations"]) == (theirs["ppl"], theirs["continuations"])
+    assert compared["continuations"] == [" a\nb", "z" * 20] and compared["loop"] == 0.5
+
+
+def test_mistakes(chat, tiny_llama, tales, prepared, student, tmp_path):
+    start, file = chat / "model.pt", write_prompts(tmp_path / "a.jsonl")
+    shuffled = [{"prompt": p, "completion": a} for p, a in PAIRS[::-1]]
+    for data, path, flags, message in (
+        (chat, start, ["--split", "dev"], "no split named 'dev'; it has test, train, valid"),
+        (chat, tmp_path, [], "cannot load"),
+        (chat, start, ["--against", 2], "only 1 rows"),
+        (chat, start, ["--compare", write_lines(tmp_path / "b", ["a"])], "9 texts are needed"),
+        (
+            chat,
+            start,
+            ["--compare", write_json(tmp_path / "c", shuffled)],
+            "line 1 answers another",
+        ),
+        (chat, start, ["--compare", write_prompts(tmp_path / "d", False)], "needs a 'completion'"),
+        (file, start, [], "needs the chat folder"),
+        (tales, tiny_llama, SHORT, "give a file of prompts as DATA"),
+        (tales, tiny_llama, ["--prompts", file], "needs a chat folder"),
+        (prepared, student, [], "use evaluate-mt"),
+    ):
+        assert message in ext_error("evaluate-lm", data, "--path", path, *flags)
