@@ -1,4 +1,4 @@
-"""Answering a file of prompts greedily, against `generate` of transformers on like-sized batches."""
+"""Answering prompts greedily, against `generate` of transformers on batches of like length."""
 
 from functools import partial
 from pathlib import Path

@@ -6,29 +6,32 @@
 # Self-Instruct are downloaded into it. If it lacks the split to score, every fifth prompt is held out.
 # SENTENCES names a file of sentences for the copying tests. It needs the hf and report extras.
 MODEL=${1:?usage: $0 MODEL DIR} TEXT=${2:?usage: $0 MODEL DIR}
-UPDATES=${UPDATES:-400} SPLIT=${SPLIT:-test}
+UPDATES=${UPDATES:-248} SPLIT=${SPLIT:-test}
 source "$(dirname "$0")/lib/recipe.sh" chat
 
 if [[ ! -e "$(find_text "$TEXT/train.jsonl")" ]]; then download_instructions; fi
-TRAIN=$(find_text "$TEXT/train.jsonl") SCORED=$(find_text "$TEXT/$SPLIT.jsonl")
-if [[ ! -e "$SCORED" ]]; then
-    SCORED="$WORK/held-out.jsonl"
-    read_text "$TRAIN" | awk 'NF && ++n % 5 == 0' >"$SCORED"
+SPLITS=() TRAIN=$(find_text "$TEXT/train.jsonl")
+for split in valid test; do
+    if [[ -e "$(find_text "$TEXT/$split.jsonl")" ]]; then SPLITS+=("--$split" "$TEXT/$split.jsonl"); fi
+done
+if [[ ! -e "$(find_text "$TEXT/$SPLIT.jsonl")" ]]; then
+    read_text "$TRAIN" | awk 'NF && ++n % 5 == 0' >"$WORK/held-out.jsonl"
     # Blank lines stand in for them, so that a message names the right line.
     read_text "$TRAIN" | awk '{ print NF && ++n % 5 == 0 ? "" : $0 }' >"$WORK/kept.jsonl"
-    TRAIN="$WORK/kept.jsonl"
+    SPLITS+=("--$SPLIT" "$WORK/held-out.jsonl") TRAIN="$WORK/kept.jsonl"
 fi
-stage import fairseq-ext import-hf "$MODEL" --out "$DATA" --train "$TRAIN" "--$SPLIT" "$SCORED"
+stage import fairseq-ext import-hf "$MODEL" --out "$DATA" --train "$TRAIN" "${SPLITS[@]}"
 
 # With --ul-seq-rate 1 it learns from its own answers alone, also where the file gives answers.
 SMOKE_FLAGS=(--answers-at-once 6 --ul-continuation-length 24)
 stage cured fairseq-train "$DATA" --save-dir "$WORK/cured" --user-dir "$PLUGIN" --task chat \
     --finetune-from-model "$DATA/model.pt" $(fairseq-ext model-flags "$DATA/model.pt") \
-    --criterion unlikelihood_seq --ul-seq-rate 1 --lora-rank 16 --batch-size 6 --fast-cpu \
+    --criterion unlikelihood_seq --ul-seq-rate 1 --ul-ngram 8 --ul-seq-weight 3 --quotations 2 \
+    --lora-rank 16 --batch-size 8 --fast-cpu \
     --optimizer adam --adam-betas '(0.9,0.98)' --clip-norm 1 --lr 5e-4 \
     --lr-scheduler polynomial_decay --warmup-updates 10 --total-num-update "$UPDATES" \
-    --max-update "$UPDATES" --disable-validation --log-interval 20 \
-    --save-interval-updates 10 --keep-interval-updates 1
+    --max-update "$UPDATES" --disable-validation --log-interval 8 \
+    --save-interval-updates 8 --keep-interval-updates 1
 CURED="$WORK/cured/checkpoint_last.pt"
 stage export fairseq-ext export-hf "$DATA" --path "$CURED" --out "$WORK/model"
 stage export-adapter fairseq-ext export-hf "$DATA" --path "$CURED" --out "$WORK/adapter" --adapter

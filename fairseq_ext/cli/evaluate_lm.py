@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-s", "--source-lang", help="for translation (default: the folder's own direction)")
     add("-t", "--target-lang")
     text = "a checkpoint or Hugging Face model; may be repeated"
-    add("--path", action="append", required=True, metavar="MODEL", help=text)
+    add("--path", action="append", metavar="MODEL", help=text)
     text = "text that was made elsewhere, one for each prompt; may be repeated"
     add("--compare", type=Path, action="append", default=[], metavar="FILE", help=text)
     add("--prompts", type=Path, metavar="FILE", help="for a chat folder: these, not its split")
@@ -71,13 +71,13 @@ def _searches(given: list[str]) -> dict[str, Search]:
 
 def _models(args: Namespace) -> list[Model]:
     searches = _searches(args.search or ["greedy"])
-    for path in args.path:
+    for path in args.path or ():
         if is_checkpoint(path) and not Path(path).is_file():
             raise InputError(f"there is no checkpoint at {path}")
         if not is_checkpoint(path):
             load_config(path)
-    first, *others = dict.fromkeys(str(Path(path)) for path in args.path)
-    return [Model(first, searches | _searches(args.rival)), *(Model(p, searches) for p in others)]
+    paths, with_rivals = dict.fromkeys(map(Path, args.path or ())), searches | _searches(args.rival)
+    return [Model(str(path), searches if n else with_rivals) for n, path in enumerate(paths)]
 
 
 def _evaluation(args: Namespace) -> ChatEvaluation | TextEvaluation | TranslationEvaluation:
@@ -100,6 +100,8 @@ def _evaluation(args: Namespace) -> ChatEvaluation | TextEvaluation | Translatio
 def run(args: Namespace) -> None:
     models, files = _models(args), list(dict.fromkeys(args.compare))
     count = sum(len(model.searches) for model in models) + len(files)
+    if not count:
+        raise InputError("give a model as --path, or its text as --compare")
     if args.against > count:
         raise InputError(f"--against {args.against}: there are only {count} rows")
     if args.html and args.html.is_dir():

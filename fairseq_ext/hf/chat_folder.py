@@ -8,6 +8,7 @@ from typing import Any
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.hf.conversations import Conversation, read_conversations
+from fairseq_ext.hf.pretrained import save_model
 from fairseq_ext.hf.template import Template
 
 FORMAT = 1
@@ -21,7 +22,7 @@ def is_chat_folder(path: Path) -> bool:
 def write_chat_folder(
     path: Path, origin: str, model: Any, tokenizer: Any, splits: dict[str, list[Conversation]]
 ) -> None:
-    model.save_pretrained(path / _MODEL)
+    save_model(model, path / _MODEL)
     tokenizer.save_pretrained(path / _MODEL)
     for split, conversations in splits.items():
         lines = "".join(conversation.line() for conversation in conversations)

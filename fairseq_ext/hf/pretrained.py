@@ -7,6 +7,7 @@ import torch
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
+from fairseq_ext.gpu.guard import TOLERANCES, difference
 
 
 def _load(loader: str, name: str | Path, **settings: Any) -> Any:
@@ -21,7 +22,7 @@ def _load(loader: str, name: str | Path, **settings: Any) -> Any:
 
 
 def load_config(name: str | Path) -> Any:
-    return _load("AutoConfig", _adapted_from(name) or name)
+    return load_config(base) if (base := _adapted_from(name)) else _load("AutoConfig", name)
 
 
 def load_settings(name: str | Path, config: Any) -> Any:
@@ -49,10 +50,32 @@ def load_model(name: str | Path, dtype: torch.dtype | str = torch.float32) -> An
     if base := _adapted_from(name):
         adapted = require("peft", "hf").PeftModel.from_pretrained(load_model(base), str(name))
         return adapted.merge_and_unload().eval().requires_grad_(False)
-    model, report = _load("AutoModelForCausalLM", name, dtype=dtype, output_loading_info=True)
+    # By default, a model on a GPU may fetch kernels from the hub, which are remote code too.
+    options = {"dtype": dtype, "use_kernels": False, "output_loading_info": True}
+    model, report = _load("AutoModelForCausalLM", name, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"'{name}' is no whole causal language model: it lacks {missing[0]}")
     return model.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def check_causal(model: Any, name: str) -> None:
+    """`transformers` also loads encoders such as BERT as causal models, though they look ahead."""
+    logits = model(input_ids=torch.tensor([[3, 4, 5], [3, 6, 7]]), return_dict=True).logits
+    if difference(*logits[:, 0]) > TOLERANCES.get(logits.dtype, 1e-6):
+        raise InputError(f"'{name}' sees later tokens, so it is no causal language model")
+
+
+def save_model(model: Any, folder: Path, **options: Any) -> None:
+    """`transformers` loads some generation settings that it refuses to save, so they go apart."""
+    owner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    settings = owner.generation_config
+    owner.generation_config = type(settings)()
+    try:
+        model.save_pretrained(folder, **options)
+    finally:
+        owner.generation_config = settings
+    settings.to_json_file(folder / "generation_config.json")
 
 
 def load_pretrained(name: str) -> tuple[Any, Any]:

@@ -24,9 +24,10 @@ class Example(NamedTuple):
 class Template:
     """Without a chat template, a prompt is continued as it stands."""
 
-    def __init__(self, tokenizer: Any, settings: Any, positions: int) -> None:
+    def __init__(self, tokenizer: Any, config: Any, settings: Any) -> None:
         """`settings` is the model's generation config."""
-        self.tokenizer, self.positions = tokenizer, positions
+        self.tokenizer, self.positions = tokenizer, max_positions(config)
+        self._words = getattr(config.get_text_config(), "vocab_size", len(tokenizer))
         stops = getattr(settings, "eos_token_id", None)
         stops = stops if isinstance(stops, list) else [stops]
         ends = [self._end_of_turn(), tokenizer.eos_token_id, *stops]
@@ -37,13 +38,13 @@ class Template:
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any) -> "Template":
-        return cls(tokenizer, model.generation_config, max_positions(model.config))
+        return cls(tokenizer, model.config, model.generation_config)
 
     @classmethod
     def load(cls, name: str | Path) -> "Template":
         """That of a model on the hub or in a folder, without loading its weights."""
         config = load_config(name)
-        return cls(load_tokenizer(name), load_settings(name, config), max_positions(config))
+        return cls(load_tokenizer(name), config, load_settings(name, config))
 
     def encode(self, conversation: Conversation) -> Example:
         example = self._encode(conversation)
@@ -52,6 +53,11 @@ class Template:
             raise InputError(
                 f"{conversation.place}: needs {size} tokens, but the model has {self.positions} "
                 "positions; shorten or remove it"
+            )
+        if (last := max(example.prompt + example.context + example.answer)) >= self._words:
+            raise InputError(
+                f"{conversation.place}: the model has no embedding for the token "
+                f"{self.tokenizer.decode([last])!r}; remove it, or resize the embeddings"
             )
         return example
 
@@ -70,9 +76,9 @@ class Template:
         elif isinstance(conversation.prompt, str):
             bare = self.plain(conversation.prompt)
             marked = tokenizer.encode(conversation.prompt, verbose=False)
-            start = marked[:1] if marked[:1] != bare[:1] else []  # Not an end-of-text after it.
-            prompt, text = start + bare, conversation.prompt + (answer or {}).get("content", "")
-            whole = [*start, *self.plain(text), self.ends[0]] if answer else []
+            first = marked[:1] if marked[:1] != bare[:1] else []  # Not an end-of-text after it.
+            prompt, text = first + bare, conversation.prompt + (answer or {}).get("content", "")
+            whole = [*first, *self.plain(text), self.ends[0]] if answer else []
         else:
             raise InputError(
                 f"{conversation.place}: this model has no chat template, so it cannot read "
@@ -80,15 +86,15 @@ class Template:
             )
         if not prompt:
             raise InputError(f"{conversation.place}: the prompt has no tokens")
-        same = takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False))
-        shared = max(len(list(same)), 1)
-        rest = whole[shared:]
-        ends = [place for place, token in enumerate(rest) if token in self.ends]
+        start = _shared(prompt, whole)
+        if answer and start < len(prompt) and tokenizer.chat_template:
+            # The template writes a finished conversation otherwise. Another answer shows the place.
+            other = {"role": "assistant", "content": "0" if answer["content"][:1] != "0" else "A"}
+            start = _shared(self._render(conversation, other), whole)
+        context, rest = whole[: max(start, 1)], whole[max(start, 1) :]
         # A template may go on after the turn, as with a line feed, which no model is asked for.
-        size = ends[-1] + 1 if ends else len(rest)
-        while size > 1 and rest[size - 2] in self.ends:
-            size -= 1
-        return Example(prompt, whole[:shared], rest[:size])
+        size = next((n for n, token in enumerate(rest, 1) if token in self.ends), len(rest))
+        return Example(prompt, context, rest[:size])
 
     def _render(self, conversation: Conversation, answer: Message | None) -> list[int]:
         try:
@@ -113,3 +119,8 @@ class Template:
         added = self.tokenizer.added_tokens_decoder
         closing = self.plain(text.rpartition(_PROBE)[2]) if _PROBE in text else []
         return next((t for t in closing if t in added and added[t].content.strip()), None)
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    """The length of their common start."""
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))

@@ -9,7 +9,7 @@ from fairseq_ext.files.staging import new_folder, writing
 from fairseq_ext.hf.chat_folder import ChatFolder, write_chat_folder
 from fairseq_ext.hf.conversations import read_conversations
 from fairseq_ext.hf.model import ARCHITECTURE, load_checkpoint, untrained_state
-from fairseq_ext.hf.pretrained import load_model, load_tokenizer
+from fairseq_ext.hf.pretrained import check_causal, load_model, load_tokenizer, save_model
 from fairseq_ext.hf.template import Template
 
 logger = logging.getLogger(__name__)
@@ -20,6 +20,7 @@ def import_model(name: str, files: dict[str, Path], out: Path) -> None:
     with new_folder(out) as draft:
         splits = {split: read_conversations(path) for split, path in files.items()}
         model = load_model(name, "auto")
+        check_causal(model, name)
         template = Template.of(model, load_tokenizer(name))
         for split, conversations in splits.items():
             answers = sum(bool(template.encode(one).answer) for one in conversations)
@@ -45,9 +46,8 @@ def export_model(folder: ChatFolder, path: Path, out: Path, adapter: bool) -> No
             network = model.adapted.merge_and_unload()
         with writing(out):
             if adapter:
-                model.adapted.save_pretrained(draft, save_embedding_layers=False)
-                network.generation_config.save_pretrained(draft)
+                save_model(model.adapted, draft, save_embedding_layers=False)
             else:
-                network.save_pretrained(draft)
+                save_model(network, draft)
             folder.template.tokenizer.save_pretrained(draft)
     logger.info("wrote %s", out)

@@ -42,6 +42,7 @@ CASES = {
     "sequence, random": [*LM, *SEQ, "--ul-candidates", "random", "--ul-penalize-prob", 0.5],
     "sequence, detours": [*LM, *DETOURS, "--ul-onsets-only"],
     "sequence, pairwise": [*LM, *DETOURS, "--ul-pairwise", "--ul-count-prefix"],
+    "sequence, loop": [*LM, *SEQ, "--ul-candidates", "loop", *LISTS],
     "sequence, translation": [*TEACHER, *DETOURS],
     "fertility": [*STUDENT, "--nat-repeat-alpha", 1],
     "fertility, additions": [*STUDENT, *ADDITIONS],

@@ -2,6 +2,7 @@ import gzip
 import json
 
 import pytest
+import transformers
 
 from fairseq_ext import InputError
 from fairseq_ext.hf.conversations import read_conversations
@@ -13,8 +14,11 @@ ASKED, SAID = "Fix  this:\n\tcafe\u0301\u2028 ", "if x:\n    y"
 USER, ANSWER = {"role": "user", "content": ASKED}, {"role": "assistant", "content": SAID}
 
 
-def encode(file, template=TEMPLATE):
-    return list(map(Template(tiny_tokenizer(template), None, 400).encode, read_conversations(file)))
+def encode(file, template=TEMPLATE, words=324):
+    config = transformers.LlamaConfig(vocab_size=words)
+    return list(
+        map(Template(tiny_tokenizer(template), config, None).encode, read_conversations(file))
+    )
 
 
 def rendered(messages, template=TEMPLATE, **options):
@@ -57,6 +61,14 @@ def test_a_template_that_opens_its_own_answers_differently(tmp_path):
     assert example.prompt == rendered([USER], template, add_generation_prompt=True)
     assert example.context + example.answer == rendered([USER, ANSWER])[:-1]
     assert tiny_tokenizer().decode(example.answer) == f"{SAID}<|end|>"
+
+
+def test_a_template_that_writes_a_finished_conversation_otherwise(tmp_path):
+    template = "{% if add_generation_prompt %}Now: {% endif %}" + TEMPLATE + "{{ eos_token * 2 }}"
+    (example,) = encode(write_json(tmp_path / "a.jsonl", [{"messages": [USER, ANSWER]}]), template)
+    assert tiny_tokenizer().decode(example.answer) == f"{SAID}<|end|>"
+    with pytest.raises(InputError, match="line 1: the model has no embedding for the token"):
+        encode(tmp_path / "a.jsonl", words=100)
 
 
 def test_a_model_without_a_template_continues_the_prompt(tmp_path):

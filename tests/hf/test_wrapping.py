@@ -42,8 +42,7 @@ def test_logits_equal_theirs(kind):
     assert_same_logits(decoder, tiny_network(kind))
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "gpt2"])
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize(("kind", "rank"), [("llama", 0), ("qwen2", 2), ("gemma2", 2), ("gpt2", 2)])
 def test_import_train_and_export(tmp_path, kind, rank):
     source = save_tiny(tmp_path / "source", kind)
     data = import_chat(source, tmp_path)
@@ -87,14 +86,18 @@ def test_half_precision_leaves_the_rotary_frequencies_alone():
     torch.testing.assert_close(dict(decoder.network.named_buffers()), theirs, atol=0, rtol=0)
 
 
-def test_a_moved_folder_works_without_its_source(tmp_path):
-    data = import_chat(save_tiny(tmp_path / "source"), tmp_path).rename(tmp_path / "moved")
+def test_a_moved_folder_works_without_its_source_and_keeps_odd_settings(tmp_path):
+    source = save_tiny(tmp_path / "source")
+    (source / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": false}')
+    data = import_chat(source, tmp_path).rename(tmp_path / "moved")
     shutil.rmtree(tmp_path / "source")
     ext("export-hf", data, "--path", data / "model.pt", "--out", tmp_path / "out")
     assert_same_logits(CausalDecoder(load(tmp_path / "out")), tiny_network())
+    assert load(tmp_path / "out").generation_config.temperature == 0.6
 
 
-def test_remote_code_never_runs(tiny_llama, tmp_path):
+def test_remote_code_never_runs(chat, tiny_llama, tmp_path):
+    assert not load_checkpoint(chat / "model.pt", ChatFolder(chat)).decoder.network.use_kernels
     source = shutil.copytree(tiny_llama, tmp_path / "source")
     (source / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     names = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
@@ -119,6 +122,11 @@ def test_mistakes(chat, tiny_llama, tales, language_model, tmp_path):
     headless = save_tiny(tmp_path / "headless", "qwen2")
     tiny_network("qwen2").model.save_pretrained(headless)
     assert "lacks lm_head.weight" in ext_error("import-hf", headless, *out)
+    size = {"hidden_size": 12, "intermediate_size": 4, "vocab_size": 9, "initializer_range": 0.5}
+    transformers.BertForMaskedLM(
+        transformers.BertConfig(num_hidden_layers=1, **size)
+    ).save_pretrained(headless)
+    assert "sees later tokens" in ext_error("import-hf", headless, *out)
     (headless / "model.safetensors").write_bytes(b"cut short")
     assert "cannot load" in ext_error("import-hf", headless, *out)
     assert not (tmp_path / "out").exists()

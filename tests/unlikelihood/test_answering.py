@@ -15,6 +15,14 @@ PROMPTS = random_rows([9, 2, 14, 5, 1, 7])
 ENDS = tuple(range(0, 324, 11))  # So many that answers end at all lengths.
 
 
+def echo():
+    """A model that says its last token again and again."""
+    network = tiny_network(initializer_range=1e-4)
+    table = network.get_input_embeddings().weight.data
+    table /= table.norm(dim=1, keepdim=True)
+    return network
+
+
 def answers(network, search="greedy", stops=None, max_tokens=9999, prompts=PROMPTS):
     stops = stops or Stops(ENDS, 12)
     draws = torch.rand(len(prompts), stops.length, generator=torch.Generator().manual_seed(0))
@@ -45,7 +53,7 @@ def test_the_rivals_equal_those_of_transformers(search, settings):
 
 
 def test_blocking_its_own_ngrams_lets_an_answer_quote():
-    network, stops = tiny_network(initializer_range=0.002), Stops((0, 2), 9)  # It echoes a token.
+    network, stops = echo(), Stops((0, 2), 9)
     for prompt, answer in zip(PROMPTS, answers(network, "greedy+block-own:1", stops), strict=True):
         assert answer[0] == prompt[-1] and len({*answer}) == len(answer)
 
@@ -110,9 +118,7 @@ def test_each_row_stops_at_the_models_last_position_or_when_given_up():
     network, never = tiny_network("gpt2", n_positions=16), (999,)
     assert [len(a) for a in answers(network, stops=Stops(never, 9))] == [7, 9, 2, 9, 9, 9]
     stops = Stops(never, 20, lambda own: times_said(own, 2) >= 3)
-    assert answers(tiny_network(initializer_range=0.002), stops=stops) == [
-        p[-1:] * 4 for p in PROMPTS
-    ]
+    assert answers(echo(), stops=stops) == [p[-1:] * 4 for p in PROMPTS]
 
 
 def test_batches_keep_to_their_size():

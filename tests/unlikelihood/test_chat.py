@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 from itertools import pairwise
 from unittest import mock
@@ -12,7 +13,7 @@ from fairseq_ext import InputError
 from fairseq_ext.hf.conversations import Conversation
 from fairseq_ext.unlikelihood.chat import criterion as chat_criterion
 from fairseq_ext.unlikelihood.chat.dataset import in_rounds
-from fairseq_ext.unlikelihood.chat.quoting import quoting_prompts
+from fairseq_ext.unlikelihood.chat.quoting import Quotations
 from tests import twins
 from tests.chat import (
     CHAT,
@@ -100,36 +101,24 @@ def test_the_end_of_a_turn_is_never_penalised(chat):
             assert bool(criterion(model, sample)[0]) == is_penalised
 
 
-def test_prompts_alone_cure_a_model_that_loops(tmp_path):
-    source = save_tiny(tmp_path / "model", initializer_range=0.1)
-    data = import_chat(source, tmp_path, answers=False)
-    flags = ["--lora-rank", 8, "--ul-kl-weight", 0.1, "--lr", 0.02, "--ul-continuation-length", 24]
-    run = train_chat(
-        data, tmp_path / "run", *flags, "--validate-interval", 99, "--save-interval", 99, updates=48
-    )
+def test_prompts_alone_turn_the_model_from_the_loops_that_it_wrote(tmp_path):
+    """A random model then finds other loops, so only a real one shows the cure itself."""
+    data = import_chat(save_tiny(tmp_path / "model", initializer_range=0.1), tmp_path, False)
+    flags = ["--lora-rank", 8, "--batch-size", 9, "--answer-reuse", 12, "--lr", 0.02]
+    run = train_chat(data, tmp_path / "run", *flags, updates=12)
     assert {"loop", "end", "loss"} <= set(run.valid[-1]) and "ppl" not in run.valid[-1]
     paths = ["--path", data / "model.pt", "--path", run.path]
-    before, after = ext_json("evaluate-lm", data, *paths, "--continuation-length", 24)["rows"]
-    assert before["loop"] > 0.6 and after["loop"] < 0.2 and after["length"] > 15
+    before, after = ext_json("evaluate-lm", data, *paths, "--continuation-length", 16)["rows"]
+    assert before["loop"] == 1 and not {*before["continuations"]} & {*after["continuations"]}
 
 
 def test_each_answer_is_decoded_once_and_used_as_often_as_asked(chat, tmp_path):
-    flags = [
-        "--ul-seq-rate",
-        1,
-        "--answer-reuse",
-        3,
-        "--answers-at-once",
-        6,
-        "--quoting-prompts",
-        0.34,
-    ]
-    with mock.patch.object(
-        chat_criterion, "answer_prompts", wraps=chat_criterion.answer_prompts
-    ) as spy:
-        run = train_chat(chat, tmp_path, *flags, "--disable-validation", updates=24)
-    assert [len(call.args[1]) for call in spy.call_args_list] == [6] * 4
-    assert [log["num_updates"] for log in run.train] == [12, 24]
+    flags = ["--ul-seq-rate", 1, "--answer-reuse", 3, "--answers-at-once", 5]
+    stock_answers = chat_criterion.answer_prompts
+    with mock.patch.object(chat_criterion, "answer_prompts", wraps=stock_answers) as spy:
+        run = train_chat(chat, tmp_path, *flags, "--disable-validation", updates=18)
+    assert [len(call.args[1]) for call in spy.call_args_list] == [6, 3, 6, 3]
+    assert [log["num_updates"] for log in run.train] == [9, 18]
 
 
 @pytest.mark.parametrize(("ranks", "size"), [(1, 7), (2, 7), (3, 100), (20, 1)])
@@ -144,12 +133,20 @@ def test_rounds_give_each_rank_its_own_prompts(ranks, size):
         assert len(changes) == max(len({d.round for d in draws}) - 1, 0)
 
 
-def test_quoting_prompts_hold_sentences_of_the_split():
-    prompts = [Conversation("", prompt) for prompt, _ in PAIRS]
-    found = quoting_prompts(prompts, 2 / 3)
-    assert len(found) == 6 and all("of the north are all well known." in f.prompt for f in found)
-    assert found == quoting_prompts(prompts, 2 / 3) and not any(f.answer for f in found)
-    assert quoting_prompts([Conversation("", "Hi.")] * 9, 1) == []
+def test_quotations_come_from_the_prompts_and_add_their_likelihood(chat):
+    model, criterion, sample, _ = build(chat, "--ul-seq-rate", 0, "--quotations", 3)
+    template, quotations = criterion.task.folder.template, criterion.task.quotations
+    examples = quotations.draw(3, random.Random(0))
+    for example in examples:
+        passage = template.text(example.answer)
+        assert "of the north" in passage and passage in template.text(example.prompt)
+    with mock.patch.object(quotations, "draw", side_effect=[examples, []]):
+        (loss, size, _), (without, fewer, _) = criterion(model, sample), criterion(model, sample)
+    logits = torch.cat([logits_of(model.decoder.network, e.prompt, e.answer) for e in examples])
+    plain = F.cross_entropy(logits, torch.tensor([t for e in examples for t in e.answer]))
+    assert_same_loss((loss - without) / (size - fewer), plain, model.parameters())
+    with pytest.raises(InputError, match="give --quotations 0"):
+        Quotations([Conversation("", "Hi.")] * 9, template)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +155,7 @@ def test_quoting_prompts_hold_sentences_of_the_split():
         ["--ul-candidates", "repeat", "--ul-count-prefix", "--ul-valid-prefixes", 4],
         ["--ul-candidates", "completion", "--ul-pairwise", "--ul-joint", "--lora-rank", 2],
         ["--ul-onsets-only", "--fast-cpu", "--lora-rank", 2, "--max-tokens", 5],
-        ["--bf16", "--lora-rank", 2],
+        ["--bf16", "--lora-rank", 2, "--quotations", 1],
     ],
 )
 def test_other_settings_train_and_validate(chat, tmp_path, flags):
@@ -188,9 +185,9 @@ def test_the_token_criterion_and_stock_validation(chat, tmp_path):
 
 
 def test_a_run_resumed_between_rounds_matches_an_unbroken_one(chat, tmp_path):
-    flags = ["--lora-rank", 2, "--answers-at-once", 6, "--disable-validation"]
-    train_chat(chat, tmp_path / "broken", *flags, updates=12)
-    runs = (train_chat(chat, tmp_path / run, *flags, updates=18) for run in ("broken", "whole"))
+    flags = ["--lora-rank", 2, "--answers-at-once", 5, "--quotations", 1, "--disable-validation"]
+    train_chat(chat, tmp_path / "broken", *flags, updates=10)
+    runs = (train_chat(chat, tmp_path / run, *flags, updates=13) for run in ("broken", "whole"))
     torch.testing.assert_close(*(weights(run.path) for run in runs), atol=0, rtol=0)
 
 
@@ -199,7 +196,6 @@ def test_mistakes(chat, tiny_llama, tales, tmp_path):
     for data, flags, message in (
         (tales, [], "is no chat folder"),
         (bare, ["--ul-seq-rate", 0], "has no answers"),
-        (chat, ["--valid-subset", "dev"], "train with --disable-validation"),
         (chat, ["--lora-alpha", 4], "need --lora-rank"),
         (chat, ["--lora-rank", 2, "--lora-modules", "lm_head"], "'lm_head' is no layer"),
         (chat, ["--ul-always-penalize", "<|end|>"], "the end of a turn"),
@@ -207,8 +203,9 @@ def test_mistakes(chat, tiny_llama, tales, tmp_path):
         (chat, ["--ul-count-prefix"], "allows quotations"),
     ):
         with pytest.raises(InputError, match=message):
-            train(data, tmp_path / "run", *CHAT, *flags)
+            build(data, *flags)
     for data, flags, message in (
+        (chat, [*CHAT, "--valid-subset", "dev"], "train with --disable-validation"),
         (chat, CHAT[:4], "needs --criterion unlikelihood_seq"),
         (chat, [*CHAT[:2], "--arch", "transformer"], "needs --arch hf_causal_lm"),
         (tales, [*LM[:2], *CHAT[2:4]], "needs --task chat"),

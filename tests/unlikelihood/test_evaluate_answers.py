@@ -117,6 +117,7 @@ def test_a_translation_model(prepared, teacher, tmp_path):
     assert greedy["end"] == compared["end"] > 0.5
     assert human["judge-ppl"] == pytest.approx(greedy["ppl"])
     assert beam["continuations"] != greedy["continuations"]
+    assert rows(prepared, *flags[:2])[1]["seq-rep-4"] == compared["seq-rep-4"]
     single = rows(prepared, "--path", teacher, "--search", "beam:3", "--max-tokens", 1)[1]
     assert single["continuations"] == beam["continuations"]
 

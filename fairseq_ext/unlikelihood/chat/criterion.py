@@ -1,9 +1,11 @@
 """The two unlikelihood criterions under `--task chat`, where a row has a prompt and may end."""
 
+import random
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from fairseq import utils
 from fairseq.models import BaseFairseqModel
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -12,10 +14,12 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.hf.model import load_checkpoint
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.loops import LOOP_NGRAM, loops, times_said
-from fairseq_ext.ops.selection import among, count
+from fairseq_ext.ops.selection import Selection, among, count
 from fairseq_ext.training.criterion import Log, Result, Sample, log_mean, total
 from fairseq_ext.unlikelihood.anchor import Anchor
 from fairseq_ext.unlikelihood.answering import ANSWER_LENGTH, Stops, answer_prompts
+from fairseq_ext.unlikelihood.chat.dataset import given_answers
+from fairseq_ext.unlikelihood.output_layer import with_features
 from fairseq_ext.unlikelihood.rollout import Rollout
 from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Rule
 from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
@@ -49,7 +53,28 @@ class ChatTokenCriterion(TokenCriterion):
 
     def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
         loss, size, log = super().compute(model, sample)
-        return loss, size, log | {"ntokens": log["nll_tokens"] + log.get("seq_tokens", 0)}
+        quoted, tokens = self._quoting_loss(model, sample)
+        log |= {
+            "ntokens": log["nll_tokens"] + log.get("seq_tokens", 0) + tokens,
+            "quote_loss": quoted.detach() if torch.is_tensor(quoted) else quoted,
+            "quote_tokens": tokens,
+        }
+        return loss + quoted, size + (0 if self.cfg.sentence_avg else tokens), log
+
+    def _quoting_loss(self, model: BaseFairseqModel, sample: Sample) -> tuple[Tensor | float, int]:
+        """The negative log-likelihood of this batch's quotations, and their number of tokens."""
+        if not (model.training and self.task.quotations):
+            return 0.0, 0
+        generator = random.Random(f"{torch.initial_seed()} {sample['id'].tolist()}")
+        if not (examples := self.task.quotations.draw(self.task.cfg.quotations, generator)):
+            return 0.0, 0
+        rows = utils.apply_to_sample(lambda x: x.to(sample["id"].device), given_answers(examples))
+        real = Selection(rows["target"] != NO_TOKEN)
+        wanted = real.rows(rows["target"], NO_TOKEN)
+        terms = with_features(
+            model, rows["net_input"], lambda x: self.loss(model, real.rows(x), wanted, None, 0.0)
+        )
+        return terms.loss, rows["ntokens"]
 
     def roll_out(
         self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule = GREEDY
@@ -95,6 +120,7 @@ class ChatTokenCriterion(TokenCriterion):
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
         super().reduce_metrics(logging_outputs)
+        log_mean("quote_loss", *(total(logging_outputs, f"quote_{x}") for x in ("loss", "tokens")))
         for name in ("loop", "end"):
             found = total(logging_outputs, f"answer_{name}s")
             log_mean(name, found, total(logging_outputs, "answers"), unit=1)

@@ -56,18 +56,24 @@ class ChatDataset(FairseqDataset):
         if not draws:
             return {}
         rows = [self.examples[draw.id] for draw in draws]
-        # A row without an answer is one token long, and predicts nothing.
-        inputs = [(e.context + e.answer)[:-1] if e.answer else e.prompt[:1] for e in rows]
-        targets = [[NO_TOKEN] * max(len(e.context) - 1, 0) + e.answer or [NO_TOKEN] for e in rows]
         return {
             "id": torch.tensor([draw.id for draw in draws]),
             "round": draws[0].round and [draws[0].round.epoch, *draws[0].round.ids],
             "prompts": padded([example.prompt for example in rows], left=True),
-            "net_input": {"src_tokens": padded(inputs)},
-            "target": padded(targets),
             "split_has_answers": self.has_answers,
-            "ntokens": sum(len(example.answer) for example in rows),
+            **given_answers(rows),
         }
+
+
+def given_answers(rows: list[Example]) -> Sample:
+    # A row without an answer is one token long, and predicts nothing.
+    inputs = [(e.context + e.answer)[:-1] if e.answer else e.prompt[:1] for e in rows]
+    targets = [[NO_TOKEN] * max(len(e.context) - 1, 0) + e.answer or [NO_TOKEN] for e in rows]
+    return {
+        "net_input": {"src_tokens": padded(inputs)},
+        "target": padded(targets),
+        "ntokens": sum(len(example.answer) for example in rows),
+    }
 
 
 def in_rounds(

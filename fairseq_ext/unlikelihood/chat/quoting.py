@@ -1,13 +1,15 @@
-"""Requests to quote, made from a split's own prompts.
+"""Requests to quote, made from a split's own prompts. Their right answers are known.
 
-The penalty discourages copying, and the KL term can protect only what the model does in training.
-Few prompts ask for an exact quotation, so some that do are added. They have no given answers.
+The penalty discourages all copying, and few prompts show the model where copying is wanted.
 """
 
 import random
 import re
+from contextlib import suppress
 
+from fairseq_ext.errors import InputError
 from fairseq_ext.hf.conversations import Conversation
+from fairseq_ext.hf.template import Example, Template
 
 _REQUESTS = (
     "Copy the following text without any changes:\n{}",
@@ -17,21 +19,30 @@ _REQUESTS = (
     "Please repeat the following exactly:\n{}",
     "Quote this word for word:\n{}",
 )
-_FORMS = ("{0}", "{0}", "{0}", "{0} {1}", "{0} {1} {0}", "{0}\n{1}\n{0}")
-_SHORTEST, _LONGEST = 25, 140  # Characters.
+_FORMS = ("{0}", "{0}", "{0} {1}", "{0} {0}", "{0} {1} {0}", "{0}\n{1}\n{0}", "{2}, {3}, {0}")
+_SHORTEST, _LONGEST = 25, 120  # Characters.
 
 
-def quoting_prompts(conversations: list[Conversation], share: float) -> list[Conversation]:
-    """`share` as many as there are conversations, if those hold two sentences to quote."""
-    texts = (message["content"] for one in conversations for message in one.messages[-1:])
-    parts = (part.strip() for text in texts for part in re.split(r"(?<=[.!?])\s|(?<=。)|\n", text))
-    sentences = sorted({part for part in parts if _SHORTEST <= len(part) <= _LONGEST})
-    # The model would obey a request rather than quote it, so statements are preferred.
-    openings = tuple(one.messages[-1]["content"].strip()[:_SHORTEST] for one in conversations)
-    statements = [part for part in sentences if not part.startswith(openings)]
-    sentences = statements if len(statements) >= share * len(conversations) / 2 else sentences
-    generator, found = random.Random(0), []
-    for _ in range(round(share * len(conversations)) if len(sentences) > 1 else 0):
-        passage = generator.choice(_FORMS).format(*generator.sample(sentences, 2))
-        found.append(Conversation("a quoting prompt", generator.choice(_REQUESTS).format(passage)))
-    return found
+class Quotations:
+    def __init__(self, conversations: list[Conversation], template: Template) -> None:
+        texts = (one.messages[-1]["content"] for one in conversations)
+        parts = (p.strip() for text in texts for p in re.split(r"(?<=[.!?])\s|(?<=。)|\n", text))
+        self._sentences = sorted({part for part in parts if _SHORTEST <= len(part) <= _LONGEST})
+        self._template = template
+        if len(self._sentences) < 2 or not template.tokenizer.chat_template:
+            raise InputError(
+                "--quotations needs a model with a chat template, and prompts that hold two "
+                f"sentences of {_SHORTEST} to {_LONGEST} characters; give --quotations 0"
+            )
+
+    def draw(self, count: int, generator: random.Random) -> list[Example]:
+        """More than half of the passages have a repeat. Any too long for the model are left out."""
+        examples = []
+        for _ in range(count):
+            two = generator.sample(self._sentences, 2)
+            passage = generator.choice(_FORMS).format(*two, *(one.rstrip(".!?") for one in two))
+            request = generator.choice(_REQUESTS).format(passage)
+            answer = {"role": "assistant", "content": passage}
+            with suppress(InputError):
+                examples.append(self._template.encode(Conversation("", request, answer)))
+        return examples

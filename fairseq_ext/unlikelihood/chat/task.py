@@ -1,6 +1,5 @@
 """`--task chat`: training the model of a chat folder on its prompts."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Optional
@@ -19,7 +18,7 @@ from fairseq_ext.training.criterion import Sample, check_range, flag
 from fairseq_ext.unlikelihood.answering import CACHE_POSITIONS
 from fairseq_ext.unlikelihood.chat.criterion import ChatCriterion, ChatTokenCriterion
 from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, in_rounds
-from fairseq_ext.unlikelihood.chat.quoting import quoting_prompts
+from fairseq_ext.unlikelihood.chat.quoting import Quotations
 
 _CRITERIONS = {"unlikelihood_seq": ChatCriterion, "unlikelihood_token": ChatTokenCriterion}
 
@@ -29,8 +28,9 @@ class ChatConfig(FairseqDataclass):
     data: Optional[str] = flag(None, "the chat folder that import-hf made")
     answers_at_once: int = flag(64, "about how many prompts each process answers in one round")
     answer_reuse: int = flag(2, "the number of updates that learn from each answer")
-    quoting_prompts: float = flag(
-        0.25, "add this many requests to quote for each training prompt, for the KL term to protect"
+    quotations: int = flag(
+        0,
+        "add so many requests to quote to each batch, and take the likelihood of the right copies",
     )
     decode_max_tokens: int = flag(
         CACHE_POSITIONS, "the most positions in the cache of a decoding batch"
@@ -57,12 +57,13 @@ class ChatTask(FairseqTask):
         super().__init__(cfg)
         for name in ("answers_at_once", "answer_reuse", "decode_max_tokens"):
             check_range(cfg, name, 1)
-        check_range(cfg, "quoting_prompts", 0)
+        check_range(cfg, "quotations", 0)
         self.folder = ChatFolder(Path(cfg.data or "."))
         template = self.folder.template
         self._dictionary = _TokenizerDictionary(template.tokenizer, template.ends[0])
         self._answer_length = 0  # Of the model's own answers, if the criterion has it write any.
-        self._protects = self.has_adapters = False
+        self.has_adapters = False
+        self.quotations: Quotations | None = None
 
     @property
     def source_dictionary(self) -> Dictionary:
@@ -83,7 +84,6 @@ class ChatTask(FairseqTask):
         criterion = kind(cfg, self)
         if kind is ChatCriterion and cfg.ul_seq_rate:
             self._answer_length = cfg.ul_continuation_length
-            self._protects = bool(cfg.ul_kl_weight and self.folder.template.tokenizer.chat_template)
         return criterion
 
     def build_generator(self, *_: Any, **__: Any) -> None:
@@ -97,10 +97,8 @@ class ChatTask(FairseqTask):
             )
         template, conversations = self.folder.template, self.folder.conversations(split)
         examples = list(map(template.encode, conversations))
-        if is_training and self._protects:
-            for conversation in quoting_prompts(conversations, self.cfg.quoting_prompts):
-                with suppress(InputError):  # It may be too long for the model.
-                    examples.append(template.encode(conversation))
+        if is_training and self.cfg.quotations and not self.quotations:
+            self.quotations = Quotations(conversations, template)
         self.datasets[split] = dataset = ChatDataset(examples, self._answer_length)
         if not (self._answer_length or dataset.has_answers):
             raise InputError(

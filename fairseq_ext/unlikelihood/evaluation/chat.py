@@ -15,7 +15,7 @@ from fairseq_ext.hf.chat_folder import ChatFolder
 from fairseq_ext.hf.conversations import Conversation
 from fairseq_ext.hf.decoder import CausalDecoder
 from fairseq_ext.hf.model import load_checkpoint
-from fairseq_ext.hf.pretrained import is_checkpoint, load_pretrained
+from fairseq_ext.hf.pretrained import check_causal, is_checkpoint, load_pretrained
 from fairseq_ext.hf.template import Example, Template
 from fairseq_ext.unlikelihood.answering import (
     ANSWER_LENGTH,
@@ -68,6 +68,8 @@ class ChatEvaluation:
                 f"{path} needs the chat folder that it was trained on; give that as DATA, and the "
                 "prompts as --prompts"
             )
+        if not (self._folder or models):
+            raise InputError("give a Hugging Face model as --path, in whose tokens to count")
         compared = {file: read_compared(file, self._total, self._chosen) for file in files}
         for texts in compared.values():
             check_prompts(texts, self._conversations)
@@ -88,6 +90,7 @@ class ChatEvaluation:
     def _load(self, path: str) -> tuple[CausalDecoder, Template]:
         if not is_checkpoint(path):
             network, tokenizer = load_pretrained(path)
+            check_causal(network, path)
             return CausalDecoder(network).to(*self._placement), Template.of(network, tokenizer)
         assert self._folder
         model = load_checkpoint(Path(path), self._folder)

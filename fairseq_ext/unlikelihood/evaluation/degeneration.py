@@ -77,7 +77,9 @@ class TextEvaluation:
             for name, search in searches.items():
                 rows.append(self._row(path, name, self._continue(model, search, name), figures))
             del model
-        human = self._row(HUMAN, None, self._human.tolist(), human_figures(blocks))
+        human = self._row(
+            HUMAN, None, self._human.tolist(), human_figures(blocks) if blocks else {}
+        )
         prefixes = list(map(folder.text, self._prefixes.tolist()))
         words = Words("Prefix", "Continuations")
         return Table(

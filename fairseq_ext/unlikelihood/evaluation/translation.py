@@ -38,7 +38,7 @@ from fairseq_ext.unlikelihood.evaluation.table import (
     perplexity,
     signature,
 )
-from fairseq_ext.unlikelihood.output_layer import logits
+from fairseq_ext.unlikelihood.output_layer import is_stock, logits
 from fairseq_ext.unlikelihood.search import TEXT, Search
 
 
@@ -105,14 +105,17 @@ class TranslationEvaluation:
 
     def _load(self, path: str) -> TransformerModelBase:
         folder = self._folder
-        checkpoint = Checkpoint(Path(path)) if is_checkpoint(path) else None
-        if not (checkpoint and issubclass(checkpoint.kind, TransformerModelBase)):
+        model = None
+        if is_checkpoint(path):
+            checkpoint = Checkpoint(Path(path))
+            if issubclass(checkpoint.kind, TransformerModelBase):
+                checkpoint.check_direction(folder.source_lang, folder.target_lang)
+                model = checkpoint.build(folder.source_dictionary, folder.target_dictionary)
+        if model is None or not is_stock(model.decoder):
             raise InputError(
                 f"{path} is no stock Transformer for translation; give its output as --compare, or "
                 "for a nat_fertility model use evaluate-mt"
             )
-        checkpoint.check_direction(folder.source_lang, folder.target_lang)
-        model = checkpoint.build(folder.source_dictionary, folder.target_dictionary)
         check_decoder(model.decoder, 1)
         longest = max(map(len, self._sources)), max(map(len, self._references)) + 1
         if any(size > most for size, most in zip(longest, model.max_positions(), strict=True)):
@@ -155,7 +158,7 @@ class TranslationEvaluation:
             for row, i in zip(features, batch, strict=True):
                 wanted = torch.tensor([*texts[i], self._eos], device=row.device)
                 scores = logits(model.decoder, row[: len(wanted)]).float()
-                losses[i] = F.cross_entropy(scores, wanted, reduction="sum")
+                losses[i] = float(F.cross_entropy(scores, wanted, reduction="sum"))
         if not losses.isfinite().all():
             raise overflow(name)
         return {column: perplexity(losses.tolist(), [len(text) + 1 for text in texts])}

@@ -1,0 +1,36 @@
+"""A wrapped model trains and answers on a GPU as it does on the CPU."""
+
+import pytest
+from fairseq import utils
+
+from fairseq_ext.gpu.guard import difference
+from tests.chat import import_chat, save_tiny
+from tests.gpu.card import on_gpu
+from tests.gpu.test_training import update
+from tests.support import ext_json
+from tests.unlikelihood.test_chat import build
+
+
+@pytest.mark.parametrize(("kind", "rank"), [("llama", 2), ("gemma2", 0)])
+def test_loss_and_gradients_equal_the_cpus(tmp_path, kind, rank):
+    data = import_chat(save_tiny(tmp_path / "model", kind), tmp_path)
+    flags = ["--lora-rank", rank, "--ul-seq-rate", 1, "--ul-joint", "--quotations", 1]
+    model, criterion, sample, _ = build(data, *flags)
+    expected = update(model, criterion, sample)
+    with on_gpu():
+        log, size, gradient = update(model.cuda(), criterion, utils.move_to_cuda(sample))
+    assert (log, size) == (pytest.approx(expected[0], rel=1e-3, abs=1e-4), expected[1])
+    assert log["seq_loss"] > 0 and difference(gradient, expected[2]) < 1e-3
+
+
+@pytest.mark.parametrize("names", [("chat", None), ("prepared", "teacher")])
+def test_the_table_equals_the_cpus(request, names):
+    data = request.getfixturevalue(names[0])
+    path = request.getfixturevalue(names[1]) if names[1] else data / "model.pt"
+    flags = ["--path", path, "--continuation-length", 5, "--prefixes", 3, "--rival", "beam:2"]
+    flags += ["--rival", "top-k:3+repetition_penalty:1.2+block-own:2"]
+    expected = ext_json("evaluate-lm", data, *flags, "--cpu")["rows"]
+    with on_gpu():
+        found = ext_json("evaluate-lm", data, *flags)["rows"]
+    assert [row["continuations"] for row in found] == [row["continuations"] for row in expected]
+    assert found[1]["ppl"] == pytest.approx(expected[1]["ppl"], rel=1e-3)
