@@ -116,8 +116,9 @@ class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 
 
 if __name__ == "__main__":
+    import peft  # noqa: F401
     import torch._dynamo  # noqa: F401  # Each optimizer would import it.
-    from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel  # noqa: F401
+    from transformers import AutoTokenizer, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
     warm_up()
     import fairseq_ext.nat.export  # noqa: F401

@@ -61,7 +61,7 @@ def test_the_trainer_takes_the_penalty_of_the_chat_task(tmp_path, monkeypatch):
     for prompt in (row["input_ids"] for row in trainer.train_dataset):
         answer = generate(network, prompt, 30)
         logits = network(torch.tensor([prompt + answer[:-1]])).logits[0, -len(answer) :]
-        penalty += twins.pairwise_loss(logits, answer, twins.loop_mask(answer, 10, prompt), 10)
+        penalty += twins.pairwise_loss(logits, answer, twins.loop_mask(answer, 8, prompt), 2)
         size += len(answer)
     loss = trainer.compute_loss(trainer.model, batch).item()
     assert 0 < loss == pytest.approx(penalty.item() / size, rel=1e-3)

@@ -8,8 +8,11 @@ from fairseq_ext.ops.candidates import ngram_tokens, same_ngrams
 LOOP_NGRAM, LOOP_TIMES = 10, 3
 """A text loops if some run of so many tokens occurs in it so many times."""
 
+RULE_NGRAM = 8
+"""The rule steps in earlier, and still spares the frames of most lists."""
 
-def loop_mask(tokens: Tensor, n: int = LOOP_NGRAM, *, prompt: Tensor | None = None) -> Tensor:
+
+def loop_mask(tokens: Tensor, n: int = RULE_NGRAM, *, prompt: Tensor | None = None) -> Tensor:
     """Mark every token of each n-gram that has occurred before, unless it is a quotation.
 
     Args:

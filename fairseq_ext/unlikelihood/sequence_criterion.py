@@ -19,7 +19,7 @@ from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.errors import InputError
 from fairseq_ext.ops import NO_TOKEN, loop_mask, repeat_mask
 from fairseq_ext.ops.candidates import onsets
-from fairseq_ext.ops.loops import LOOP_NGRAM
+from fairseq_ext.ops.loops import RULE_NGRAM
 from fairseq_ext.ops.pairwise import leads, pairwise_penalty
 from fairseq_ext.ops.selection import Selection, among
 from fairseq_ext.training.criterion import Log, Result, Sample, check_range, flag, log_mean, total
@@ -48,7 +48,7 @@ class SequenceConfig(TokenConfig):
         None, "which positions of a continuation are penalised: repeat, or for chat loop"
     )
     ul_ngram: Optional[int] = flag(
-        None, f"the length of the n-grams that may not come twice: 4, or for loop {LOOP_NGRAM}"
+        None, f"the length of the n-grams that may not come twice: 4, or for loop {RULE_NGRAM}"
     )
     ul_penalize_prob: float = flag(0.1, "for random: the chance that a position is penalised")
     ul_count_prefix: bool = flag(False, "the prefix's n-grams count as seen")
@@ -57,6 +57,7 @@ class SequenceConfig(TokenConfig):
     ul_pairwise: bool = flag(
         False, "weigh a repeat against the best other token alone, as loop always does"
     )
+    ul_loop_window: int = flag(2, "for loop: penalise the weakest of each so many marked tokens")
     ul_seq_weight: float = flag(1.0, "weight of the sequence-level penalty")
     ul_joint: bool = flag(False, "sequence-level updates take the token-level loss too")
     ul_prefixes_per_row: Optional[int] = flag(None, "default: one for each prefix + continuation")
@@ -77,10 +78,10 @@ class SequenceCriterion(TokenCriterion):
         super().__init__(cfg, task)
         self._rule = str(cfg.ul_candidates)
         if cfg.ul_ngram is None:
-            cfg.ul_ngram = LOOP_NGRAM if self._rule == "loop" else 4
+            cfg.ul_ngram = RULE_NGRAM if self._rule == "loop" else 4
         for name in ("ul_seq_rate", "ul_penalize_prob", "ul_detour_prob"):
             check_range(cfg, name, 0, 1)
-        for name in ("ul_ngram", "ul_prefixes_per_row"):
+        for name in ("ul_ngram", "ul_loop_window", "ul_prefixes_per_row"):
             check_range(cfg, name, 1)
         for name in ("ul_seq_weight", "ul_kl_weight"):
             check_range(cfg, name, 0)
@@ -209,7 +210,8 @@ class SequenceCriterion(TokenCriterion):
         found = penalized.restore(found, torch.inf)
         if self._rule != "loop" or self.cfg.ul_onsets_only:
             return pairwise_penalty(found, marks, 1)
-        weakest = pairwise_penalty(found.masked_fill(always, torch.inf), repeats, self.cfg.ul_ngram)
+        window = min(self.cfg.ul_loop_window, self.cfg.ul_ngram)
+        weakest = pairwise_penalty(found.masked_fill(always, torch.inf), repeats, window)
         return weakest + pairwise_penalty(found, always, 1)
 
     @classmethod

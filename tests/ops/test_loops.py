@@ -24,7 +24,7 @@ def test_the_loop_rule_matches_a_loop(n, given):
 
 
 def test_lists_and_quotations_are_spared_but_not_a_quotation_said_again():
-    listed = [token for item in range(20, 30) for token in (1, 2, 3, 4, item)]
+    listed = [token for item in range(20, 30) for token in (1, 2, 3, 4, 5, 6, item)]
     assert ops.repeat_mask(torch.tensor([listed])).any()
     assert not ops.loop_mask(torch.tensor([listed])).any()
     line = list(range(12))
