@@ -31,7 +31,7 @@ setup(
         "triton": ["triton>=3.2"],
         "test": [
             "pytest>=8",
-            "pytest-xdist",
+            "pytest-xdist>=3.8",
             "ruff",
             "mypy",
             "tensorboardX",

@@ -4,4 +4,6 @@
 EXTRAS=test
 source "$(dirname "$0")/lib/environment.sh"
 cd "$ROOT"
-OMP_NUM_THREADS=1 python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile "$@"
+# xdist would leave the files with few tests to the end, and those take the longest.
+OMP_NUM_THREADS=1 python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile \
+    --no-loadscope-reorder "$@"

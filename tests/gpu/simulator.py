@@ -17,6 +17,7 @@ import torch._dynamo  # It would look for real devices if it were imported later
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 
 CARD = torch.device("cuda:0")
@@ -287,13 +288,32 @@ def _autocast_on_the_cpu():
 
 
 @contextlib.contextmanager
+def _quick_interpreter():
+    """For one launch. Triton would prepare a helper's module and its types at each call."""
+    prepare, convert, modules, types = interpreter._patch_lang, interpreter._get_np_dtype, {}, {}
+
+    def prepare_once(function):
+        if function.__module__ not in modules:
+            modules[function.__module__] = prepare(function)
+        return modules[function.__module__]
+
+    def convert_once(kind):
+        if (name := kind.scalar.name) not in types:
+            types[name] = convert(kind)
+        return types[name]
+
+    with mock.patch.multiple(interpreter, _patch_lang=prepare_once, _get_np_dtype=convert_once):
+        yield
+
+
+@contextlib.contextmanager
 def simulated_gpu():
     simulator, interpret = Simulator(), InterpretedFunction.run
 
     def launch(kernel, *args, **kwargs):
         assert all(map(labelled, tensors_in(args))), "a kernel got a tensor from the host"
         simulator.launches += 1
-        with unobserved():
+        with unobserved(), _quick_interpreter():
             return interpret(kernel, *args, **kwargs)
 
     with (

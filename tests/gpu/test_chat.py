@@ -15,6 +15,7 @@ from tests.unlikelihood.test_chat import build
 def test_loss_and_gradients_equal_the_cpus(tmp_path, kind, rank):
     data = import_chat(save_tiny(tmp_path / "model", kind), tmp_path)
     flags = ["--lora-rank", rank, "--ul-seq-rate", 1, "--ul-joint", "--quotations", 1]
+    flags += ["--plain-gpu"]  # The Triton loss has tests of its own, and is slow to simulate.
     model, criterion, sample, _ = build(data, *flags)
     expected = update(model, criterion, sample)
     with on_gpu():

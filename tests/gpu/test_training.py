@@ -134,7 +134,7 @@ def test_a_sequence_level_update_launches_little():
 @pytest.fixture(scope="module")
 def runs(tales, language_model, aligned, teacher, student):
     """Each criterion's data and flags, for an update of a trained model on a small batch."""
-    lm = [tales, *LM, "--tokens-per-sample", 30, "--finetune-from-model", language_model]
+    lm = [tales, *LM, "--tokens-per-sample", 12, "--finetune-from-model", language_model]
     nat = [aligned, *STUDENT, "--teacher", teacher, "--finetune-from-model", student]
     return {
         "token": [*lm, *TOKEN],
@@ -145,7 +145,17 @@ def runs(tales, language_model, aligned, teacher, student):
 
 
 def trained(flags, out, *more, **options):
-    more = [*more, "--max-tokens", 30, "--lr", 1e-4, "--distributed-world-size", 1]
+    more = [
+        *more,
+        "--max-tokens",
+        30,
+        "--batch-size",
+        1,
+        "--lr",
+        1e-4,
+        "--distributed-world-size",
+        1,
+    ]
     with same_draws():
         return train(flags[0], out, *flags[1:], "--disable-validation", *more, **options)
 
