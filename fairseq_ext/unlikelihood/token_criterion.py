@@ -88,9 +88,22 @@ class TokenCriterion(BaseCriterion):
         if hasattr(model, "fertility_predictor"):
             raise InputError("a nat_fertility model trains with --criterion nat_fertility_loss")
         targets = sample["target"]
+        terms = self.token_loss(model, sample, self.cfg.ul_alpha)
+        log = {
+            "nll_loss": terms.nll,
+            "nll_tokens": sample["ntokens"],
+            "ul_loss": terms.penalty,
+            "ul_tokens": sample["ntokens"] if self.cfg.ul_alpha else 0,
+            **self.repetition_log(None if model.training else self._probe(model, sample)),
+        }
+        return terms.loss, len(targets) if self.cfg.sentence_avg else sample["ntokens"], log
+
+    def token_loss(self, model: BaseFairseqModel, sample: Sample, alpha: float) -> LossTerms:
+        """Of the sample's [batch, time] targets. An `alpha` of 0 gives the likelihood alone."""
+        targets = sample["target"]
         real = Selection(targets != self.padding_idx)
         candidates = None
-        if self.cfg.ul_alpha:
+        if alpha:
             candidates = ContextCandidates(
                 targets,
                 self.padding_idx,
@@ -99,19 +112,11 @@ class TokenCriterion(BaseCriterion):
                 always=self.always,
             ).select(real)
         wanted = real.rows(targets, NO_TOKEN)
-        terms = with_features(
+        return with_features(
             model,
             sample["net_input"],
-            lambda x: self.loss(model, real.rows(x), wanted, candidates, self.cfg.ul_alpha),
+            lambda x: self.loss(model, real.rows(x), wanted, candidates, alpha),
         )
-        log = {
-            "nll_loss": terms.nll,
-            "nll_tokens": sample["ntokens"],
-            "ul_loss": terms.penalty,
-            "ul_tokens": 0 if candidates is None else sample["ntokens"],
-            **self.repetition_log(None if model.training else self._probe(model, sample)),
-        }
-        return terms.loss, len(targets) if self.cfg.sentence_avg else sample["ntokens"], log
 
     def loss(
         self,

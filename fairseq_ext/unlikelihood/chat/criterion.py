@@ -14,12 +14,11 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.hf.model import load_checkpoint
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.loops import LOOP_NGRAM, loops, times_said
-from fairseq_ext.ops.selection import Selection, among, count
+from fairseq_ext.ops.selection import among, count
 from fairseq_ext.training.criterion import Log, Result, Sample, log_mean, total
 from fairseq_ext.unlikelihood.anchor import Anchor
 from fairseq_ext.unlikelihood.answering import ANSWER_LENGTH, Stops, answer_prompts
 from fairseq_ext.unlikelihood.chat.dataset import given_answers
-from fairseq_ext.unlikelihood.output_layer import with_features
 from fairseq_ext.unlikelihood.rollout import Rollout
 from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Rule
 from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
@@ -69,12 +68,7 @@ class ChatTokenCriterion(TokenCriterion):
         if not (examples := self.task.quotations.draw(self.task.cfg.quotations, generator)):
             return 0.0, 0
         rows = utils.apply_to_sample(lambda x: x.to(sample["id"].device), given_answers(examples))
-        real = Selection(rows["target"] != NO_TOKEN)
-        wanted = real.rows(rows["target"], NO_TOKEN)
-        terms = with_features(
-            model, rows["net_input"], lambda x: self.loss(model, real.rows(x), wanted, None, 0.0)
-        )
-        return terms.loss, rows["ntokens"]
+        return self.token_loss(model, rows, 0.0).loss, rows["ntokens"]
 
     def roll_out(
         self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule = GREEDY

@@ -9,6 +9,7 @@ from torch import Tensor
 from fairseq_ext.estimates import Figures
 from fairseq_ext.files.text import clean_line
 from fairseq_ext.unlikelihood.evaluation.table import (
+    HUMAN,
     Row,
     frequency_figures,
     loop_figures,
@@ -56,8 +57,8 @@ class Scorer:
             row.text["holds"] = share(holds)
         return row
 
-    def human_row(self, name: str) -> Row | None:
-        return self._row(name, None, self._given, {}) if any(self._given) else None
+    def human_row(self) -> Row | None:
+        return self._row(HUMAN, None, self._given, {}) if any(self._given) else None
 
     def _row(
         self,

@@ -28,7 +28,6 @@ from fairseq_ext.unlikelihood.answering import (
 from fairseq_ext.unlikelihood.evaluation.answers import Answer, Scorer, draws
 from fairseq_ext.unlikelihood.evaluation.compared import check_prompts, read_compared
 from fairseq_ext.unlikelihood.evaluation.table import (
-    HUMAN,
     Model,
     Row,
     Settings,
@@ -81,7 +80,7 @@ class ChatEvaluation:
         for file, texts in compared.items():
             answers = [Answer(ours.plain(text.text), text.ended) for text in texts]
             rows.append(scorer.row(str(file), None, answers, {}))
-        human = scorer.human_row(HUMAN)
+        human = scorer.human_row()
         for row in filter(None, [human, *rows]) if judge else ():
             row.text |= judge(list(map(ours.text, row.continuations)))
         prompts = [one.question for one in self._conversations]

@@ -29,7 +29,6 @@ from fairseq_ext.unlikelihood.cache import Stepper
 from fairseq_ext.unlikelihood.continuation import check_decoder
 from fairseq_ext.unlikelihood.evaluation.answers import Answer, Scorer, draws
 from fairseq_ext.unlikelihood.evaluation.table import (
-    HUMAN,
     Model,
     Settings,
     Table,
@@ -77,7 +76,7 @@ class TranslationEvaluation:
             figures = self._likelihood(model, self._references, path, "ppl")
             for name, search in searches.items():
                 rows.append(scorer.row(path, name, self._translate(model, search, name), figures))
-        human, rows = scorer.human_row(HUMAN), rows + compared
+        human, rows = scorer.human_row(), rows + compared
         for row in filter(None, [human, *rows]) if judge else ():
             row.text |= self._likelihood(judge, row.continuations, "the judge", "judge-ppl")
         sources = [folder.source_dictionary.string(s, folder.subword_scheme) for s in self._sources]
