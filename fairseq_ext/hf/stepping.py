@@ -15,7 +15,6 @@ from fairseq_ext.extras import require
 from fairseq_ext.gpu.guard import TOLERANCES, difference
 from fairseq_ext.hf.decoder import CausalDecoder
 from fairseq_ext.ops import NO_TOKEN
-from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.ops.products import suits_onednn
 from fairseq_ext.transformer.twin import PackedLinear, twin
 
@@ -42,14 +41,18 @@ def steppers(decoder: CausalDecoder) -> Callable[[int], Step]:
     The caller turns gradients and dropout off. A model gets a cache only if, at its first use, the
     cache gives the same logits as the plain path.
     """
-    plain = PlainStep(decoder)
-    cached = partial(CachedStep, twin(decoder.network, _for_stepping), decoder.max_positions())
     if decoder not in _has_cache:
-        fault = _fault(cached, plain, next(decoder.parameters()))
+        # Rounding is no fault of the cache, so the check takes the weights' full precision.
+        with torch.autocast(next(decoder.parameters()).device.type, enabled=False):
+            fault = _fault(decoder)
         _has_cache[decoder] = not fault
         if fault:
             logger.warning("this model decodes without a cache, which is slow (%s)", fault)
-    return cached if _has_cache[decoder] else lambda _: plain
+    return _cached(decoder) if _has_cache[decoder] else lambda _: PlainStep(decoder)
+
+
+def _cached(decoder: CausalDecoder) -> Callable[[int], Step]:
+    return partial(CachedStep, twin(decoder.network, _for_stepping), decoder.max_positions())
 
 
 class PlainStep:
@@ -107,9 +110,15 @@ def _for_stepping(_: str, module: Any) -> nn.Module | None:
     return PackedLinear(layer.weight, layer.bias, change)
 
 
-def _fault(cached: Callable[[int], Step], plain: Step, weight: Tensor) -> str | None:
-    """Try padding, several steps and the dropping of a row."""
-    tokens = torch.arange(3, 21, device=weight.device).view(3, 6) % 7 + 3
+def _fault(decoder: CausalDecoder) -> str | None:
+    """Try padding, several steps and the dropping of a row.
+
+    The tokens are from the middle of the vocabulary. Its ends hold special tokens that training
+    hardly saw, on which a model can magnify rounding a hundredfold.
+    """
+    cached, plain, weight = _cached(decoder), PlainStep(decoder), next(decoder.parameters())
+    words = decoder.network.get_input_embeddings().weight.size(0)
+    tokens = (torch.arange(18, device=weight.device).view(3, 6) % 7 + words // 2) % words
     tokens[1, :2] = NO_TOKEN
     try:
         step, rows = cached(6), torch.tensor([1, 2], device=weight.device)
@@ -122,4 +131,4 @@ def _fault(cached: Callable[[int], Step], plain: Step, weight: Tensor) -> str | 
         return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     wanted = torch.cat([plain(tokens[rows, :size]) for size in (4, 5, 6)])
     gap = difference(*(x - x.mean(dim=1, keepdim=True) for x in (torch.cat(found), wanted)))
-    return f"off by {gap:.2g}" if gap > TOLERANCES.get(working_dtype(weight), 1e-6) else None
+    return f"off by {gap:.2g}" if gap > TOLERANCES.get(weight.dtype, 1e-6) else None

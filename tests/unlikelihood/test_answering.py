@@ -39,6 +39,24 @@ def test_batched_answers_equal_those_of_transformers(kind, caplog):
     assert ("without a cache" in caplog.text) == (kind == "openai-gpt")
 
 
+@pytest.mark.parametrize("cause", ["cache", "rounding", "special tokens"])
+def test_only_a_wrong_cache_is_given_up(cause, caplog):
+    def spoil(_, inputs, output):
+        (tokens,) = inputs
+        applies = {
+            "cache": True,
+            "rounding": torch.is_autocast_enabled("cpu"),
+            "special tokens": tokens.min() < 16,
+        }
+        return -output if tokens.size(1) == 1 and applies[cause] else output
+
+    network = tiny_network("llama")
+    network.get_input_embeddings().register_forward_hook(spoil)
+    with torch.autocast("cpu", torch.bfloat16):
+        answers(network)
+    assert ("without a cache, which is slow (off by" in caplog.text) == (cause == "cache")
+
+
 @pytest.mark.parametrize(
     ("search", "settings"),
     [
