@@ -16,7 +16,7 @@ import torch
 import torch._dynamo  # It would look for real devices if it were imported later.
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_map_only
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -27,7 +27,16 @@ SHAPE_ONLY = ("view_as", "expand_as", "_has_compatible_shallow_copy_type", "__se
 
 
 def tensors_in(*trees):
-    return [leaf for leaf in tree_flatten(trees)[0] if torch.is_tensor(leaf)]
+    """It runs several times an operation, for which torch's `tree_flatten` is too slow."""
+    found = []
+    for tree in trees:
+        if isinstance(tree, torch.Tensor):
+            found.append(tree)
+        elif isinstance(tree, list | tuple):
+            found += tensors_in(*tree)
+        elif isinstance(tree, dict):
+            found += tensors_in(*tree.values())
+    return found
 
 
 def labelled(tensor):
