@@ -11,3 +11,10 @@ def overflow(model: object) -> InputError:
         f"{model} gives scores that are NaN or infinite: it overflows in this precision, so leave "
         "out --fp16; or else its training diverged, so take an earlier checkpoint"
     )
+
+
+def newer_format(stored: object, version: object, known: int) -> InputError:
+    """For a folder or checkpoint that a later release wrote."""
+    return InputError(
+        f"{stored} has format {version!r}, but this fairseq-ext reads format {known}; upgrade it"
+    )

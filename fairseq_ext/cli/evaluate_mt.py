@@ -1,7 +1,6 @@
 """`fairseq-ext evaluate-mt`."""
 
 import json
-import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from fairseq_ext.bleu import TOKENIZER_HELP, TOKENIZERS
 from fairseq_ext.cli import options
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.estimates import spread
+from fairseq_ext.files.naming import short_names
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.engines.eager import EagerEngine
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
@@ -70,10 +70,9 @@ def _systems(
         teacher = load_teacher(args.teacher, folder, args.teacher_dict)
         search = BeamSearch([teacher.to(*placement)], folder.target_dictionary, args.beam)
         systems[f"teacher, beam {args.beam}"] = search
-    shared = os.path.commonpath([os.path.abspath(path.parent) for path in args.path])
-    for path in args.path:
+    for path, short in zip(args.path, short_names(args.path), strict=True):
         engines = Engines(load_student(read_student(path), folder).to(*placement))
-        prefix = f"{os.path.relpath(path, shared)}, " if len(args.path) > 1 else ""
+        prefix = f"{short}, " if len(args.path) > 1 else ""
         for decoding in decodings:
             name = _name(decoding.suiting(StudentStages(engines.student).traits))
             systems[prefix + name] = engines.search(decoding, ranker)

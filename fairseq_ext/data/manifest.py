@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from fairseq_ext.errors import InputError
+from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import staged
 
 FORMAT = 1
@@ -45,9 +45,7 @@ class Manifest:
             raise InputError(
                 f"{path} is damaged ({error!r}); restore it, or remove it, then distill and align"
             ) from None
-        raise InputError(
-            f"{path} has format {version}, but this fairseq-ext reads format {FORMAT}; upgrade it"
-        )
+        raise newer_format(path, version, FORMAT)
 
     def write(self, folder: Path) -> None:
         with staged(folder / NAME) as draft:

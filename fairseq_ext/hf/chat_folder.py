@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fairseq_ext.errors import InputError
+from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.hf.conversations import Conversation, read_conversations
 from fairseq_ext.hf.pretrained import save_model
@@ -52,10 +52,7 @@ class ChatFolder:
                 f"{path / _MANIFEST} is damaged ({error!r}); restore it, or import again"
             ) from None
         if version != FORMAT:
-            raise InputError(
-                f"{path} has format {version}, but this fairseq-ext reads format {FORMAT}; "
-                "upgrade it"
-            )
+            raise newer_format(path, version, FORMAT)
         if not self.model_path.is_dir():
             raise InputError(f"{self.model_path} is missing; restore it, or import again")
 

@@ -12,7 +12,7 @@ from fairseq.models import FairseqLanguageModel, register_model
 from torch import Tensor
 
 from fairseq_ext.checkpoints.reading import Checkpoint, single_precision
-from fairseq_ext.errors import InputError
+from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.extras import require
 from fairseq_ext.hf.chat_folder import ChatFolder
 from fairseq_ext.hf.decoder import CausalDecoder
@@ -94,10 +94,7 @@ class CausalModel(FairseqLanguageModel):
         weights = dict(state_dict)
         version, digest = weights.pop("format", None), weights.pop("digest", None)
         if version is not None and version != FORMAT:
-            raise InputError(
-                f"the checkpoint has format {int(version)}, but this fairseq-ext reads format "
-                f"{FORMAT}; upgrade it"
-            )
+            raise newer_format("the checkpoint", int(version), FORMAT)
         if digest is None or digest.tolist() != list(self._folder.digest):
             raise InputError(
                 f"the checkpoint was not trained from the model in {self._folder.path}; give the "

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from fairseq_ext.errors import InputError
+from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.decoding import SETTINGS, Decoding, warn_of_numbers
@@ -129,9 +129,7 @@ def _read_manifest(folder: Path) -> tuple[Decoding, dict[str, str], str, Moses |
         manifest = json.loads(path.read_text("utf-8-sig"))
         version = manifest["format"]
     if version not in range(1, FORMAT + 1):
-        raise InputError(
-            f"{path} has format {version!r}, but this fairseq-ext reads format {FORMAT}; upgrade it"
-        )
+        raise newer_format(path, version, FORMAT)
     with _reading(path):
         text = {"subwords": SENTENCEPIECE} if version == 1 else dict(manifest["text"])
         if (kind := text.pop("subwords")) and kind not in _KINDS:

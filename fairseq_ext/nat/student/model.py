@@ -12,7 +12,7 @@ from fairseq.tasks import FairseqTask
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from fairseq_ext.errors import InputError
+from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.nat.student.arguments import set_default, set_value
 from fairseq_ext.nat.student.decoder import FertilityDecoder
 from fairseq_ext.nat.student.encoder import Encoded, FertilityEncoder
@@ -89,10 +89,7 @@ class FertilityTransformer(TransformerModel):
         from_hydra = isinstance(args, DictConfig) and variant != Variant()
         is_new = variant.blank or variant.shortlist or from_hydra
         if set_default(args, "nat_format", FORMAT if is_new else 1) > FORMAT:
-            raise InputError(
-                f"this checkpoint has format {args.nat_format}, but this fairseq-ext reads format "
-                f"{FORMAT}; upgrade it"
-            )
+            raise newer_format("this checkpoint", args.nat_format, FORMAT)
         for name in _UNSUPPORTED:
             if getattr(args, name, None):
                 raise InputError(f"nat_fertility does not support --{name.replace('_', '-')}")

@@ -1,6 +1,5 @@
 """What `evaluate-lm` finds, whatever the kind of model, and the figures of any text."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -12,6 +11,7 @@ import torch
 
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.estimates import Estimate, Figures, mean, paired_p
+from fairseq_ext.files.naming import short_names
 from fairseq_ext.ops import seq_rep
 from fairseq_ext.ops.divergence import frequency_divergence
 from fairseq_ext.ops.loops import loops
@@ -83,12 +83,10 @@ class Table:
     """The row that the others were tested against."""
 
     def __post_init__(self) -> None:
-        local = [row for row in self.systems if Path(row.model).exists()]
-        folders = [os.path.dirname(os.path.abspath(row.model)) for row in local]
+        local = [row.model for row in self.systems if Path(row.model).exists()]
+        names = dict(zip(local, short_names(local), strict=True))
         for row in self.rows:
-            row.name = row.model
-        for row in local:
-            row.name = os.path.relpath(row.model, os.path.commonpath(folders))
+            row.name = names.get(row.model, row.model)
 
     @property
     def rows(self) -> list[Row]:
