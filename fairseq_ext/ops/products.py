@@ -50,9 +50,14 @@ def linear(x: Tensor, weight: Tensor, spare: Tensor | None = None) -> Tensor:
 def packed_linear(
     weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Callable[[Tensor], Tensor]:
-    """A linear layer whose weight is laid out once, for many products in `dtype`."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype), 64)
-    bias = None if bias is None else bias.detach().to(dtype)
+    """A linear layer whose weight is laid out once, for many products in `dtype`.
+
+    oneDNN refuses half precision on many CPUs, so there the weight is only converted.
+    """
+    weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+    if not (dtype == torch.float32 or (dtype == torch.bfloat16 and has_bfloat16())):
+        return lambda x: torch.nn.functional.linear(x.to(dtype), weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
     product = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: product(x.to(dtype), packed, bias, "none", [], "")
 

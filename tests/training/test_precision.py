@@ -1,10 +1,12 @@
 """Training in mixed precision."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from fairseq_ext.ops.products import has_bfloat16
+from fairseq_ext.ops.products import has_bfloat16, packed_linear, suits_onednn
 from fairseq_ext.training.fast_cpu import fast_cpu
 from tests.support import EOS, LM, STUDENT, TEACHER, batch, build, padded, random_rows
 
@@ -39,6 +41,18 @@ def test_autocast_gives_every_gradient_and_nearly_the_same_loss(name):
         gradients.append({n for n, p in model.named_parameters() if p.grad is not None})
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)
     assert gradients[0] == gradients[1]
+
+
+@pytest.mark.skipif(not suits_onednn(torch.ones(1)), reason="packing needs an x86 CPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("has_instructions", sorted({False, has_bfloat16()}))
+def test_a_packed_layer_takes_every_precision_on_every_cpu(dtype, has_instructions):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(3, 8), torch.randn(5, 8), torch.randn(5)
+    with mock.patch("fairseq_ext.ops.products.has_bfloat16", return_value=has_instructions):
+        found = packed_linear(weight, bias, dtype)(x)
+    plain, rounding = F.linear(*(t.to(dtype) for t in (x, weight, bias))), torch.finfo(dtype).eps
+    torch.testing.assert_close(found, plain, atol=16 * rounding, rtol=0)
 
 
 def test_fast_cpu_replaces_nothing_of_torch_and_no_class():
