@@ -225,21 +225,15 @@ def test_distill(prepared, aligned, teacher, tmp_path):
 
 @pytest.mark.slow
 def test_validation_sees_the_current_weights(aligned, student, tmp_path):
-    flags = [
-        *STUDENT,
-        "--finetune-from-model",
-        student,
-        "--eval-bleu",
-        "--lr",
-        0.02,
-        "--max-tokens",
-        40,
-    ]
+    """The first update has no learning rate, and the second one that ruins the student."""
+    flags = [*STUDENT, "--finetune-from-model", student, "--eval-bleu", "--max-tokens", 40]
+    flags += ["--lr-scheduler", "inverse_sqrt", "--warmup-init-lr", 0, "--warmup-updates", 1]
+    flags += ["--lr", 0.1]
     flags += ["--validate-interval-updates", 1, "--distributed-world-size", 1]
     expected = [log["bleu"] for log in train(aligned, tmp_path / "cpu", *flags).valid]
     with on_gpu():
         found = [log["bleu"] for log in train(aligned, tmp_path / "gpu", *flags, cpu=False).valid]
-    assert found == pytest.approx(expected, abs=0.5) and abs(found[0] - found[-1]) > 1
+    assert found == pytest.approx(expected, abs=0.5) and found[0] - found[-1] > 1
 
 
 @pytest.mark.parametrize("options", [{}, NPD], ids=str)
