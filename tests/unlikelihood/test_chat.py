@@ -93,6 +93,22 @@ def test_likelihood_is_taken_on_given_answers_alone(tmp_path, kind):
     assert_same_loss(loss / size, F.cross_entropy(logits, targets), model.parameters())
 
 
+@pytest.mark.parametrize("opening", [1, 3])
+def test_a_sampled_opening_varies_training_answers_and_the_rest_is_greedy(chat, opening):
+    model, criterion, sample, dataset = build(chat, "--sampled-opening", opening)
+    network, prompts = model.decoder.network, [dataset.examples[i].prompt for i in (0, 4, 8)]
+    sampled = set()
+    for _ in range(4):
+        rows = criterion.roll_out(model.train(), sample, None).tokens
+        for prompt, row in zip(prompts, rows, strict=True):
+            answer = row[row >= 0].tolist()
+            best = logits_of(network.eval(), prompt, answer).argmax(dim=1).tolist()
+            sampled |= {t for t, token in enumerate(answer) if token != best[t]}
+    assert sampled == {*range(opening)}
+    rows = criterion.roll_out(model.eval(), sample, None).tokens
+    assert [row[row >= 0].tolist() for row in rows] == [generate(network, p, 16) for p in prompts]
+
+
 def test_the_end_of_a_turn_is_never_penalised(chat):
     flags = ["--ul-candidates", "random", "--ul-penalize-prob", 1, "--ul-seq-rate", 1]
     model, criterion, sample, _ = build(chat, *flags, "--ul-kl-weight", 0)
@@ -138,11 +154,13 @@ def test_quotations_come_from_the_prompts_and_add_their_likelihood(chat):
     template, quotations = criterion.task.folder.template, criterion.task.quotations
     examples = quotations.draw(3, random.Random(0))
     for example in examples:
-        passage = template.text(example.answer)
+        begun = example.context[len(example.prompt) :]
+        passage = template.text(begun + example.answer)
+        assert example.context == example.prompt + begun and len(begun) == 3
         assert "of the north" in passage and passage in template.text(example.prompt)
     with mock.patch.object(quotations, "draw", side_effect=[examples, []]):
         (loss, size, _), (without, fewer, _) = criterion(model, sample), criterion(model, sample)
-    logits = torch.cat([logits_of(model.decoder.network, e.prompt, e.answer) for e in examples])
+    logits = torch.cat([logits_of(model.decoder.network, e.context, e.answer) for e in examples])
     plain = F.cross_entropy(logits, torch.tensor([t for e in examples for t in e.answer]))
     assert_same_loss((loss - without) / (size - fewer), plain, model.parameters())
     with pytest.raises(InputError, match="give --quotations 0"):
@@ -186,6 +204,7 @@ def test_the_token_criterion_and_stock_validation(chat, tmp_path):
 
 def test_a_run_resumed_between_rounds_matches_an_unbroken_one(chat, tmp_path):
     flags = ["--lora-rank", 2, "--answers-at-once", 5, "--quotations", 1, "--disable-validation"]
+    flags += ["--sampled-opening", 2]
     train_chat(chat, tmp_path / "broken", *flags, updates=10)
     runs = (train_chat(chat, tmp_path / run, *flags, updates=13) for run in ("broken", "whole"))
     torch.testing.assert_close(*(weights(run.path) for run in runs), atol=0, rtol=0)
@@ -201,6 +220,8 @@ def test_mistakes(chat, tiny_llama, tales, tmp_path):
         (chat, ["--ul-always-penalize", "<|end|>"], "the end of a turn"),
         (chat, ["--ul-prefix-length", 5], "gives whole prompts"),
         (chat, ["--ul-count-prefix"], "allows quotations"),
+        (chat, ["--ul-candidates", "completion", "--sampled-opening", 2], "by its detours"),
+        (chat, ["--sampled-opening", -1], "--sampled-opening"),
     ):
         with pytest.raises(InputError, match=message):
             build(data, *flags)

@@ -20,11 +20,12 @@ from fairseq_ext.unlikelihood.anchor import Anchor
 from fairseq_ext.unlikelihood.answering import ANSWER_LENGTH, Stops, answer_prompts
 from fairseq_ext.unlikelihood.chat.dataset import given_answers
 from fairseq_ext.unlikelihood.rollout import Rollout
-from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Rule
+from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Rule, Search
 from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
 from fairseq_ext.unlikelihood.token_criterion import TokenCriterion
 
 _MOST_TIMES = 5  # Deeper in a loop, the model has no good alternative left to learn.
+_OPENING = Search(top_k=10)
 
 
 class ChatTokenCriterion(TokenCriterion):
@@ -45,6 +46,11 @@ class ChatTokenCriterion(TokenCriterion):
                 raise InputError(
                     f"--task chat gives whole prompts, so has no --{name.replace('_', '-')}"
                 )
+        if task.cfg.sampled_opening and str(getattr(cfg, "ul_candidates", "")) == "completion":
+            raise InputError(
+                "--ul-candidates completion varies the answers by its detours, so takes no "
+                "--sampled-opening"
+            )
         self.never = [*self.never, *self._ends]
         self._round: list[int] | None = None
         self._answers: dict[int, Tensor] = {}
@@ -95,8 +101,11 @@ class ChatTokenCriterion(TokenCriterion):
         n = max(getattr(self.cfg, "ul_ngram", 0), LOOP_NGRAM)
         give_up = (lambda own: times_said(own, n) >= _MOST_TIMES) if model.training else None
         stops = Stops(self._ends, self.cfg.ul_continuation_length, give_up)
-        size = self.task.cfg.decode_max_tokens
-        found = dict(answer_prompts(model.decoder, prompts, rule, stops, size))
+        size, uniforms = self.task.cfg.decode_max_tokens, None
+        if model.training and (opening := self.task.cfg.sampled_opening):
+            rule, uniforms = _OPENING, torch.rand(len(prompts), stops.length)
+            uniforms[:, opening:] = 0  # That draws the best token.
+        found = dict(answer_prompts(model.decoder, prompts, rule, stops, size, uniforms))
         return [found[number] for number in range(len(prompts))]
 
     def repetition_log(self, rollout: Rollout | None) -> Log:

@@ -21,6 +21,7 @@ _REQUESTS = (
 )
 _FORMS = ("{0}", "{0}", "{0} {1}", "{0} {0}", "{0} {1} {0}", "{0}\n{1}\n{0}", "{2}, {3}, {0}")
 _SHORTEST, _LONGEST = 25, 120  # Characters.
+_GIVEN = 3  # Tokens. To learn a copy's first ones is to learn to start copying, also unasked.
 
 
 class Quotations:
@@ -36,7 +37,10 @@ class Quotations:
             )
 
     def draw(self, count: int, generator: random.Random) -> list[Example]:
-        """More than half of the passages have a repeat. Any too long for the model are left out."""
+        """Each answer is the rest of a copy that its context has begun.
+
+        More than half of the passages have a repeat. Any too long for the model are left out.
+        """
         examples = []
         for _ in range(count):
             two = generator.sample(self._sentences, 2)
@@ -44,5 +48,6 @@ class Quotations:
             request = generator.choice(_REQUESTS).format(passage)
             answer = {"role": "assistant", "content": passage}
             with suppress(InputError):
-                examples.append(self._template.encode(Conversation("", request, answer)))
+                prompt, context, copy = self._template.encode(Conversation("", request, answer))
+                examples.append(Example(prompt, context + copy[:_GIVEN], copy[_GIVEN:]))
         return examples

@@ -28,6 +28,9 @@ class ChatConfig(FairseqDataclass):
     data: Optional[str] = flag(None, "the chat folder that import-hf made")
     answers_at_once: int = flag(64, "about how many prompts each process answers in one round")
     answer_reuse: int = flag(2, "the number of updates that learn from each answer")
+    sampled_opening: int = flag(
+        0, "in training, sample so many tokens of each answer before going on greedily"
+    )
     quotations: int = flag(
         0,
         "add so many requests to quote to each batch, and take the likelihood of the right copies",
@@ -57,7 +60,8 @@ class ChatTask(FairseqTask):
         super().__init__(cfg)
         for name in ("answers_at_once", "answer_reuse", "decode_max_tokens"):
             check_range(cfg, name, 1)
-        check_range(cfg, "quotations", 0)
+        for name in ("sampled_opening", "quotations"):
+            check_range(cfg, name, 0)
         self.folder = ChatFolder(Path(cfg.data or "."))
         template = self.folder.template
         self._dictionary = _TokenizerDictionary(template.tokenizer, template.ends[0])
