@@ -6,7 +6,7 @@
 # Self-Instruct are downloaded into it. If it lacks the split to score, every fifth prompt is held out.
 # SENTENCES names a file of sentences for the copying tests. It needs the hf and report extras.
 MODEL=${1:?usage: $0 MODEL DIR} TEXT=${2:?usage: $0 MODEL DIR}
-UPDATES=${UPDATES:-124} SPLIT=${SPLIT:-test}
+UPDATES=${UPDATES:-186} SPLIT=${SPLIT:-test}
 source "$(dirname "$0")/lib/recipe.sh" chat
 
 if [[ ! -e "$(find_text "$TEXT/train.jsonl")" ]]; then download_instructions; fi
@@ -26,8 +26,8 @@ stage import fairseq-ext import-hf "$MODEL" --out "$DATA" --train "$TRAIN" "${SP
 SMOKE_FLAGS=(--answers-at-once 6 --ul-continuation-length 24)
 stage cured fairseq-train "$DATA" --save-dir "$WORK/cured" --user-dir "$PLUGIN" --task chat \
     --finetune-from-model "$DATA/model.pt" $(fairseq-ext model-flags "$DATA/model.pt") \
-    --criterion unlikelihood_seq --ul-seq-rate 1 --ul-seq-weight 1.5 --quotations 2 \
-    --lora-rank 16 --batch-size 8 --fast-cpu \
+    --criterion unlikelihood_seq --ul-seq-rate 1 --ul-seq-weight 2 --quotations 2 \
+    --sampled-opening 8 --lora-rank 16 --batch-size 8 --fast-cpu \
     --optimizer adam --adam-betas '(0.9,0.98)' --clip-norm 1 --lr 5e-4 \
     --lr-scheduler polynomial_decay --warmup-updates 10 --total-num-update "$UPDATES" \
     --max-update "$UPDATES" --disable-validation --log-interval 8 \
