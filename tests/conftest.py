@@ -9,6 +9,8 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when transformers imports it.
+# On AMD processors CTranslate2 would take oneDNN, whose int8 is coarser on those with only AVX2.
+os.environ["CT2_USE_MKL"] = "1"
 
 import transformers
 from tokenizers import ByteLevelBPETokenizer

@@ -2,7 +2,6 @@ import random
 from unittest import mock
 
 import pytest
-import sacrebleu
 import torch
 from sentencepiece import SentencePieceProcessor
 
@@ -169,14 +168,10 @@ def test_an_ensemble_and_a_length_penalty_give_fairseqs_text(few, unsure):
 
 
 def test_ctranslate2_gives_the_same_text(folder, teacher, aligned):
-    def text(kind, beam):
-        ext("distill", folder, "--teacher", teacher, "--cpu", "--ctranslate2", kind, "--beam", beam)
-        return distilled(folder)
-
-    assert text("float32", 1) == distilled(aligned)
-    # How many lines int8 changes somewhere depends on the CPU's instructions.
-    exact, rounded = text("float32", 2), text("int8", 2)
-    assert sacrebleu.corpus_bleu(rounded, [exact], tokenize="none", force=True).score > 80
+    ext("distill", folder, "--teacher", teacher, "--cpu", "--ctranslate2", "float32")
+    assert distilled(folder) == distilled(aligned)
+    ext("distill", folder, "--teacher", teacher, "--cpu", "--ctranslate2", "int8", "--beam", 2)
+    assert sum(map(str.__eq__, distilled(folder), distilled(aligned))) > 0.8 * 520
     assert PreparedFolder(folder).distilled_origin("train").endswith("beam 2, CTranslate2 in int8")
 
 
