@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from fairseq_ext.runtime.engine import EOS, PAD
 
 Row = Sequence[int] | np.ndarray
 """Token ids, ending in end-of-sentence."""
+_Result = TypeVar("_Result")
 
 
 class CutShort(list[int]):
@@ -27,9 +28,9 @@ class System(Protocol):
         """The best translation of each source of one batch. Some may be `CutShort`."""
 
 
-def padded(rows: Sequence[Row]) -> np.ndarray:
-    """[rows, longest], padded on the right."""
-    tokens = np.full((len(rows), max(map(len, rows))), PAD, np.int64)
+def padded(rows: Sequence[Row], width: int | None = None) -> np.ndarray:
+    """[rows, `width` or longest], padded on the right."""
+    tokens = np.full((len(rows), width or max(map(len, rows))), PAD, np.int64)
     for place, row in zip(tokens, rows, strict=True):
         place[: len(row)] = row
     return tokens
@@ -45,6 +46,31 @@ def pieces(lengths: np.ndarray, budget: int) -> Iterator[tuple[np.ndarray, int]]
         start += count
 
 
+def in_batches(
+    translate: Callable[[list[Row]], list[_Result]],
+    sources: Sequence[Row],
+    max_tokens: int,
+    workers: int = 1,
+    progress: Callable[[int], object] = lambda _: None,
+) -> list[_Result]:
+    """The result for each source. `workers` batches are decoded at a time."""
+    batches: list[list[int]] = []
+    for i in sorted(range(len(sources)), key=lambda i: len(sources[i])):
+        if not batches or (len(batches[-1]) + 1) * len(sources[i]) > max_tokens:
+            batches.append([])
+        batches[-1].append(i)
+    found: dict[int, _Result] = {}
+
+    def run(batch: list[int]) -> int:
+        found.update(zip(batch, translate([sources[i] for i in batch]), strict=True))
+        return len(batch)
+
+    with ThreadPoolExecutor(workers) as pool:
+        for count in (pool.map if min(workers, len(batches)) > 1 else map)(run, batches):
+            progress(count)
+    return [found[i] for i in range(len(sources))]
+
+
 def translate_rows(
     system: System,
     sources: Sequence[Row],
@@ -54,24 +80,10 @@ def translate_rows(
 ) -> list[list[int]]:
     """The best translation of each source, with its end-of-sentence.
 
-    A source that is empty, or too long for the model, gets an empty translation. `workers` batches
-    are decoded at a time.
+    A source that is empty, or too long for the model, gets an empty translation.
     """
-    usable = (i for i, source in enumerate(sources) if 1 < len(source) <= system.source_limit)
-    batches: list[list[int]] = []
-    for i in sorted(usable, key=lambda i: len(sources[i])):
-        if not batches or (len(batches[-1]) + 1) * len(sources[i]) > max_tokens:
-            batches.append([])
-        batches[-1].append(i)
-    progress(len(sources) - sum(map(len, batches)))
-    outputs = [[EOS]] * len(sources)
-
-    def translate(batch: list[int]) -> int:
-        for i, row in zip(batch, system.best_rows([sources[i] for i in batch]), strict=True):
-            outputs[i] = row
-        return len(batch)
-
-    with ThreadPoolExecutor(workers) as pool:
-        for count in (pool.map if min(workers, len(batches)) > 1 else map)(translate, batches):
-            progress(count)
-    return outputs
+    usable = {i: row for i, row in enumerate(sources) if 1 < len(row) <= system.source_limit}
+    progress(len(sources) - len(usable))
+    rows = in_batches(system.best_rows, list(usable.values()), max_tokens, workers, progress)
+    found = dict(zip(usable, rows, strict=True))
+    return [found.get(i, [EOS]) for i in range(len(sources))]

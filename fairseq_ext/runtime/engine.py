@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Protocol
 
 BOS, PAD, EOS, UNK = range(4)
@@ -19,9 +20,12 @@ OUTPUTS = {
     "fit": ("copies",),
     "decode": ("outputs",),
     "decode_scored": ("outputs", "scores"),
+    "decode_logits": ("outputs", "logits"),
     "read": ("memory",),
     "rank": ("scores",),
 }
+TRACED_AS = {"decode": "decode_logits"}
+"""A stage whose graph is that of a stage with more outputs, so that one graph serves both."""
 OPAQUE = ("states", "embeddings", "memory")
 """These outputs may stay on their device. A search only picks their rows and hands them back."""
 
@@ -39,10 +43,22 @@ class Traits:
     """Whether a student writes `BOS` as a blank, which parts equal tokens and is then dropped."""
 
 
+class Sharing(Enum):
+    """Which sentences may share a call to an engine without changing each other's results."""
+
+    ANY = auto()
+    SAME_SHAPE = auto()
+    """Int8 with fixed scales. Padding changes the last bit of a sum, and int8 magnifies that. So a
+    sentence must be padded in the same way whatever its batch."""
+    NONE = auto()
+    """Int8 with scales that are taken from the whole batch."""
+
+
 class Engine(Protocol):
     """Runs a student or a teacher. It may be called from several threads at once."""
 
     traits: Traits
+    sharing: Sharing
 
     @property
     def on_cpu(self) -> bool: ...

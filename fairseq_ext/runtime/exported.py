@@ -6,20 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.decoding import SETTINGS, Decoding, warn_of_numbers
-from fairseq_ext.runtime.engine import Traits
+from fairseq_ext.runtime.engine import Sharing, Traits
 from fairseq_ext.runtime.graphs import GraphEngine, usual_threads
 from fairseq_ext.runtime.lexicon import Lexicon, Moses
+from fairseq_ext.runtime.migration import with_logits
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.subwords import CODES, SENTENCEPIECE, MergeCodes, SentencePieces, Subwords
 
-FORMAT = 3
-"""The latest. A folder is written in the earliest format that can hold it, for older releases."""
+FORMAT = 4
 MANIFEST, MODELS, VOCABULARY = "export.json", "models.json", "vocabulary.json"
 
 _REMEDY = "copy the folder again, or export again"
@@ -51,17 +51,15 @@ def describe(
     if subwords.path:
         (folder / subwords.stored_as).write_bytes(subwords.path.read_bytes())
     text = {"subwords": subwords.stored_as, **{name: getattr(cutting, name) for name in _WORDS}}
-    is_plain = subwords.stored_as == SENTENCEPIECE and cutting.tokenizer != "moses"
-    version = FORMAT if models["student"].blank else 1 if is_plain else 2
     # These have no line ends, which a copy through git or Windows might change.
     for name, content in (
         (VOCABULARY, {"source": lexicon.source, "target": lexicon.target}),
-        (MODELS, {role: _stored(traits) for role, traits in models.items()}),
+        (MODELS, {role: asdict(traits) for role, traits in models.items()}),
     ):
         (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8")
     manifest = {
-        "format": version,
-        **({"text": text} if version > 1 else {}),
+        "format": FORMAT,
+        "text": text,
         **notes,
         "decoding": {option.name: getattr(decoding, option.name) for option in SETTINGS},
         "files": {file.name: digest_files([file]) for file in sorted(folder.iterdir())},
@@ -69,15 +67,27 @@ def describe(
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
 
 
-def _stored(traits: Traits) -> dict[str, Any]:
-    """Formats 1 and 2 know no blank."""
-    return {name: value for name, value in asdict(traits).items() if name != "blank" or value}
+class _Manifest(NamedTuple):
+    format: int
+    languages: tuple[str, str]
+    precision: str
+    subwords: str
+    """The name of their file."""
+    cutting: Cutting
+    decoding: Decoding
+    digests: dict[str, str]
+
+    @property
+    def sharing(self) -> Sharing:
+        if self.precision != "int8":
+            return Sharing.ANY
+        return Sharing.NONE if self.format < 4 else Sharing.SAME_SHAPE
 
 
 def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Search]:
     """Check every file, and build the search of the stored settings with these changes."""
-    stored, digests, kind, moses = _read_manifest(folder)
-    decoding = replace(stored, **overrides)
+    manifest = _read_manifest(folder)
+    decoding, digests = replace(manifest.decoding, **overrides), manifest.digests
     if decoding.nat_onnx or decoding.nat_bf16:
         raise InputError(
             f"{folder} runs in the --precision that it was exported with; leave out --nat-onnx "
@@ -101,24 +111,30 @@ def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Searc
     if decoding.npd_samples and "teacher" not in models:
         raise InputError(f"--npd-samples needs a teacher in {folder}; export again with --teacher")
 
-    def find(stage: str) -> str:
-        return str(folder / graph_files(stage)[0])
+    def find(stage: str) -> str | bytes:
+        file = folder / graph_files(stage)[0]
+        is_old = stage == "decode" and manifest.format < 4
+        return with_logits(file.read_bytes()) if is_old else str(file)
 
-    engines = {role: GraphEngine(Traits(**one), find, threads) for role, one in models.items()}
+    engines = {
+        role: GraphEngine(Traits(**traits), find, threads, manifest.sharing, folder)
+        for role, traits in models.items()
+    }
     for stage, role in stages(decoding.npd_samples > 0).items():
         try:
             engines[role].load(stage)
         except Exception as error:  # ONNX Runtime's errors share no other base.
-            cause = " ".join(str(error).split())
-            raise InputError(f"ONNX Runtime cannot load {find(stage)}: {cause}") from None
+            file, cause = folder / graph_files(stage)[0], " ".join(str(error).split())
+            raise InputError(f"ONNX Runtime cannot load {file}: {cause}") from None
+    kind, cutting = manifest.subwords, manifest.cutting
+    moses = Moses(cutting, *manifest.languages) if cutting.tokenizer == "moses" else None
     subwords = _KINDS[kind](checked(kind)) if kind else Subwords()
     lexicon = Lexicon(subwords, symbols["source"], symbols["target"], moses)
     warn_of_numbers(decoding, engines["student"].traits)
     return lexicon, Search(decoding, **engines)
 
 
-def _read_manifest(folder: Path) -> tuple[Decoding, dict[str, str], str, Moses | None]:
-    """The settings, the files' digests, the name of the subwords' file, and the tokeniser."""
+def _read_manifest(folder: Path) -> _Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         raise InputError(
@@ -134,11 +150,15 @@ def _read_manifest(folder: Path) -> tuple[Decoding, dict[str, str], str, Moses |
         text = {"subwords": SENTENCEPIECE} if version == 1 else dict(manifest["text"])
         if (kind := text.pop("subwords")) and kind not in _KINDS:
             raise KeyError(kind)
-        stored, digests = Decoding(**manifest["decoding"]), dict(manifest["files"])
-        if (cutting := Cutting(**text)).tokenizer != "moses":
-            return stored, digests, kind, None
-        languages = manifest["source_lang"], manifest["target_lang"]
-    return stored, digests, kind, Moses(cutting, *languages)
+        return _Manifest(
+            version,
+            (manifest["source_lang"], manifest["target_lang"]),
+            manifest["precision"],
+            kind,
+            Cutting(**text),
+            Decoding(**manifest["decoding"]),
+            dict(manifest["files"]),
+        )
 
 
 @contextmanager

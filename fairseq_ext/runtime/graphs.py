@@ -4,18 +4,21 @@ import os
 import re
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.runtime.engine import Traits
+from fairseq_ext.runtime.engine import OUTPUTS, TRACED_AS, Sharing, Traits
 
 _OLDEST = (1, 21, 1)
 _USUAL_THREADS = 4
 _SLOWER = ["SkipLayerNormFusion"]  # On a CPU, than the two operators that it replaces.
 _NUMBERS = {int: np.int64, float: np.float32}
+_GRAPHS = {stage: graph for graph, stage in TRACED_AS.items()}
+_Session = tuple[Any, list[str], list[str]]
 
 
 def usual_threads() -> int:
@@ -27,28 +30,43 @@ def usual_threads() -> int:
     return min(cores or 1, _USUAL_THREADS)
 
 
+def feed(names: list[str], inputs: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Those of a stage's inputs that its graph uses, as arrays."""
+    return {name: np.asarray(inputs[name], _NUMBERS.get(type(inputs[name]))) for name in names}
+
+
 class GraphEngine:
-    """`find` gives a stage's graph, as a path or as bytes. It is asked once, when needed."""
+    """`find` gives a stage's graph, as a path or as bytes. It is asked once, when needed.
+
+    Weights that lie apart from a graph's bytes are in `folder`.
+    """
 
     on_cpu = True
 
-    def __init__(self, traits: Traits, find: Callable[[str], str | bytes], threads: int) -> None:
+    def __init__(
+        self,
+        traits: Traits,
+        find: Callable[[str], str | bytes],
+        threads: int,
+        sharing: Sharing = Sharing.ANY,
+        folder: Path | None = None,
+    ) -> None:
         self._library = require("onnxruntime")
         version = self._library.__version__
         if tuple(map(int, re.findall(r"\d+", version)[:3])) < _OLDEST:
             oldest = ".".join(map(str, _OLDEST))
             raise InputError(f"this needs onnxruntime {oldest} or later, not {version}; upgrade it")
         self.traits, self._find, self._threads = traits, find, threads
-        self._sessions: dict[str, tuple[Any, list[str]]] = {}
+        self.sharing, self._folder = sharing, folder
+        self._sessions: dict[str, _Session] = {}
         self._lock = threading.Lock()
 
     def run(self, stage: str, **inputs: Any) -> list[Any]:
-        session, names = self.load(stage)
-        feed = {name: np.asarray(inputs[name], _NUMBERS.get(type(inputs[name]))) for name in names}
-        return session.run(None, feed)
+        session, used, outputs = self.load(_GRAPHS.get(stage, stage))
+        return session.run(outputs[: len(OUTPUTS[stage])], feed(used, inputs))
 
-    def load(self, stage: str) -> tuple[Any, list[str]]:
-        """The stage's session, and the inputs that its graph uses."""
+    def load(self, stage: str) -> _Session:
+        """The stage's session, and the names of its graph's inputs and outputs."""
         with self._lock:
             if stage not in self._sessions:
                 options = self._library.SessionOptions()
@@ -57,8 +75,13 @@ class GraphEngine:
                 # Between calls, idle threads would take the cores from the other graphs.
                 options.add_session_config_entry("session.force_spinning_stop", "1")
                 graph = self._find(stage)
+                if self._folder and isinstance(graph, bytes):
+                    key = "session.model_external_initializers_file_folder_path"
+                    options.add_session_config_entry(key, str(self._folder))
                 session = self._library.InferenceSession(
                     graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER
                 )
-                self._sessions[stage] = session, [value.name for value in session.get_inputs()]
+                used = [value.name for value in session.get_inputs()]
+                outputs = [value.name for value in session.get_outputs()]
+                self._sessions[stage] = session, used, outputs
             return self._sessions[stage]

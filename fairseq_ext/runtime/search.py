@@ -3,7 +3,7 @@
 NPD decodes several fertility sequences for a sentence, and lets the teacher choose.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,10 @@ from fairseq_ext.errors import overflow
 from fairseq_ext.runtime.batching import CutShort, Row, padded, pieces
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
-from fairseq_ext.runtime.engine import BOS, CPU_PIECE, PAD, Engine
+from fairseq_ext.runtime.engine import BOS, CPU_PIECE, PAD, Engine, Sharing
 
 _DRAWS = 16  # Samples drawn at once. Each is compared with every class of every source token.
+_STEP = 4  # Where only rows of one shape share a call, lengths are rounded up to a multiple.
 
 
 class Hypothesis(NamedTuple):
@@ -22,12 +23,19 @@ class Hypothesis(NamedTuple):
     """Its row in the batch."""
     tokens: np.ndarray
     """[target], ending in end-of-sentence."""
-    copied: np.ndarray
-    """[target], the source position that each token was copied from."""
+    copies: np.ndarray
+    """[source], of each source token in the decoder's input, and 0 for padding."""
+    places: np.ndarray
+    """[target], each token's position among the decoder's outputs."""
     scores: np.ndarray
     """[target] log-probabilities: the teacher's under NPD, and else the student's."""
     cut_short: bool
     """Whether the copies have filled the longest output, past which a source token gets none."""
+
+    @property
+    def copied(self) -> np.ndarray:
+        """[target], the source position that each token was copied from."""
+        return np.arange(len(self.copies)).repeat(self.copies)[self.places]
 
     def row(self) -> list[int]:
         return (CutShort if self.cut_short else list)(self.tokens.tolist())
@@ -74,11 +82,47 @@ class Search:
         return min(self.plan.budget, CPU_PIECE) if self._student.on_cpu else self.plan.budget
 
     def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
-        return [found[0].row() for found in self.hypotheses(sources, scored=False)]
+        return [one.row() for one in self.best(sources)]
+
+    def best(self, sources: Sequence[Row]) -> list[Hypothesis]:
+        """The first of each source's `hypotheses`, which one pass does not score."""
+        return [found[0] for found in self.hypotheses(sources, scored=False)]
 
     def hypotheses(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
         """Each source's distinct outputs, best first. Unless `scored`, one pass scores them 0."""
-        tokens = padded(sources)
+        if self._student.sharing is Sharing.ANY:
+            return self._search(padded(sources), scored)
+        if self._student.sharing is Sharing.NONE:
+            groups = [([i], len(source)) for i, source in enumerate(sources)]
+        else:
+            widths = [min(n + -n % _STEP, self.source_limit) for n in map(len, sources)]
+            groups = [([i for i, w in enumerate(widths) if w == own], own) for own in set(widths)]
+        ranked: list[list[Hypothesis]] = [[]] * len(sources)
+        for group, width in groups:
+            found = self._search(padded([sources[i] for i in group], width), scored)
+            for i, own in zip(group, found, strict=True):
+                ranked[i] = [Hypothesis(i, *one[1:]) for one in own]
+        return ranked
+
+    def logits(self, sources: np.ndarray, copies: np.ndarray) -> Iterator[np.ndarray]:
+        """The student's [width, vocabulary or shortlist] logits for each of [rows, source] tokens
+        without padding, all under the same [source] copies."""
+        width, run = int(copies.sum()), self._student.run
+        for rows, _ in pieces(np.full(len(sources), width), self._budget):
+            tokens = sources[rows]
+            states, embeddings, *_ = run("encode", tokens=tokens, rule=self.plan.rule, **self._room)
+            yield from run(
+                "decode_logits",
+                tokens=tokens,
+                states=states,
+                embeddings=embeddings,
+                rows=np.arange(len(rows)),
+                copies=np.tile(copies, (len(rows), 1)),
+                width=width,
+                unkpen=self.plan.unkpen,
+            )[1]
+
+    def _search(self, tokens: np.ndarray, scored: bool) -> list[list[Hypothesis]]:
         states, embeddings, probabilities, copies = self._student.run(
             "encode", tokens=tokens, rule=self.plan.rule, **self._room
         )
@@ -93,7 +137,7 @@ class Search:
         copies = candidates.reshape(len(sentences), -1)
         new = _first_of_each(zip(sentences.tolist(), copies, strict=True))
         found = distinct(self._decode(encoded, sentences[new], copies[new], scored=False))
-        return self.best_first(self._rank(self._teacher, tokens, found), len(sources))
+        return self.best_first(self._rank(self._teacher, tokens, found), len(tokens))
 
     def best_first(self, found: list[Hypothesis], sentences: int) -> list[list[Hypothesis]]:
         ranked: list[list[Hypothesis]] = [[] for _ in range(sentences)]
@@ -127,13 +171,13 @@ class Search:
     ) -> list[Hypothesis]:
         """From [rows] sentences, [rows, source] copies, and [rows, width] outputs and scores."""
         scores = np.zeros(outputs.shape, np.float32) if scores is None else scores
-        positions, found = np.arange(copies.shape[1]), []
-        full = self.is_full(copies).tolist()
+        full, found = self.is_full(copies).tolist(), []
         for row, kept in enumerate(self.kept(outputs)):
             (places,) = kept.nonzero()
-            copied = positions.repeat(copies[row])[places]
             tokens, own = outputs[row][places], scores[row][places]
-            found.append(Hypothesis(int(sentences[row]), tokens, copied, own, full[row]))
+            found.append(
+                Hypothesis(int(sentences[row]), tokens, copies[row], places, own, full[row])
+            )
         return found
 
     def score(self, hypothesis: Hypothesis) -> float:
@@ -160,12 +204,24 @@ class Search:
             found.append(fit(drawn[0]))
         return np.concatenate(found, axis=1)
 
+    def _pieces(
+        self, sentences: np.ndarray, lengths: np.ndarray
+    ) -> Iterable[tuple[np.ndarray, int]]:
+        """The rows that share a call, and their width, from [rows] sentences and lengths."""
+        if self._student.sharing is not Sharing.SAME_SHAPE:
+            return pieces(lengths, self._budget)
+        longest = np.zeros(sentences[-1] + 1, np.int64)
+        np.maximum.at(longest, sentences, lengths)
+        widths = np.minimum(longest + -longest % _STEP, self.plan.limit)[sentences]
+        groups = (np.flatnonzero(widths == width) for width in set(widths.tolist()))
+        return [(g[rows], width) for g in groups for rows, width in pieces(widths[g], self._budget)]
+
     def _decode(
         self, encoded: dict[str, Any], sentences: np.ndarray, copies: np.ndarray, scored: bool
     ) -> list[Hypothesis]:
         """One hypothesis for each of [rows] sentences and [rows, source] copies."""
         found: dict[int, Hypothesis] = {}
-        for piece, width in pieces(copies.sum(axis=1), self._budget):
+        for piece, width in self._pieces(sentences, copies.sum(axis=1)):
             outputs, *rest = self._student.run(
                 "decode_scored" if scored else "decode",
                 **_select(encoded, sentences[piece]),
@@ -184,10 +240,9 @@ class Search:
         """The same hypotheses, with the teacher's scores."""
         encoded = _read_sources(teacher, tokens)
         sentences, ranked = np.array([one.sentence for one in found]), list(found)
-        for piece, _ in pieces(np.array([len(one.tokens) for one in found]), self._budget):
-            scores = _teacher_scores(
-                teacher, encoded, sentences[piece], [found[i].tokens for i in piece]
-            )
+        for piece, width in self._pieces(sentences, np.array([len(one.tokens) for one in found])):
+            rows = [found[i].tokens for i in piece]
+            scores = _teacher_scores(teacher, encoded, sentences[piece], rows, width)
             for i, row in zip(piece, scores, strict=True):
                 ranked[i] = found[i]._replace(scores=row)
         return ranked
@@ -214,10 +269,14 @@ def _read_sources(teacher: Engine, tokens: np.ndarray) -> dict[str, Any]:
 
 
 def _teacher_scores(
-    teacher: Engine, encoded: dict[str, Any], sentences: np.ndarray, rows: Sequence[Row]
+    teacher: Engine,
+    encoded: dict[str, Any],
+    sentences: np.ndarray,
+    rows: Sequence[Row],
+    width: int | None = None,
 ) -> list[np.ndarray]:
     """The log-probabilities of each row's tokens, as a translation of its sentence."""
-    outputs = padded(rows)
+    outputs = padded(rows, width)
     (scores,) = teacher.run("rank", **_select(encoded, sentences), outputs=outputs)
     if np.isnan(scores[outputs != PAD]).any():
         raise overflow("the teacher")

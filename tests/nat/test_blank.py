@@ -154,7 +154,7 @@ def test_every_command_writes_doubles_with_no_flag(digits, tmp_path, caplog):
     assert Translator(tmp_path / "model").translate(DOUBLES) == DOUBLES
     assert Translator(data, student, nat_remove_repeats=True).translate(DOUBLES) == DOUBLES
     manifest = json.loads((tmp_path / "model" / "export.json").read_text())
-    assert (manifest["format"], manifest["decoding"]["fertility_decoding"]) == (3, "running")
+    assert (manifest["format"], manifest["decoding"]["fertility_decoding"]) == (4, "running")
 
     (row,) = ext_json("evaluate-mt", data, "--path", student, "--cpu")["rows"]
     assert row["system"] == "one pass, running" and min(row["exact"], row["numbers"]) > 0.95

@@ -156,7 +156,25 @@ def test_a_teachers_graphs_give_its_scores(flags):
 def test_int8_covers_every_product_of_the_decoder_with_a_shortlist_too():
     stages = StudentStages(student(*SPARE, "--nat-blank", "--nat-shortlist"))
     kinds = {node.op_type for node in tracing.trace(stages, "decode", "int8").graph.node}
-    assert "MatMulInteger" in kinds and "MatMul" not in kinds
+    assert "MatMulIntegerToFloat" in kinds and not kinds & {"MatMul", "DynamicQuantizeLinear"}
+
+
+@pytest.mark.parametrize("samples", [0, 4])
+def test_in_int8_no_bit_of_a_result_depends_on_the_batch(samples):
+    model, stages = student(*SPARE, "--nat-blank"), TeacherStages(untrained(*TEACHER))
+    engine = Engines(model).search(Decoding(nat_onnx="int8"))._student
+
+    def find(stage):
+        return tracing.trace(stages, stage, "int8").SerializeToString()
+
+    search = Search(Decoding(npd_samples=samples), engine, GraphEngine(stages.traits, find, 1))
+    sources = random_rows([1 + i % 13 for i in range(60)], end=[EOS])
+    for source, together in zip(sources, search.hypotheses(sources), strict=True):
+        ours, alone = (
+            [(one.tokens.tolist(), one.scores.tolist()) for one in ranked]
+            for ranked in (together, search.hypotheses([source])[0])
+        )
+        assert ours == alone
 
 
 def test_a_graph_that_took_a_size_for_a_constant_is_refused():

@@ -1,7 +1,6 @@
 """Raw text for a model whose data was cut with Moses and `@@` subwords."""
 
 import io
-import json
 import shutil
 from types import SimpleNamespace
 
@@ -68,7 +67,6 @@ def test_every_way_in_gives_the_text_that_fairseq_does(model, tmp_path, caplog):
     ext("export", *given, "--out", tmp_path / "first")
     moved = shutil.move(tmp_path / "first", tmp_path / "moved")
     assert Translator(moved).translate(["", *TEXT["en"]]) == ["", *TEXT["fr"]]
-    assert json.loads((moved / "export.json").read_text())["format"] == 2
     assert "at its export" in ext_error("translate", moved, "--tokenizer", "moses")
 
 

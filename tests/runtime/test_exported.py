@@ -104,7 +104,7 @@ def test_any_harmed_file_is_named(copy, harm):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 4, "decoding": {"future": 1}}, "has format 4, but this .* reads format 3"),
+        ({"format": 5, "decoding": {"future": 1}}, "has format 5, but this .* reads format 4"),
         ({"files": {}}, "does not list"),
         ({"files": 7}, "is damaged"),
         ({"decoding": {"npd_samples": "many"}}, "is damaged.*--npd-samples"),

@@ -20,7 +20,7 @@ from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.engines.whole import Decoded, WholeSearch
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.nat.teacher import DirectTeacher
-from fairseq_ext.runtime.batching import CutShort, Row, padded
+from fairseq_ext.runtime.batching import Row, padded
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import EOS, PAD, Engine
@@ -96,8 +96,8 @@ class CapturedSearch(Search):
         self._captures, self._weight = captures, next(captures.student.parameters())
         self.path, self._plain = captures.path, Search(decoding, student, teacher)
 
-    def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
-        return self._guarded(sources, self._best_rows, self._plain.best_rows)
+    def best(self, sources: Sequence[Row]) -> list[Hypothesis]:
+        return self._guarded(sources, self._best, self._plain.best)
 
     def hypotheses(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
         fast, plain = (partial(f, scored=scored) for f in (self._all, self._plain.hypotheses))
@@ -111,32 +111,40 @@ class CapturedSearch(Search):
         with self._captures.lock, torch.autocast("cuda", enabled=False):
             return self.path.run(self._weight.device, self._weight.dtype, self.plan, check, *calls)
 
-    def _best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
+    def _best(self, sources: Sequence[Row]) -> list[Hypothesis]:
         """The best of `_all`, without making the other hypotheses."""
-        found: list[list[int]] = [[]] * len(sources)
+        found = []
         for sentences, copies, outputs, scores in self._decode_all(padded(sources), scored=False):
-            kept, choice = self.kept(outputs), 0
+            choice = 0
             if self._teacher:
-                lengths = kept.sum(axis=2)
+                lengths = self.kept(outputs).sum(axis=2)
                 sums = scores.sum(axis=2, where=np.arange(scores.shape[2]) < lengths[..., None])
                 choice = (sums / lengths**self._decoding.lenpen).argmax(axis=1)
             best = np.arange(len(sentences)), choice
-            full = self.is_full(copies[best])
-            for i, row, keep, cut in zip(sentences, outputs[best], kept[best], full, strict=True):
-                found[i] = (CutShort if cut else list)(row[keep].tolist())
-        return found
+            found += self._read(sentences, copies[best], outputs[best], scores[best], scored=False)
+        return sorted(found, key=lambda one: one.sentence)
 
     def _all(self, sources: Sequence[Row], scored: bool) -> list[list[Hypothesis]]:
         found = []
         for sentences, *arrays in self._decode_all(padded(sources), scored):
             copies, outputs, scores = (a.reshape(a.shape[0] * a.shape[1], -1) for a in arrays)
-            own = scores if scored and not self._teacher else None
-            part = self.read(sentences.repeat(self.plan.candidates), copies, outputs, own)
-            if self._teacher:
-                pairs = zip(part, scores, strict=True)
-                part = [one._replace(scores=row[: len(one.tokens)]) for one, row in pairs]
-            found += part
+            rows = sentences.repeat(self.plan.candidates)
+            found += self._read(rows, copies, outputs, scores, scored)
         return self.best_first(distinct(found), len(sources))
+
+    def _read(
+        self,
+        sentences: np.ndarray,
+        copies: np.ndarray,
+        outputs: np.ndarray,
+        scores: np.ndarray,
+        scored: bool,
+    ) -> list[Hypothesis]:
+        """As `read`, but the teacher's scores are those of the merged outputs."""
+        if not self._teacher:
+            return self.read(sentences, copies, outputs, scores if scored else None)
+        pairs = zip(self.read(sentences, copies, outputs, None), scores, strict=True)
+        return [one._replace(scores=row[: len(one.tokens)]) for one, row in pairs]
 
     def _decode_all(self, tokens: np.ndarray, scored: bool) -> Iterator[_Piece]:
         """A sentence that has outgrown its width is decoded again, in a wider graph."""

@@ -13,7 +13,7 @@ from fairseq_ext.nat.student.kernels import PLAIN
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops.products import suits_onednn
 from fairseq_ext.runtime.decoding import Decoding, warn_of_numbers
-from fairseq_ext.runtime.engine import Engine
+from fairseq_ext.runtime.engine import Engine, Sharing
 from fairseq_ext.runtime.graphs import GraphEngine
 from fairseq_ext.runtime.search import Search
 
@@ -56,4 +56,5 @@ class Engines:
             stages.traits,
             lambda stage: trace(stages, stage, decoding.nat_onnx).SerializeToString(),
             torch.get_num_threads(),
+            Sharing.SAME_SHAPE if decoding.nat_onnx == "int8" else Sharing.ANY,
         )

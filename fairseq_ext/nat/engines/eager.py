@@ -7,11 +7,13 @@ import torch
 from torch import nn
 
 from fairseq_ext.nat.engines.stages import Stages
-from fairseq_ext.runtime.engine import OPAQUE, OUTPUTS
+from fairseq_ext.runtime.engine import OPAQUE, OUTPUTS, Sharing
 
 
 class EagerEngine:
     """A teacher follows the device and precision of its `leader`, the student, which may move."""
+
+    sharing = Sharing.ANY
 
     def __init__(self, stages: Stages, leader: nn.Module | None = None) -> None:
         self._stages, self._leader, self.traits = stages, leader, stages.traits

@@ -11,6 +11,7 @@ import torch
 from fairseq.models.transformer import TransformerModelBase
 from torch import Tensor
 
+from fairseq_ext.nat.student.decoder import Also
 from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.kernels import PLAIN, Kernels
 from fairseq_ext.nat.student.model import FertilityTransformer
@@ -65,13 +66,14 @@ class StudentStages:
         width: int,
         unkpen: float,
         *,
-        scored: bool = False,
+        also: Also = None,
     ) -> list[Tensor]:
         """Outputs [batch, width], for sentences `rows` [batch] and [batch, source] copies."""
         encoded = Encoded(states, embeddings, tokens != PAD)
-        return self.model.decode(encoded, copies, width, rows, unkpen, self._kernels, scored)
+        return self.model.decode(encoded, copies, width, rows, unkpen, self._kernels, also)
 
-    decode_scored = partialmethod(decode, scored=True)
+    decode_scored = partialmethod(decode, also="scores")
+    decode_logits = partialmethod(decode, also="logits")
 
 
 class TeacherStages:

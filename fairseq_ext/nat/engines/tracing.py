@@ -7,32 +7,33 @@ beside its stage on inputs of other sizes.
 
 import inspect
 import io
-import tempfile
 import warnings
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
 from fairseq.modules.checkpoint_activations import unwrap_checkpoint
-from onnxruntime.quantization import QuantType, quant_utils, quantize_dynamic
 from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.nat.engines.eager import EagerEngine
+from fairseq_ext.nat.engines.quantization import quantize
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.student.attention import PositionalAttention
 from fairseq_ext.nat.student.kernels import Kernels
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.runtime.batching import padded
-from fairseq_ext.runtime.engine import EOS, OPAQUE, OUTPUTS, UNK
+from fairseq_ext.runtime.engine import EOS, OPAQUE, OUTPUTS, TRACED_AS, UNK
 from fairseq_ext.runtime.graphs import GraphEngine
 
 _OPSET = 17
 _HIDDEN = -1e30
 _WIDE = (*OPAQUE, "probabilities")
 """The inputs whose third size is the model's own."""
+_CALIBRATION_LENGTHS = (2, 4, 8, 12, 16, 24, 32, 48)
+_CALIBRATION_TOKENS = 256  # Of each length.
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -98,6 +99,7 @@ class _Traced(nn.Module):
 
 def trace(stages: Stages, stage: str, precision: str) -> onnx.ModelProto:
     """The graph of one stage of a model that is on the CPU, in single precision."""
+    name, stage = stage, TRACED_AS.get(stage, stage)
     with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
         warnings.simplefilter("ignore")  # Of sizes taken for constants, which `_check` rules out.
         try:
@@ -107,10 +109,10 @@ def trace(stages: Stages, stage: str, precision: str) -> onnx.ModelProto:
             role = "student" if isinstance(stages, StudentStages) else "teacher"
             cause = " ".join(str(error).split())[:200]
             raise InputError(
-                f"this {role}'s stage '{stage}' cannot be written in ONNX ({cause}); decode with "
+                f"this {role}'s stage '{name}' cannot be written in ONNX ({cause}); decode with "
                 "the checkpoint in PyTorch"
             ) from error
-        return _quantize(graph) if precision == "int8" else graph
+        return quantize(graph, _calibration(stages, stage)) if precision == "int8" else graph
 
 
 @torch.no_grad()
@@ -137,19 +139,31 @@ def _record(stages: Stages, stage: str) -> onnx.ModelProto:
     return onnx.load_from_string(stream.getvalue())
 
 
+def _calibration(stages: Stages, stage: str) -> Iterator[dict[str, Any]]:
+    """Inputs from which to take int8's scales. They need no text, which an export may not have."""
+    for length in _CALIBRATION_LENGTHS:
+        yield _example(stages, stage, (length,) * (_CALIBRATION_TOKENS // length))
+
+
 def _example(stages: Stages, stage: str, lengths: tuple[int, ...]) -> dict[str, Any]:
-    """A stage's inputs, for sources of these lengths. With padding, stock modules use masks."""
-    random, traits = np.random.default_rng(0), stages.traits
+    """A stage's inputs, for sources of these lengths. With padding, stock modules use masks.
 
-    def rows(lengths: Any, limit: int) -> np.ndarray:
-        return padded([[*random.integers(UNK, UNK + 2, min(n, limit) - 1), EOS] for n in lengths])
+    A dictionary is sorted by frequency, so the tokens are drawn by Zipf's law.
+    """
+    random, traits, model = np.random.default_rng(lengths), stages.traits, stages.model
 
-    given: dict[str, Any] = {"tokens": rows(lengths, traits.source_limit)}
+    def rows(lengths: Any, limit: int, size: int) -> np.ndarray:
+        draws = (random.random(min(n, limit) - 1) for n in lengths)
+        return padded([[*(UNK - 1 + (size - UNK) ** draw).astype(int), EOS] for draw in draws])
+
+    known = model.encoder.embed_tokens.num_embeddings
+    given: dict[str, Any] = {"tokens": rows(lengths, traits.source_limit, known)}
     given["rows"] = np.array([*range(len(lengths)), 0])
     engine = EagerEngine(stages)
     if isinstance(stages, TeacherStages):
         given["memory"] = engine.run("read", tokens=given["tokens"])[0].numpy()
-        given["outputs"] = rows([n + 1 for n in (*lengths, 1)], traits.target_limit)
+        known = model.decoder.embed_tokens.num_embeddings
+        given["outputs"] = rows([n + 1 for n in (*lengths, 1)], traits.target_limit, known)
     else:
         room = {"rule": 0, "spare": 0.5, "limit": min(4 * lengths[0], traits.target_limit)}
         found = engine.run("encode", tokens=given["tokens"], **room)
@@ -164,7 +178,7 @@ def _example(stages: Stages, stage: str, lengths: tuple[int, ...]) -> dict[str, 
             "unkpen": 0.0,
         }
     names = inspect.signature(getattr(stages, stage)).parameters
-    return {name: given[name] for name in names if name != "scored"}
+    return {name: given[name] for name in names if name != "also"}
 
 
 def _check(stages: Stages, stage: str, graph: onnx.ModelProto) -> None:
@@ -173,22 +187,3 @@ def _check(stages: Stages, stage: str, graph: onnx.ModelProto) -> None:
     found, expected = (one.run(stage, **example) for one in (engine, EagerEngine(stages)))
     for ours, theirs in zip(found, map(np.asarray, expected), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=1e-3)
-
-
-def _quantize(graph: onnx.ModelProto) -> onnx.ModelProto:
-    """The weights of the products in int8. The fertility predictor is small, and stays exact."""
-    exact = [node.name for node in graph.graph.node if "fertility_predictor" in node.name]
-    quant_utils.add_pre_process_metadata(graph)  # Else the quantiser logs advice to do so.
-    with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch, "graph.onnx")
-        quantize_dynamic(
-            graph,
-            out,
-            op_types_to_quantize=["MatMul"],
-            per_channel=True,
-            reduce_range=True,  # Without VNNI, two products with larger weights overflow 16 bits.
-            weight_type=QuantType.QInt8,
-            nodes_to_exclude=exact,
-            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-        )
-        return onnx.load(out)

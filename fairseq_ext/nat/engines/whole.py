@@ -49,7 +49,7 @@ class WholeSearch:
             self.student.decode, tokens, states, embeddings, width=width, unkpen=plan.unkpen
         )
         if teacher is None:
-            outputs, *scores = decode(None, own, scored=scored)
+            outputs, *scores = decode(None, own, also="scores" if scored else None)
             return Decoded(own, outputs, scores[0] if scored else own[:, :0], probabilities)
 
         copies = self._propose(tokens, probabilities, own, proposals)
@@ -73,7 +73,7 @@ class WholeSearch:
         states, embeddings, probabilities, _ = plain.encode(tokens)
         encoded, rows = Encoded(states, embeddings, tokens != PAD), torch.zeros_like(copies[:, 0])
         features, real = student.decoder(encoded, copies, outputs.size(1), rows)
-        best = student.decoder.best_tokens(features, real, unkpen, scored=True)[1]
+        best = student.decoder.best_tokens(features, real, unkpen, also="scores")[1]
         logits = student.decoder.logits(features)
         ours = student.decoder.log_probs(logits, outputs, real, unkpen)
         gaps = [

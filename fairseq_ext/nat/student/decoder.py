@@ -1,6 +1,6 @@
 """The one-pass decoder."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from fairseq.data import Dictionary
@@ -18,6 +18,8 @@ from fairseq_ext.nat.student.variant import Variant
 from fairseq_ext.ops.argmax import blocked_argmax
 from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
 from fairseq_ext.ops.stretching import adjacent_repeats, spare_copies
+
+Also = Literal["scores", "logits"] | None
 
 
 class FertilityDecoder(FairseqDecoder):
@@ -138,12 +140,12 @@ class FertilityDecoder(FairseqDecoder):
         real: Tensor,
         unkpen: float = 0.0,
         kernels: Kernels = PLAIN,
-        scored: bool = False,
+        also: Also = None,
     ) -> list[Tensor]:
-        """The output for the result of `forward`; if `scored`, also its log-probabilities.
+        """The output for the result of `forward`, and `also` its log-probabilities or the `logits`.
 
-        Both are [batch, width]. End-of-sentence comes last and only there. Padding never does,
-        except that logits which have overflowed give it. Beginning-of-sentence is the blank.
+        The first two are [batch, width]. End-of-sentence comes last and only there. Padding never
+        does, except that logits which have overflowed give it. Beginning-of-sentence is the blank.
         """
         symbols, logits = self.dictionary, self.logits(features, kernels)
         # fairseq-generate adds words to the dictionary as it goes.
@@ -157,13 +159,18 @@ class FertilityDecoder(FairseqDecoder):
         tokens = tokens.masked_fill(~real | (tokens < 0), symbols.pad())
         if self.shortlist:
             tokens = self.shortlist.tokens[tokens]
-        return [tokens, self.log_probs(logits, tokens, real, unkpen)] if scored else [tokens]
+        if also == "scores":
+            return [tokens, self.log_probs(logits, tokens, real, unkpen)]
+        return [tokens, logits] if also else [tokens]
 
     def logits(self, features: Tensor, kernels: Kernels = PLAIN) -> Tensor:
         """[..., model width] -> [..., vocabulary or shortlist], in single precision."""
         if self.shortlist:
-            return kernels.chosen(features, self.output_projection, self.shortlist.tokens).float()
-        return kernels.linear(features, self.output_projection).float()
+            logits = kernels.chosen(features, self.output_projection, self.shortlist.tokens)
+        else:
+            logits = kernels.linear(features, self.output_projection)
+        # A traced cast would copy a graph's largest output.
+        return logits if logits.dtype == torch.float32 else logits.float()
 
     def log_probs(self, logits: Tensor, tokens: Tensor, real: Tensor, unkpen: float) -> Tensor:
         """Of [batch, width] tokens under the result of `logits`, less penalties; 0 at padding."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.nat.student.arguments import set_default, set_value
-from fairseq_ext.nat.student.decoder import FertilityDecoder
+from fairseq_ext.nat.student.decoder import Also, FertilityDecoder
 from fairseq_ext.nat.student.encoder import Encoded, FertilityEncoder
 from fairseq_ext.nat.student.kernels import PLAIN, Kernels
 from fairseq_ext.nat.student.variant import Variant
@@ -131,15 +131,15 @@ class FertilityTransformer(TransformerModel):
         rows: Tensor | None = None,
         unkpen: float = 0.0,
         kernels: Kernels = PLAIN,
-        scored: bool = True,
+        also: Also = "scores",
     ) -> list[Tensor]:
-        """The best tokens for [batch, source] copies; if `scored`, also their log-probabilities.
+        """The best tokens for [batch, source] copies: [batch, width], padded on the right.
 
-        Both are [batch, width] and padded on the right. The decoder describes the arguments.
+        The decoder describes the arguments, and what `also` adds.
         Training calls it alone, since the loss brings its own form of the output layer.
         """
         features, real = self.decoder(encoded, copies, width, rows, kernels=kernels)
-        return self.decoder.best_tokens(features, real, unkpen, kernels, scored)
+        return self.decoder.best_tokens(features, real, unkpen, kernels, also)
 
     def forward(
         self,
