@@ -16,6 +16,7 @@ setup(
         "sacrebleu>=2.4,<3",
         "sacremoses>=0.1,<1",
         "sentencepiece>=0.2,<0.3",
+        "sentencex>=1.0.32,<2",
         "subword-nmt>=0.3.7,<1",
         "onnx>=1.16,<2",
         "onnxruntime>=1.21.1,<2",

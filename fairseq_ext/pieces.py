@@ -14,6 +14,10 @@ def subword_scheme(symbols: Sequence[str]) -> str | None:
     return "sentencepiece" if starts else None
 
 
+def is_byte(piece: str) -> bool:
+    return _BYTES.fullmatch(piece) is not None
+
+
 def spell_bytes(pieces: str) -> str:
     """In pieces that are separated by spaces, turn each run such as `<0xC3> <0xA9>` into `é`.
 

@@ -79,10 +79,10 @@ cli.main(["translate", "--help"])
 
 
 def test_the_small_install_translates_an_export(installed, exported, student, text, tmp_path):
-    """An environment of its own, with nothing but the wheel and the three libraries."""
+    """An environment of its own, with nothing but the wheel and the four libraries."""
     venv.create(tmp_path)
     (site,) = tmp_path.glob("lib/python*/site-packages")
-    for library in map(distribution, ("onnxruntime", "numpy", "sentencepiece")):
+    for library in map(distribution, ("onnxruntime", "numpy", "sentencepiece", "sentencex")):
         for name in {file.parts[0] for file in library.files} - {".."}:
             (site / name).symlink_to(library.locate_file(name))
     python, source = tmp_path / "bin" / "python", text / "test.en"

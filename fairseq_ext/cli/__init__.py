@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import logging
 import os
 import sys
@@ -45,6 +46,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> int:
     logging.basicConfig(format="%(levelname)s: %(message)s", stream=sys.stderr)
     logging.getLogger("fairseq_ext").setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8 in any locale, as input is.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         args = _parse(sys.argv[1:] if argv is None else argv)
         args.run(args)

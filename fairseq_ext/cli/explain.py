@@ -10,11 +10,13 @@ from tabulate import tabulate
 
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import read_lines
+from fairseq_ext.files.text import check_text, read_lines
 from fairseq_ext.nat.opening import open_checkpoint
 from fairseq_ext.runtime.batching import CutShort
 from fairseq_ext.runtime.cutting import Cutting, given_cutting
 from fairseq_ext.runtime.decoding import Decoding, given_options
+from fairseq_ext.runtime.engine import UNK
+from fairseq_ext.runtime.lexicon import describe_unknown
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +42,18 @@ def run(args: Namespace) -> None:
         decoding,
         cutting,
     )
-    pieces = lexicon.cut(next(read_lines(Path("-")), "") if args.text is None else args.text)
+    text = next(read_lines(Path("-")), "") if args.text is None else args.text
+    check_text(text, "--text")
+    lexicon.check([cut := lexicon.cut(text)], "the sentence")
+    pieces = lexicon.fit(cut)
     if not 0 < len(pieces) < search.source_limit:
         raise InputError(
             f"give a sentence of 1 to {search.source_limit - 1} subwords, not {len(pieces)}"
         )
-    lexicon.check([pieces], "the sentence")
-    (found,) = search.hypotheses([lexicon.encode(pieces)])
+    tokens = lexicon.encode(pieces)
+    if UNK in tokens:
+        logger.warning(describe_unknown(tokens.count(UNK), len(pieces), "the sentence"))
+    (found,) = search.hypotheses([tokens])
     if found[0].cut_short:
         logger.warning("%s; split the sentence", CutShort.MEANING)
     fertilities = [np.bincount(one.copied).tolist() for one in found]

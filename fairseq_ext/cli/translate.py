@@ -1,12 +1,12 @@
 """`fairseq-ext translate`."""
 
-import sys
+import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import read_lines
+from fairseq_ext.files.text import TextFile
 from fairseq_ext.runtime.cutting import given_cutting
 from fairseq_ext.runtime.decoding import given_options
 from fairseq_ext.runtime.translator import Translator
@@ -23,11 +23,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--input", type=Path, default=Path("-"), metavar="FILE", help="plain, .gz, .bz2 or .xz"
     )
+    text = "take each line as one sentence: for text that is split already, and for scoring"
+    parser.add_argument("--no-split", action="store_true", help=text)
+    text = "print a JSON object for each line, with its sentences, their scores and word alignments"
+    parser.add_argument("--json", action="store_true", help=text)
     parser.add_argument(
         "--buffer-size",
         type=options.positive,
+        default=2000,
         metavar="N",
-        help="lines read ahead and sorted by length (2000, or 1 from a terminal)",
+        help="the most lines that are read ahead and sorted by length (2000)",
     )
     parser.add_argument(
         "--workers",
@@ -39,8 +44,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    typed = str(args.input) == "-" and sys.stdin.isatty()
-    size = args.buffer_size or (1 if typed else 2000)
     if (args.fp16 or args.bf16) and not args.path:
         flag = "--fp16" if args.fp16 else "--bf16"
         raise InputError(f"{flag} goes with the --path of a checkpoint, not with an exported model")
@@ -49,12 +52,12 @@ def run(args: Namespace) -> None:
         args.path,
         teacher=args.teacher,
         teacher_dict=args.teacher_dict,
+        split=not args.no_split,
         **options.placement(args)._asdict() if args.path else {},
         **given_options(args),
         **given_cutting(args),
     )
-    lines = translator.stream(
-        read_lines(args.input), max_tokens=args.max_tokens, buffer_size=size, workers=args.workers
-    )
-    for number, line in enumerate(lines, 1):
-        print(line, flush=number % size == 0)
+    sizes = {name: getattr(args, name) for name in ("max_tokens", "buffer_size", "workers")}
+    translate = translator.details if args.json else translator.stream
+    for line in translate(TextFile(args.input), **sizes):
+        print(json.dumps(line, ensure_ascii=False) if args.json else line, flush=True)

@@ -21,7 +21,7 @@ from fairseq_ext.files.staging import new_folder
 from fairseq_ext.files.text import Extent, find_text, name_lines, read_lines
 from fairseq_ext.languages import CODE
 from fairseq_ext.runtime.lexicon import describe_unknown, encode
-from fairseq_ext.runtime.subwords import SENTENCEPIECE, SentencePieces
+from fairseq_ext.runtime.subwords import SENTENCEPIECE, SentencePieces, Subwords
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def prepare(
 
         def learn(sides: list[Path]) -> Dictionary:
             lines = training_lines("counting subwords", sides)
-            return _build_dictionary(map(pieces.cut, lines))
+            return _build_dictionary(map(pieces.cut, lines), pieces.vocabulary(), len(sides) > 1)
 
         if vocabulary.dictionary:
             both = [load_dictionary(vocabulary.dictionary)] * 2
@@ -103,7 +103,7 @@ def prepare(
             for (lang, dictionary), file in zip(dictionaries.items(), sides, strict=False):
                 lines = tqdm(lines_of(file, split), f"{split}.{lang}", counts[split], unit=" lines")
                 sentences = _cut_checked(pieces, lines, file, is_target=lang == target)
-                rows = encode_checked(dictionary, sentences, file, strict=split == "train")
+                rows = encode_checked(dictionary, sentences, file, split == "train", pieces)
                 write_rows(draft / f"{split}.{source}-{target}.{lang}", rows, len(dictionary))
                 if split not in ("train", EXTRA):
                     _keep_text(lines_of(file, split), reference_path(draft, split, lang))
@@ -119,20 +119,30 @@ def prepare(
 
 
 def encode_checked(
-    dictionary: Dictionary, sentences: Iterable[list[str]], file: Path, strict: bool = True
+    dictionary: Dictionary,
+    sentences: Iterable[list[str]],
+    file: Path,
+    strict: bool = True,
+    subwords: Subwords | None = None,
 ) -> Iterator[list[int]]:
-    """Encode a file's sentences, and report the unknown tokens. `strict` refuses very many."""
-    total = unknown = 0
+    """Encode a file's sentences, and report the unknown tokens. `strict` refuses very many.
+
+    With `subwords`, a piece that the dictionary lacks is cut into those that it has.
+    """
+    total = lacking = unknown = 0
     for sentence in sentences:
         row = encode(dictionary.indices, sentence)
         total += len(sentence)
+        lacking += row.count(dictionary.unk())
+        if subwords and dictionary.unk() in row:
+            row = encode(dictionary.indices, subwords.fit(sentence, dictionary.indices))
         unknown += row.count(dictionary.unk())
         yield row
-    message = describe_unknown(unknown, total, file)
-    if strict and unknown > _MAX_UNKNOWN_SHARE * total:
+    if strict and lacking > _MAX_UNKNOWN_SHARE * total:
+        message = describe_unknown(lacking, total, file)
         raise InputError(f"{message}; the two do not use the same subwords")
     if unknown:
-        logger.warning(message)
+        logger.warning(describe_unknown(unknown, total, file))
 
 
 def _cut_checked(
@@ -179,9 +189,17 @@ def _warn_of_leaks(files: dict[str, list[Path]]) -> None:
             logger.warning("%s has sources of the %s split at %s", extra, split, name_lines(leaks))
 
 
-def _build_dictionary(sentences: Iterable[list[str]]) -> Dictionary:
-    dictionary = Dictionary()
-    for piece, count in Counter(chain.from_iterable(sentences)).items():
+def _build_dictionary(
+    sentences: Iterable[list[str]], vocabulary: list[str], is_joint: bool
+) -> Dictionary:
+    """New text may be cut into pieces that the training text never is, so those come in too.
+
+    One language's own dictionary takes the pieces that are written in its characters.
+    """
+    dictionary, counts = Dictionary(), Counter(chain.from_iterable(sentences))
+    characters = set("".join(counts))
+    unseen = (piece for piece in vocabulary if is_joint or characters.issuperset(piece))
+    for piece, count in (dict.fromkeys(unseen, 0) | counts).items():
         dictionary.add_symbol(piece, count)
     dictionary.finalize()
     return dictionary

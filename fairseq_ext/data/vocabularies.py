@@ -8,7 +8,7 @@ from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
 from fairseq_ext.errors import InputError
 from fairseq_ext.pieces import subword_scheme
 from fairseq_ext.runtime.cutting import Cutting
-from fairseq_ext.runtime.lexicon import Lexicon, Moses
+from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.subwords import SENTENCEPIECE
 
 
@@ -31,9 +31,9 @@ class Vocabularies:
 
     def lexicon(self, cutting: Cutting | None = None) -> Lexicon:
         cutting, languages = cutting or Cutting(), (self.source_lang, self.target_lang)
-        moses = Moses(cutting, *languages) if cutting.tokenizer == "moses" else None
         symbols = self.source_dictionary.symbols, self.target_dictionary.symbols
-        return Lexicon(cutting.subwords(self.path, self.subword_scheme), *symbols, moses)
+        subwords = cutting.subwords(self.path, self.subword_scheme)
+        return Lexicon(subwords, *symbols, languages, cutting)
 
     @cached_property
     def subword_scheme(self) -> str | None:

@@ -26,19 +26,35 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def read_exact_lines(path: Path) -> Iterator[str]:
     """As `read_lines`, but each line stays as it was written, with its line ending."""
-    if str(path) == "-":
-        yield from _decode(sys.stdin.buffer, "standard input")
-        return
-    library = _COMPRESSED.get(path.suffix)
-    with import_module(library).open(path) if library else path.open("rb") as stream:
-        try:
-            yield from _decode(stream, str(path))
-        except Exception as error:  # Each library has errors of its own.
-            if not library or isinstance(error, InputError):
-                raise
-            raise InputError(
-                f"{path} is not a whole {library} file ({error}); copy it again"
-            ) from None
+    return iter(TextFile(path))
+
+
+class TextFile:
+    """The lines of `read_exact_lines`, and the descriptor that they are being read from."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stream: Any = None
+
+    def __iter__(self) -> Iterator[str]:
+        path = self._path
+        if str(path) == "-":
+            self._stream = sys.stdin.buffer
+            yield from _decode(self._stream, "standard input")
+            return
+        library = _COMPRESSED.get(path.suffix)
+        with import_module(library).open(path) if library else path.open("rb") as self._stream:
+            try:
+                yield from _decode(self._stream, str(path))
+            except Exception as error:  # Each library has errors of its own.
+                if not library or isinstance(error, InputError):
+                    raise
+                raise InputError(
+                    f"{path} is not a whole {library} file ({error}); copy it again"
+                ) from None
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
 
 
 def _raw_lines(stream: Any, name: str) -> Iterator[bytes]:
@@ -69,6 +85,19 @@ def _decode(stream: Any, name: str) -> Iterator[str]:
         if line is None or "\0" in line:
             raise InputError(f"{name}, line {number}: not UTF-8 text; save the file as UTF-8")
         yield line
+
+
+def check_text(text: object, place: str) -> None:
+    """For text that has not come from a file."""
+    if not isinstance(text, str):
+        raise InputError(f"{place} is {type(text).__name__}, not text")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{place} holds half a surrogate pair, U+{ord(text[error.start]):04X}, which is no "
+            "character; it was cut within an emoji, or decoded in the wrong encoding"
+        ) from None
 
 
 def clean_line(line: str) -> str:

@@ -18,11 +18,11 @@ from fairseq_ext.bleu import build_bleu, is_tokenized, is_unspaced, needs_segmen
 from fairseq_ext.data.decoded import cutter, is_cut, read_translations
 from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.files.text import name_lines
-from fairseq_ext.nat.numbers import numbers_of
 from fairseq_ext.runtime.batching import CutShort, System, translate_rows
 from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.engine import UNK, Engine
 from fairseq_ext.runtime.lexicon import Moses, encode
+from fairseq_ext.runtime.numbers import numbers_of
 from fairseq_ext.runtime.search import mean_log_prob
 
 _Token = TypeVar("_Token")

@@ -13,8 +13,8 @@ from fairseq_ext.files.staging import digest_files
 from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.decoding import SETTINGS, Decoding, warn_of_numbers
 from fairseq_ext.runtime.engine import Sharing, Traits
-from fairseq_ext.runtime.graphs import GraphEngine, usual_threads
-from fairseq_ext.runtime.lexicon import Lexicon, Moses
+from fairseq_ext.runtime.graphs import EditedGraph, GraphEngine, usual_threads
+from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.migration import with_logits
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.subwords import CODES, SENTENCEPIECE, MergeCodes, SentencePieces, Subwords
@@ -111,13 +111,14 @@ def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Searc
     if decoding.npd_samples and "teacher" not in models:
         raise InputError(f"--npd-samples needs a teacher in {folder}; export again with --teacher")
 
-    def find(stage: str) -> str | bytes:
-        file = folder / graph_files(stage)[0]
-        is_old = stage == "decode" and manifest.format < 4
-        return with_logits(file.read_bytes()) if is_old else str(file)
+    def find(stage: str) -> str | EditedGraph:
+        file, weights = (folder / name for name in graph_files(stage))
+        if stage == "decode" and manifest.format < 4:
+            return EditedGraph(with_logits(file.read_bytes()), weights)
+        return str(file)
 
     engines = {
-        role: GraphEngine(Traits(**traits), find, threads, manifest.sharing, folder)
+        role: GraphEngine(Traits(**traits), find, threads, manifest.sharing)
         for role, traits in models.items()
     }
     for stage, role in stages(decoding.npd_samples > 0).items():
@@ -126,10 +127,9 @@ def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Searc
         except Exception as error:  # ONNX Runtime's errors share no other base.
             file, cause = folder / graph_files(stage)[0], " ".join(str(error).split())
             raise InputError(f"ONNX Runtime cannot load {file}: {cause}") from None
-    kind, cutting = manifest.subwords, manifest.cutting
-    moses = Moses(cutting, *manifest.languages) if cutting.tokenizer == "moses" else None
+    kind, languages = manifest.subwords, manifest.languages
     subwords = _KINDS[kind](checked(kind)) if kind else Subwords()
-    lexicon = Lexicon(subwords, symbols["source"], symbols["target"], moses)
+    lexicon = Lexicon(subwords, symbols["source"], symbols["target"], languages, manifest.cutting)
     warn_of_numbers(decoding, engines["student"].traits)
     return lexicon, Search(decoding, **engines)
 

@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,21 +35,35 @@ def feed(names: list[str], inputs: dict[str, Any]) -> dict[str, np.ndarray]:
     return {name: np.asarray(inputs[name], _NUMBERS.get(type(inputs[name]))) for name in names}
 
 
-class GraphEngine:
-    """`find` gives a stage's graph, as a path or as bytes. It is asked once, when needed.
+class EditedGraph(NamedTuple):
+    """A graph in memory, whose weights are still in their file."""
 
-    Weights that lie apart from a graph's bytes are in `folder`.
-    """
+    content: bytes
+    weights: Path
+
+    def attach(self, options: Any) -> bytes | None:
+        """Tell a session's options of the weights. The result must outlive the session's start."""
+        add = getattr(options, "add_external_initializers_from_files_in_memory", None)
+        if add and self.weights.is_symlink():  # Recent releases follow no link out of a folder.
+            content = self.weights.read_bytes()
+            add([self.weights.name], [content], [len(content)])
+            return content
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(self.weights.parent))
+        return None
+
+
+class GraphEngine:
+    """`find` gives a stage's graph. It is asked once, when needed."""
 
     on_cpu = True
 
     def __init__(
         self,
         traits: Traits,
-        find: Callable[[str], str | bytes],
+        find: Callable[[str], str | bytes | EditedGraph],
         threads: int,
         sharing: Sharing = Sharing.ANY,
-        folder: Path | None = None,
     ) -> None:
         self._library = require("onnxruntime")
         version = self._library.__version__
@@ -57,7 +71,7 @@ class GraphEngine:
             oldest = ".".join(map(str, _OLDEST))
             raise InputError(f"this needs onnxruntime {oldest} or later, not {version}; upgrade it")
         self.traits, self._find, self._threads = traits, find, threads
-        self.sharing, self._folder = sharing, folder
+        self.sharing = sharing
         self._sessions: dict[str, _Session] = {}
         self._lock = threading.Lock()
 
@@ -75,9 +89,8 @@ class GraphEngine:
                 # Between calls, idle threads would take the cores from the other graphs.
                 options.add_session_config_entry("session.force_spinning_stop", "1")
                 graph = self._find(stage)
-                if self._folder and isinstance(graph, bytes):
-                    key = "session.model_external_initializers_file_folder_path"
-                    options.add_session_config_entry(key, str(self._folder))
+                if isinstance(graph, EditedGraph):
+                    graph, _weights = graph.content, graph.attach(options)
                 session = self._library.InferenceSession(
                     graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER
                 )

@@ -1,5 +1,6 @@
 """Between raw text and token ids, without fairseq."""
 
+import html
 import logging
 import re
 from collections.abc import Iterable, Mapping
@@ -8,6 +9,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.text import clean_line
 from fairseq_ext.languages import primary
+from fairseq_ext.pieces import is_byte
 from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.engine import EOS, UNK
 from fairseq_ext.runtime.subwords import Subwords
@@ -15,6 +17,7 @@ from fairseq_ext.runtime.subwords import Subwords
 logger = logging.getLogger(__name__)
 
 _FEWEST_JUDGED = 50
+_SKIPPED = 3  # The most characters between two pieces: a space, and any that were rewritten.
 
 
 def describe_unknown(unknown: int, total: int, place: object) -> str:
@@ -61,13 +64,22 @@ class Lexicon:
     """A way to cut text, and the symbols of the two dictionaries in their order."""
 
     def __init__(
-        self, subwords: Subwords, source: list[str], target: list[str], moses: Moses | None = None
+        self,
+        subwords: Subwords,
+        source: list[str],
+        target: list[str],
+        languages: tuple[str, str],
+        cutting: Cutting | None = None,
     ) -> None:
-        self.subwords, self.source, self.target, self._moses = subwords, source, target, moses
+        self.subwords, self.source, self.target = subwords, source, target
+        self.languages = languages
+        self._moses = (
+            Moses(cutting, *languages) if cutting and cutting.tokenizer == "moses" else None
+        )
         self._indices = {symbol: index for index, symbol in enumerate(source)}
         subwords.check_dictionary(source)
-        if moses:
-            moses.check_dictionary(source)
+        if self._moses:
+            self._moses.check_dictionary(source)
         elif "@-@" in self._indices or "&quot;" in self._indices:
             logger.warning("the dictionary has Moses's tokens; raw text needs --tokenizer moses")
 
@@ -75,27 +87,46 @@ class Lexicon:
         line = clean_line(line)
         return self.subwords.cut(self._moses.cut(line) if self._moses else line)
 
+    def fit(self, pieces: list[str]) -> list[str]:
+        """The result of `cut`, in pieces of the dictionary as far as that can be done."""
+        return self.subwords.fit(pieces, self._indices)
+
     def encode(self, pieces: Iterable[str]) -> list[int]:
         return encode(self._indices, pieces)
 
+    def knows(self, text: str) -> bool:
+        """Whether the model reads all of the text, and none of it as bare bytes."""
+        pieces = self.fit(self.cut(text))
+        return bool(pieces) and UNK not in self.encode(pieces) and not any(map(is_byte, pieces))
+
+    def locate(self, pieces: Iterable[str], text: str) -> list[tuple[int, int]]:
+        """Where in a text its pieces start and end. One that does not show gets what comes next."""
+        ranges, done = [], 0
+        for piece in map(self.subwords.surface, pieces):
+            piece = html.unescape(piece).replace("@-@", "-") if self._moses else piece
+            start = text.find(piece, done, done + len(piece) + _SKIPPED) if piece else -1
+            if start < 0:
+                start = done + text[done : done + 1].isspace()
+                ranges.append((start, start + 1))
+            else:
+                ranges.append((start, done := start + len(piece)))
+        return ranges
+
     def check(self, lines: list[list[str]], place: str) -> None:
-        """Report the share of unknown pieces, and refuse one that only a mismatch explains.
+        """Refuse results of `cut` with a share of unknown pieces that only a mismatch explains.
 
         Foreign characters are unknown to the subword model too, and so are no sign of a mismatch.
         """
         total = sum(map(len, lines))
         unknown = [piece for line in lines for piece in line if piece not in self._indices]
-        if not unknown:
-            return
-        message = describe_unknown(len(unknown), total, place)
         if total >= _FEWEST_JUDGED and 2 * len(unknown) > total:
             strays = {*filter(self.subwords.has_learnt, unknown)}.difference(self.target)
             if 2 * sum(piece in strays for piece in unknown) > total:
-                path = self.subwords.path
+                message, path = describe_unknown(len(unknown), total, place), self.subwords.path
                 raise InputError(f"{message}; {path} does not belong to that dictionary")
-        logger.warning(message)
 
-    def text(self, tokens: Iterable[int]) -> str:
+    def text(self, tokens: Iterable[int], unknown: str = "<unk>") -> str:
         """Target ids as a sentence."""
-        line = self.subwords.join(self.target[token] for token in tokens if token >= UNK)
+        pieces = [self.target[t] if t > UNK else unknown for t in tokens if t >= UNK]
+        line = self.subwords.join(pieces)
         return self._moses.join(line) if self._moses else line

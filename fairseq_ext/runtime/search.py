@@ -12,7 +12,7 @@ from fairseq_ext.errors import overflow
 from fairseq_ext.runtime.batching import CutShort, Row, padded, pieces
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
-from fairseq_ext.runtime.engine import BOS, CPU_PIECE, PAD, Engine, Sharing
+from fairseq_ext.runtime.engine import BOS, CPU_PIECE, PAD, UNK, Engine, Sharing
 
 _DRAWS = 16  # Samples drawn at once. Each is compared with every class of every source token.
 _STEP = 4  # Where only rows of one shape share a call, lengths are rounded up to a multiple.
@@ -78,6 +78,11 @@ class Search:
         self._room = {"spare": self.plan.spare, "limit": self.plan.limit}
 
     @property
+    def is_ranked(self) -> bool:
+        """Whether a teacher chooses among the outputs, and scores them."""
+        return self._teacher is not None
+
+    @property
     def _budget(self) -> int:
         return min(self.plan.budget, CPU_PIECE) if self._student.on_cpu else self.plan.budget
 
@@ -104,9 +109,28 @@ class Search:
                 ranked[i] = [Hypothesis(i, *one[1:]) for one in own]
         return ranked
 
-    def logits(self, sources: np.ndarray, copies: np.ndarray) -> Iterator[np.ndarray]:
-        """The student's [width, vocabulary or shortlist] logits for each of [rows, source] tokens
-        without padding, all under the same [source] copies."""
+    def rescore(self, sources: np.ndarray, hypothesis: Hypothesis) -> np.ndarray:
+        """The student's log-probabilities of a hypothesis's tokens, under its copies.
+
+        Args:
+            sources: [rows, source] tokens without padding. The first row is the hypothesis's own.
+
+        Returns:
+            [rows, target]
+        """
+        tokens, columns, scores = hypothesis.tokens, None, []
+        for logits in self._logits(sources, hypothesis.copies[: sources.shape[1]]):
+            logits = logits[hypothesis.places]
+            if columns is None:  # A shortlist keeps only the special symbols in their places.
+                best = UNK + 1 + logits[:, UNK + 1 :].argmax(axis=1)
+                columns = np.where(tokens > UNK, best, tokens)
+            logits -= logits.max(axis=1, keepdims=True)
+            chosen = logits[np.arange(len(tokens)), columns]
+            scores.append(chosen - np.log(np.exp(logits, out=logits).sum(axis=1)))
+        return np.stack(scores) - np.where(tokens == UNK, self.plan.unkpen, 0)
+
+    def _logits(self, sources: np.ndarray, copies: np.ndarray) -> Iterator[np.ndarray]:
+        """[width, vocabulary or shortlist] for each source, under the same [source] copies."""
         width, run = int(copies.sum()), self._student.run
         for rows, _ in pieces(np.full(len(sources), width), self._budget):
             tokens = sources[rows]

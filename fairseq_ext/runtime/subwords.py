@@ -2,14 +2,15 @@
 
 import io
 import logging
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 import sentencepiece
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.pieces import join_pieces
+from fairseq_ext.pieces import is_byte, join_pieces
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ SENTENCEPIECE, CODES = "sentencepiece.model", "bpe.codes"
 # A joint dictionary of two subword models has about half of its words from either.
 _REFUSED_OVERLAP, _DOUBTFUL_OVERLAP = 0.4, 0.9
 _CACHED_WORDS = 200_000
+_LONGEST_PIECE = 64
 
 
 class Subwords:
@@ -32,6 +34,30 @@ class Subwords:
 
     def join(self, pieces: Iterable[str]) -> str:
         return " ".join(pieces)
+
+    def fit(self, pieces: list[str], known: Container[str]) -> list[str]:
+        """Cut each piece that a dictionary lacks into the fewest that it has, if there are such."""
+        if all(map(known.__contains__, pieces)):
+            return pieces
+        return [part for piece in pieces for part in self._fewest(piece, known) or [piece]]
+
+    def surface(self, piece: str) -> str:
+        """The characters of the text that a piece stands for, without any space."""
+        return piece
+
+    def _parts(self, piece: str) -> Iterator[tuple[str, str]]:
+        """Each way to write a piece as two."""
+        return iter(())
+
+    def _fewest(self, piece: str, known: Container[str]) -> list[str] | None:
+        @cache
+        def fewest(rest: str) -> list[str] | None:
+            if rest in known:
+                return [rest]
+            ways = ((first, fewest(more)) for first, more in self._parts(rest) if first in known)
+            return min(([first, *more] for first, more in ways if more), key=len, default=None)
+
+        return fewest(piece) if len(piece) <= _LONGEST_PIECE else None
 
     def has_learnt(self, piece: str) -> bool:
         """Whether the piece is the model's own, and no character that it has passed through."""
@@ -69,6 +95,19 @@ class SentencePieces(Subwords):
     def join(self, pieces: Iterable[str]) -> str:
         return join_pieces(" ".join(pieces)).strip()
 
+    def surface(self, piece: str) -> str:
+        return "" if is_byte(piece) else piece.replace("▁", "")
+
+    def _parts(self, piece: str) -> Iterator[tuple[str, str]]:
+        ends = () if is_byte(piece) else range(len(piece) - 1, 0, -1)
+        return ((piece[:end], piece[end:]) for end in ends)
+
+    def vocabulary(self) -> list[str]:
+        """Every piece that text can be cut into."""
+        model = self._model
+        special = model.is_unknown, model.is_control, model.is_unused
+        return [model.id_to_piece(i) for i in range(len(model)) if not any(f(i) for f in special)]
+
     def has_learnt(self, piece: str) -> bool:
         number = self._model.piece_to_id(piece)
         return number != self._model.unk_id() and not self._model.is_byte(number)
@@ -100,6 +139,13 @@ class MergeCodes(Subwords):
 
     def join(self, pieces: Iterable[str]) -> str:
         return f"{' '.join(pieces)} ".replace("@@ ", "").rstrip()
+
+    def surface(self, piece: str) -> str:
+        return piece.removesuffix("@@")
+
+    def _parts(self, piece: str) -> Iterator[tuple[str, str]]:
+        ends = range(len(self.surface(piece)) - 1, 0, -1)
+        return ((f"{piece[:end]}@@", piece[end:]) for end in ends)
 
     def has_learnt(self, piece: str) -> bool:
         return piece.removesuffix("@@") in self._learnt

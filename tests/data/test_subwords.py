@@ -17,7 +17,7 @@ from fairseq_ext import InputError, Translator, cli
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.runtime.lexicon import Lexicon
-from fairseq_ext.runtime.subwords import SentencePieces
+from fairseq_ext.runtime.subwords import MergeCodes, SentencePieces
 from tests.support import ext, ext_error, prepare, stock, write_lines
 
 AWKWARD = ["3 m² und ½ l …", "你好，世界！", "ﬁn ｶﾞ ™ ①", "می\u200cخواهم 👨\u200d👩", "한국어 Café"]
@@ -80,7 +80,7 @@ def test_bytes_become_characters_everywhere(tmp_path):
 
 def test_stray_bytes_neither_fail_nor_split_a_line(prepared):
     symbols = [*Dictionary().symbols, "▁a", "<0x0A>", "<0xC3>", "<0x", "41>"]
-    lexicon = Lexicon(SentencePieces(prepared / "sentencepiece.model"), [], symbols)
+    lexicon = Lexicon(SentencePieces(prepared / "sentencepiece.model"), [], symbols, ("en", "de"))
     assert lexicon.text([4, 5, 6, 4, 7, 8]) == "a \ufffd a<0x41>"
 
 
@@ -102,21 +102,45 @@ def test_a_larger_model_than_the_dictionarys_is_refused_by_its_text(text, tmp_pa
     lines = (text / "train.en").read_text().splitlines()
     small = sentencepiece.SentencePieceProcessor(str(learn(tmp_path / "small", lines, 35)))
     symbols = [small.id_to_piece(i) for i in range(len(small))]
-    lexicon = Lexicon(SentencePieces(learn(tmp_path / "large", lines, 300)), symbols, symbols)
+    large = SentencePieces(learn(tmp_path / "large", lines, 300))
+    lexicon = Lexicon(large, symbols, symbols, ("en", "de"))
     with pytest.raises(InputError, match="large does not belong to that dictionary"):
         lexicon.check([lexicon.cut(line) for line in lines], "the text")
 
 
-def test_unknown_pieces_are_reported_with_their_share(aligned, student, text, caplog, tmp_path):
-    translator, line = Translator(aligned, student), (text / "test.en").read_text().split("\n")[0]
-    translator.translate([line])
+def test_unknown_pieces_are_reported_with_their_share(aligned, student, caplog, tmp_path):
+    assert Translator(aligned, student).translate(["Ж Ю"] * 30) == ["Ж Ю"] * 30  # No mismatch.
     assert "not in the dictionary" not in caplog.text
-    assert len(translator.translate(["Ж Ю"] * 30)) == 30  # Foreign text is no mismatch.
-    assert "60 of the 120 tokens (50%) in lines 1 to 30" in caplog.text
+    ext("explain", aligned, "--path", student, "--text", "Ж Ю", "--cpu")
+    assert "2 of the 4 tokens (50%) in the sentence" in caplog.text
     raw = ["--bpe", "sentencepiece", "--sentencepiece-model", aligned / "sentencepiece.model"]
     typed = ["--input", write_lines(tmp_path / "typed", ["Ж Ю"]), "--path", student]
     stock("interactive", aligned, "--task", "translation_distill", *raw, *typed)
     assert "2 of the 4 tokens (50%) in this input" in caplog.text
+
+
+@pytest.mark.parametrize("flags", [[], ["--separate-dictionaries"]])
+def test_a_new_dictionary_has_every_subword_of_its_characters(tmp_path, flags):
+    ext(*prepare(tmp_path, ["microscope chips"], ["Überall"]), *flags)
+    lexicon = PreparedFolder(tmp_path / "out").lexicon()
+    assert set(lexicon.cut("microchip is ships")) <= set(lexicon.source)
+    assert (set(lexicon.subwords.vocabulary()) <= set(lexicon.source)) == (not flags)
+
+
+def test_a_given_dictionary_gets_words_in_the_pieces_that_it_has(prepared, text, tmp_path, caplog):
+    lines = (prepared / "dict.en.txt").read_text().splitlines()
+    given = write_lines(tmp_path / "dict.txt", [x for x in lines if not x.startswith("▁near ")])
+    sources = ["the fox met the owl near the river ."]
+    model = prepared / "sentencepiece.model"
+    ext(*prepare(tmp_path, sources, sources), "--sentencepiece", model, "--dict", given)
+    assert len(given.read_text().splitlines()) == len(lines) - 1
+    assert targets(tmp_path / "out") == sources and "not in the dictionary" not in caplog.text
+
+
+def test_merge_codes_are_cut_further_too(tmp_path):
+    codes = MergeCodes(write_lines(tmp_path / "codes", ["#version: 0.2", "a b", "ab c</w>"]))
+    known = {"a@@", "b@@", "ab@@", "c"}
+    assert codes.fit([*codes.cut("abc"), "aba@@", "x"], known) == ["ab@@", "c", "ab@@", "a@@", "x"]
 
 
 def test_a_dictionary_that_overwrites_symbols_stays_usable(prepared, text, tmp_path):

@@ -150,9 +150,14 @@ DOUBLES = ["1 0 0 0", "2 2", "0 0 1 1 2 2", "1 2 2 2 0", "0"]
 def test_every_command_writes_doubles_with_no_flag(digits, tmp_path, caplog):
     data, student = digits
     ext("export", data, "--path", student, "--out", tmp_path / "model")
-    assert Translator(data, student).translate(DOUBLES) == DOUBLES
-    assert Translator(tmp_path / "model").translate(DOUBLES) == DOUBLES
-    assert Translator(data, student, nat_remove_repeats=True).translate(DOUBLES) == DOUBLES
+    for translator in (
+        Translator(data, student),
+        Translator(tmp_path / "model"),
+        Translator(data, student, nat_remove_repeats=True),
+    ):  # `translate` would pass lines without letters through, and never ask the model.
+        lexicon = translator._lexicon
+        rows = translator._search.best_rows([lexicon.encode(lexicon.cut(x)) for x in DOUBLES])
+        assert list(map(lexicon.text, rows)) == DOUBLES
     manifest = json.loads((tmp_path / "model" / "export.json").read_text())
     assert (manifest["format"], manifest["decoding"]["fertility_decoding"]) == (4, "running")
 

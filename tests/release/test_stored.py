@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.release import stored
+from tests.release.code import release_code
 from tests.support import ROOT
 
 RELEASE = "0b21500"
@@ -17,12 +18,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def folder(text, tiny_gpt2, tmp_path_factory):
     """Made by the release's own code, which comes from git, under today's test helpers."""
-    code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("stored")
-    command = ["git", "archive", RELEASE, "fairseq_ext"]
-    archive = shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True).stdout
-    if not archive:
-        pytest.skip(f"this checkout has no git history with commit {RELEASE}")
-    subprocess.run(["tar", "-x"], input=archive, cwd=code, check=True)
+    code = release_code(RELEASE, tmp_path_factory.mktemp("release"))
+    folder = tmp_path_factory.mktemp("stored")
     shutil.copytree(ROOT / "tests", code / "tests")
     command = [sys.executable, "-m", stored.__name__, folder, text, tiny_gpt2]
     subprocess.run(command, cwd=code, check=True)

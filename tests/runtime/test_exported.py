@@ -68,7 +68,9 @@ def test_int8_is_smaller_and_nearly_the_same(exported, aligned, student, teacher
     for name in ("decode", "rank"):
         assert b"MatMulInteger" in (tmp_path / f"{name}.onnx").read_bytes()
     expected = Translator(aligned, student, teacher=teacher, npd_samples=3).translate(lines)
-    assert sacrebleu.corpus_bleu(Translator(tmp_path).translate(lines), [expected]).score > 85
+    found = Translator(tmp_path).translate(lines)
+    assert sacrebleu.corpus_bleu(found, [expected]).score > 85
+    assert Translator(tmp_path).translate(lines, max_tokens=1) == found
 
 
 def test_separate_dictionaries_and_an_average(text, lines, tmp_path):
@@ -126,11 +128,6 @@ def test_the_settings_can_be_edited_on_windows(copy, exported, lines):
     manifest.write_bytes(edited.encode("utf-8-sig"))
     expected = Translator(exported, fertility_decoding="argmax").translate(lines)
     assert Translator(copy).translate(lines) == expected != Translator(exported).translate(lines)
-
-
-def test_an_overlong_line_keeps_its_place(exported, lines, caplog):
-    found = Translator(exported).translate([lines[0], lines[1] * 500, lines[0]])
-    assert found[0] == found[2] != "" == found[1] and "line 2 is left untranslated" in caplog.text
 
 
 def test_an_old_onnx_runtime_is_refused(exported, monkeypatch):

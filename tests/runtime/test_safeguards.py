@@ -1,5 +1,6 @@
 """An output that is cut short or has overflowed never passes for a translation."""
 
+import json
 import shutil
 
 import pytest
@@ -24,16 +25,17 @@ def lines(text):
     return (text / "test.en").read_text().splitlines()
 
 
-def test_a_line_that_outgrows_the_output_is_named(aligned, student, lines, tmp_path, caplog):
+def test_a_line_that_outgrows_the_output_is_split_or_named(
+    aligned, student, lines, tmp_path, caplog
+):
     roomy = ["--path", student, "--nat-extra-copies", 10]
     given = [lines[0], " ".join(lines[:11]), lines[1]]  # Far within the limit for sources.
     file = write_lines(tmp_path / "text", given)
     ext("export", aligned, *roomy, "--out", tmp_path / "model")
     for flags in ([aligned, *roomy, "--cpu"], [tmp_path / "model"]):
-        caplog.clear()
-        assert all(ext("translate", *flags, "--input", file, "--buffer-size", 1).splitlines())
-        (message,) = caplog.messages
-        assert message.startswith("line 2: the output has reached the model's limit")
+        found = ext("translate", *flags, "--input", file, "--no-split", "--json").splitlines()
+        parts = [[part["source"] for part in json.loads(line)["sentences"]] for line in found]
+        assert [*map(" ".join, parts)] == given and [len(p) > 1 for p in parts] == [0, 1, 0]
 
     raw = ["--bpe", "sentencepiece", "--sentencepiece-model", aligned / "sentencepiece.model"]
     for run in (

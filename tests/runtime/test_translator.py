@@ -62,10 +62,9 @@ def test_it_reads_no_further_than_its_buffer(translator, lines):
     assert next(endless) == 8
 
 
-def test_an_overlong_line_keeps_its_place_and_is_named(translator, lines, caplog):
-    found = translator.translate([lines[0], lines[1] * 500, lines[0]])
-    assert found[0] == found[2] != "" == found[1]
-    assert "line 2 is left untranslated" in caplog.text
+def test_an_overlong_line_is_translated_in_parts(translator, lines):
+    found = translator.translate([lines[0], f"{lines[1][:-1]}and " * 200, lines[0]])
+    assert found[0] == found[2] and len(found[1].split()) > 100 * len(lines[1].split())
 
 
 def test_explain_draws_the_translation_and_the_candidates(aligned, teacher, student, lines):

@@ -1,0 +1,176 @@
+"""Translating sentences, in rounds of batches, until nothing of them is lost."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+from fairseq_ext.runtime.batching import Row
+from fairseq_ext.runtime.lexicon import Lexicon
+from fairseq_ext.runtime.numbers import changes_numbers
+from fairseq_ext.runtime.search import Hypothesis, Search
+from fairseq_ext.runtime.text.sentences import CLAUSE_MARKS, Kept, Splitter
+from fairseq_ext.runtime.text.source import Source, SourceReader
+from fairseq_ext.runtime.text.spans import SpanFinder
+from fairseq_ext.runtime.text.spelling import Spelling
+from fairseq_ext.runtime.text.target import Target, Word
+from fairseq_ext.runtime.text.words import has_letters
+
+_Decode = Callable[[list[Row]], list[Hypothesis]]
+
+_ATTEMPTS = 3
+# A student drops words of a sentence that is longer than those it has learnt from. So a source of
+# over so many tokens, whose output has under this share of them, is also translated in halves.
+_LONG_SENTENCE, _SHORT_OUTPUT = 32, 0.9
+_GAIN = 1.15
+"""The halves win if they give this many times the tokens."""
+
+
+class SentenceDetails(TypedDict):
+    source: str
+    translation: str
+    score: float | None
+    source_words: list[str]
+    target_words: list[str]
+    alignment: list[list[int]]
+
+
+@dataclass
+class Sentence:
+    text: str
+    source: Source
+    goes_on: bool = False
+    """Whether it is the first part of a sentence that was too long."""
+    hides_numbers: bool = False
+    attempt: int = 0
+    target: Target | None = None
+    """The best output so far."""
+    parts: "list[Sentence | Kept]" = field(default_factory=list)
+    """Its two halves and their joint, if it may be too long."""
+
+    @property
+    def written(self) -> int:
+        """The tokens of its own output. A sentence without one stays as it is."""
+        return len(self.target.hypothesis.tokens if self.target else self.source.tokens) - 1
+
+    def flattened(self) -> "list[Sentence | Kept]":
+        """Itself, or its parts if it has lost words that they have."""
+        if not self.parts:
+            return [self]
+        parts = _flattened(self.parts)
+        written = sum(part.written for part in parts if isinstance(part, Sentence))
+        return [self] if self.target and written < _GAIN * self.written else parts
+
+
+Part = Sentence | Kept
+
+
+def _flattened(parts: list[Part]) -> list[Part]:
+    return [x for part in parts for x in ([part] if isinstance(part, Kept) else part.flattened())]
+
+
+class Pipeline:
+    """Without `split`, a sentence is cut only where it does not fit the model's limits."""
+
+    def __init__(self, lexicon: Lexicon, search: Search, split: bool) -> None:
+        self._lexicon, self._search, self._split = lexicon, search, split
+        self._spelling = Spelling(lexicon)
+        finder = SpanFinder(self._spelling)
+        self._splitter = Splitter(finder, lexicon.languages, split)
+        self._reader = SourceReader(lexicon, self._spelling, finder)
+
+    def parse(self, line: str) -> list[Part]:
+        """A line without line breaks, as its sentences and the text around them."""
+        return [
+            part if isinstance(part, Kept) else Sentence(part, self._reader.read(part))
+            for part in self._splitter.split(line)
+            if part
+        ]
+
+    def translate(self, lines: list[list[Part]], decode: _Decode) -> list[list[Part]]:
+        """Give each sentence its target. One that was too long is replaced by its parts."""
+        waiting = [part for line in lines for part in line if isinstance(part, Sentence)]
+        while waiting:
+            ready, again = list[Sentence](), list[Sentence]()
+            for sentence in (s for s in waiting if s.source.has_letters):
+                if len(sentence.source.tokens) <= self._search.source_limit:
+                    ready.append(sentence)
+                else:
+                    again += self._halve(sentence)
+            for sentence, found in zip(
+                ready, decode([s.source.tokens for s in ready]), strict=True
+            ):
+                again += self._review(sentence, found)
+            waiting = again
+        return list(map(_flattened, lines))
+
+    def write(self, sentence: Sentence) -> str:
+        """The translation. A sentence for which the model has no words stays as it is."""
+        target = sentence.target
+        if target is None:
+            return sentence.text
+        if target.is_finished and not sentence.goes_on:
+            return target.text
+        return target.write(self._words(sentence, target))
+
+    def describe(self, sentence: Sentence) -> SentenceDetails:
+        target, score = sentence.target, None
+        if target is None:
+            source_words = target_words = sentence.text.split()
+            links = list(range(len(source_words)))
+        else:
+            words, found = self._words(sentence, target), target.hypothesis
+            source_words, target_words = target.source_words(), [word.text for word in words]
+            links = target.strengths(words).argmax(axis=0).tolist()
+            scores = found.scores if self._search.is_ranked else target.evidence.scores
+            score = self._search.score(found._replace(scores=scores))
+        return {
+            "source": sentence.text,
+            "translation": self.write(sentence),
+            "score": score,
+            "source_words": source_words,
+            "target_words": target_words,
+            "alignment": [[source, i] for i, source in enumerate(links)],
+        }
+
+    def _review(self, sentence: Sentence, found: Hypothesis) -> list[Sentence]:
+        """Take an output, and return what has to be decoded next for this sentence."""
+        source = sentence.source
+        if found.cut_short and (halves := self._halve(sentence)):
+            sentence.target = None
+            return halves
+        target = Target(source, found, self._lexicon, self._search)
+        if not sentence.hides_numbers and changes_numbers(source.spelled, target.text):
+            sentence.hides_numbers, sentence.attempt, sentence.target = True, 0, None
+        else:
+            is_usable = has_letters(target.text)
+            if is_usable and (sentence.target is None or target.faults < sentence.target.faults):
+                sentence.target = target
+            sentence.attempt += 1
+            if not (source.marks and target.faults) or sentence.attempt == _ATTEMPTS:
+                return self._halve(sentence) if self._is_suspect(sentence) else []
+        sentence.source = self._reader.read(sentence.text, sentence.hides_numbers, sentence.attempt)
+        return [sentence]
+
+    def _is_suspect(self, sentence: Sentence) -> bool:
+        read = len(sentence.source.tokens) - 1
+        return self._split and read > _LONG_SENTENCE and sentence.written < _SHORT_OUTPUT * read
+
+    def _halve(self, sentence: Sentence) -> list[Sentence]:
+        if not (parts := self._splitter.halve(sentence.text)):
+            return []
+        first, joint, second = parts
+        halves = [
+            Sentence(text, self._reader.read(text), goes_on)
+            for text, goes_on in ((first, True), (second, sentence.goes_on))
+        ]
+        sentence.parts = [halves[0], joint, halves[1]]
+        return halves
+
+    def _words(self, sentence: Sentence, target: Target) -> list[Word]:
+        """A model ends whatever it is given with a full stop, even half a sentence."""
+        words, end = target.words(self._spelling), target.source.text[-1]
+        if sentence.goes_on and len(words) > 1 and words[-1].text == "." != end:
+            stop = words.pop()
+            if end in CLAUSE_MARKS and words[-1].text not in CLAUSE_MARKS:
+                words.append(Word(end, "", stop.column))
+        return words

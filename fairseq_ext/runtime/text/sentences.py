@@ -1,0 +1,110 @@
+"""Cutting a line into sentences, and a sentence that is too long into halves."""
+
+import re
+from collections.abc import Iterator
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.languages import primary
+from fairseq_ext.runtime.text.spans import Role, Span, SpanFinder, blank_out
+from fairseq_ext.runtime.text.words import Range, has_letters
+
+CLAUSE_MARKS = ",;:，、；：،؛"
+
+_NO_SPACES = ("zh", "ja", "yue", "wuu", "zho", "cmn", "jpn")
+_TERMINATORS = "…。！？।॥؟۔።։"
+_QUOTES = re.compile(r"""["“”„«»()「」『』（）]|(?<!\w)['‘’]|['‘’](?!\w)""")
+_CUTS = (rf"(?<=[{CLAUSE_MARKS}])(?:\s+|(?<![,;:]))|\s+(?=[–—-]\s)", r"\s+", r"(?<!\0)|(?!\0)")
+_SHORTEST_HALF = 0.15
+
+
+class Kept(str):
+    """Text between sentences, which is not translated."""
+
+
+class Splitter:
+    """Without `by_sentence`, only tabs and the tags of blocks end a sentence."""
+
+    def __init__(self, finder: SpanFinder, languages: tuple[str, str], by_sentence: bool) -> None:
+        self._finder, self._language = finder, primary(languages[0])
+        self._space = Kept("" if primary(languages[1]) in _NO_SPACES else " ")
+        self._segment = None
+        if by_sentence:
+            try:
+                from sentencex import segment
+            except ModuleNotFoundError:
+                raise InputError(
+                    "splitting text into sentences needs sentencex; run `pip install sentencex`, "
+                    "or give --no-split for text with one sentence a line"
+                ) from None
+            self._segment = segment
+
+    def split(self, line: str) -> Iterator[str]:
+        """The sentences of a line, and as `Kept` what is to stand around them."""
+        spans, inner, done = self._finder.find(line), list[Span](), 0
+        for span in [*spans, Span(len(line), len(line), Role.BREAK)]:
+            if span.role is not Role.BREAK:
+                inner.append(span._replace(start=span.start - done, end=span.end - done))
+                continue
+            yield from self._split_block(line[done : span.start], inner)
+            yield Kept(line[span.start : span.end])
+            inner, done = [], span.end
+
+    def halve(self, sentence: str) -> tuple[str, Kept, str] | None:
+        """Cut nearest to the middle: at a clause mark, else at a space, else between characters."""
+        ranges = [span[:2] for span in self._finder.find(sentence, numbers=True)]
+        shape, size = blank_out(sentence, ranges, "\0"), len(sentence)
+        for pattern, margin in zip(_CUTS, (_SHORTEST_HALF * size, 0, 0), strict=True):
+            cuts = (cut.span() for cut in re.finditer(pattern, shape))
+            if inner := [(a, b) for a, b in cuts if margin < a and b < size - margin]:
+                start, end = min(inner, key=lambda cut: abs(sum(cut) - size))
+                return sentence[:start], self._joint(sentence, start, end), sentence[end:]
+        return None
+
+    def _split_block(self, text: str, spans: list[Span]) -> Iterator[str]:
+        if not has_letters(blank_out(text, [span[:2] for span in spans], " ")):
+            yield Kept(text)
+            return
+        done, last = len(text) - len(text.lstrip()), len(text.rstrip())
+        yield Kept(text[:done])
+        for start, end in self._boundaries(text, spans):
+            if done < start and end < last:
+                yield text[done:start]
+                yield self._joint(text, start, end)
+                done = end
+        yield text[done:last]
+        yield Kept(text[last:])
+
+    def _joint(self, text: str, start: int, end: int) -> Kept:
+        """What parts two sentences in the target language. A cut within `a.B` adds no space."""
+        return Kept("") if start == end and text[start - 1].isascii() else self._space
+
+    def _boundaries(self, text: str, spans: list[Span]) -> Iterator[Range]:
+        """The white space between sentences.
+
+        The library sees each span as a word or as space. Nor does it see quotes and brackets,
+        within which it would not split, though a model loses sentences there too.
+        """
+        if self._segment is None:
+            return
+        shape = bare = text
+        if spans:
+            marks = [s[:2] for s in spans if text[s.start] not in _TERMINATORS]
+            shape = blank_out(text, marks, "\0")
+            words = blank_out(shape, [s[:2] for s in spans if s.role is Role.WORD], "X")
+            bare = words.replace("\0", " ")
+        bare, position = _QUOTES.sub(" ", bare), 0
+        openers = {span.start for span in spans if span.role is Role.OPEN}
+        for sentence in self._segment(self._language, bare)[:-1]:
+            position = bare.index(sentence, position)
+            start = end = position + len(sentence.rstrip())
+            position += len(sentence)
+            while bare[end : end + 1].isspace():
+                end += 1
+            if bare[end : end + 1].islower() and shape[start:end].strip():
+                continue  # "Is it?" he asked.
+            spaces = [space.span() for space in re.finditer(r"\s+", shape[start:end])]
+            if spaces:
+                yield start + spaces[-1][0], start + spaces[-1][1]
+            else:
+                opening = (i for i in range(start, end) if i in openers or text[i] in "“「『（(")
+                yield (cut := next(opening, end)), cut

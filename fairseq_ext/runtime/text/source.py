@@ -1,0 +1,129 @@
+"""A sentence as the model reads it: respelled, with stand-ins for some spans and without others."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from fairseq_ext.runtime.lexicon import Lexicon
+from fairseq_ext.runtime.text.spans import Role, Span, SpanFinder
+from fairseq_ext.runtime.text.spelling import Spelling
+from fairseq_ext.runtime.text.words import Range, has_letters, is_spaced
+
+# Models copy a lone letter or digit more surely than any other word. These are a word in few
+# languages, and digits are for a span that is a number, or for a model without these letters.
+_LETTERS, _DIGITS = "JKPBXZMQ", "689"
+UNKNOWN = "\ufffd"
+"""The unknown word, as one character. It is the stand-in where there is no other."""
+
+
+class Mark(NamedTuple):
+    """A span that has been taken out of a sentence."""
+
+    text: str
+    role: Role
+    name: str
+    position: int
+    """Where it was, in `Source.text`."""
+    stand_in: str = ""
+    """The character that is there in its place, if its role is `WORD`."""
+
+    @property
+    def is_tag(self) -> bool:
+        return len(self.name) > 1
+
+
+@dataclass
+class Source:
+    text: str
+    """The sentence without its marks."""
+    marks: list[Mark]
+    spelled: str
+    """`text` as the model knows it, character for character."""
+    shouted: list[Range]
+    """Where `text` is in capitals."""
+    cut: list[str]
+    """The subword model's own pieces, some of which the dictionary may lack."""
+    subwords: list[str]
+    tokens: list[int]
+
+    @property
+    def stand_ins(self) -> list[Mark]:
+        return [mark for mark in self.marks if mark.stand_in]
+
+    @property
+    def has_letters(self) -> bool:
+        """Of its own, and so anything to translate."""
+        own = sum(map(str.isalpha, (mark.stand_in for mark in self.marks)))
+        return sum(map(str.isalpha, self.text)) > own if own else has_letters(self.text)
+
+
+class SourceReader:
+    def __init__(self, lexicon: Lexicon, spelling: Spelling, finder: SpanFinder) -> None:
+        self._lexicon, self._spelling, self._finder = lexicon, spelling, finder
+
+    def read(self, sentence: str, numbers: bool = False, attempt: int = 0) -> Source:
+        """Each `attempt` has other stand-ins. With `numbers`, long numbers get stand-ins too."""
+        text, marks = self._take_out(sentence, self._finder.find(sentence, numbers), attempt)
+        spelled, shouted = self._spelling.respell(text)
+        for mark in marks:
+            if mark.stand_in:
+                spelled = spelled[: mark.position] + mark.stand_in + spelled[mark.position + 1 :]
+        cut = self._lexicon.cut(spelled)
+        subwords = self._lexicon.fit(cut)
+        return Source(text, marks, spelled, shouted, cut, subwords, self._lexicon.encode(subwords))
+
+    def _take_out(self, sentence: str, spans: list[Span], attempt: int) -> tuple[str, list[Mark]]:
+        if not spans:
+            return " ".join(self._spelling.visible(sentence).split()), []
+        ends, starts = [0, *(s.end for s in spans)], [*(s.start for s in spans), len(sentence)]
+        gaps = [self._spelling.visible(sentence[a:b]) for a, b in zip(ends, starts, strict=True)]
+        free, used = self._free_stand_ins(" ".join(gaps), attempt), Counter[str]()
+        text, marks, is_apart = " ".join(gaps[0].split()), [], gaps[0][-1:].isspace()
+        must_part = False
+
+        def add(words: str) -> None:
+            """Append them, after a space if one is due."""
+            nonlocal text, is_apart, must_part
+            touches = must_part and is_spaced(text[-1:]) and is_spaced(words[0])
+            text += " " * bool(text and (is_apart or touches)) + words
+            is_apart = must_part = False
+
+        for span, gap in zip(spans, gaps[1:], strict=True):
+            own, stand_in = sentence[span.start : span.end], ""
+            if span.role is Role.WORD:
+                stand_in = min(free[_is_number(own)], key=used.__getitem__, default=UNKNOWN)
+                used[stand_in] += 1
+                must_part = True
+                add(stand_in)
+            position = len(text) - len(stand_in)
+            marks.append(Mark(own, span.role, span.name, position, stand_in))
+            must_part = must_part or not marks[-1].is_tag
+            # The space before an emoji is none before the full stop that follows it.
+            is_apart = gap[:1].isspace() or (is_apart and gap[:1] not in tuple(".,;:!?"))
+            if words := " ".join(gap.split()):
+                add(words)
+                is_apart = gap[-1].isspace()
+        return text, marks
+
+    def _free_stand_ins(self, text: str, attempt: int) -> tuple[list[str], list[str]]:
+        """Those that are not in the text, for a word and for a number. Each attempt turns them."""
+        taken = set(re.findall(r"\d|(?<![^\W_])\w(?![^\W_])", f"{text} {text.swapcase()}"))
+        free = ([c for c in kind if c not in taken] for kind in self._stand_ins)
+        letters, digits = (kind[attempt:] + kind[:attempt] for kind in free)
+        return letters + digits, digits + letters
+
+    @cached_property
+    def _stand_ins(self) -> list[list[str]]:
+        """The letters and the digits that the model can both read and write."""
+        letters = _LETTERS.lower() if self._spelling.is_caseless else _LETTERS
+        written = set("".join(self._lexicon.target[4:]))
+        return [
+            [c for c in kind if c in written and self._lexicon.knows(c)]
+            for kind in (letters, _DIGITS)
+        ]
+
+
+def _is_number(span: str) -> bool:
+    return not has_letters(span) and any(map(str.isdecimal, span))

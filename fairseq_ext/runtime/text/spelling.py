@@ -1,0 +1,113 @@
+"""The spelling that a model knows best: straight quotes, and words that are not all capitals."""
+
+import re
+import unicodedata
+from functools import lru_cache
+from itertools import groupby, pairwise
+
+from fairseq_ext.languages import primary
+from fairseq_ext.runtime.engine import UNK
+from fairseq_ext.runtime.lexicon import Lexicon
+from fairseq_ext.runtime.text.words import Range
+
+APOSTROPHE_ENTITY = r"(?<=\w)&(?:apos|rsquo|#0?39|#x27|#8217);(?=\w)"
+
+_INVISIBLE = "\xad\u200b\u200e\u200f\u2060\ufeff"
+_LETTERS = re.compile(r"[^\W\d_]+")
+_SHOUTED_SHARE = 0.8
+_LONGEST_ACRONYM = 3  # US, IT and WHO are not the words that they spell.
+_CAPITAL_NOUNS = ("de", "lb")
+_DOTTED_I = ("tr", "az")
+_CACHED_WORDS = 50_000
+
+
+class Spelling:
+    """All that it knows of the source language comes from the model's subwords and dictionary."""
+
+    def __init__(self, lexicon: Lexicon) -> None:
+        self._lexicon = lexicon
+        self._source_lang, self._target_lang = map(primary, lexicon.languages)
+        self.is_caseless = "".join(lexicon.source).islower()
+        single = "'" if lexicon.knows("a'a") or not lexicon.knows("a’a") else "’"
+        self._curls = not lexicon.knows('"') and lexicon.knows("“ ”")
+        self._quotes = str.maketrans("'‘’‚‛ʼ“”„‟‐‑", f'{single * 6}""""--')
+        hidden = "".join(c for c in _INVISIBLE if not lexicon.knows(c))
+        self._hidden = dict.fromkeys(map(ord, hidden))
+        self.lacks = lru_cache(_CACHED_WORDS)(self._lacks)
+        self._ordinary = lru_cache(_CACHED_WORDS)(self._likeliest_case)
+
+    def visible(self, text: str) -> str:
+        """Without soft hyphens and their like, and with apostrophes that HTML has escaped."""
+        text = re.sub(APOSTROPHE_ENTITY, "'", text) if "&" in text else text
+        return text if text.isascii() else text.translate(self._hidden)
+
+    def respell(self, text: str) -> tuple[str, list[Range]]:
+        """A sentence for the model, of the same length, and where it was in capitals."""
+        shouted, text = self._shouted(text), self._requote(text)
+        if self.is_caseless:
+            return _LETTERS.sub(lambda word: self._lower(word[0]), text), shouted
+        first = _LETTERS.search(text) if shouted else None
+        for start, end in shouted:
+            for word in _LETTERS.finditer(text, start, end):
+                at = word.start()
+                if not word[0].isupper():
+                    continue
+                is_suffix = text[at - 1 : at] in ("'", "’") and text[at - 2 : at - 1].isalpha()
+                form = self._lower(word[0]) if is_suffix else self._ordinary(word[0])
+                if first and at == first.start():
+                    form = word[0][0] + form[1:]
+                text = text[:at] + form + text[word.end() :]
+        return text, shouted
+
+    def capitals(self, text: str) -> str:
+        """Target text in capitals. `ß` becomes `ẞ`, since MASSE and MAẞE are different words."""
+        text = text.replace("i", "İ") if self._target_lang in _DOTTED_I else text
+        return text.replace("ß", "ẞ").upper()
+
+    def _lacks(self, word: str) -> bool:
+        """Whether the model cannot read a word, in capitals or in their ordinary form."""
+        word = self._requote(self.visible(word))
+        forms = {word, self._lower(word)} if self.is_caseless or word[1:].isupper() else {word}
+        # Some subword models would read m² as m2.
+        is_rewritten = any(unicodedata.category(c) == "No" for c in word)
+        return is_rewritten or (bool(word) and not any(map(self._lexicon.knows, forms)))
+
+    def _requote(self, text: str) -> str:
+        text = text.translate(self._quotes)
+        return re.sub(r'(?<![^\s(])"', "“", text).replace('"', "”") if self._curls else text
+
+    def _lower(self, word: str) -> str:
+        word = word.replace("I", "ı") if self._source_lang in _DOTTED_I else word
+        return word.replace("İ", "i").lower()
+
+    def _shouted(self, text: str) -> list[Range]:
+        """The whole sentence, or each run of words in capitals that holds a common word."""
+        if text[1:].islower() or not any(a.isupper() and b.isupper() for a, b in pairwise(text)):
+            return []
+        words = list(_LETTERS.finditer(text))
+        upper, lower = (sum(map(test, text)) for test in (str.isupper, str.islower))
+        is_mixed = any(len(word[0]) > 1 and word[0].islower() for word in words)
+        if upper >= _SHOUTED_SHARE * (upper + lower) and not is_mixed:
+            return [(0, len(text))]
+        runs = (list(run) for is_upper, run in groupby(words, lambda w: w[0].isupper()) if is_upper)
+        return [(r[0].start(), r[-1].end()) for r in runs if any(self._is_common(w[0]) for w in r)]
+
+    def _is_common(self, word: str) -> bool:
+        form = self._ordinary(word)
+        return len(word) > _LONGEST_ACRONYM and form != word and len(self._tokens(form)) == 1
+
+    def _likeliest_case(self, word: str) -> str:
+        """The form with the fewest subwords. Among equals it is the one in small letters, since a
+        joint dictionary may have the other from the target language; but for a single letter, and
+        in a language that capitalises its nouns, it is the more frequent one."""
+        lower = self._lower(word)
+        by_frequency = len(word) == 1 or self._source_lang in _CAPITAL_NOUNS
+
+        def cost(form: str) -> tuple[bool, int, int]:
+            tokens = self._tokens(form)
+            return UNK in tokens, len(tokens), by_frequency * max(tokens, default=0)
+
+        return min(lower, word[0] + lower[1:], word, key=cost)
+
+    def _tokens(self, word: str) -> list[int]:
+        return self._lexicon.encode(self._lexicon.fit(self._lexicon.cut(word)))[:-1]
