@@ -30,7 +30,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--buffer-size",
         type=options.positive,
-        default=2000,
         metavar="N",
         help="the most lines that are read ahead and sorted by length (2000)",
     )
@@ -57,7 +56,8 @@ def run(args: Namespace) -> None:
         **given_options(args),
         **given_cutting(args),
     )
-    sizes = {name: getattr(args, name) for name in ("max_tokens", "buffer_size", "workers")}
+    names = "max_tokens", "buffer_size", "workers"
+    sizes = {name: getattr(args, name) for name in names if getattr(args, name)}
     translate = translator.details if args.json else translator.stream
     for line in translate(TextFile(args.input), **sizes):
         print(json.dumps(line, ensure_ascii=False) if args.json else line, flush=True)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from itertools import groupby
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -52,21 +54,28 @@ def in_batches(
     max_tokens: int,
     workers: int = 1,
     progress: Callable[[int], object] = lambda _: None,
+    group: Callable[[int], object] = lambda _: None,
 ) -> list[_Result]:
-    """The result for each source. `workers` batches are decoded at a time."""
-    batches: list[list[int]] = []
-    for i in sorted(range(len(sources)), key=lambda i: len(sources[i])):
-        if not batches or (len(batches[-1]) + 1) * len(sources[i]) > max_tokens:
-            batches.append([])
-        batches[-1].append(i)
+    """The result for each source. `workers` batches are decoded at a time.
+
+    The lengths within a batch all have the same `group`.
+    """
+    batches, lengths = list[list[int]](), list(map(len, sources))
+    order = sorted(range(len(sources)), key=lengths.__getitem__)
+    for _, members in groupby(order, lambda i: group(lengths[i])):
+        batches.append([])
+        for i in members:
+            if batches[-1] and (len(batches[-1]) + 1) * lengths[i] > max_tokens:
+                batches.append([])
+            batches[-1].append(i)
     found: dict[int, _Result] = {}
 
     def run(batch: list[int]) -> int:
         found.update(zip(batch, translate([sources[i] for i in batch]), strict=True))
         return len(batch)
 
-    with ThreadPoolExecutor(workers) as pool:
-        for count in (pool.map if min(workers, len(batches)) > 1 else map)(run, batches):
+    with ThreadPoolExecutor(workers) if min(workers, len(batches)) > 1 else nullcontext() as pool:
+        for count in (pool.map if pool else map)(run, batches):
             progress(count)
     return [found[i] for i in range(len(sources))]
 

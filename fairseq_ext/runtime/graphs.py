@@ -90,7 +90,8 @@ class GraphEngine:
                 options.add_session_config_entry("session.force_spinning_stop", "1")
                 graph = self._find(stage)
                 if isinstance(graph, EditedGraph):
-                    graph, _weights = graph.content, graph.attach(options)
+                    _weights = graph.attach(options)
+                    graph = graph.content
                 session = self._library.InferenceSession(
                     graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER
                 )

@@ -4,6 +4,7 @@ import html
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from itertools import chain, filterfalse, repeat
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
@@ -29,7 +30,7 @@ def describe_unknown(unknown: int, total: int, place: object) -> str:
 
 def encode(indices: Mapping[str, int], tokens: Iterable[str]) -> list[int]:
     """The tokens' ids and end-of-sentence. Text that spells a special symbol counts as unknown."""
-    return [*(max(indices.get(token, UNK), UNK) for token in tokens), EOS]
+    return [*[i if i > UNK else UNK for i in map(indices.get, tokens, repeat(UNK))], EOS]
 
 
 class Moses:
@@ -118,7 +119,7 @@ class Lexicon:
         Foreign characters are unknown to the subword model too, and so are no sign of a mismatch.
         """
         total = sum(map(len, lines))
-        unknown = [piece for line in lines for piece in line if piece not in self._indices]
+        unknown = [*filterfalse(self._indices.__contains__, chain.from_iterable(lines))]
         if total >= _FEWEST_JUDGED and 2 * len(unknown) > total:
             strays = {*filter(self.subwords.has_learnt, unknown)}.difference(self.target)
             if 2 * sum(piece in strays for piece in unknown) > total:

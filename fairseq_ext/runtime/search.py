@@ -95,19 +95,25 @@ class Search:
 
     def hypotheses(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
         """Each source's distinct outputs, best first. Unless `scored`, one pass scores them 0."""
-        if self._student.sharing is Sharing.ANY:
-            return self._search(padded(sources), scored)
+        widths = [self.source_width(len(source)) for source in sources]
         if self._student.sharing is Sharing.NONE:
-            groups = [([i], len(source)) for i, source in enumerate(sources)]
+            groups = [([i], width) for i, width in enumerate(widths)]
         else:
-            widths = [min(n + -n % _STEP, self.source_limit) for n in map(len, sources)]
             groups = [([i for i, w in enumerate(widths) if w == own], own) for own in set(widths)]
+        if len(groups) == 1:
+            return self._search(padded(sources, widths[0]), scored)
         ranked: list[list[Hypothesis]] = [[]] * len(sources)
         for group, width in groups:
             found = self._search(padded([sources[i] for i in group], width), scored)
             for i, own in zip(group, found, strict=True):
                 ranked[i] = [Hypothesis(i, *one[1:]) for one in own]
         return ranked
+
+    def source_width(self, length: int) -> int | None:
+        """What a source of this length is padded to, unless its batch decides that."""
+        if self._student.sharing is not Sharing.SAME_SHAPE:
+            return None
+        return min(length + -length % _STEP, self.source_limit)
 
     def rescore(self, sources: np.ndarray, hypothesis: Hypothesis) -> np.ndarray:
         """The student's log-probabilities of a hypothesis's tokens, under its copies.
@@ -234,11 +240,16 @@ class Search:
         """The rows that share a call, and their width, from [rows] sentences and lengths."""
         if self._student.sharing is not Sharing.SAME_SHAPE:
             return pieces(lengths, self._budget)
-        longest = np.zeros(sentences[-1] + 1, np.int64)
-        np.maximum.at(longest, sentences, lengths)
-        widths = np.minimum(longest + -longest % _STEP, self.plan.limit)[sentences]
-        groups = (np.flatnonzero(widths == width) for width in set(widths.tolist()))
-        return [(g[rows], width) for g in groups for rows, width in pieces(widths[g], self._budget)]
+        own, longest, groups = sentences.tolist(), dict[int, int](), dict[int, list[int]]()
+        for sentence, length in zip(own, lengths.tolist(), strict=True):
+            longest[sentence] = max(length + -length % _STEP, longest.get(sentence, 0))
+        for row, sentence in enumerate(own):
+            groups.setdefault(min(longest[sentence], self.plan.limit), []).append(row)
+        found = []
+        for width, rows in groups.items():
+            count = -(-len(rows) // max(self._budget // width, 1))  # Of pieces, all of like size.
+            found += [(np.array(rows[start::count]), width) for start in range(count)]
+        return found
 
     def _decode(
         self, encoded: dict[str, Any], sentences: np.ndarray, copies: np.ndarray, scored: bool

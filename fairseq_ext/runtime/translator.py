@@ -139,7 +139,8 @@ class Translator:
             raise InputError("give a list of lines, not one string")
         if min(max_tokens, buffer_size, workers) < 1:
             raise InputError("max_tokens, buffer_size and workers must be at least 1")
-        decode = partial(in_batches, self._search.best, max_tokens=max_tokens, workers=workers)
+        best, group = self._search.best, self._search.source_width
+        decode = partial(in_batches, best, max_tokens=max_tokens, workers=workers, group=group)
         end = 0
         for window in read_ahead(lines, buffer_size, self._parse):
             start, end = end + 1, end + len(window)
@@ -150,6 +151,8 @@ class Translator:
     def _parse(self, text: str, number: int) -> list[Part]:
         check_text(text, f"line {number}")
         text = unicodedata.normalize("NFC", text.removeprefix("\ufeff").removesuffix("\n"))
+        if text.isprintable():  # So it has no break of any kind.
+            return self._pipeline.parse(text.rstrip(" "))
         parts: list[Part] = []
         for i, line in enumerate(_LINE_BREAK.split(text)):
             if i % 2:

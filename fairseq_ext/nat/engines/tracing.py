@@ -65,6 +65,10 @@ class _GraphKernels(Kernels, nn.Module):
                 weight = model.decoder.output_projection.weight[shortlist.tokens]
                 self._chosen = nn.Parameter(weight.T.contiguous())  # Constants are not quantised.
 
+    def linears(self, x: Tensor, *layers: nn.Linear, rows: Tensor | None = None) -> list[Tensor]:
+        """One product each, since ONNX Runtime would copy the parts of a joined one."""
+        return [layer(x) if rows is None else layer(x).index_select(0, rows) for layer in layers]
+
     def chosen(self, x: Tensor, layer: nn.Linear, outputs: Tensor) -> Tensor:
         return x @ self._chosen
 

@@ -24,8 +24,7 @@ class _Attention(MultiheadAttention):
 
 class SelfAttention(_Attention):
     def forward(self, x: Tensor, mask: Tensor, kernels: Kernels) -> Tensor:
-        parts = kernels.linear(x, self.q_proj, self.k_proj, self.v_proj)
-        query, key, value = parts.split([self.embed_dim] * 3, dim=2)
+        query, key, value = kernels.linears(x, self.q_proj, self.k_proj, self.v_proj)
         return self._mix(query, key, value, mask, kernels)
 
 
@@ -34,10 +33,7 @@ class SourceAttention(_Attention):
         self, x: Tensor, memory: Tensor, rows: Tensor | None, mask: Tensor, kernels: Kernels
     ) -> Tensor:
         """`memory` is [sentences, source, encoder width], and `rows` [batch] picks from it."""
-        parts = kernels.linear(memory, self.k_proj, self.v_proj)  # Once for each sentence.
-        if rows is not None:
-            parts = parts.index_select(0, rows)
-        key, value = parts.split([self.embed_dim] * 2, dim=2)
+        key, value = kernels.linears(memory, self.k_proj, self.v_proj, rows=rows)
         return self._mix(kernels.linear(x, self.q_proj), key, value, mask, kernels)
 
 

@@ -21,6 +21,12 @@ class Kernels:
         """[..., inputs] -> [..., outputs of all the layers]"""
         return layers[0](x) if len(layers) == 1 else F.linear(x, *joined(layers))
 
+    def linears(self, x: Tensor, *layers: nn.Linear, rows: Tensor | None = None) -> list[Tensor]:
+        """[batch, time, inputs] -> each layer's [batch, time, outputs], or these [rows] of it."""
+        parts = self.linear(x, *layers)
+        parts = parts if rows is None else parts.index_select(0, rows)
+        return list(parts.split([layer.out_features for layer in layers], dim=2))
+
     def chosen(self, x: Tensor, layer: nn.Linear, outputs: Tensor) -> Tensor:
         """`linear` of a layer without bias, for some [outputs] that never change."""
         return F.linear(x, layer.weight[outputs])

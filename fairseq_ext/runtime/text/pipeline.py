@@ -1,7 +1,7 @@
 """Translating sentences, in rounds of batches, until nothing of them is lost."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypedDict
 
 from fairseq_ext.runtime.batching import Row
@@ -34,7 +34,7 @@ class SentenceDetails(TypedDict):
     alignment: list[list[int]]
 
 
-@dataclass
+@dataclass(slots=True)
 class Sentence:
     text: str
     source: Source
@@ -44,7 +44,7 @@ class Sentence:
     attempt: int = 0
     target: Target | None = None
     """The best output so far."""
-    parts: "list[Sentence | Kept]" = field(default_factory=list)
+    parts: "Sequence[Sentence | Kept]" = ()
     """Its two halves and their joint, if it may be too long."""
 
     @property
@@ -64,7 +64,7 @@ class Sentence:
 Part = Sentence | Kept
 
 
-def _flattened(parts: list[Part]) -> list[Part]:
+def _flattened(parts: Sequence[Part]) -> list[Part]:
     return [x for part in parts for x in ([part] if isinstance(part, Kept) else part.flattened())]
 
 
@@ -74,12 +74,14 @@ class Pipeline:
     def __init__(self, lexicon: Lexicon, search: Search, split: bool) -> None:
         self._lexicon, self._search, self._split = lexicon, search, split
         self._spelling = Spelling(lexicon)
-        finder = SpanFinder(self._spelling)
+        self._finder = finder = SpanFinder(self._spelling)
         self._splitter = Splitter(finder, lexicon.languages, split)
         self._reader = SourceReader(lexicon, self._spelling, finder)
 
     def parse(self, line: str) -> list[Part]:
         """A line without line breaks, as its sentences and the text around them."""
+        if self._finder.is_plain(line):
+            return [Sentence(line, self._reader.read_with(line, []))]
         return [
             part if isinstance(part, Kept) else Sentence(part, self._reader.read(part))
             for part in self._splitter.split(line)
@@ -89,6 +91,7 @@ class Pipeline:
     def translate(self, lines: list[list[Part]], decode: _Decode) -> list[list[Part]]:
         """Give each sentence its target. One that was too long is replaced by its parts."""
         waiting = [part for line in lines for part in line if isinstance(part, Sentence)]
+        is_halved = False
         while waiting:
             ready, again = list[Sentence](), list[Sentence]()
             for sentence in (s for s in waiting if s.source.has_letters):
@@ -100,8 +103,8 @@ class Pipeline:
                 ready, decode([s.source.tokens for s in ready]), strict=True
             ):
                 again += self._review(sentence, found)
-            waiting = again
-        return list(map(_flattened, lines))
+            waiting, is_halved = again, is_halved or bool(again)
+        return list(map(_flattened, lines)) if is_halved else lines
 
     def write(self, sentence: Sentence) -> str:
         """The translation. A sentence for which the model has no words stays as it is."""

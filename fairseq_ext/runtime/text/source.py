@@ -34,7 +34,7 @@ class Mark(NamedTuple):
         return len(self.name) > 1
 
 
-@dataclass
+@dataclass(slots=True)
 class Source:
     text: str
     """The sentence without its marks."""
@@ -55,8 +55,9 @@ class Source:
     @property
     def has_letters(self) -> bool:
         """Of its own, and so anything to translate."""
-        own = sum(map(str.isalpha, (mark.stand_in for mark in self.marks)))
-        return sum(map(str.isalpha, self.text)) > own if own else has_letters(self.text)
+        if not self.marks:
+            return has_letters(self.text)
+        return sum(map(str.isalpha, self.text)) > sum(m.stand_in.isalpha() for m in self.marks)
 
 
 class SourceReader:
@@ -65,7 +66,10 @@ class SourceReader:
 
     def read(self, sentence: str, numbers: bool = False, attempt: int = 0) -> Source:
         """Each `attempt` has other stand-ins. With `numbers`, long numbers get stand-ins too."""
-        text, marks = self._take_out(sentence, self._finder.find(sentence, numbers), attempt)
+        return self.read_with(sentence, self._finder.find(sentence, numbers), attempt)
+
+    def read_with(self, sentence: str, spans: list[Span], attempt: int = 0) -> Source:
+        text, marks = self._take_out(sentence, spans, attempt)
         spelled, shouted = self._spelling.respell(text)
         for mark in marks:
             if mark.stand_in:

@@ -80,8 +80,8 @@ _PATTERNS = {
 }
 _MAY_MATCH = re.compile(r"[\d<`\t\\{%@#&_:;/\]\x1b]|\.\w|--|^\W|^\w\)|^WEBVTT")
 _BLOCKS = """address article aside blockquote body br button caption dd div dl dt figcaption figure
-    footer form h1 h2 h3 h4 h5 h6 head header hr html label li link main meta nav ol option p section
-    select summary table tbody td tfoot th thead title tr ul""".split()  # noqa: SIM905
+    footer form h1 h2 h3 h4 h5 h6 head header hr html label li link main meta nav ol option p
+    section select summary table tbody td tfoot th thead title tr ul""".split()  # noqa: SIM905
 _INLINE = """a abbr b bdi cite del em font g i ins mark q s small span strong sub sup
     u""".split()  # noqa: SIM905
 _MARKUP = "#*@[\\]_{}"
@@ -107,6 +107,7 @@ class SpanFinder:
     def __init__(self, spelling: Spelling) -> None:
         self._spelling = spelling
         self._ordinary = {" "}  # The characters seen so far that the model reads in any word.
+        self._plain = {" "}  # Those of them that are no part of any pattern or pair.
 
     def find(self, text: str, numbers: bool = False) -> list[Span]:
         """The spans of one line or sentence, in order. With `numbers`, long numbers are spans."""
@@ -117,12 +118,23 @@ class SpanFinder:
             spans = sorted([*spans, *self._odd_words(rest, unpaired, numbers)], key=lambda s: s[0])
         return _with_roles(text, _merged(text, spans)) if spans else spans
 
+    def is_plain(self, text: str) -> bool:
+        """A quick test. If true, the text has no spans, and no sentence ends before it does."""
+        return (
+            self._plain.issuperset(text[:-1])
+            and (text[-1:] in self._plain or (text[-1:] in ".!?" and text[-1:] in self._ordinary))
+            and text[:1].isalpha()
+            and "--" not in text
+            and not text.startswith("WEBVTT")
+        )
+
     def _is_ordinary(self, text: str) -> bool:
         if not self._ordinary.issuperset(text):
             new = set(text) - self._ordinary
             self._ordinary |= {
                 c for c in new if not (_is_symbol(c) or self._spelling.lacks(f"{c} {c * 3}"))
             }
+            self._plain = {c for c in self._ordinary if c.isalpha() or c in " ,'-"}
         return self._ordinary.issuperset(text)
 
     def _odd_words(self, text: str, unpaired: str, numbers: bool) -> Iterator[Span]:

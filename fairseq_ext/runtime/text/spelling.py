@@ -73,6 +73,8 @@ class Spelling:
         return is_rewritten or (bool(word) and not any(map(self._lexicon.knows, forms)))
 
     def _requote(self, text: str) -> str:
+        if text.isascii() and "'" not in text and '"' not in text:
+            return text
         text = text.translate(self._quotes)
         return re.sub(r'(?<![^\s(])"', "“", text).replace('"', "”") if self._curls else text
 
