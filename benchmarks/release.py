@@ -1,7 +1,8 @@
 """One-pass speed of this checkout beside another, such as an earlier release.
 
 Each side runs `Translator` in processes of its own, and they take turns. Times run from raw text to
-raw text. Each side writes its own exports. To get a release: mkdir OLD && git archive COMMIT | tar -x -C OLD
+raw text. Each side writes its own exports.
+To get a release: mkdir OLD && git archive COMMIT | tar -x -C OLD
 """
 
 import argparse

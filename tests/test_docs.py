@@ -15,7 +15,7 @@ from tests.chat import PAIRS, generate, save_tiny, tiny_network
 from tests.release.surface import command_flags
 from tests.support import ROOT, ext, sizes
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language="bash"):

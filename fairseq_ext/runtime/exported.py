@@ -1,6 +1,7 @@
 """The folder that `fairseq-ext export` writes: its format, and opening it."""
 
 import json
+import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.migration import with_logits
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.subwords import CODES, SENTENCEPIECE, MergeCodes, SentencePieces, Subwords
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 4
 MANIFEST, MODELS, VOCABULARY = "export.json", "models.json", "vocabulary.json"
@@ -127,6 +130,8 @@ def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Searc
         except Exception as error:  # ONNX Runtime's errors share no other base.
             file, cause = folder / graph_files(stage)[0], " ".join(str(error).split())
             raise InputError(f"ONNX Runtime cannot load {file}: {cause}") from None
+    if manifest.sharing is Sharing.NONE:
+        logger.info("%s takes one sentence at a time; export it again for faster batches", folder)
     kind, languages = manifest.subwords, manifest.languages
     subwords = _KINDS[kind](checked(kind)) if kind else Subwords()
     lexicon = Lexicon(subwords, symbols["source"], symbols["target"], languages, manifest.cutting)

@@ -116,7 +116,8 @@ def test_a_long_sentence_is_halved_only_if_its_halves_say_more():
 
 def test_half_a_sentence_gets_no_full_stop():
     translator = mock_translator(lambda x: [*(p for p in x if p not in ".,"), "."], limits=(7, 99))
-    assert translator.translate(["a dog runs, a cat sings."]) == ["a dog runs, a cat sings."]
+    lines = ["a dog runs, a cat sings.", "a dog runs…"]
+    assert translator.translate(lines) == lines
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from fairseq_ext.runtime.batching import Row
 from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.numbers import changes_numbers
 from fairseq_ext.runtime.search import Hypothesis, Search
-from fairseq_ext.runtime.text.sentences import CLAUSE_MARKS, Kept, Splitter
+from fairseq_ext.runtime.text.sentences import CLAUSE_MARKS, TERMINATORS, Kept, Splitter
 from fairseq_ext.runtime.text.source import Source, SourceReader
 from fairseq_ext.runtime.text.spans import SpanFinder
 from fairseq_ext.runtime.text.spelling import Spelling
@@ -170,9 +170,11 @@ class Pipeline:
         return halves
 
     def _words(self, sentence: Sentence, target: Target) -> list[Word]:
-        """A model ends whatever it is given with a full stop, even half a sentence."""
+        """A model ends whatever it is given with a full stop, even half a sentence, or one whose
+        own last sign it has not seen."""
         words, end = target.words(self._spelling), target.source.text[-1]
-        if sentence.goes_on and len(words) > 1 and words[-1].text == "." != end:
+        has_no_stop = sentence.goes_on or end != sentence.text[-1] in TERMINATORS
+        if has_no_stop and len(words) > 1 and words[-1].text == "." != end:
             stop = words.pop()
             if end in CLAUSE_MARKS and words[-1].text not in CLAUSE_MARKS:
                 words.append(Word(end, "", stop.column))

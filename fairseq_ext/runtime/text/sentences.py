@@ -11,7 +11,7 @@ from fairseq_ext.runtime.text.words import Range, has_letters
 CLAUSE_MARKS = ",;:，、；：،؛"
 
 _NO_SPACES = ("zh", "ja", "yue", "wuu", "zho", "cmn", "jpn")
-_TERMINATORS = "…。！？।॥؟۔።։"
+TERMINATORS = "…。！？।॥؟۔።։"
 _QUOTES = re.compile(r"""["“”„«»()「」『』（）]|(?<!\w)['‘’]|['‘’](?!\w)""")
 _CUTS = (rf"(?<=[{CLAUSE_MARKS}])(?:\s+|(?<![,;:]))|\s+(?=[–—-]\s)", r"\s+", r"(?<!\0)|(?!\0)")
 _SHORTEST_HALF = 0.15
@@ -88,7 +88,7 @@ class Splitter:
             return
         shape = bare = text
         if spans:
-            marks = [s[:2] for s in spans if text[s.start] not in _TERMINATORS]
+            marks = [s[:2] for s in spans if text[s.start] not in TERMINATORS]
             shape = blank_out(text, marks, "\0")
             words = blank_out(shape, [s[:2] for s in spans if s.role is Role.WORD], "X")
             bare = words.replace("\0", " ")

@@ -84,7 +84,7 @@ _BLOCKS = """address article aside blockquote body br button caption dd div dl d
     section select summary table tbody td tfoot th thead title tr ul""".split()  # noqa: SIM905
 _INLINE = """a abbr b bdi cite del em font g i ins mark q s small span strong sub sup
     u""".split()  # noqa: SIM905
-_MARKUP = "#*@[\\]_{}"
+_MARKUP = "#*@[\\]_{}…"
 _OPENERS = dict(zip(")]}>”»」』）】", '([{<"«「『（【', strict=True))
 _FILLER = "\0"
 
