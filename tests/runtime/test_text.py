@@ -110,6 +110,8 @@ def test_what_is_too_long_is_cut_at_clauses_then_spaces_then_anywhere(limits, sp
 def test_a_long_sentence_is_halved_only_if_its_halves_say_more():
     line = ", ".join(["a black dog runs on the beach"] * 8)
     assert mock_translator(lambda subwords: subwords[:34]).translate([line]) == [line]
+    mute = mock_translator(lambda subwords: subwords if len(subwords) < 34 else [])
+    assert [s["score"] is None for s in next(mute.details([line]))["sentences"]] == [False] * 2
     terse = mock_translator(lambda subwords: [x for x in subwords if x not in ("▁a", "▁the")])
     assert len(next(terse.details([line]))["sentences"]) == 1
 
@@ -271,6 +273,16 @@ def test_any_string_translates():
             assert found["translation"].strip() and found["translation"].count("\n") == line.count(
                 "\n"
             )
+
+
+def test_the_quick_test_for_plain_lines_changes_nothing(monkeypatch):
+    rng, pieces = random.Random(0), [*WORDS, *"   ,'-.!?ë", "--", "WEBVTT", "DOG", "你"]
+    lines = ["".join(rng.choices(pieces, k=rng.randrange(7))) for _ in range(2000)]
+    translator = mock_translator(backwards)
+    finder, found = translator._pipeline._finder, translator.translate(lines)
+    assert 200 < sum(map(finder.is_plain, lines)) < 1800
+    monkeypatch.setattr(finder, "is_plain", lambda _: False)
+    assert translator.translate(lines) == found
 
 
 def test_a_real_student(corpora):

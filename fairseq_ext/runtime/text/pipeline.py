@@ -91,7 +91,6 @@ class Pipeline:
     def translate(self, lines: list[list[Part]], decode: _Decode) -> list[list[Part]]:
         """Give each sentence its target. One that was too long is replaced by its parts."""
         waiting = [part for line in lines for part in line if isinstance(part, Sentence)]
-        is_halved = False
         while waiting:
             ready, again = list[Sentence](), list[Sentence]()
             for sentence in (s for s in waiting if s.source.has_letters):
@@ -99,12 +98,11 @@ class Pipeline:
                     ready.append(sentence)
                 else:
                     again += self._halve(sentence)
-            for sentence, found in zip(
-                ready, decode([s.source.tokens for s in ready]), strict=True
-            ):
+            outputs = decode([sentence.source.tokens for sentence in ready])
+            for sentence, found in zip(ready, outputs, strict=True):
                 again += self._review(sentence, found)
-            waiting, is_halved = again, is_halved or bool(again)
-        return list(map(_flattened, lines)) if is_halved else lines
+            waiting = again
+        return list(map(_flattened, lines))
 
     def write(self, sentence: Sentence) -> str:
         """The translation. A sentence for which the model has no words stays as it is."""
@@ -156,7 +154,8 @@ class Pipeline:
 
     def _is_suspect(self, sentence: Sentence) -> bool:
         read = len(sentence.source.tokens) - 1
-        return self._split and read > _LONG_SENTENCE and sentence.written < _SHORT_OUTPUT * read
+        is_short = sentence.target is None or sentence.written < _SHORT_OUTPUT * read
+        return self._split and read > _LONG_SENTENCE and is_short
 
     def _halve(self, sentence: Sentence) -> list[Sentence]:
         if not (parts := self._splitter.halve(sentence.text)):
