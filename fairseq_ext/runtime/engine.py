@@ -48,8 +48,8 @@ class Sharing(Enum):
 
     ANY = auto()
     SAME_SHAPE = auto()
-    """Int8 with fixed scales. Padding changes the last bit of a sum, and int8 magnifies that. So a
-    sentence must be padded in the same way whatever its batch."""
+    """Int8 with fixed scales. Padding may change the last bit of a sum, and int8 magnifies that.
+    So a sentence must be padded in the same way whatever its batch."""
     NONE = auto()
     """Int8 with scales that are taken from the whole batch."""
 
