@@ -113,7 +113,7 @@ class Search:
         """What a source of this length is padded to, unless its batch decides that."""
         if self._student.sharing is not Sharing.SAME_SHAPE:
             return None
-        return min(length + -length % _STEP, self.source_limit)
+        return _rounded_up(length, self.source_limit)
 
     def rescore(self, sources: np.ndarray, hypothesis: Hypothesis) -> np.ndarray:
         """The student's log-probabilities of a hypothesis's tokens, under its copies.
@@ -242,9 +242,9 @@ class Search:
             return pieces(lengths, self._budget)
         own, longest, groups = sentences.tolist(), dict[int, int](), dict[int, list[int]]()
         for sentence, length in zip(own, lengths.tolist(), strict=True):
-            longest[sentence] = max(length + -length % _STEP, longest.get(sentence, 0))
+            longest[sentence] = max(length, longest.get(sentence, 0))
         for row, sentence in enumerate(own):
-            groups.setdefault(min(longest[sentence], self.plan.limit), []).append(row)
+            groups.setdefault(_rounded_up(longest[sentence], self.plan.limit), []).append(row)
         found = []
         for width, rows in groups.items():
             count = -(-len(rows) // max(self._budget // width, 1))  # Of pieces, all of like size.
@@ -297,6 +297,10 @@ def mean_log_prob(teacher: Engine, sources: Sequence[Row], outputs: Sequence[Row
         for scores in _teacher_scores(teacher, encoded, np.arange(len(piece)), written):
             total, tokens = total + float(scores.sum()), tokens + len(scores)
     return total / tokens if tokens else None
+
+
+def _rounded_up(length: int, limit: int) -> int:
+    return min(length + -length % _STEP, limit)
 
 
 def _read_sources(teacher: Engine, tokens: np.ndarray) -> dict[str, Any]:

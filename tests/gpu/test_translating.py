@@ -157,6 +157,7 @@ def lines(text):
 
 @pytest.mark.parametrize("options", [{}, NPD, {"plain_gpu": True}])
 def test_translator(aligned, student, teacher, lines, options):
+    lines = [*lines, "the <b>fox</b> met {name} near the river ."]  # This one is aligned too.
     expected = Translator(aligned, student, teacher=teacher, **options).translate(lines)
     with on_gpu(), watching_captures() as capture:
         translator = Translator(aligned, student, teacher=teacher, device="cuda", **options)

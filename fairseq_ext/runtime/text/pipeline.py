@@ -104,17 +104,20 @@ class Pipeline:
             waiting = again
         return list(map(_flattened, lines))
 
-    def write(self, sentence: Sentence) -> str:
-        """The translation. A sentence for which the model has no words stays as it is."""
+    def write(self, sentence: Sentence, words: list[Word] | None = None) -> str:
+        """The translation, from its `words` if the caller has them.
+
+        A sentence for which the model has no words stays as it is.
+        """
         target = sentence.target
         if target is None:
             return sentence.text
         if target.is_finished and not sentence.goes_on:
             return target.text
-        return target.write(self._words(sentence, target))
+        return target.write(self._words(sentence, target) if words is None else words)
 
     def describe(self, sentence: Sentence) -> SentenceDetails:
-        target, score = sentence.target, None
+        target, words, score = sentence.target, None, None
         if target is None:
             source_words = target_words = sentence.text.split()
             links = list(range(len(source_words)))
@@ -126,7 +129,7 @@ class Pipeline:
             score = self._search.score(found._replace(scores=scores))
         return {
             "source": sentence.text,
-            "translation": self.write(sentence),
+            "translation": self.write(sentence, words),
             "score": score,
             "source_words": source_words,
             "target_words": target_words,

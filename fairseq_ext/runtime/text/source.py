@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from fairseq_ext.runtime.engine import UNK
 from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.text.spans import Role, Span, SpanFinder
 from fairseq_ext.runtime.text.spelling import Spelling
@@ -122,7 +123,7 @@ class SourceReader:
     def _stand_ins(self) -> list[list[str]]:
         """The letters and the digits that the model can both read and write."""
         letters = _LETTERS.lower() if self._spelling.is_caseless else _LETTERS
-        written = set("".join(self._lexicon.target[4:]))
+        written = set("".join(self._lexicon.target[UNK + 1 :]))
         return [
             [c for c in kind if c in written and self._lexicon.knows(c)]
             for kind in (letters, _DIGITS)

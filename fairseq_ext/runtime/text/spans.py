@@ -129,12 +129,11 @@ class SpanFinder:
         )
 
     def _is_ordinary(self, text: str) -> bool:
-        if not self._ordinary.issuperset(text):
-            new = set(text) - self._ordinary
-            self._ordinary |= {
-                c for c in new if not (_is_symbol(c) or self._spelling.lacks(f"{c} {c * 3}"))
-            }
-            self._plain = {c for c in self._ordinary if c.isalpha() or c in " ,'-"}
+        for c in set(text) - self._ordinary:
+            if not (_is_symbol(c) or self._spelling.lacks(f"{c} {c * 3}")):
+                self._ordinary.add(c)
+                if c.isalpha() or c in ",'-":
+                    self._plain.add(c)
         return self._ordinary.issuperset(text)
 
     def _odd_words(self, text: str, unpaired: str, numbers: bool) -> Iterator[Span]:

@@ -104,13 +104,12 @@ class Target:
         """[source words, words]. A span is linked to itself alone."""
         found = np.full((len(self.source_ranges), len(words)), 1 / _CERTAIN)
         for i, word in enumerate(words):
-            if word.mark:
-                found[self._index(word.mark), i] = _CERTAIN
-            else:
+            if not word.mark:
                 found[:, i] = self.evidence.strengths[:, word.column]
         for i, word in enumerate(words):
             if word.mark:
-                found[self._index(word.mark), np.arange(len(words)) != i] = 1 / _CERTAIN
+                links = found[self._index(word.mark)]
+                links[:], links[i] = 1 / _CERTAIN, _CERTAIN
         return found
 
     def write(self, words: list[Word]) -> str:
@@ -161,12 +160,12 @@ class Target:
         words = [word for word in words if word.text]
         for mark in missing:
             self._insert(mark, words)
-        spans = [word for word in words if word.mark]
-        for word in spans:
-            word.text = word.mark.text if word.mark else word.text
-        in_order = [mark for mark in self.source.stand_ins if re.search(UNNUMBERED, mark.text)]
-        for word, mark in zip([w for w in spans if w.mark in in_order], in_order, strict=True):
-            word.text, word.mark = mark.text, mark
+        unnumbered = [mark for mark in self.source.stand_ins if re.search(UNNUMBERED, mark.text)]
+        in_order = iter(unnumbered)
+        for word in words:
+            if word.mark:
+                word.mark = next(in_order) if word.mark in unnumbered else word.mark
+                word.text = word.mark.text
         return words
 
     def _insert(self, mark: Mark, words: list[Word]) -> None:
