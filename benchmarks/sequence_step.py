@@ -5,6 +5,7 @@ from harness import parser, race, report
 
 from fairseq_ext import ops
 from fairseq_ext.checkpoints.untrained import untrained
+from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import fast_paths
 
 PREFIX, LENGTH = 50, 100
@@ -40,6 +41,7 @@ def plain() -> float:
         return ours()
 
 
+@without_cudnn_attention()
 def stepping() -> float:
     """It has fairseq's cache, and skips the output layer within the prefix."""
     cache, tokens, chosen = {}, prefixes, []

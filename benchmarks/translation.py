@@ -1,6 +1,7 @@
 """Translation speed and BLEU against the teacher, in fairseq and in CTranslate2.
 
-Times run from subword ids to subword ids. BLEU is on the whole split. It needs the test extra.
+Times run from subword ids to subword ids. BLEU is on the whole split. CTranslate2 has rows if it is
+installed.
 """
 
 import os
@@ -10,12 +11,12 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import ctranslate2
 import torch
 from cold_start import cold_start
 from frontier import plot_frontier
@@ -34,6 +35,9 @@ from fairseq_ext.ops.products import has_bfloat16
 from fairseq_ext.runtime.batching import Row, translate_rows
 from fairseq_ext.runtime.decoding import PRECISIONS, Decoding
 from fairseq_ext.runtime.exported import open_export
+
+if has_ctranslate2 := bool(find_spec("ctranslate2")):
+    import ctranslate2
 
 Engine = Callable[[list[Row], int], list[list[int]]]
 """From sources and the tokens a batch to outputs. With 1 token, each sentence is a batch."""
@@ -174,7 +178,8 @@ for n in args.npd:
     for kind in PRECISIONS if on_cpu else ():
         builders[f"NPD {n}, ONNX, {kind}"] = partial(graphs, kind, npd_samples=n)
 builders[f"fairseq, beam 4, {precision}"] = partial(stock, 4)
-kinds = sorted(ctranslate2.get_supported_compute_types(args.device) - {"int8"})
+supported = ctranslate2.get_supported_compute_types(args.device) if has_ctranslate2 else set()
+kinds = sorted(supported - {"int8"})
 searches = [("greedy", kind, 1) for kind in kinds]
 searches += [("beam 4", kind, 4) for kind in kinds if kind in (precision, f"int8_{precision}")]
 peers = {"CTranslate2": args.teacher} | ({"shallow student": args.shallow} if args.shallow else {})
@@ -217,7 +222,7 @@ report(table, args.device)
 if args.plot:
     plot_frontier(table, args.plot)
 
-if on_cpu and folder.sentencepiece and re.search(args.only, "cold start"):
+if on_cpu and has_ctranslate2 and folder.sentencepiece and re.search(args.only, "cold start"):
     given = folder.sentencepiece, test.source(0), threads, args.rounds
     report([{"cold start": k, **cold_start(export(k), convert(k), *given)} for k in PRECISIONS])
 scratch.cleanup()

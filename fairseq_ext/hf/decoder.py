@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from fairseq.models import FairseqDecoder
 from torch import Tensor, nn
 
+from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.hf.pretrained import max_positions
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.padding import right_padded
@@ -77,6 +78,7 @@ class CausalDecoder(FairseqDecoder):
         return self
 
 
+@without_cudnn_attention()
 def _run(network: Any, tokens: Tensor, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """The logits of [batch, time] tokens, with `change` applied to the output layer's input."""
     if change is None:

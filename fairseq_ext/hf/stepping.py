@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fairseq_ext.extras import require
+from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import TOLERANCES, difference
 from fairseq_ext.hf.decoder import CausalDecoder
 from fairseq_ext.ops import NO_TOKEN
@@ -75,6 +76,7 @@ class CachedStep:
         self._name = next((name for name in _CACHE_NAMES if name in self._takes), _CACHE_NAMES[1])
         self._cache: Any = None
 
+    @without_cudnn_attention()
     def __call__(self, tokens: Tensor) -> Tensor:
         real, is_first = tokens != NO_TOKEN, self._cache is None
         new = slice(0 if is_first else -1, None)

@@ -11,6 +11,7 @@ from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor
 
 from fairseq_ext.errors import InputError, overflow
+from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.runtime.batching import CutShort, Row
 from fairseq_ext.runtime.engine import EOS, PAD
 from fairseq_ext.runtime.search import Hypothesis, Search
@@ -94,6 +95,7 @@ class BeamSearch:
         )
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
         tokens = data_utils.collate_tokens(list(map(torch.as_tensor, sources)), PAD, left_pad=True)
         tokens = tokens.to(next(self._teachers[0].parameters()).device)

@@ -16,6 +16,7 @@ from omegaconf import II
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import fast_paths
 from fairseq_ext.runtime.decoding import PLAIN_GPU_HELP
 from fairseq_ext.training.fast_cpu import fast_cpu
@@ -77,6 +78,7 @@ class BaseCriterion(FairseqCriterion):
         with (
             fast_cpu(model, self.cfg.fast_cpu and model.training),
             fast_paths(not self.cfg.plain_gpu),
+            without_cudnn_attention(),
         ):
             loss, sample_size, log = self.compute(model, sample)
         if torch.distributed.is_available() and torch.distributed.is_initialized():

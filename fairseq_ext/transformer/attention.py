@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from fairseq.modules import MultiheadAttention
 from torch import Tensor, nn
 
+from fairseq_ext.gpu.attention import attend
+
 
 class Product(nn.Module):
     """Linear layers side by side, on a copy of their weights in `dtype`. `refresh` renews that."""
@@ -63,7 +65,7 @@ class _Attention(nn.Module):
         return x.unflatten(2, (-1, self.heads, self.head_width)).permute(2, 1, 3, 0, 4)
 
     def _mix(self, queries: Tensor, pairs: Tensor, mask: Tensor | None) -> tuple[Tensor, None]:
-        mixed = F.scaled_dot_product_attention(queries, pairs[0], pairs[1], mask)
+        mixed = attend(queries, pairs[0], pairs[1], mask)
         return self.out_proj(mixed.permute(2, 0, 1, 3).flatten(2).contiguous()), None
 
 

@@ -3,11 +3,11 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from fairseq.models.transformer import TransformerDecoderBase
 from fairseq.modules import MultiheadAttention
 from torch import Tensor, nn
 
+from fairseq_ext.gpu.attention import attend
 from fairseq_ext.ops.products import suits_onednn
 from fairseq_ext.transformer.direct import Memory
 from fairseq_ext.transformer.twin import PackedLinear, twin
@@ -43,7 +43,7 @@ class _CachedAttention(nn.Module):
         self._cache[0, :, :, start : self._used] = keys
         self._cache[1, :, :, start : self._used] = values
         keys, values = self._cache[:, :, :, : self._used]
-        mixed = F.scaled_dot_product_attention(queries, keys, values, is_causal=start == 0)
+        mixed = attend(queries, keys, values, is_causal=start == 0)
         return self.out_proj(mixed.permute(2, 0, 1, 3).flatten(2)), None
 
     def select(self, rows: Tensor) -> None:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fairseq_ext.gpu.attention import attend
+
 
 def joined(layers: tuple[nn.Linear, ...]) -> tuple[Tensor, Tensor | None]:
     """The weight and bias of one linear layer that gives the outputs of these side by side."""
@@ -59,7 +61,7 @@ class Kernels:
         query, key, value = (
             x.view(*x.shape[:2], heads, -1).transpose(1, 2) for x in (query, key, value)
         )  # [batch, heads, time, head width]
-        mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout)
+        mixed = attend(query, key, value, mask, dropout)
         return mixed.transpose(1, 2).flatten(2)
 
 
