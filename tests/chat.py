@@ -15,6 +15,12 @@ TEMPLATE = (
     "<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+THINKING = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' %}<think>\n\n</think>\n\n{% endif %}{{ m.content }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
 END_OF_TEXT, END_OF_TURN = 0, 2
 _SIZE = {
     "hidden_size": 16,
@@ -94,6 +100,7 @@ def import_chat(model, place, answers=True):
 
 CHAT = ["--task", "chat", "--arch", "hf_causal_lm", "--criterion", "unlikelihood_seq"]
 CHAT += ["--ul-continuation-length", 16, "--ul-ngram", 2, "--batch-size", 3]
+PLAIN = ["--quotations", 0, "--frames", 0, "--sampled-opening", 0]
 
 
 def train_chat(data, out, *flags, **options):

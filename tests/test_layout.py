@@ -10,7 +10,8 @@ from fairseq_ext import ops
 from tests.support import PLUGIN, ROOT
 
 LAYERS = [
-    {"bleu", "errors", "extras", "estimates", "languages", "loading", "pieces", "gpu"},
+    {"bleu", "errors", "extras", "estimates", "languages", "loading", "pieces"}
+    | {"gpu", "repeats"},
     {"files", "ops", "compat"},
     {"runtime"},
     {"data", "checkpoints", "training", "transformer"},

@@ -244,15 +244,12 @@ def test_distilgpt2(recipe, text, tiny_gpt2, tmp_path):
     assert next(tmp_path.rglob("tradeoff.png")).read_bytes().startswith(b"\x89PNG")
 
 
-def test_chat_from_prompts_alone_and_again(recipe, corpus, tiny_llama, tmp_path):
+def test_chat_from_prompts_alone(recipe, corpus, tiny_llama, tmp_path):
     write_prompts(corpus / "train.jsonl", answers=False)
-    output = recipe("chat", tiny_llama, corpus)
-    assert output.count("model.pt, greedy+repetition_penalty:1.2") == 4
-    assert "Prompt 0" in output and output.count("holds") == 4
+    sentences = write_lines(tmp_path / "sentences.txt", ["An owl sat."])
+    output = recipe("chat", tiny_llama, corpus, SENTENCES=sentences)
+    assert "Answers that loop" in output and "penalty 1.2" in output
     work = tmp_path / "my runs/checkpoints/chat-smoke"
-    assert (work / "model/config.json").is_file() and (work / "answers.html").is_file()
+    assert (work / "model/config.json").is_file() and (work / "report.html").is_file()
     assert (work / "adapter/adapter_config.json").is_file()
-    stamps = {mark: mark.read_text() for mark in work.glob("*.done")}
-    (work / "passages.done").unlink()
-    assert recipe("chat", tiny_llama, corpus) == output
-    assert [mark.name for mark in stamps if mark.read_text() != stamps[mark]] == ["passages.done"]
+    assert '"num_updates": "2"' in (work / "checkpoints/train.log").read_text()

@@ -20,7 +20,8 @@ _COMMANDS = {
     "translate": "Translate raw text from standard input, line for line.",
     "explain": "Draw how one sentence is translated: fertilities, copies, output and candidates.",
     "evaluate-mt": "Print BLEU, chrF and speed for a teacher, one pass and NPD.",
-    "repetition": "Measure how much the lines of a file repeat themselves.",
+    "cure": "Cure a Hugging Face chat model of looping, from prompts alone, and measure it.",
+    "repetition": "List the answers of a log that loop, and measure how much they repeat.",
     "evaluate-lm": "Print how well models predict, and how much their text repeats and loops.",
     "import-hf": "Make a folder to train on from a Hugging Face model, and prompts or text.",
     "export-hf": "Write a model that came from import-hf as a folder that transformers loads.",
@@ -43,14 +44,18 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def run_command(argv: list[str]) -> None:
+    args = _parse(argv)
+    args.run(args)
+
+
 def main(argv: list[str] | None = None) -> int:
     logging.basicConfig(format="%(levelname)s: %(message)s", stream=sys.stderr)
     logging.getLogger("fairseq_ext").setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8 in any locale, as input is.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
-        args = _parse(sys.argv[1:] if argv is None else argv)
-        args.run(args)
+        run_command(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
         return 0
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

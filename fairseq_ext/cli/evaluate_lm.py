@@ -12,12 +12,14 @@ from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import find_text
 from fairseq_ext.gpu.guard import fast_paths
 from fairseq_ext.hf.chat_folder import ChatFolder, is_chat_folder
-from fairseq_ext.hf.conversations import has_json_name, read_conversations
+from fairseq_ext.hf.conversations import read_conversations
 from fairseq_ext.hf.pretrained import is_checkpoint, load_config
+from fairseq_ext.hf.records import has_log_name
 from fairseq_ext.runtime.decoding import PLAIN_GPU_HELP
 from fairseq_ext.unlikelihood.evaluation.chat import ChatEvaluation
 from fairseq_ext.unlikelihood.evaluation.degeneration import TextEvaluation
 from fairseq_ext.unlikelihood.evaluation.formats import as_json, as_text
+from fairseq_ext.unlikelihood.evaluation.frames import FRAMES
 from fairseq_ext.unlikelihood.evaluation.report import Report
 from fairseq_ext.unlikelihood.evaluation.table import Model, Settings
 from fairseq_ext.unlikelihood.evaluation.translation import TranslationEvaluation
@@ -48,16 +50,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     for name, default, text in (
         ("--prefix-length", 50, "tokens given (50)"),
-        ("--continuation-length", None, "tokens decoded: 100, or at most 200 for texts that end"),
+        ("--continuation-length", None, "tokens decoded: 100; 400 for answers, 200 translations"),
         ("--prefixes", None, "continue only this many prefixes or prompts, evenly spaced"),
         ("--tokens-per-sample", None, "block size (default: the first checkpoint's own)"),
         ("--blocks", None, "score only this many blocks, evenly spaced"),
         ("--max-tokens", None, "tokens a batch: 8192, or 32768 for texts that end"),
     ):
         add(name, type=options.positive, metavar="N", default=default, help=text)
+    text = f"for chat models: right answers of each kind of structured text to check ({FRAMES})"
+    add("--frames", type=options.whole, default=FRAMES, metavar="N", help=text)
+    options.add_template_kwargs(parser)
     modes = ("none", "complete", "complete_doc", "eos")
     add("--sample-break-mode", choices=modes, default="none", help="as in fairseq-eval-lm")
-    add("--seed", type=int, default=1, help="for top-k and nucleus search (1)")
+    add("--seed", type=int, default=1, help="for searches that sample (1)")
     add("--html", type=Path, metavar="FILE", help="also write a self-contained page")
     options.add_output(parser)
     options.add_placement(parser)
@@ -85,13 +90,17 @@ def _evaluation(args: Namespace) -> ChatEvaluation | TextEvaluation | Translatio
     data, placement = args.folder, options.placement(args)
     if args.prompts and not is_chat_folder(data):
         raise InputError(f"--prompts needs a chat folder, which {data} is not")
-    if is_chat_folder(data) or data.is_file() or has_json_name(data):
+    if is_chat_folder(data) or data.is_file() or has_log_name(data):
         folder = ChatFolder(data) if data.is_dir() else None
+        kwargs = (folder.template_kwargs if folder else {}) | args.chat_template_kwargs
+        if folder:
+            folder.template.check_variables(kwargs)
         if folder and not args.prompts:
-            return ChatEvaluation(folder, folder.conversations(args.split), settings, placement)
+            prompts = folder.conversations(args.split, kwargs)
+            return ChatEvaluation(folder, prompts, settings, placement)
         file = find_text(args.prompts or data)
         settings.split = file.name
-        return ChatEvaluation(folder, read_conversations(file), settings, placement)
+        return ChatEvaluation(folder, read_conversations(file, kwargs), settings, placement)
     if args.source_lang or (any(data.glob("dict.*.txt")) and not (data / "dict.txt").exists()):
         return TranslationEvaluation(options.folder(args), settings, placement)
     return TextEvaluation(TextFolder(data), settings, placement)

@@ -1,7 +1,9 @@
 """Arguments that several commands share. Importing this needs neither torch nor fairseq."""
 
+import json
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import Field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,12 @@ SPLITS = ("train", "valid", "test")
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"'{text}' is not a whole number")
     return int(text)
 
 
@@ -79,6 +87,20 @@ def add_aligner(parser: ArgumentParser) -> None:
         default="auto",
         help="auto takes fast_align if it is on the PATH or named by FAST_ALIGN",
     )
+
+
+def add_template_kwargs(parser: ArgumentParser) -> None:
+    text = """variables for the chat template, such as '{"enable_thinking": false}'"""
+    parser.add_argument(
+        "--chat-template-kwargs", type=_json_object, default={}, metavar="JSON", help=text
+    )
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(found := json.loads(text), dict):
+            return found
+    raise ArgumentTypeError(f"{text!r} is no JSON object")
 
 
 def add_output(parser: ArgumentParser) -> None:

@@ -24,28 +24,28 @@ def read_lines(path: Path) -> Iterator[str]:
     return map(clean_line, read_exact_lines(path))
 
 
-def read_exact_lines(path: Path) -> Iterator[str]:
+def read_exact_lines(path: Path, longest: int = MAX_LINE_BYTES) -> Iterator[str]:
     """As `read_lines`, but each line stays as it was written, with its line ending."""
-    return iter(TextFile(path))
+    return iter(TextFile(path, longest))
 
 
 class TextFile:
     """The lines of `read_exact_lines`, and the descriptor that they are being read from."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, longest: int = MAX_LINE_BYTES) -> None:
+        self._path, self._longest = path, longest
         self._stream: Any = None
 
     def __iter__(self) -> Iterator[str]:
         path = self._path
         if str(path) == "-":
             self._stream = sys.stdin.buffer
-            yield from _decode(self._stream, "standard input")
+            yield from _decode(self._stream, "standard input", self._longest)
             return
         library = _COMPRESSED.get(path.suffix)
         with import_module(library).open(path) if library else path.open("rb") as self._stream:
             try:
-                yield from _decode(self._stream, str(path))
+                yield from _decode(self._stream, str(path), self._longest)
             except Exception as error:  # Each library has errors of its own.
                 if not library or isinstance(error, InputError):
                     raise
@@ -57,12 +57,12 @@ class TextFile:
         return self._stream.fileno()
 
 
-def _raw_lines(stream: Any, name: str) -> Iterator[bytes]:
+def _raw_lines(stream: Any, name: str, longest: int) -> Iterator[bytes]:
     """A stray carriage return is white space, unless no line feed parts any text in the file."""
-    raws: Iterator[bytes] = iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b"")
+    raws: Iterator[bytes] = iter(lambda: stream.readline(longest + 1), b"")
     ahead = list(islice(raws, 1))
     if ahead and b"\r" in ahead[0].strip() and b"\0" not in ahead[0]:
-        for raw in raws if len(ahead[0]) <= MAX_LINE_BYTES else ():
+        for raw in raws if len(ahead[0]) <= longest else ():
             ahead.append(raw)
             if raw.strip():
                 break
@@ -71,11 +71,11 @@ def _raw_lines(stream: Any, name: str) -> Iterator[bytes]:
     return chain(ahead, raws)
 
 
-def _decode(stream: Any, name: str) -> Iterator[str]:
-    for number, raw in enumerate(_raw_lines(stream, name), 1):
-        if len(raw) > MAX_LINE_BYTES:
+def _decode(stream: Any, name: str, longest: int) -> Iterator[str]:
+    for number, raw in enumerate(_raw_lines(stream, name, longest), 1):
+        if len(raw) > longest:
             raise InputError(
-                f"{name}, line {number}: over {MAX_LINE_BYTES:,} bytes long; split it, or check "
+                f"{name}, line {number}: over {longest:,} bytes long; split it, or check "
                 "that the lines end with line feeds"
             )
         try:
@@ -102,6 +102,16 @@ def check_text(text: object, place: str) -> None:
 
 def clean_line(line: str) -> str:
     return " ".join(unicodedata.normalize("NFC", line).split())
+
+
+def printable(text: str) -> str:
+    """With its control characters spelt out, so that a terminal does not obey them."""
+    return "".join(c if unicodedata.category(c) != "Cc" else ascii(c)[1:-1] for c in text)
+
+
+def one_line(text: str) -> str:
+    """For a terminal, with a pilcrow for each line feed."""
+    return printable(" ".join(text.replace("\n", " ¶ ").split()))
 
 
 def count_lines(path: Path) -> int:

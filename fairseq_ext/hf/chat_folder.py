@@ -12,7 +12,7 @@ from fairseq_ext.hf.pretrained import save_model
 from fairseq_ext.hf.template import Template
 
 FORMAT = 1
-_MANIFEST, _MODEL = "chat.json", "model"
+_MANIFEST, _MODEL, _KWARGS = "chat.json", "model", "chat_template_kwargs"
 
 
 def is_chat_folder(path: Path) -> bool:
@@ -20,7 +20,12 @@ def is_chat_folder(path: Path) -> bool:
 
 
 def write_chat_folder(
-    path: Path, origin: str, model: Any, tokenizer: Any, splits: dict[str, list[Conversation]]
+    path: Path,
+    origin: str,
+    model: Any,
+    tokenizer: Any,
+    splits: dict[str, list[Conversation]],
+    template_kwargs: dict[str, Any],
 ) -> None:
     save_model(model, path / _MODEL)
     tokenizer.save_pretrained(path / _MODEL)
@@ -28,7 +33,7 @@ def write_chat_folder(
         lines = "".join(conversation.line() for conversation in conversations)
         (path / f"{split}.jsonl").write_text(lines, "utf-8")
     digest = digest_files(sorted((path / _MODEL).glob("*.safetensors")))
-    fields = {"format": FORMAT, "origin": origin, "digest": digest}
+    fields = {"format": FORMAT, "origin": origin, "digest": digest, _KWARGS: template_kwargs}
     (path / _MANIFEST).write_text(json.dumps(fields, indent=2) + "\n", "utf-8")
 
 
@@ -47,6 +52,8 @@ class ChatFolder:
                 """The name or folder that the model was imported from."""
                 self.digest = bytes.fromhex(fields["digest"])
                 """Of its weights. A checkpoint holds it too, and fits no other model."""
+                self.template_kwargs = dict(fields.get(_KWARGS, {}))
+                """Those of the import's flag, which also hold for other prompts."""
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{path / _MANIFEST} is damaged ({error!r}); restore it, or import again"
@@ -63,8 +70,10 @@ class ChatFolder:
     def has(self, split: str) -> bool:
         return (self.path / f"{split}.jsonl").is_file()
 
-    def conversations(self, split: str) -> list[Conversation]:
+    def conversations(
+        self, split: str, template_kwargs: dict[str, Any] | None = None
+    ) -> list[Conversation]:
         if not self.has(split):
             found = ", ".join(sorted(file.stem for file in self.path.glob("*.jsonl"))) or "none"
             raise InputError(f"{self.path} has no split named '{split}'; it has {found}")
-        return read_conversations(self.path / f"{split}.jsonl")
+        return read_conversations(self.path / f"{split}.jsonl", template_kwargs)

@@ -13,6 +13,10 @@ from fairseq_ext.hf.pretrained import max_positions
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.padding import right_padded
 
+_PASS_TOKENS = (
+    200  # On a CPU, one more pass through the model costs about as much as so many tokens.
+)
+
 
 class CausalDecoder(FairseqDecoder):
     """Tokens are the model's own ids, and `NO_TOKEN` pads them on either side or on both.
@@ -40,8 +44,19 @@ class CausalDecoder(FairseqDecoder):
     def extract_features(self, tokens: Tensor, _: None = None) -> tuple[Tensor, None]:
         # With all padding on the right, no causal model needs a mask or positions.
         real = tokens != NO_TOKEN
-        order = right_padded(~real)[:, : int(real.sum(dim=1).max())]
-        text = tokens.gather(1, order).clamp(min=0)
+        text, sizes = tokens.gather(1, right_padded(~real)).clamp(min=0), real.sum(dim=1).tolist()
+        places = (real.cumsum(dim=1) - 1).clamp(min=0)
+        if not tokens.is_cpu:
+            return self._features(text[:, : max(sizes)], places), None
+        groups = _like_lengths(sizes)
+        parts = [
+            self._features(text[rows, : max(sizes[rows[0]], 1)], places[rows]) for rows in groups
+        ]
+        order = torch.tensor([row for rows in groups for row in rows]).argsort()
+        return torch.cat(parts)[order], None
+
+    def _features(self, text: Tensor, places: Tensor) -> Tensor:
+        """Those of [batch, length] text at its [batch, time] places."""
         if self._is_linear:
             found: list[Tensor] = []
 
@@ -53,8 +68,7 @@ class CausalDecoder(FairseqDecoder):
             features = found[0]
         else:
             features = _run(self.network, text)
-        rows = torch.arange(len(tokens), device=tokens.device)[:, None]
-        return features[rows, (real.cumsum(dim=1) - 1).clamp(min=0)], None
+        return features[torch.arange(len(text), device=text.device)[:, None], places]
 
     def output_layer(self, features: Tensor) -> Tensor:
         weight = self.plain_weight()
@@ -76,6 +90,19 @@ class CausalDecoder(FairseqDecoder):
             if (moved := getattr(module, name)).element_size() < buffer.element_size():
                 setattr(module, name, buffer.to(moved.device))
         return self
+
+
+def _like_lengths(sizes: list[int]) -> list[list[int]]:
+    """Groups of rows, the longest first. Answers differ in length, and a CPU pays for padding."""
+    groups: list[list[int]] = []
+    padding = 0
+    for row in sorted(range(len(sizes)), key=lambda row: -sizes[row]):
+        padding += sizes[groups[-1][0]] - sizes[row] if groups else 0
+        if not groups or padding > _PASS_TOKENS:
+            groups.append([])
+            padding = 0
+        groups[-1].append(row)
+    return groups
 
 
 @without_cudnn_attention()

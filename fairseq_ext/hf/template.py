@@ -1,12 +1,17 @@
 """From conversations to a Hugging Face model's tokens, through its own chat template."""
 
+from collections.abc import Iterable
+from contextlib import suppress
+from inspect import signature
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.hf.conversations import Conversation, Message
+from fairseq_ext.files.text import printable
+from fairseq_ext.hf.conversations import Conversation
+from fairseq_ext.hf.messages import Message, arguments_of, as_object, as_text, said, with_arguments
 from fairseq_ext.hf.pretrained import load_config, load_settings, load_tokenizer, max_positions
 
 _PROBE = "Yes"
@@ -65,8 +70,10 @@ class Template:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def text(self, tokens: list[int]) -> str:
-        kept = [token for token in tokens if token not in self.ends]
-        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
+        return self.decode([token for token in tokens if token not in self.ends])
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def _encode(self, conversation: Conversation) -> Example:
         answer, tokenizer = conversation.answer, self.tokenizer
@@ -89,7 +96,7 @@ class Template:
         start = _shared(prompt, whole)
         if answer and start < len(prompt) and tokenizer.chat_template:
             # The template writes a finished conversation otherwise. Another answer shows the place.
-            other = {"role": "assistant", "content": "0" if answer["content"][:1] != "0" else "A"}
+            other = said("assistant", "0" if answer["content"][:1] != "0" else "A")
             start = _shared(self._render(conversation, other), whole)
         context, rest = whole[: max(start, 1)], whole[max(start, 1) :]
         # A template may go on after the turn, as with a line feed, which no model is asked for.
@@ -97,25 +104,48 @@ class Template:
         return Example(prompt, context, rest[:size])
 
     def _render(self, conversation: Conversation, answer: Message | None) -> list[int]:
-        try:
-            return self.tokenizer.apply_chat_template(
-                conversation.messages + ([answer] if answer else []),
-                tools=conversation.tools,
-                add_generation_prompt=not answer,
-                return_dict=False,
+        """Most templates want tool arguments as objects. The rest fail, or print them as Python."""
+        messages = conversation.messages + ([answer] if answer else [])
+        objects = [with_arguments(message, as_object) for message in messages]
+        given = [arguments for message in objects for arguments in arguments_of(message)]
+        if not given:
+            return self._apply(conversation, messages, not answer)
+        with suppress(InputError):
+            text = self.decode(tokens := self._apply(conversation, objects, not answer))
+            if not any(one and isinstance(one, dict) and str(one) in text for one in given):
+                return tokens
+        texts = [with_arguments(message, as_text) for message in messages]
+        return self._apply(conversation, texts, not answer)
+
+    def _apply(self, conversation: Conversation, messages: list[Message], asks: bool) -> list[int]:
+        apply, kwargs = self.tokenizer.apply_chat_template, conversation.template_kwargs
+        if kwargs and (own := sorted({*kwargs} & {*signature(apply).parameters} - {"documents"})):
+            raise InputError(
+                f"{conversation.place}: '{own[0]}' is no variable of a chat template; remove it "
+                "from chat_template_kwargs"
             )
+        try:
+            tools = conversation.tools
+            return apply(messages, tools, add_generation_prompt=asks, return_dict=False, **kwargs)
         except (require("jinja2", "hf").TemplateError, TypeError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(
-                f"{conversation.place}: the model's chat template refuses it: {cause}"
+                f"{conversation.place}: the model's chat template refuses it: {printable(cause)}"
             ) from None
+
+    def check_variables(self, names: Iterable[str]) -> None:
+        """A template ignores what it does not know, so a misspelt flag would pass unseen."""
+        if unused := [name for name in names if name not in str(self.tokenizer.chat_template)]:
+            raise InputError(
+                f"--chat-template-kwargs: the model's chat template has no variable {unused[0]!r}"
+            )
 
     def _end_of_turn(self) -> int | None:
         """The added token with which the template closes an answer. Settings may not list it."""
         if not self.tokenizer.chat_template:
             return None
         probe = Conversation("a request and its answer", "Ready?")
-        text = self.tokenizer.decode(self._render(probe, {"role": "assistant", "content": _PROBE}))
+        text = self.tokenizer.decode(self._render(probe, said("assistant", _PROBE)))
         added = self.tokenizer.added_tokens_decoder
         closing = self.plain(text.rpartition(_PROBE)[2]) if _PROBE in text else []
         return next((t for t in closing if t in added and added[t].content.strip()), None)

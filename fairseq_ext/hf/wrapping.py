@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from fairseq_ext.checkpoints.start import training_config, write_start
 from fairseq_ext.errors import InputError
@@ -15,13 +16,16 @@ from fairseq_ext.hf.template import Template
 logger = logging.getLogger(__name__)
 
 
-def import_model(name: str, files: dict[str, Path], out: Path) -> None:
+def import_model(
+    name: str, files: dict[str, Path], out: Path, template_kwargs: dict[str, Any]
+) -> None:
     """Write the model, `model.pt` and each split of `files` to a new folder."""
     with new_folder(out) as draft:
-        splits = {split: read_conversations(path) for split, path in files.items()}
+        splits = {split: read_conversations(path, template_kwargs) for split, path in files.items()}
         model = load_model(name, "auto")
         check_causal(model, name)
         template = Template.of(model, load_tokenizer(name))
+        template.check_variables(template_kwargs)
         for split, conversations in splits.items():
             answers = sum(bool(template.encode(one).answer) for one in conversations)
             logger.info("%s: %d prompts, %d with an answer", split, len(conversations), answers)
@@ -30,7 +34,7 @@ def import_model(name: str, files: dict[str, Path], out: Path) -> None:
         origin = str(Path(name).resolve()) if Path(name).is_dir() else name
         cfg = training_config(out, ["--task", "chat", "--arch", ARCHITECTURE])
         with writing(out):
-            write_chat_folder(draft, origin, model, template.tokenizer, splits)
+            write_chat_folder(draft, origin, model, template.tokenizer, splits, template_kwargs)
             write_start(draft / "model.pt", cfg, untrained_state(ChatFolder(draft)))
     logger.info("wrote %s", out / "model.pt")
 

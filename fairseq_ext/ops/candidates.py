@@ -12,6 +12,8 @@ from fairseq_ext.ops.selection import Selection, among, token_ids
 NO_TOKEN = -100
 """Fills the unused places among targets and candidates. It is torch's usual `ignore_index`."""
 
+_AT_ONCE = 256  # So many n-grams of a row are compared with the others at a time.
+
 
 class ContextCandidates:
     """`context_candidates`, for the losses to list a few positions at a time.
@@ -99,10 +101,24 @@ def context_candidates(
     return lazy[:].reshape(lazy.shape)
 
 
-def same_ngrams(tokens: Tensor, others: Tensor, n: int) -> Tensor:
-    """Which n-grams of two [batch, any] texts are equal: [batch, n-grams, other n-grams]."""
+def count_ngrams(tokens: Tensor, n: int, others: Tensor | None = None) -> Tensor:
+    """How often each n-gram has occurred earlier in its row, or else occurs in its row of `others`.
+
+    [batch, time] -> [batch, time - n + 1], in memory that is linear in the time. An n-gram that
+    holds `NO_TOKEN` counts 0.
+    """
     if n < 1:
         raise ValueError(f"an n-gram has at least 1 token, got n = {n}")
+    counts = []
+    for start in range(0, max(tokens.size(1) - n + 1, 1), _AT_ONCE):
+        end = start + _AT_ONCE + n - 1
+        match = _same_ngrams(tokens[:, start:end], tokens[:, :end] if others is None else others, n)
+        counts.append((match.tril_(start - 1) if others is None else match).sum(dim=2))
+    return torch.cat(counts, dim=1)
+
+
+def _same_ngrams(tokens: Tensor, others: Tensor, n: int) -> Tensor:
+    """Which n-grams of two [batch, any] texts are equal: [batch, n-grams, other n-grams]."""
     ours, theirs = (max(text.size(1) - n + 1, 0) for text in (tokens, others))
     same = tokens[:, :, None] == others[:, None, :]
     same &= tokens[:, :, None].long() != NO_TOKEN
@@ -114,7 +130,14 @@ def same_ngrams(tokens: Tensor, others: Tensor, n: int) -> Tensor:
 
 def repeated_ngrams(tokens: Tensor, n: int) -> Tensor:
     """Whether each n-gram occurs earlier in its row: [batch, time] -> [batch, time - n + 1]."""
-    return same_ngrams(tokens, tokens, n).tril_(-1).any(dim=2)
+    return count_ngrams(tokens, n) > 0
+
+
+def ends_repeat(tokens: Tensor, n: int) -> Tensor:
+    """[batch, time]: whether each token ends an n-gram that occurs earlier in its row."""
+    marked = torch.zeros_like(tokens, dtype=torch.bool)
+    marked[:, n - 1 :] = repeated_ngrams(tokens, n)
+    return marked
 
 
 def ngram_tokens(starts: Tensor, n: int, time: int) -> Tensor:

@@ -16,8 +16,8 @@ from fairseq_ext.ops.selection import among
 from fairseq_ext.training.modes import evaluating
 from fairseq_ext.unlikelihood.search import TEXT, Progress, Rule, first_record
 
-ANSWER_LENGTH, CACHE_POSITIONS = 200, 32768
-"""Defaults: the most tokens of a text, and the most positions of a batch."""
+ANSWER_LENGTH, CACHE_POSITIONS = 400, 32768
+"""Defaults: the most tokens of an answer, and the most positions of a batch."""
 
 _KEPT_SHARE = 0.9  # Dropping rows copies the cache, so it waits until this share is left.
 _MOST_PADDING = 4096  # On a CPU, so many padded positions cost about as much as a second batch.

@@ -10,15 +10,21 @@ from torch import Tensor
 from fairseq_ext.errors import InputError
 
 SEARCH_HELP = (
-    "greedy, beam:N, top-k:N or nucleus:P, each alone or with any of +block:N, +block-own:N and "
-    "+repetition_penalty:R"
+    "greedy, beam:N, temperature:T, top-k:N or nucleus:P, each alone or with any of +block:N, "
+    "+block-own:N and +repetition_penalty:R, and the last two with +temperature:T"
 )
 _WHOLE, _REAL = r"[1-9]\d*", r"(?=[0.]*[1-9])\d*\.?\d+"  # Both are above 0.
-_METHODS = {"beam": ("beam", _WHOLE), "top-k": ("top_k", _WHOLE), "nucleus": ("top_p", _REAL)}
+_METHODS = {
+    "beam": ("beam", _WHOLE),
+    "top-k": ("top_k", _WHOLE),
+    "nucleus": ("top_p", _REAL),
+    "temperature": ("temperature", _REAL),
+}
 _ADDITIONS = {
     "block": ("block", _WHOLE),
     "block-own": ("block_own", _WHOLE),
     "repetition_penalty": ("penalty", _REAL),
+    "temperature": ("temperature", _REAL),
 }
 
 TEXT, OWN = 0, 1
@@ -88,6 +94,8 @@ class Search:
     """The same for the continuation alone, which may then quote its prefix."""
     penalty: float = 1.0
     """The `repetition_penalty` of `transformers`, on each token of prefix and continuation."""
+    temperature: float = 0.0
+    """It divides the logits before a draw. 0 stands for none."""
 
     @classmethod
     def parse(cls, text: str) -> "Search":
@@ -100,7 +108,8 @@ class Search:
                 settings[field] = int(value) if pattern == _WHOLE else float(value)
             elif place or part != "greedy":
                 raise error
-        if settings.get("top_p", 1) > 1:
+        is_drawn = not text.startswith(("greedy", "beam"))
+        if settings.get("top_p", 1) > 1 or ("temperature" in settings and not is_drawn):
             raise error
         return cls(**settings)
 
@@ -110,7 +119,7 @@ class Search:
 
     @property
     def samples(self) -> bool:
-        return bool(self.top_k or self.top_p)
+        return bool(self.top_k or self.top_p or self.temperature)
 
     def choose(self, scores: Tensor, progress: Progress, padding_idx: int) -> Choice:
         record, uniforms, totals = progress
@@ -147,8 +156,13 @@ def block_ngrams(scores: Tensor, tokens: Tensor, n: int, padding_idx: int) -> No
 
 
 def sample(scores: Tensor, search: Search, uniforms: Tensor) -> Tensor:
-    """Draw from the top k or the nucleus: [batch, vocabulary] and [batch] in [0, 1) -> [batch]."""
+    """Draw a token for each row: [batch, vocabulary] and [batch] in [0, 1) -> [batch]."""
+    if search.temperature:
+        scores = (scores - scores.amax(dim=1, keepdim=True)) / search.temperature
     probabilities, vocabulary = scores.softmax(dim=1), scores.size(1)
+    if not (search.top_k or search.top_p):
+        cumulative = probabilities.cumsum(dim=1)
+        return torch.searchsorted(cumulative, (1 - uniforms[:, None]) * cumulative[:, -1:])[:, 0]
     size = search.top_k or (64 if scores.is_cpu else vocabulary)  # A GPU cannot look first.
     best, tokens = probabilities.topk(min(size, vocabulary))
     if search.top_p:

@@ -19,7 +19,7 @@ from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.errors import InputError
 from fairseq_ext.ops import NO_TOKEN, loop_mask, repeat_mask
 from fairseq_ext.ops.candidates import onsets
-from fairseq_ext.ops.loops import RULE_NGRAM
+from fairseq_ext.ops.loops import RULE_NGRAM, Tokenizer
 from fairseq_ext.ops.pairwise import leads, pairwise_penalty
 from fairseq_ext.ops.selection import Selection, among
 from fairseq_ext.training.criterion import Log, Result, Sample, check_range, flag, log_mean, total
@@ -43,7 +43,9 @@ _NO_SEQUENCE_LOG = {"seq_loss": 0.0, "kl_loss": 0.0, "seq_tokens": 0, "kl_tokens
 
 @dataclass
 class SequenceConfig(TokenConfig):
-    ul_seq_rate: float = flag(0.5, "the share of updates that are sequence-level")
+    ul_seq_rate: Optional[float] = flag(
+        None, "the share of updates that are sequence-level: 0.5, or for chat 1"
+    )
     ul_candidates: Optional[_Candidates] = flag(
         None, "which positions of a continuation are penalised: repeat, or for chat loop"
     )
@@ -58,7 +60,9 @@ class SequenceConfig(TokenConfig):
         False, "weigh a repeat against the best other token alone, as loop always does"
     )
     ul_loop_window: int = flag(2, "for loop: penalise the weakest of each so many marked tokens")
-    ul_seq_weight: float = flag(1.0, "weight of the sequence-level penalty")
+    ul_seq_weight: Optional[float] = flag(
+        None, "weight of the sequence-level penalty: 1, or for chat 2"
+    )
     ul_joint: bool = flag(False, "sequence-level updates take the token-level loss too")
     ul_prefixes_per_row: Optional[int] = flag(None, "default: one for each prefix + continuation")
     ul_kl_weight: Optional[float] = flag(
@@ -72,7 +76,15 @@ class SequenceConfig(TokenConfig):
 @register_criterion("unlikelihood_seq", dataclass=SequenceConfig)
 class SequenceCriterion(TokenCriterion):
     cfg: Any  # A `SequenceConfig`, with its defaults filled in.
-    defaults: ClassVar = TokenCriterion.defaults | {"ul_candidates": "repeat", "ul_kl_weight": 0.0}
+    defaults: ClassVar = TokenCriterion.defaults | {
+        "ul_seq_rate": 0.5,
+        "ul_candidates": "repeat",
+        "ul_seq_weight": 1.0,
+        "ul_kl_weight": 0.0,
+    }
+
+    reader: Tokenizer | None = None
+    """It gives the loop rule the text. Without one, all text is taken for prose."""
 
     def __init__(self, cfg: SequenceConfig, task: FairseqTask) -> None:
         super().__init__(cfg, task)
@@ -180,7 +192,7 @@ class SequenceCriterion(TokenCriterion):
             repeats = torch.rand(tokens.shape, device=tokens.device) < cfg.ul_penalize_prob
         elif self._rule == "loop":
             own = tokens.masked_fill(tokens == self.padding_idx, NO_TOKEN)
-            repeats = loop_mask(own, cfg.ul_ngram, prompt=rollout.prefixes)
+            repeats = loop_mask(own, cfg.ul_ngram, prompt=rollout.prefixes, tokenizer=self.reader)
         else:
             prefix = rollout.prefixes if cfg.ul_count_prefix else None
             repeats = repeat_mask(tokens, cfg.ul_ngram, prefix=prefix)

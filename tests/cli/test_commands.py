@@ -20,7 +20,9 @@ from tests.support import (
 def test_repetition(tmp_path):
     file = write_lines(tmp_path / "texts", ["a b a b a b", "", "c d"])
     expected = {"seq-rep-1": 1 / 3, "seq-rep-2": 0.3, "seq-rep-3": 0.5, "seq-rep-4": 1 / 3}
-    assert ext_json("repetition", file) == pytest.approx(expected | {"uniq-seq": 4})
+    found = ext_json("repetition", file)
+    assert found.pop("loops") == []
+    assert found == pytest.approx(expected | {"uniq-seq": 4, "answers": 2})
 
 
 def test_the_installed_command_reads_standard_input_and_prints_only_results():

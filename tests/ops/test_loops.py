@@ -3,7 +3,6 @@ import torch
 
 from fairseq_ext import ops
 from fairseq_ext.ops.divergence import kl_divergence, linear_kl_divergence
-from fairseq_ext.ops.loops import loops, times_said
 from tests import twins
 from tests.support import assert_same_loss
 
@@ -26,19 +25,10 @@ def test_the_loop_rule_matches_a_loop(n, given):
 def test_lists_and_quotations_are_spared_but_not_a_quotation_said_again():
     listed = [token for item in range(20, 30) for token in (1, 2, 3, 4, 5, 6, item)]
     assert ops.repeat_mask(torch.tensor([listed])).any()
-    assert not ops.loop_mask(torch.tensor([listed])).any()
+    assert not ops.loop_mask(torch.tensor([listed]), 8).any()
     line = list(range(12))
     answer, prompt = torch.tensor([[*line, 20, *line, 21, *line]]), torch.tensor([line * 2])
-    assert ops.loop_mask(answer, prompt=prompt)[0].tolist() == [False] * 26 + [True] * 12
-
-
-def test_a_text_loops_when_ten_tokens_come_three_times():
-    def text(size, times):
-        return torch.tensor([[token for i in range(times) for token in (*range(size), 50 + i)]])
-
-    assert loops(text(10, 3)) and not loops(text(10, 2)) and not loops(text(9, 5))
-    assert loops(torch.zeros(1, 12)) and not loops(torch.zeros(1, 11))
-    assert times_said(text(10, 3)[:, :-1], 10) == 3 and times_said(text(2, 1), 10) == 0
+    assert ops.loop_mask(answer, 8, prompt=prompt)[0].tolist() == [False] * 26 + [True] * 12
 
 
 @pytest.mark.parametrize("window", [1, 2, 4])

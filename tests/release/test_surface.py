@@ -27,6 +27,7 @@ def unset_defaults():
     """The values that flags take outside chat, where their default depends on the data."""
     cfg = build(*LM, "--criterion", "unlikelihood_seq")[1].cfg
     names = ("ul_continuation_length", "ul_candidates", "ul_ngram", "ul_kl_weight")
+    names += ("ul_seq_rate", "ul_seq_weight")
     found = {f"--{name.replace('_', '-')}": str(getattr(cfg, name)) for name in names}
     return found | {
         "--continuation-length": str(CONTINUATION_LENGTH),

@@ -5,7 +5,6 @@ import torch
 
 from fairseq_ext.hf import stepping
 from fairseq_ext.hf.decoder import CausalDecoder
-from fairseq_ext.ops.loops import times_said
 from fairseq_ext.unlikelihood.answering import Stops, answer_prompts, like_sizes
 from fairseq_ext.unlikelihood.search import Search
 from tests.chat import SHAPES, generate, tiny_network
@@ -135,7 +134,7 @@ def test_a_cache_that_gives_other_logits_is_not_used(caplog):
 def test_each_row_stops_at_the_models_last_position_or_when_given_up():
     network, never = tiny_network("gpt2", n_positions=16), (999,)
     assert [len(a) for a in answers(network, stops=Stops(never, 9))] == [7, 9, 2, 9, 9, 9]
-    stops = Stops(never, 20, lambda own: times_said(own, 2) >= 3)
+    stops = Stops(never, 20, lambda own: (own == own[:, :1]).sum(dim=1) >= 4)
     assert answers(echo(), stops=stops) == [p[-1:] * 4 for p in PROMPTS]
 
 

@@ -11,14 +11,17 @@ from fairseq import options, tasks
 
 from fairseq_ext import InputError
 from fairseq_ext.hf.conversations import Conversation
+from fairseq_ext.hf.template import Template
 from fairseq_ext.unlikelihood.chat import criterion as chat_criterion
 from fairseq_ext.unlikelihood.chat.dataset import in_rounds
-from fairseq_ext.unlikelihood.chat.quoting import Quotations
+from fairseq_ext.unlikelihood.chat.rehearsal import Rehearsal, repeats_of
 from tests import twins
 from tests.chat import (
     CHAT,
     END_OF_TURN,
     PAIRS,
+    PLAIN,
+    THINKING,
     generate,
     import_chat,
     save_tiny,
@@ -31,7 +34,7 @@ from tests.support import LM, assert_same_loss, ext, ext_json, stock, train, wei
 
 def build(data, *flags):
     """The model with weights that have moved a little, its criterion, and a batch."""
-    words = map(str, [data, *CHAT, *flags])
+    words = map(str, [data, *CHAT, *PLAIN, *flags])
     args = options.parse_args_and_arch(options.get_training_parser(), list(words))
     task = tasks.setup_task(args)
     model = task.build_model(args)
@@ -57,7 +60,7 @@ def test_the_sequence_loss_matches_a_loop(tmp_path, kind, rank):
     ) as copies:
         model, criterion, sample, dataset = build(data, *flags)
     assert copies.call_count == (0 if rank else 1)
-    with mock.patch.object(chat_criterion, "_MOST_TIMES", 99):
+    with mock.patch("fairseq_ext.ops.loops.structured_spans", return_value=()):
         loss, size, log = criterion(model, sample)
 
     network, start, plain, tokens = model.decoder.network.eval(), tiny_network(kind), 0, 0
@@ -121,11 +124,13 @@ def test_prompts_alone_turn_the_model_from_the_loops_that_it_wrote(tmp_path):
     """A random model then finds other loops, so only a real one shows the cure itself."""
     data = import_chat(save_tiny(tmp_path / "model", initializer_range=0.1), tmp_path, False)
     flags = ["--lora-rank", 8, "--batch-size", 9, "--answer-reuse", 12, "--lr", 0.02]
-    run = train_chat(data, tmp_path / "run", *flags, updates=12)
+    with mock.patch("fairseq_ext.ops.loops.structured_spans", return_value=()):
+        run = train_chat(data, tmp_path / "run", *PLAIN, *flags, updates=12)
     assert {"loop", "end", "loss"} <= set(run.valid[-1]) and "ppl" not in run.valid[-1]
     paths = ["--path", data / "model.pt", "--path", run.path]
     before, after = ext_json("evaluate-lm", data, *paths, "--continuation-length", 16)["rows"]
-    assert before["loop"] == 1 and not {*before["continuations"]} & {*after["continuations"]}
+    assert before["seq-rep-4"] > 0.5
+    assert not {*before["continuations"]} & {*after["continuations"]}
 
 
 def test_each_answer_is_decoded_once_and_used_as_often_as_asked(chat, tmp_path):
@@ -149,22 +154,40 @@ def test_rounds_give_each_rank_its_own_prompts(ranks, size):
         assert len(changes) == max(len({d.round for d in draws}) - 1, 0)
 
 
-def test_quotations_come_from_the_prompts_and_add_their_likelihood(chat):
-    model, criterion, sample, _ = build(chat, "--ul-seq-rate", 0, "--quotations", 3)
-    template, quotations = criterion.task.folder.template, criterion.task.quotations
-    examples = quotations.draw(3, random.Random(0))
-    for example in examples:
-        begun = example.context[len(example.prompt) :]
-        passage = template.text(begun + example.answer)
-        assert example.context == example.prompt + begun and len(begun) == 3
-        assert "of the north" in passage and passage in template.text(example.prompt)
-    with mock.patch.object(quotations, "draw", side_effect=[examples, []]):
+@pytest.mark.parametrize("kind", ["quotations", "frames"])
+def test_rehearsals_add_the_likelihood_of_their_repeats(tmp_path, kind):
+    data = import_chat(save_tiny(tmp_path / "model", max_position_embeddings=2000), tmp_path)
+    model, criterion, sample, _ = build(data, "--ul-seq-rate", 0, f"--{kind}", 3)
+    examples = getattr(criterion.task.rehearsal, kind)(3, random.Random(0))
+    with mock.patch.object(criterion.task.rehearsal, kind, side_effect=[examples, []]):
         (loss, size, _), (without, fewer, _) = criterion(model, sample), criterion(model, sample)
-    logits = torch.cat([logits_of(model.decoder.network, e.context, e.answer) for e in examples])
-    plain = F.cross_entropy(logits, torch.tensor([t for e in examples for t in e.answer]))
-    assert_same_loss((loss - without) / (size - fewer), plain, model.parameters())
-    with pytest.raises(InputError, match="give --quotations 0"):
-        Quotations([Conversation("", "Hi.")] * 9, template)
+    losses = []
+    for example in examples:
+        logits = logits_of(model.decoder.network, example.context, example.answer)
+        each, pairs = F.cross_entropy(logits, torch.tensor(example.answer), reduction="none"), []
+        for t, pair in enumerate(pairwise(example.answer), 1):
+            losses += [each[t]] * (pair in pairs)
+            pairs.append(pair)
+    assert len(examples) == 3 and size - fewer == len(losses)
+    assert_same_loss((loss - without) / len(losses), torch.stack(losses).mean(), model.parameters())
+
+
+def test_short_prompts_give_quotations_whose_start_is_never_scored_after_thinking(tmp_path):
+    template = Template.load(save_tiny(tmp_path, template=THINKING, max_position_embeddings=999))
+    examples = Rehearsal([Conversation("", "Hi.")], template).quotations(9, random.Random(0))
+    for example, row in zip(examples, repeats_of(examples, 2)["target"], strict=True):
+        thought, passage = template.text(example.answer).split("</think>\n\n")
+        start = len(example.context) - 1 + len(template.plain(f"{thought}</think>\n\n"))
+        assert passage in template.text(example.prompt)
+        assert (row[start : start + 3] < 0).all() and (row[start:] >= 0).any()
+
+
+def test_the_defaults_are_the_cures_and_take_short_prompts(tiny_llama, tmp_path):
+    file = write_json(tmp_path / "a.jsonl", [{"prompt": "Hi", "completion": "Hello."}])
+    ext("import-hf", tiny_llama, "--out", tmp_path / "data", "--train", file)
+    flags = [*CHAT[:8], "--disable-validation"]
+    log = train(tmp_path / "data", tmp_path / "run", *flags).train[-1]
+    assert log["quote_loss"] > 0 and log["frame_loss"] > 0 and not log.get("nll_loss")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fairseq_ext import InputError
 from fairseq_ext.estimates import mean, paired_p
+from fairseq_ext.hf.conversations import Conversation
+from fairseq_ext.hf.template import Template
+from fairseq_ext.unlikelihood.evaluation.frames import frame_examples
+from fairseq_ext.unlikelihood.search import Search, sample
 from tests.chat import (
     END_OF_TURN,
     PAIRS,
@@ -22,7 +27,7 @@ from tests.chat import (
 from tests.support import best_texts, ext, ext_error, ext_json, stock, write_lines
 from tests.unlikelihood.test_evaluate_lm import SHORT, Page
 
-LENGTH = ["--continuation-length", 30]
+LENGTH = ["--continuation-length", 30, "--frames", 0]
 
 
 def rows(*arguments):
@@ -62,20 +67,51 @@ def test_a_hugging_face_model_as_it_is(chat, tiny_llama, tmp_path):
 
 def test_rivals_and_text_from_elsewhere(chat, tmp_path):
     looping = save_tiny(tmp_path / "looping", initializer_range=0.02)
-    texts = [f"So: {PAIRS[0][1]}!", "", "z" * 40, "z" * 12, *["Yes"] * 5]
+    texts = [f"So: {PAIRS[0][1]}!", "", "z " * 300, "z" * 12, PAIRS[4][0], *["Yes"] * 4]
     records = [{"prompt": p, "completion": t} for (p, _), t in zip(PAIRS, texts, strict=True)]
     records[3]["ended"] = False
-    files = write_json(tmp_path / "a.jsonl", records), write_lines(tmp_path / "a.txt", texts)
+    files = write_json(tmp_path / "a.jsonl", records), tmp_path / "a.txt"
+    write_lines(files[1], (text.replace("\n", " ") for text in texts))
     flags = ["--rival", "greedy+block-own:3", "--compare", files[0], "--compare", files[1]]
     _, greedy, rival, second, first_file, second_file = rows(
         chat, "--path", looping, "--path", chat / "model.pt", *LENGTH, *flags
     )
-    assert (greedy["loop"], rival["loop"], second["search"]) == (1, 0, "greedy")
-    assert rival["p-values"]["loop"] == pytest.approx(2 / 2**9, abs=2e-3)
-    assert [first_file[name] * 9 for name in ("loop", "end", "holds")] == pytest.approx([2, 7, 1])
-    assert second_file["end"] * 9 == pytest.approx(8)
-    assert first_file["continuations"] == second_file["continuations"]
-    assert first_file["continuations"][2] == "z" * 30
+    assert (rival["seq-rep-4"], second["search"]) == (0, "greedy") and greedy["seq-rep-4"] > 0.5
+    assert rival["p-values"]["seq-rep-4"] == pytest.approx(2 / 2**9, abs=2e-3)
+    assert first_file["continuations"][2] == "z " * 15
+    _, first_file, second_file = rows(chat, *flags[2:])
+    names = ("loop", "echo", "end", "holds")
+    assert [first_file[name] * 9 for name in names] == pytest.approx([1, 1, 8, 1])
+    assert [second_file[name] * 9 for name in names] == pytest.approx([1, 1, 9, 1])
+    assert first_file["continuations"] == texts and first_file["loop-starts"][:3] == [None, None, 2]
+
+
+@torch.no_grad()
+def test_frames_match_a_loop_and_have_the_paired_test(tmp_path):
+    paths = [save_tiny(tmp_path / str(n), seed=n, max_position_embeddings=2000) for n in (0, 1)]
+    file, flags = write_lines(tmp_path / "a.txt", ["Why?"]), ["--continuation-length", 1]
+    row, other = rows(file, "--path", paths[0], "--path", paths[1], "--frames", 1, *flags)
+    examples = frame_examples(Template.load(paths[0]), Conversation("", ""), 1)
+    for column, each in examples.items():
+        wrong = []
+        for _, context, answer in each:
+            best = tiny_network()(torch.tensor([context + answer[:-1]])).logits[0].argmax(dim=1)
+            runs = [answer[t - 7 : t + 1] for t in range(7, len(answer))]
+            chosen = zip(runs, best[len(context) + 6 :].tolist(), strict=True)
+            wrong += [run[-1] != first for i, (run, first) in enumerate(chosen) if run in runs[:i]]
+        assert row[column] == pytest.approx(np.mean(wrong)) and column in other["p-values"]
+    assert [len(each) for each in examples.values()] == [5, 2]
+
+
+def test_a_temperature_divides_the_logits_before_the_draw():
+    logits, uniforms = torch.tensor([[0, 1, 2, -torch.inf]]), torch.arange(1000) / 1000
+    for text, kept in (("temperature:0.5", 3), ("top-k:2+temperature:0.5", 2)):
+        drawn = sample(logits.expand(1000, -1), Search.parse(text), uniforms)
+        expected = (2 * logits[0, 3 - kept : 3]).softmax(dim=0)
+        assert drawn.bincount()[3 - kept :] / 1000 == pytest.approx(expected, abs=2e-3)
+    for text in ("greedy+temperature:2", "beam:2+temperature:2", "temperature:0"):
+        with pytest.raises(InputError, match="is not a search"):
+            Search.parse(text)
 
 
 def test_the_paired_test_matches_all_swaps():
@@ -104,6 +140,10 @@ def test_the_page_has_the_answers_side_by_side_as_text(chat, tmp_path):
     page = Page((tmp_path / "page.html").read_text())
     assert "mark" in page.tags and not {"script", "b", "i"} & page.tags
     assert all(text in page.text for text in (said, "<b>Hi</b>", "Answers side by side"))
+    write_json(empty, [{"completion": "So " + "<go> " * 40}])
+    ext("evaluate-lm", chat, *flags)
+    before, after = (tmp_path / "page.html").read_text().split('<span class="loop"></span>')
+    assert Page(before).text.endswith("So <go> <") and "<go>" not in after
 
 
 def test_a_translation_model(prepared, teacher, tmp_path):
@@ -130,7 +170,7 @@ def test_running_text_takes_a_gpt2_and_text_from_elsewhere(tiny_gpt2, text, tmp_
     paths = ["--path", data / "model.pt", "--path", tiny_gpt2, "--compare", file]
     _, ours, theirs, compared = rows(data, *paths, *flags)
     assert (ours["ppl"], ours["continuations"]) == (theirs["ppl"], theirs["continuations"])
-    assert compared["continuations"] == [" a\nb", "z" * 20] and compared["loop"] == 0.5
+    assert compared["continuations"] == [" a\nb", "z" * 20]
 
 
 def test_mistakes(chat, tiny_llama, tales, prepared, student, tmp_path):

@@ -13,26 +13,32 @@ from torch.nn.utils.rnn import pad_sequence
 from fairseq_ext.errors import InputError
 from fairseq_ext.hf.model import load_checkpoint
 from fairseq_ext.ops import NO_TOKEN
-from fairseq_ext.ops.loops import LOOP_NGRAM, loops, times_said
 from fairseq_ext.ops.selection import among, count
+from fairseq_ext.repeats.loops import find_loops
 from fairseq_ext.training.criterion import Log, Result, Sample, log_mean, total
 from fairseq_ext.unlikelihood.anchor import Anchor
 from fairseq_ext.unlikelihood.answering import ANSWER_LENGTH, Stops, answer_prompts
-from fairseq_ext.unlikelihood.chat.dataset import given_answers
+from fairseq_ext.unlikelihood.chat.rehearsal import repeats_of
 from fairseq_ext.unlikelihood.rollout import Rollout
 from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Rule, Search
 from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
 from fairseq_ext.unlikelihood.token_criterion import TokenCriterion
 
-_MOST_TIMES = 5  # Deeper in a loop, the model has no good alternative left to learn.
+OPENING_LENGTH = 8
+"""By default, so many of an answer's first tokens are sampled."""
+
 _OPENING = Search(top_k=10)
+_CHECK_EVERY = 16  # Tokens. Deep in a loop, the model has no good alternative left to learn.
+_REHEARSED_NGRAM = 2
 
 
 class ChatTokenCriterion(TokenCriterion):
     cfg: Any
     defaults: ClassVar = {
         "ul_continuation_length": ANSWER_LENGTH,
+        "ul_seq_rate": 1.0,
         "ul_candidates": "loop",
+        "ul_seq_weight": 2.0,
         "ul_kl_weight": 1.0,
     }
 
@@ -46,11 +52,16 @@ class ChatTokenCriterion(TokenCriterion):
                 raise InputError(
                     f"--task chat gives whole prompts, so has no --{name.replace('_', '-')}"
                 )
-        if task.cfg.sampled_opening and str(getattr(cfg, "ul_candidates", "")) == "completion":
+        has_detours = str(getattr(cfg, "ul_candidates", "")) == "completion"
+        if task.cfg.sampled_opening and has_detours:
             raise InputError(
                 "--ul-candidates completion varies the answers by its detours, so takes no "
                 "--sampled-opening"
             )
+        self._opening = task.cfg.sampled_opening
+        if self._opening is None:
+            self._opening = 0 if has_detours else OPENING_LENGTH
+        self.reader = task.folder.template
         self.never = [*self.never, *self._ends]
         self._round: list[int] | None = None
         self._answers: dict[int, Tensor] = {}
@@ -58,23 +69,22 @@ class ChatTokenCriterion(TokenCriterion):
 
     def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
         loss, size, log = super().compute(model, sample)
-        quoted, tokens = self._quoting_loss(model, sample)
-        log |= {
-            "ntokens": log["nll_tokens"] + log.get("seq_tokens", 0) + tokens,
-            "quote_loss": quoted.detach() if torch.is_tensor(quoted) else quoted,
-            "quote_tokens": tokens,
-        }
-        return loss + quoted, size + (0 if self.cfg.sentence_avg else tokens), log
-
-    def _quoting_loss(self, model: BaseFairseqModel, sample: Sample) -> tuple[Tensor | float, int]:
-        """The negative log-likelihood of this batch's quotations, and their number of tokens."""
-        if not (model.training and self.task.quotations):
-            return 0.0, 0
+        log["ntokens"] = log["nll_tokens"] + log.get("seq_tokens", 0)
         generator = random.Random(f"{torch.initial_seed()} {sample['id'].tolist()}")
-        if not (examples := self.task.quotations.draw(self.task.cfg.quotations, generator)):
-            return 0.0, 0
-        rows = utils.apply_to_sample(lambda x: x.to(sample["id"].device), given_answers(examples))
-        return self.token_loss(model, rows, 0.0).loss, rows["ntokens"]
+        rehearsal, cfg = self.task.rehearsal if model.training else None, self.task.cfg
+        drawn = {
+            "quote": rehearsal.quotations(cfg.quotations, generator) if rehearsal else [],
+            "frame": rehearsal.frames(cfg.frames, generator) if rehearsal else [],
+        }
+        for name, examples in drawn.items():
+            log |= {f"{name}_loss": 0.0, f"{name}_tokens": 0}
+            if examples and (rows := repeats_of(examples, _REHEARSED_NGRAM))["ntokens"]:
+                rows = utils.apply_to_sample(lambda x: x.to(sample["id"].device), rows)
+                added, tokens = self.token_loss(model, rows, 0.0).loss, rows["ntokens"]
+                loss, size = loss + added, size + (0 if self.cfg.sentence_avg else tokens)
+                log |= {f"{name}_loss": added.detach(), f"{name}_tokens": tokens}
+                log["ntokens"] += tokens
+        return loss, size, log
 
     def roll_out(
         self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule = GREEDY
@@ -98,15 +108,24 @@ class ChatTokenCriterion(TokenCriterion):
         self, model: BaseFairseqModel, prompts: list[list[int]], rule: Rule
     ) -> list[Tensor]:
         """Each prompt's [lines, length] record."""
-        n = max(getattr(self.cfg, "ul_ngram", 0), LOOP_NGRAM)
-        give_up = (lambda own: times_said(own, n) >= _MOST_TIMES) if model.training else None
+        give_up = self._is_stuck if model.training else None
         stops = Stops(self._ends, self.cfg.ul_continuation_length, give_up)
         size, uniforms = self.task.cfg.decode_max_tokens, None
-        if model.training and (opening := self.task.cfg.sampled_opening):
+        if model.training and self._opening:
             rule, uniforms = _OPENING, torch.rand(len(prompts), stops.length)
-            uniforms[:, opening:] = 0  # That draws the best token.
+            uniforms[:, self._opening :] = 0  # That draws the best token.
         found = dict(answer_prompts(model.decoder, prompts, rule, stops, size, uniforms))
         return [found[number] for number in range(len(prompts))]
+
+    def _is_stuck(self, answers: Tensor) -> Tensor:
+        """[rows, time] -> [rows]. Long answers are read less often, which keeps the time linear."""
+        if answers.size(1) % max(_CHECK_EVERY, 2 ** answers.size(1).bit_length() // 32):
+            return answers.new_zeros(len(answers), dtype=torch.bool)
+        return answers.new_tensor(self._loops(answers, cycles_only=True), dtype=torch.bool)
+
+    def _loops(self, answers: Tensor, cycles_only: bool = False) -> list[bool]:
+        texts = (self.reader.text([t for t in row if t != NO_TOKEN]) for row in answers.tolist())
+        return [any(find_loops(text, cycles_only)) for text in texts]
 
     def repetition_log(self, rollout: Rollout | None) -> Log:
         log: Log = {"answers": 0, "answer_loops": 0, "answer_ends": 0}
@@ -115,7 +134,7 @@ class ChatTokenCriterion(TokenCriterion):
             ended = among(tokens, self._ends).any(dim=1)
             log = {
                 "answers": len(tokens),
-                "answer_loops": count(loops(tokens)),
+                "answer_loops": sum(self._loops(tokens)),
                 "answer_ends": count(ended),
             }
         return super().repetition_log(rollout) | log
@@ -123,7 +142,9 @@ class ChatTokenCriterion(TokenCriterion):
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
         super().reduce_metrics(logging_outputs)
-        log_mean("quote_loss", *(total(logging_outputs, f"quote_{x}") for x in ("loss", "tokens")))
+        for name in ("quote", "frame"):
+            sums = (total(logging_outputs, f"{name}_{x}") for x in ("loss", "tokens"))
+            log_mean(f"{name}_loss", *sums)
         for name in ("loop", "end"):
             found = total(logging_outputs, f"answer_{name}s")
             log_mean(name, found, total(logging_outputs, "answers"), unit=1)

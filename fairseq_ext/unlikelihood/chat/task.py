@@ -18,7 +18,7 @@ from fairseq_ext.training.criterion import Sample, check_range, flag
 from fairseq_ext.unlikelihood.answering import CACHE_POSITIONS
 from fairseq_ext.unlikelihood.chat.criterion import ChatCriterion, ChatTokenCriterion
 from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, in_rounds
-from fairseq_ext.unlikelihood.chat.quoting import Quotations
+from fairseq_ext.unlikelihood.chat.rehearsal import Rehearsal
 
 _CRITERIONS = {"unlikelihood_seq": ChatCriterion, "unlikelihood_token": ChatTokenCriterion}
 
@@ -28,13 +28,11 @@ class ChatConfig(FairseqDataclass):
     data: Optional[str] = flag(None, "the chat folder that import-hf made")
     answers_at_once: int = flag(64, "about how many prompts each process answers in one round")
     answer_reuse: int = flag(2, "the number of updates that learn from each answer")
-    sampled_opening: int = flag(
-        0, "in training, sample so many tokens of each answer before going on greedily"
+    sampled_opening: Optional[int] = flag(
+        None, "in training, sample so many tokens of each answer before going on greedily (8)"
     )
-    quotations: int = flag(
-        0,
-        "add so many requests to quote to each batch, and take the likelihood of the right copies",
-    )
+    quotations: int = flag(2, "add so many requests to quote a passage with a repeat to each batch")
+    frames: int = flag(2, "add so many requests for JSON, tables, markup or code to each batch")
     decode_max_tokens: int = flag(
         CACHE_POSITIONS, "the most positions in the cache of a decoding batch"
     )
@@ -60,14 +58,14 @@ class ChatTask(FairseqTask):
         super().__init__(cfg)
         for name in ("answers_at_once", "answer_reuse", "decode_max_tokens"):
             check_range(cfg, name, 1)
-        for name in ("sampled_opening", "quotations"):
+        for name in ("sampled_opening", "quotations", "frames"):
             check_range(cfg, name, 0)
         self.folder = ChatFolder(Path(cfg.data or "."))
         template = self.folder.template
         self._dictionary = _TokenizerDictionary(template.tokenizer, template.ends[0])
         self._answer_length = 0  # Of the model's own answers, if the criterion has it write any.
         self.has_adapters = False
-        self.quotations: Quotations | None = None
+        self.rehearsal: Rehearsal | None = None
 
     @property
     def source_dictionary(self) -> Dictionary:
@@ -101,8 +99,8 @@ class ChatTask(FairseqTask):
             )
         template, conversations = self.folder.template, self.folder.conversations(split)
         examples = list(map(template.encode, conversations))
-        if is_training and self.cfg.quotations and not self.quotations:
-            self.quotations = Quotations(conversations, template)
+        if is_training and not self.rehearsal:
+            self.rehearsal = Rehearsal(conversations, template)
         self.datasets[split] = dataset = ChatDataset(examples, self._answer_length)
         if not (self._answer_length or dataset.has_answers):
             raise InputError(

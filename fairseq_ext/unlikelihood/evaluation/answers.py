@@ -1,6 +1,6 @@
 """The figures of texts that end by themselves: a chat model's answers, or translations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fairseq_ext.estimates import Figures
 from fairseq_ext.files.text import clean_line
+from fairseq_ext.repeats.echoes import is_echo
+from fairseq_ext.repeats.loops import reply
 from fairseq_ext.unlikelihood.evaluation.table import (
     HUMAN,
     Row,
@@ -27,8 +29,10 @@ class Answer(NamedTuple):
     def decoded(cls, tokens: list[int], ends: tuple[int, ...]) -> "Answer":
         return cls(tokens[:-1], True) if tokens[-1] in ends else cls(tokens, False)
 
-    def within(self, length: int) -> "Answer":
+    def within(self, length: int | None) -> "Answer":
         """As it would be if `length` tokens had been allowed, its end token among them."""
+        if length is None:
+            return self
         return Answer(self.tokens[:length], self.ended and len(self.tokens) < length)
 
 
@@ -39,12 +43,16 @@ def draws(rows: int, length: int, seed: int) -> Tensor:
 
 class Scorer:
     def __init__(
-        self, given: list[list[int]], length: int, text: Callable[[list[int]], str]
+        self,
+        given: list[list[int]],
+        length: int | None,
+        text: Callable[[list[int]], str],
+        prompts: Sequence[str] = (),
     ) -> None:
-        """`given` has each prompt's given answer, or nothing."""
-        self._length, self._text = length, text
+        """`given` has each prompt's given answer, or nothing. Texts are cut only to a `length`."""
+        self._length, self._text, self._prompts = length, text, prompts
         self._given = [Answer(tokens, True).within(length) if tokens else None for tokens in given]
-        self._wanted = [clean_line(text(tokens)) for tokens in given]
+        self._wanted = [clean_line(reply(text(tokens))) for tokens in given]
 
     def row(
         self, model: str, search: str | None, answers: list[Answer], next_token: Figures
@@ -68,8 +76,14 @@ class Scorer:
         next_token: Figures,
     ) -> Row:
         texts = [answer.tokens if answer else [] for answer in answers]
+        said = [self._text(answer.tokens) if answer else None for answer in answers]
+        echoes = [
+            None if text is None else is_echo(text, prompt)
+            for text, prompt in zip(said, self._prompts, strict=False)
+        ]
         figures = {
-            **loop_figures([answer.tokens if answer else None for answer in answers]),
+            **loop_figures(said),
+            **({"echo": share(echoes)} if echoes else {}),
             "end": share([answer and answer.ended for answer in answers]),
             "length": share([answer and len(answer.tokens) for answer in answers]),
             **repetition_figures(texts, orders=(1, 4)),

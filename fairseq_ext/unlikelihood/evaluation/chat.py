@@ -1,22 +1,28 @@
 """The table for prompts: how chat models answer them."""
 
 import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from tqdm import tqdm
 
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.errors import InputError, overflow
-from fairseq_ext.estimates import Figures, spread
+from fairseq_ext.estimates import Figures, mean, spread
 from fairseq_ext.hf.chat_folder import ChatFolder
 from fairseq_ext.hf.conversations import Conversation
 from fairseq_ext.hf.decoder import CausalDecoder
+from fairseq_ext.hf.messages import said, whole_text
 from fairseq_ext.hf.model import load_checkpoint
 from fairseq_ext.hf.pretrained import check_causal, is_checkpoint, load_pretrained
 from fairseq_ext.hf.template import Example, Template
+from fairseq_ext.ops.candidates import ends_repeat
+from fairseq_ext.ops.loops import RULE_NGRAM
 from fairseq_ext.unlikelihood.answering import (
     ANSWER_LENGTH,
     CACHE_POSITIONS,
@@ -26,7 +32,8 @@ from fairseq_ext.unlikelihood.answering import (
     padded,
 )
 from fairseq_ext.unlikelihood.evaluation.answers import Answer, Scorer, draws
-from fairseq_ext.unlikelihood.evaluation.compared import check_prompts, read_compared
+from fairseq_ext.unlikelihood.evaluation.compared import read_compared
+from fairseq_ext.unlikelihood.evaluation.frames import frame_examples
 from fairseq_ext.unlikelihood.evaluation.table import (
     Model,
     Row,
@@ -69,12 +76,14 @@ class ChatEvaluation:
             )
         if not (self._folder or models):
             raise InputError("give a Hugging Face model as --path, in whose tokens to count")
-        compared = {file: read_compared(file, self._total, self._chosen) for file in files}
-        for texts in compared.values():
-            check_prompts(texts, self._conversations)
+        compared = {
+            file: read_compared(file, self._total, self._chosen, self._conversations)
+            for file in files
+        }
         ours = self._folder.template if self._folder else Template.load(models[0].path)
-        given = [ours.plain((one.answer or {}).get("content", "")) for one in self._conversations]
-        scorer = Scorer(given, self._length, ours.text)
+        given = [ours.plain(whole_text(one.answer)) for one in self._conversations]
+        prompts = [one.question for one in self._conversations]
+        scorer = Scorer(given, self._settings.continuation_length, ours.text, prompts)
         judge = self._judge()
         rows = [row for model in models for row in self._rows(model, ours, scorer)]
         for file, texts in compared.items():
@@ -83,7 +92,6 @@ class ChatEvaluation:
         human = scorer.human_row()
         for row in filter(None, [human, *rows]) if judge else ():
             row.text |= judge(list(map(ours.text, row.continuations)))
-        prompts = [one.question for one in self._conversations]
         return Table(self._signature(), Words("Prompt", "Answers"), prompts, ours.text, human, rows)
 
     def _load(self, path: str) -> tuple[CausalDecoder, Template]:
@@ -99,6 +107,9 @@ class ChatEvaluation:
         decoder, template = self._load(model.path)
         examples = list(map(template.encode, self._conversations))
         figures, rows = _likelihood(decoder, examples, model.path, "ppl"), []
+        frames = frame_examples(template, self._conversations[0], self._settings.frames)
+        for column, answers_of_kind in frames.items():
+            figures |= _wrong_frames(decoder, answers_of_kind, column)
         is_alike = template.tokenizer.get_vocab() == ours.tokenizer.get_vocab()
         for name, search in model.searches.items():
             answers = self._answers(decoder, template, examples, search, name)
@@ -131,8 +142,8 @@ class ChatEvaluation:
         def judge(texts: list[str]) -> Figures:
             examples = []
             for one, text in zip(self._conversations, texts, strict=True):
-                answer = {"role": "assistant", "content": text} if text.strip() else None
-                found = template.encode(Conversation(one.place, one.prompt, answer, one.tools))
+                answer = said("assistant", text) if text.strip() else None
+                found = template.encode(replace(one, answer=answer))
                 # An answer that was cut off did not choose to end.
                 examples.append(found._replace(answer=found.answer[:-1]))
             return _likelihood(decoder, examples, name, "judge-ppl")
@@ -146,6 +157,7 @@ class ChatEvaluation:
             "split": settings.split,
             "prompts": len(self._chosen),
             "continuation_length": self._length,
+            "frames": settings.frames,
             "judge": settings.judge,
             "seed": settings.seed,
             "data": hashlib.sha256(lines.encode()).hexdigest()[:8],
@@ -154,17 +166,37 @@ class ChatEvaluation:
 
 
 @torch.no_grad()
-def _likelihood(decoder: CausalDecoder, examples: list[Example], name: str, column: str) -> Figures:
-    """The perplexity of the given answers, whole, if there are any."""
-    device, losses = next(decoder.parameters()).device, [0.0] * len(examples)
+def _predictions(
+    decoder: CausalDecoder, examples: list[Example], label: str
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """The number of each given answer, its [time] losses, and whether each token came first."""
+    device = next(decoder.parameters()).device
     answered = [i for i, example in enumerate(examples) if example.answer]
     texts = [(examples[i].context + examples[i].answer)[:-1] for i in answered]
-    for batch in tqdm(list(like_sizes([*map(len, texts)], 0, _SCORED_TOKENS, device)), column):
+    batches = list(like_sizes([*map(len, texts)], 0, _SCORED_TOKENS, device))
+    for batch in tqdm(batches, label, disable=not batches):
         features, _ = decoder.extract_features(padded([texts[i] for i in batch], True).to(device))
         for row, i in zip(features, (answered[i] for i in batch), strict=True):
             wanted = torch.tensor(examples[i].answer, device=device)
             logits = decoder.output_layer(row[-len(wanted) :]).float()
-            losses[i] = float(F.cross_entropy(logits, wanted, reduction="sum"))
-    if not torch.tensor(losses).isfinite().all():
+            losses = F.cross_entropy(logits, wanted, reduction="none")
+            yield i, losses.cpu(), (logits.argmax(dim=1) == wanted).cpu()
+
+
+def _likelihood(decoder: CausalDecoder, examples: list[Example], name: str, column: str) -> Figures:
+    """The perplexity of the given answers, whole, if there are any."""
+    losses, counts = torch.zeros(len(examples)), [len(example.answer) for example in examples]
+    for i, each, _ in _predictions(decoder, examples, column):
+        losses[i] = each.sum()
+    if not losses.isfinite().all():
         raise overflow(name)
-    return {column: perplexity(losses, [len(e.answer) for e in examples])} if answered else {}
+    return {column: perplexity(losses.tolist(), counts)} if any(counts) else {}
+
+
+def _wrong_frames(decoder: CausalDecoder, examples: list[Example], column: str) -> Figures:
+    """The share of frame tokens that are not the model's first choice, if there are any."""
+    wrong, counts = [0] * len(examples), [0] * len(examples)
+    for i, _, is_first in _predictions(decoder, examples, column):
+        frame = ends_repeat(torch.tensor([examples[i].answer]), RULE_NGRAM)[0]
+        wrong[i], counts[i] = int((frame & ~is_first).sum()), int(frame.sum())
+    return {column: mean(wrong, counts)} if any(counts) else {}

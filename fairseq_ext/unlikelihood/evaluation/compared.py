@@ -1,54 +1,72 @@
 """Reading text that another program wrote, for `--compare`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import Extent, clean_line
-from fairseq_ext.hf.conversations import Conversation, conversation, parse_answer, read_records
+from fairseq_ext.hf.conversations import Conversation
+from fairseq_ext.hf.exchanges import read_exchange
+from fairseq_ext.hf.messages import whole_text
+from fairseq_ext.hf.records import Record, read_records
 
 
 class Compared(NamedTuple):
     text: str
+    """With its reasoning and its tool calls."""
     ended: bool = True
     asked: Conversation | None = None
     """The prompt, if the line has it too."""
+    custom_id: str | None = None
 
 
-def read_compared(path: Path, total: int, chosen: list[int]) -> list[Compared]:
-    """The `chosen` ones of `total` texts. The file holds all, or just those."""
+def read_compared(
+    path: Path, total: int, chosen: list[int], prompts: Sequence[Conversation] = ()
+) -> list[Compared]:
+    """The `chosen` ones of `total` texts. The file holds all, or just those.
+
+    `prompts` are the chosen ones, against which any in the file are checked.
+    """
     if not path.is_file():
         raise InputError(f"there is no file at {path}")
     records = list(read_records(path))
-    extent = Extent.of("" if record == "" else "text" for _, record in records)
+    extent = Extent.of("" if record.value == "" else "text" for record in records)
     if not (extent.fits(total) or extent.fits(len(chosen))):
         raise InputError(
             f"{path} has {extent}, but {total} texts are needed; give one for each, in order, and "
             "as JSON lines if a text holds line breaks"
         )
-    found = [
-        Compared(record) if isinstance(record, str) else _parse(record, place)
-        for place, record in records
-    ]
-    return [found[i] for i in chosen] if extent.fits(total) else found[: len(chosen)]
-
-
-def check_prompts(texts: list[Compared], conversations: list[Conversation]) -> None:
-    for text, ours in zip(texts, conversations, strict=True):
+    found = list(map(_parse, records))
+    if prompts and any(one.custom_id and not one.asked for one in found):
+        return _by_id(found, prompts, path)
+    found = [found[i] for i in chosen] if extent.fits(total) else found[: len(chosen)]
+    for text, ours in zip(found, prompts, strict=False):
         asked = (clean_line(one.messages[-1]["content"]) for one in (text.asked or ours, ours))
         if text.asked and len({*asked}) > 1:
             raise InputError(
                 f"{text.asked.place} answers another prompt than {ours.place}; keep their order"
             )
+    return found
 
 
-def _parse(record: dict, place: str) -> Compared:
-    if not isinstance(ended := record.get("ended", True), bool):
-        raise InputError(f"{place}: 'ended' must be true or false")
-    messages = record.get("messages")
-    has_message = isinstance(messages, list) and "assistant" in str(messages[-1:])
-    if record.get("completion") is None and not has_message:
+def _by_id(found: list[Compared], prompts: Sequence[Conversation], path: Path) -> list[Compared]:
+    """The results of a batch come in any order."""
+    results = {str(one.custom_id): one for one in found}
+    if lost := next((one for one in prompts if str(one.custom_id) not in results), None):
+        raise InputError(
+            f"{path} holds the results of a batch, and none has the 'custom_id' of {lost.place}; "
+            "give that batch's requests as the prompts"
+        )
+    return [results[str(one.custom_id)] for one in prompts]
+
+
+def _parse(record: Record) -> Compared:
+    _, place, value = record
+    if isinstance(value, str):
+        return Compared(value)
+    exchange = read_exchange(value, place)
+    if not exchange.answers:
         raise InputError(f"{place}: needs a 'completion', or 'messages' that end with an answer")
-    asked = conversation(record, place) if messages or record.get("prompt") else None
-    answer = asked.answer if asked else parse_answer(record["completion"], place)
-    return Compared(answer["content"] if answer else "", ended, asked)
+    asked = Conversation.of(exchange, place) if exchange.prompt else None
+    return Compared(whole_text(exchange.answers[0]), exchange.ended, asked, exchange.custom_id)

@@ -99,7 +99,7 @@ class TextEvaluation:
         return torch.cat(found).tolist()
 
     def _row(self, model: str, search: str | None, texts: Texts, next_token: Figures) -> Row:
-        figures = loop_figures(texts) | repetition_figures(texts)
+        figures = loop_figures(list(map(self._folder.text, texts))) | repetition_figures(texts)
         if self._folder.has_subwords:
             figures |= repetition_figures([self._folder.text(t).split() for t in texts], "word-")
         if self._judge and (judged := self._judge(self._prefixes, texts)):
@@ -113,5 +113,5 @@ class TextEvaluation:
             "prefixes": len(self._prefixes),
             "data": digest_rows(self._folder.path / self._settings.split)[:8],
         }
-        del parts["max_tokens"]
+        del parts["max_tokens"], parts["frames"]
         return signature(parts, self._placement)

@@ -1,12 +1,13 @@
 """The degeneration table as text and as JSON."""
 
 import textwrap
-import unicodedata
 from typing import Any
 
 from tabulate import tabulate
 
 from fairseq_ext.estimates import Estimate, Figures, spread
+from fairseq_ext.files.text import one_line
+from fairseq_ext.repeats.loops import loop_start
 from fairseq_ext.unlikelihood.evaluation.table import Row, Table
 
 Grid = list[list[str]]
@@ -57,9 +58,7 @@ def as_text(table: Table, shown: int) -> str:
     """`shown` evenly spaced prefixes with their continuations, then the figures."""
 
     def paragraph(title: str, text: str) -> str:
-        words = " ".join(text.replace("\n", " ¶ ").split())
-        words = "".join(c if unicodedata.category(c) != "Cc" else ascii(c)[1:-1] for c in words)
-        return f"{title}:\n" + textwrap.indent(textwrap.fill(words, 96), "    ")
+        return f"{title}:\n" + textwrap.indent(textwrap.fill(one_line(text), 96), "    ")
 
     parts = []
     for i in spread(len(table.prefixes), shown) if shown else ():
@@ -72,14 +71,15 @@ def as_text(table: Table, shown: int) -> str:
 
 def as_json(table: Table) -> dict[str, Any]:
     def entry(row: Row) -> dict[str, Any]:
-        figures = row.next_token | row.text
+        figures, texts = row.next_token | row.text, list(map(table.text, row.continuations))
         return {
             "model": row.model,
             "search": row.search,
             **{name: figure.value for name, figure in figures.items()},
             "intervals": {name: f.interval for name, f in figures.items() if f.interval},
             "p-values": row.p_values,
-            "continuations": list(map(table.text, row.continuations)),
+            "continuations": texts,
+            "loop-starts": list(map(loop_start, texts)),
         }
 
     return {

@@ -3,13 +3,16 @@
 import base64
 import io
 from importlib.resources import files
-from itertools import groupby
+from itertools import compress, groupby
+from operator import itemgetter
 
 import torch
 
 from fairseq_ext.estimates import spread
 from fairseq_ext.extras import require
 from fairseq_ext.ops import repeat_mask
+from fairseq_ext.repeats.loops import loop_start
+from fairseq_ext.repeats.offsets import DecodedText
 from fairseq_ext.unlikelihood.evaluation.formats import grids, legend
 from fairseq_ext.unlikelihood.evaluation.table import Table
 
@@ -61,15 +64,15 @@ class Report:
         return base64.b64encode(image.getvalue()).decode()
 
 
-def _stretches(table: Table, tokens: list[int]) -> list[tuple[bool, str]]:
-    """The text in pieces, each with whether it belongs to a repeated 4-gram.
-
-    They are cut from the whole text, since tokens decoded apart lose spaces and split characters.
-    """
-    whole, pieces, used, start = table.text(tokens), [], 0, 0
-    for repeated, run in groupby(repeat_mask(torch.tensor([tokens], dtype=torch.long))[0].tolist()):
-        used += len(list(run))
-        end = len(whole) if used == len(tokens) else max(len(table.text(tokens[:used])), start)
-        pieces.append((repeated, whole[start:end]))
-        start = end
-    return pieces
+def _stretches(table: Table, tokens: list[int]) -> list[tuple[str, str]]:
+    """The text in pieces: each is `new`, a `repeat` of a 4-gram, or the empty start of a `loop`."""
+    whole, decoded = table.text(tokens), DecodedText(tokens, table.text)
+    repeated = repeat_mask(torch.tensor([tokens], dtype=torch.long))[0].tolist()
+    kinds = ["new"] * len(whole)
+    for token in compress(range(len(tokens)), repeated):
+        characters = slice(*decoded.span_of(token))
+        kinds[characters] = ["repeat"] * len(kinds[characters])
+    marked = list(zip(kinds, whole, strict=True))
+    if (start := loop_start(whole)) is not None:
+        marked.insert(start, ("loop", ""))
+    return [(kind, "".join(c for _, c in run)) for kind, run in groupby(marked, itemgetter(0))]

@@ -14,8 +14,8 @@ from fairseq_ext.estimates import Estimate, Figures, mean, paired_p
 from fairseq_ext.files.naming import short_names
 from fairseq_ext.ops import seq_rep
 from fairseq_ext.ops.divergence import frequency_divergence
-from fairseq_ext.ops.loops import loops
 from fairseq_ext.ops.repetition import ORDERS, uniq_seq
+from fairseq_ext.repeats.loops import loop_start
 from fairseq_ext.unlikelihood.search import Search
 
 HUMAN = "human"
@@ -44,6 +44,7 @@ class Settings:
     judge: str | None
     seed: int
     max_tokens: int | None
+    frames: int
 
 
 @dataclass
@@ -115,9 +116,8 @@ def perplexity(losses: Sequence[float], counts: Sequence[int]) -> Estimate:
     return mean(losses, counts, np.exp)
 
 
-def loop_figures(texts: Sequence[list[int] | None]) -> Figures:
-    found = (None if t is None else bool(loops(torch.tensor([t], dtype=torch.long))) for t in texts)
-    return {"loop": share(list(found))}
+def loop_figures(texts: Sequence[str | None]) -> Figures:
+    return {"loop": share([None if t is None else loop_start(t) is not None for t in texts])}
 
 
 def repetition_figures(texts: list[list[Any]], unit: str = "", orders: Any = ORDERS) -> Figures:

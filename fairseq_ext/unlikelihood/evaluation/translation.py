@@ -19,7 +19,6 @@ from fairseq_ext.estimates import Figures, spread
 from fairseq_ext.hf.pretrained import is_checkpoint
 from fairseq_ext.pieces import piece_text
 from fairseq_ext.unlikelihood.answering import (
-    ANSWER_LENGTH,
     CACHE_POSITIONS,
     Stops,
     decode,
@@ -40,6 +39,8 @@ from fairseq_ext.unlikelihood.evaluation.table import (
 from fairseq_ext.unlikelihood.output_layer import is_stock, logits
 from fairseq_ext.unlikelihood.search import TEXT, Search
 
+_LENGTH = 200  # By default, the most tokens of a translation.
+
 
 class _TranslationStep(Stepper):
     """It never chooses padding."""
@@ -53,7 +54,7 @@ class _TranslationStep(Stepper):
 class TranslationEvaluation:
     def __init__(self, folder: PreparedFolder, settings: Settings, placement: Placement) -> None:
         self._folder, self._settings, self._placement = folder, settings, placement
-        self._length, split = settings.continuation_length or ANSWER_LENGTH, settings.split
+        self._length, split = settings.continuation_length or _LENGTH, settings.split
         self._pad, self._eos = folder.target_dictionary.pad(), folder.target_dictionary.eos()
         sources = folder.sources(split)
         self._chosen = spread(len(sources), settings.prefixes)
@@ -67,7 +68,7 @@ class TranslationEvaluation:
     def table(self, models: list[Model], files: list[Path]) -> Table:
         """One model is in memory at a time."""
         folder, settings = self._folder, self._settings
-        scorer = Scorer(self._references, self._length, self._text)
+        scorer = Scorer(self._references, settings.continuation_length, self._text)
         compared = [scorer.row(str(file), None, self._read(file), {}) for file in files]
         judge = self._load(settings.judge) if settings.judge else None
         rows = []

@@ -1,0 +1,101 @@
+import shlex
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from filelock import FileLock
+
+from fairseq_ext import cli
+from fairseq_ext.cli import cure
+from fairseq_ext.cli.curing.prompts import hold_out
+from fairseq_ext.cli.curing.summary import summary
+from fairseq_ext.hf.conversations import Conversation
+from tests.chat import PAIRS, tiny_network, write_prompts
+from tests.support import ext, ext_error, snapshot, stock, write_lines
+
+
+def in_this_process(flags, *_):
+    stock("train", *flags, "--num-workers", 0)
+
+
+@pytest.fixture
+def command(tiny_llama, tmp_path):
+    sentences = write_lines(tmp_path / "sentences.txt", ["An owl sat."])
+    flags = ["--max-update", 2, "--continuation-length", 10, "--sentences", sentences, "--cpu"]
+    prompts = write_prompts(tmp_path / "log.jsonl")
+    return ["cure", tiny_llama, prompts, "--out", tmp_path / "my cure", *flags]
+
+
+@pytest.mark.slow
+def test_a_cure_that_is_stopped_goes_on_and_redoes_only_what_has_changed(command, tmp_path, capsys):
+    def commands():
+        lines = capsys.readouterr().err.splitlines()
+        return [shlex.split(line)[1:] for line in lines if line.startswith("$ ")]
+
+    out = tmp_path / "my cure"
+    with mock.patch.object(cure, "train", side_effect=KeyboardInterrupt):
+        assert cli.main(list(map(str, command))) == 130
+    assert [words[1] for words in commands()[:2]] == ["import-hf", "evaluate-lm"]
+    with mock.patch.object(cure, "train", in_this_process):
+        output = ext(*command)
+    assert [words[0] for words in commands()] == ["fairseq-train", *["fairseq-ext"] * 5]
+    assert all(text in output for text in ("Answers that loop", "Perplexity", "Passages copied"))
+    assert max(len(line) for line in output.splitlines() if str(out) not in line) <= 100
+    cured = transformers.AutoModelForCausalLM.from_pretrained(out / "model")
+    assert not torch.equal(*(m.model.layers[0].mlp.up_proj.weight for m in (cured, tiny_network())))
+    assert (out / "adapter/adapter_config.json").is_file() and (out / "report.html").is_file()
+
+    moved = command[4] = shutil.move(out, tmp_path / "moved")
+    assert ext(*command) == output.replace(str(out), str(moved)) and not commands()
+    write_lines(tmp_path / "sentences.txt", ["A jay sat."])
+    ext(*command)
+    assert len(commands()) == 2 and "An owl" in (moved / "sentences.old1.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_failed_training_names_its_cause(command):
+    message = ext_error(*command, "--train-flags=--no-such-flag")
+    assert "unrecognized arguments: --no-such-flag" in message and "train.log" in message
+
+
+def test_mistakes_leave_the_folder_as_it_was(command, tmp_path):
+    out = tmp_path / "my cure"
+    for lines, message in (
+        (["Why?", "why? "], "no prompt is left to train on"),
+        (["Why?", "How?", "z" * 500], "line 3: needs 5"),
+    ):
+        file = write_lines(tmp_path / "bad.txt", lines)
+        assert message in ext_error(*command[:2], file, *command[3:]) and not out.exists()
+    write_lines(out / "model/notes.txt", ["Mine."])
+    assert "model already exists" in ext_error(*command)
+    assert {str(name) for name in snapshot(out)} - {".cure.lock"} == {"model/notes.txt"}
+    with FileLock(out / ".cure.lock"):
+        assert "another cure is at work" in ext_error(*command)
+
+
+def test_no_held_out_prompt_is_trained_on():
+    given = [Conversation("", prompt + space) for space in ("", " ") for prompt, _ in PAIRS]
+    train, test = hold_out(given, None)
+    assert (len(train), len(test)) == (14, 2)
+    assert not {one.prompt.strip() for one in train} & {one.prompt.strip() for one in test}
+    assert len(hold_out([Conversation("", str(n)) for n in range(900)], None)[1]) == 100
+
+
+def test_the_summary_names_what_got_worse_and_a_model_that_hardly_loops():
+    def table(before, after):
+        rows = [before] * 4 + [after | {"p-values": dict.fromkeys(after, 0.01)}]
+        return {"rows": [row | {"search": "greedy"} for row in rows], "prefixes": [""] * 50}
+
+    copies = {name: table({"holds": 0.9}, {"holds": 0.9}) for name in ("sentences", "passages")}
+    report = table(
+        {"loop": 0.4, "frames": 0.02, "end": 0.5}, {"loop": 0, "frames": 0.2, "end": 0.9}
+    )
+    text = summary(copies | {"report": report})
+    assert text.partition("These got worse:\n")[2].startswith(
+        "- Wrong frame tokens: from 2.0% to 20"
+    )
+    assert text.count("\n- ") == 1 and "20 of 50" in text and "hardly" not in text
+    text = summary(copies | {"report": table({"loop": 0.02}, {"loop": 0.02})})
+    assert "hardly loops" in text and "None of these figures got worse" in text

@@ -1,0 +1,56 @@
+"""Answers of thousands of tokens, in memory that is linear in their length."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fairseq_ext.unlikelihood.chat.criterion import ChatCriterion
+from tests.chat import save_tiny, tiny_tokenizer, write_json
+from tests.support import ext, ext_json
+from tests.unlikelihood.test_chat import build
+
+
+class Largest(TorchDispatchMode):
+    """The bytes of the largest tensor that is made."""
+
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        tensors = (one for one in tree_leaves(result) if isinstance(one, torch.Tensor))
+        self.size = max([self.size, *(t.untyped_storage().nbytes() for t in tensors if not t.is_mkldnn)])
+        return result
+
+
+def largest(place, model, length):
+    generator = random.Random(0)
+    words = ["".join(generator.choices("qxzjvw", k=5)) for _ in range(length // 6)]
+    text = " ".join(words[:-20] + words[:20])
+    answer = torch.tensor([tiny_tokenizer().encode(text)])
+    assert answer.size(1) > 0.99 * length
+    file = write_json(place / "a.jsonl", [{"prompt": "Go on.", "completion": text}] * 9)
+    ext("import-hf", model, "--out", place / "data", "--train", file, "--test", file)
+    flags = ["--lora-rank", 2, "--ul-continuation-length", length, "--ul-ngram", 8, "--ul-joint"]
+    network, criterion, sample, _ = build(place / "data", *flags)
+    with (
+        Largest() as memory,
+        mock.patch.object(ChatCriterion, "_answer", return_value=[answer] * 3),
+    ):
+        loss, _, log = criterion(network, sample)
+        loss.backward()
+        flags = ["--compare", file, "--path", model, "--prefixes", 1, "--frames", 0]
+        flags += ["--html", place / "page.html"]
+        _, own, compared = ext_json("evaluate-lm", place / "data", *flags)["rows"]
+    assert log["seq_loss"] > 0 and own["ppl"] > 1 and compared["length"] == answer.size(1)
+    return memory.size
+
+
+@pytest.mark.slow
+def test_twice_the_length_takes_twice_the_memory(tmp_path):
+    model = save_tiny(tmp_path / "model", max_position_embeddings=5000)
+    half, whole = (largest(tmp_path / str(length), model, length) for length in (2000, 4000))
+    assert whole < 2.1 * half and whole < 3 * 4000 * 4000
