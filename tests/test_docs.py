@@ -43,7 +43,7 @@ def test_the_chat_page(shell, tiny_llama, tmp_path):
     for split in ("train", "valid", "test"):
         (tmp_path / f"{split}.jsonl").write_text(blocks(ROOT / "docs" / "chat.md", "json")[0])
     output = run_page(shell, "chat.md", tmp_path, ["--max-update", 1], tiny_llama)
-    assert "seq_loss" in output and "repetition_penalty:1.2" in output
+    assert "uniq-seq" in output and "seq_loss" in output and "repetition_penalty:1.2" in output
     assert (tmp_path / "cured-hf/config.json").is_file()
     assert (tmp_path / "cured-adapter/adapter_config.json").is_file()
 
@@ -54,6 +54,7 @@ def test_the_trainer_takes_the_penalty_of_the_chat_task(tmp_path, monkeypatch):
     names = {"name": source, "prompts": [prompt for prompt, _ in PAIRS[:3]]}
     code = blocks(ROOT / "docs" / "chat.md", "python")[0].replace("=200", "=30")
     exec(code.removesuffix("trainer.train()\n"), names)
+    monkeypatch.setattr("fairseq_ext.ops.loops.structured_spans", lambda _: ())  # It is all signs.
     trainer, network = names["trainer"], tiny_network(initializer_range=0.1)
     batch = trainer.data_collator(trainer.train_dataset).to(trainer.model.device)
 
