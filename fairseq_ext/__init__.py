@@ -7,6 +7,7 @@ The public Python names are those in `__all__`, here and in `fairseq_ext.ops`. E
 private and may change in any release.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -32,4 +33,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+# ONNX Runtime reads this as it is imported. Without it, it sends telemetry from a thread that also
+# makes a forked child hang at exit.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 loading.attach()

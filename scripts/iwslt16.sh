@@ -5,7 +5,8 @@
 # https://wit3.fbk.eu/2016-01. That archive has no lasting address, so it is not downloaded.
 TEXT=${1:?usage: $0 DIR [en-de|de-en]} SAMPLES=(10 100)
 source "$(dirname "$0")/lib/direction.sh" en de "${2:-}"
-source "$(dirname "$0")/lib/recipe.sh" "iwslt16-$DIRECTION${PAPER:+-paper}"
+source "$(dirname "$0")/lib/recipe.sh" "iwslt16-$DIRECTION"
+source "$ROOT/scripts/lib/papers.sh"
 
 member() {
     local archive="$TEXT/2016-01.tgz"
@@ -28,11 +29,13 @@ smoke_pairs en de
 # What we add to the paper's method. PAPER=1 leaves it out.
 DISTILL=(--beam 4)
 ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank)
-TERMS=(--nat-no-bp) # That term of fine-tuning harms a student with a blank.
-if [[ -n "${PAPER:-}" ]]; then DISTILL=() TERMS=() ADDITIONS=(--nat-random-positional-start); fi
+if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=(--nat-random-positional-start); fi
 
-stage prepare fairseq-ext prepare -s "$SOURCE" -t "$TARGET" --out "$DATA" --vocab-size 20000 --separate-dictionaries \
-    --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
+prepare() {
+    stage prepare fairseq-ext prepare -s "$SOURCE" -t "$TARGET" --out "$DATA" --vocab-size 20000 --separate-dictionaries \
+        --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
+}
+prepare
 
 # Each training keeps the checkpoint with the best validation BLEU.
 BEST=(
@@ -53,6 +56,12 @@ stage teacher fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/teach
     --save-interval-updates 2000 "${BEST[@]}" --eval-bleu-args '{"beam":1,"max_len_a":2,"max_len_b":10}'
 TEACHER="$WORK/teacher/checkpoint_best.pt"
 
+# The paper's student shares the teacher, but has distilled targets and folders of its own.
+if [[ -n "${PAPER:-}" ]]; then
+    enter "iwslt16-$DIRECTION-paper"
+    prepare
+fi
+
 stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER" "${DISTILL[@]}"
 stage align fairseq-ext align "$DATA"
 
@@ -63,17 +72,24 @@ stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/stude
     --optimizer adam --adam-betas '(0.9,0.98)' --adam-eps 1e-9 \
     --lr-scheduler inverse_sqrt --lr 2.196e-3 --warmup-updates 746 --max-update 100000 \
     --save-interval-updates 2000 "${BEST[@]}"
+STUDENTS=("$WORK/student/checkpoint_best.pt")
 
-stage tuned fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/tuned" \
-    --task translation_distill --criterion nat_finetune "${TERMS[@]}" --teacher "$TEACHER" --fast-cpu \
-    --arch nat_fertility_iwslt "${ADDITIONS[@]}" --finetune-from-model "$WORK/student/checkpoint_best.pt" \
-    --dropout 0.079 --attention-dropout 0.079 --max-tokens 1600 --skip-invalid-size-inputs-valid-test \
-    --optimizer adam --adam-betas '(0.9,0.98)' --adam-eps 1e-9 \
-    --lr-scheduler fixed --lr 2e-5 --max-update 5000 \
-    --save-interval-updates 500 "${BEST[@]}"
+if [[ -n "${PAPER:-}" ]]; then # Fine-tuning has not helped a student with spare copies.
+    stage tuned fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/tuned" \
+        --task translation_distill --criterion nat_finetune --teacher "$TEACHER" --fast-cpu \
+        --arch nat_fertility_iwslt "${ADDITIONS[@]}" --finetune-from-model "$WORK/student/checkpoint_best.pt" \
+        --dropout 0.079 --attention-dropout 0.079 --max-tokens 1600 --skip-invalid-size-inputs-valid-test \
+        --optimizer adam --adam-betas '(0.9,0.98)' --adam-eps 1e-9 \
+        --lr-scheduler fixed --lr 2e-5 --max-update 5000 \
+        --save-interval-updates 500 "${BEST[@]}"
+    STUDENTS+=("$WORK/tuned/checkpoint_best.pt")
+fi
 
-stage model fairseq-ext export "$DATA" --out "$WORK/model" \
-    --path "$WORK/tuned/checkpoint_best.pt" --teacher "$TEACHER"
-fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
-    --path "$WORK/student/checkpoint_best.pt" --path "$WORK/tuned/checkpoint_best.pt" \
-    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" | tee "$WORK/results.txt"
+STUDENT=$(python "$ROOT/scripts/best_student.py" "${STUDENTS[@]}")
+stage model fairseq-ext export "$DATA" --out "$WORK/model" --path "$STUDENT" --teacher "$TEACHER"
+{
+    fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
+        "${STUDENTS[@]/#/--path=}" --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" \
+        --greedy --singles 200 ${SMOKE:+--singles 1}
+    nat_figures "iwslt16-$DIRECTION"
+} | tee "$WORK/results.txt"

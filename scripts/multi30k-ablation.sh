@@ -58,8 +58,6 @@ stage 3-glancing fairseq-train "$DATA" --save-dir "$WORK/3-glancing" "${STUDENT[
     --teacher-init all --nat-rich-inputs --nat-glancing 0.5
 stage 4-spare-copies fairseq-train "$DATA" --save-dir "$WORK/4-spare-copies" "${STUDENT[@]}" \
     --teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5
-stage 5-blank fairseq-train "$DATA" --save-dir "$WORK/5-blank" "${STUDENT[@]}" \
-    --teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank
 
 TUNING=(
     "${STUDENT[@]}" --criterion nat_finetune --finetune-from-model "$WORK/paper/checkpoint_last.pt"
@@ -79,7 +77,7 @@ stage beam-targets fairseq-train "$DATA-beam" --save-dir "$WORK/beam-targets" "$
 
 PATHS=()
 for run in paper references uniform-copy no-positional-attention no-self-mask no-teacher-start \
-    repeat-penalty 1-decoder-start 2-rich-inputs 3-glancing 4-spare-copies 5-blank kd rl bp rl+bp+kd \
+    repeat-penalty 1-decoder-start 2-rich-inputs 3-glancing 4-spare-copies kd rl bp rl+bp+kd \
     beam-targets; do
     PATHS+=(--path "$WORK/$run/checkpoint_last.pt")
 done

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What --nat-blank is for: two small students on generated years, prices and doubled words.
+# What the blank is for: a small student on generated years, prices and doubled words.
 #   scripts/numbers.sh DIR      the text is written into DIR, unless it is there
 TEXT=${1:?usage: $0 DIR} UPDATES=${UPDATES:-1500} SPLIT=${SPLIT:-test}
 source "$(dirname "$0")/lib/recipe.sh" numbers
@@ -17,7 +17,6 @@ STUDENT=(--user-dir "$PLUGIN" --task translation_distill --criterion nat_fertili
     --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 5e-3
     --lr-scheduler polynomial_decay --warmup-updates 50 --total-num-update "$UPDATES" --max-update "$UPDATES")
 stage blank fairseq-train "$DATA" --save-dir "$WORK/blank" "${STUDENT[@]}" --nat-blank
-stage no-blank fairseq-train "$DATA" --save-dir "$WORK/no-blank" "${STUDENT[@]}"
 
 fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --fertility-decoding running --show 3 \
-    --path "$WORK/blank/checkpoint_last.pt" --path "$WORK/no-blank/checkpoint_last.pt" | tee "$WORK/results.txt"
+    --path "$WORK/blank/checkpoint_last.pt" | tee "$WORK/results.txt"

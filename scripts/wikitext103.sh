@@ -2,9 +2,14 @@
 # WikiText-103 with the settings of Welleck et al.: the paper's four models and its table.
 #   scripts/wikitext103.sh DIR
 # DIR holds wiki.{train,valid,test}.tokens[.gz|.bz2|.xz], or else the archive is downloaded into it.
-# The settings are for 8 GPUs. With N of them, give TRAIN_FLAGS="--update-freq $((24 / N))".
 TEXT=${1:?usage: $0 DIR}
 source "$(dirname "$0")/lib/recipe.sh" wikitext103
+source "$ROOT/scripts/lib/papers.sh"
+
+# The authors' update has 24 batches, on 8 GPUs. It takes as many cards as can share those evenly.
+WORLD=$((CARDS > 24 ? 24 : CARDS > 0 ? CARDS : 1))
+while ((24 % WORLD)); do WORLD=$((WORLD - 1)); done
+SPREAD=(--distributed-world-size "$WORLD" --update-freq $((24 / WORLD))) SMOKE_FLAGS=(--update-freq 1)
 
 for split in train valid test; do
     gather "wiki.$split.tokens" unpack https://wikitext.smerity.com/wikitext-103-v1.zip \
@@ -19,7 +24,8 @@ if [[ -n "${SMOKE:-}" ]]; then SIZE=(--decoder-{layers=1,{embed,ffn-embed,input,
 MODEL=(
     --task language_modeling --arch transformer_lm_big "${SIZE[@]}"
     --dropout 0.1 --attention-dropout 0 --activation-dropout 0.1
-    --tokens-per-sample 1536 --max-tokens 1536 --update-freq 3 --optimizer nag --clip-norm 0.1
+    --tokens-per-sample 1536 --max-tokens 1536 --optimizer nag --clip-norm 0.1
+    --best-checkpoint-metric nll_loss
 )
 
 stage likelihood fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/likelihood" "${MODEL[@]}" \
@@ -50,3 +56,4 @@ fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --show 2 --html "$WORK/
     --path "$WORK/likelihood/checkpoint_best.pt" --path "$WORK/token/checkpoint_best.pt" \
     --path "$WORK/sequence/checkpoint_best.pt" --path "$WORK/both/checkpoint_best.pt" \
     --search all --search beam:10+block:4 ${SMOKE:+--prefixes 2 --blocks 2} | tee "$WORK/results.txt"
+unlikelihood_figures | tee -a "$WORK/results.txt"

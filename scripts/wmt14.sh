@@ -4,7 +4,8 @@
 # DIR holds {train,valid,test}.{en,de}[.gz|.bz2|.xz]; what is missing is downloaded into it.
 TEXT=${1:?usage: $0 DIR [en-de|de-en]} SAMPLES=(10 100)
 source "$(dirname "$0")/lib/direction.sh" en de "${2:-}"
-source "$(dirname "$0")/lib/recipe.sh" "wmt14-$DIRECTION${PAPER:+-paper}"
+source "$(dirname "$0")/lib/recipe.sh" "wmt14-$DIRECTION"
+source "$ROOT/scripts/lib/papers.sh"
 
 training_text() {
     unpack https://statmt.org/wmt13/training-parallel-europarl-v7.tgz "training/europarl-v7.de-en.$1"
@@ -21,11 +22,13 @@ smoke_pairs en de
 # What we add to the paper's method. PAPER=1 leaves it out.
 DISTILL=(--beam 4)
 ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank)
-TERMS=(--nat-no-bp) # That term of fine-tuning harms a student with a blank.
-if [[ -n "${PAPER:-}" ]]; then DISTILL=() TERMS=() ADDITIONS=(--nat-random-positional-start); fi
+if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=(--nat-random-positional-start); fi
 
-stage prepare fairseq-ext prepare -s "$SOURCE" -t "$TARGET" --out "$DATA" --vocab-size 32000 \
-    --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
+prepare() {
+    stage prepare fairseq-ext prepare -s "$SOURCE" -t "$TARGET" --out "$DATA" --vocab-size 32000 \
+        --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
+}
+prepare
 
 # Each training keeps the checkpoint with the best validation BLEU.
 BEST=(
@@ -44,6 +47,12 @@ stage teacher fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/teach
     --save-interval-updates 2000 "${BEST[@]}" --eval-bleu-args '{"beam":1,"max_len_a":2,"max_len_b":10}'
 TEACHER="$WORK/teacher/checkpoint_best.pt"
 
+# The paper's student shares the teacher, but has distilled targets and folders of its own.
+if [[ -n "${PAPER:-}" ]]; then
+    enter "wmt14-$DIRECTION-paper"
+    prepare
+fi
+
 stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER" "${DISTILL[@]}"
 stage align fairseq-ext align "$DATA"
 
@@ -54,17 +63,24 @@ stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/stude
     --optimizer adam --adam-betas '(0.9,0.98)' --adam-eps 1e-9 \
     --lr-scheduler inverse_sqrt --lr 3.494e-4 --warmup-updates 16000 --max-update 1000000 \
     --save-interval-updates 2000 "${BEST[@]}"
+STUDENTS=("$WORK/student/checkpoint_best.pt")
 
-stage tuned fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/tuned" \
-    --task translation_distill --criterion nat_finetune "${TERMS[@]}" --teacher "$TEACHER" --fast-cpu \
-    --arch nat_fertility "${ADDITIONS[@]}" --finetune-from-model "$WORK/student/checkpoint_best.pt" \
-    --dropout 0.1 --attention-dropout 0.1 --max-tokens 1024 --skip-invalid-size-inputs-valid-test \
-    --optimizer adam --adam-betas '(0.9,0.98)' --adam-eps 1e-9 \
-    --lr-scheduler fixed --lr 2e-5 --max-update 15000 \
-    --save-interval-updates 500 "${BEST[@]}"
+if [[ -n "${PAPER:-}" ]]; then # Fine-tuning has not helped a student with spare copies.
+    stage tuned fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/tuned" \
+        --task translation_distill --criterion nat_finetune --teacher "$TEACHER" --fast-cpu \
+        --arch nat_fertility "${ADDITIONS[@]}" --finetune-from-model "$WORK/student/checkpoint_best.pt" \
+        --dropout 0.1 --attention-dropout 0.1 --max-tokens 1024 --skip-invalid-size-inputs-valid-test \
+        --optimizer adam --adam-betas '(0.9,0.98)' --adam-eps 1e-9 \
+        --lr-scheduler fixed --lr 2e-5 --max-update 15000 \
+        --save-interval-updates 500 "${BEST[@]}"
+    STUDENTS+=("$WORK/tuned/checkpoint_best.pt")
+fi
 
-stage model fairseq-ext export "$DATA" --out "$WORK/model" \
-    --path "$WORK/tuned/checkpoint_best.pt" --teacher "$TEACHER"
-fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
-    --path "$WORK/student/checkpoint_best.pt" --path "$WORK/tuned/checkpoint_best.pt" \
-    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" | tee "$WORK/results.txt"
+STUDENT=$(python "$ROOT/scripts/best_student.py" "${STUDENTS[@]}")
+stage model fairseq-ext export "$DATA" --out "$WORK/model" --path "$STUDENT" --teacher "$TEACHER"
+{
+    fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
+        "${STUDENTS[@]/#/--path=}" --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" \
+        --greedy --singles 200 ${SMOKE:+--singles 1}
+    nat_figures "wmt14-$DIRECTION"
+} | tee "$WORK/results.txt"

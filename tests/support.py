@@ -43,6 +43,7 @@ TEACHER = ["--task", "translation", "--arch", "transformer", *sizes("encoder", "
 TEACHER += ["--encoder-normalize-before", "--decoder-normalize-before", "--dropout", 0]
 STUDENT = ["--task", "translation_distill", "--arch", "nat_fertility_small", "--dropout", 0]
 STUDENT += ["--criterion", "nat_fertility_loss", *sizes("encoder", "decoder")]
+STORED = "as stored in format 1"  # For `build`: its spare copies then bring no blank.
 ADAPTIVE = ["--adaptive-softmax-cutoff", "8,12", "--adaptive-softmax-factor", 2]
 
 
@@ -158,7 +159,10 @@ def dictionary(size=16):
 
 def build(*flags, seed=0, teacher=None):
     """An untrained model in training mode, and its criterion, from `fairseq-train` flags."""
-    args = options.parse_args_and_arch(options.get_training_parser(), ["data", *map(str, flags)])
+    words = [str(flag) for flag in flags if flag != STORED]
+    args = options.parse_args_and_arch(options.get_training_parser(), ["data", *words])
+    if STORED in flags:
+        args.nat_format = 1
     symbols = dictionary()
     task = SimpleNamespace(
         source_dictionary=symbols,

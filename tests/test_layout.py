@@ -1,5 +1,6 @@
 """Which part may import which, and what an import costs."""
 
+import os
 import re
 import subprocess
 import sys
@@ -48,6 +49,17 @@ def test_imports_run_downwards_and_never_between_the_wings(package):
 def test_the_quick_commands_import_no_library(arguments):
     found = loaded_by(f"from fairseq_ext.cli import main; main({arguments})")
     assert "fairseq_ext" in found and not found & {"torch", "fairseq", "numpy", "sentencepiece"}
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
+def test_telemetry_is_off_before_onnx_runtime_loads(tmp_path, given, expected):
+    """A stand-in takes the library's place, so nothing can be sent."""
+    stand_in = "import os; print(os.environ['ORT_DISABLE_TELEMETRY'], flush=True); os._exit(0)"
+    (tmp_path / "onnxruntime.py").write_text(stand_in)
+    code = "from fairseq_ext.runtime.graphs import GraphEngine; GraphEngine(None, None, 1)"
+    variables = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"} | given
+    found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=variables)
+    assert found.decode().strip() == expected
 
 
 def test_an_export_runs_without_torch_even_where_it_is_installed(exported):

@@ -77,9 +77,10 @@ def assert_the_papers_model(tmp_path):
     assert tuned.criterion == "nat_finetune" and not tuned.nat_no_bp
 
 
-def assert_the_authors_optimizer(tmp_path, width, warmup):
-    for stage in ("teacher", "student", "tuned"):
+def assert_the_authors_optimizer(tmp_path, width, warmup, stages=("teacher", "student")):
+    for stage in stages:
         flags = saved(tmp_path, stage)
+        assert flags.distributed_world_size == 1
         assert (flags.adam_eps, flags.weight_decay, flags.clip_norm) == (1e-9, 0, 0)
         assert flags.best_checkpoint_metric == "bleu" and flags.attention_dropout == flags.dropout
         if stage == "tuned":
@@ -181,11 +182,13 @@ def test_wmt14(recipe, text, corpus, tmp_path):
     ):
         files = sides(text, member + ".de-en.{}", "de")
         (corpus / f"training-parallel-{archive}.tgz").write_bytes(tar(files))
-    assert_translation_table(recipe("wmt14", parallel(text, corpus, "de", ("valid", "test"))))
+    output = recipe("wmt14", parallel(text, corpus, "de", ("valid", "test")))
+    assert_translation_table(output)
+    assert output.count("teacher, greedy") > 1 and "speed-up, one" in output and "17.35" in output
     assert (corpus / "train.de").read_text() == 3 * (text / "train.xx").read_text()
-    variant = Variant.read(saved(tmp_path, "tuned"))
+    variant = Variant.read(saved(tmp_path, "student"))
     assert variant.blank and not variant.random_positional_start
-    assert saved(tmp_path, "tuned").nat_no_bp
+    assert not list(tmp_path.rglob("tuned"))
     assert_the_authors_optimizer(tmp_path, width=512, warmup=16000)
 
 
@@ -201,7 +204,8 @@ def test_wmt16_into_english_by_the_papers_method(recipe, text, corpus, tmp_path)
     english = (text / "test.en").read_text().splitlines()[0]
     assert "argmax" in output and re.search(f"reference +{re.escape(english)}", output)
     assert_the_papers_model(tmp_path)
-    assert_the_authors_optimizer(tmp_path, width=512, warmup=16000)
+    assert_the_authors_optimizer(tmp_path, 512, 16000, ("teacher", "student", "tuned"))
+    assert [path.parent.name for path in tmp_path.rglob("teacher")] == ["wmt16-ro-en-smoke"]
 
 
 def test_iwslt16(recipe, text, corpus, tmp_path):
@@ -229,13 +233,39 @@ def test_wikitext(recipe, text):
     assert "unlikelihood/checkpoint_last.pt, greedy" in recipe("wikitext", text)
 
 
-def test_wikitext103(recipe, text, corpus):
+def test_wikitext103(recipe, text, corpus, tmp_path):
     with zipfile.ZipFile(corpus / "wikitext-103-v1.zip", "w") as archive:
         for split in ("train", "valid", "test"):
             archive.write(text / f"{split}.txt", f"wikitext-103/wiki.{split}.tokens")
     output = recipe("wikitext103", corpus)
     for search in ("nucleus:0.9", "beam:10+block:4"):
         assert f"both/checkpoint_best.pt, {search}" in output
+    assert saved(tmp_path, "token").best_checkpoint_metric == "nll_loss" and "25.64" in output
+
+
+@pytest.mark.parametrize(("cards", "expected"), [(0, "1 24"), (5, "4 6"), (8, "8 3"), (32, "24 1")])
+def test_wikitext103_keeps_its_batch_on_any_number_of_cards(shell, tmp_path, cards, expected):
+    lines = re.search(
+        r"^WORLD=.*?^SPREAD.*?$", (ROOT / "scripts/wikitext103.sh").read_text(), re.M | re.S
+    )
+    script = f'CARDS={cards}\n{lines[0]}\necho "${{SPREAD[1]}} ${{SPREAD[3]}}"'
+    assert shell(script, tmp_path) == f"{expected}\n"
+
+
+def test_the_student_that_validates_best_is_chosen(shell, tmp_path):
+    for name, bleu in (("a", 20.0), ("b", 21.5), ("c", 17.0)):
+        torch.save({"extra_state": {"best": bleu}}, tmp_path / name)
+    script = shlex.quote(str(ROOT / "scripts/best_student.py"))
+    assert shell(f"python {script} a b c", tmp_path) == "b\n"
+
+
+def test_a_replaced_base_model_changes_a_stages_inputs(shell, tmp_path):
+    script = f"source {shlex.quote(str(ROOT))}/scripts/lib/recipe.sh run; inputs_of a x import-hf m --out"
+    found = set()
+    for weights in ("old", "new"):
+        write_lines(tmp_path / "m/model.safetensors", [weights])
+        found.add(shell(script, tmp_path, OUT=tmp_path))
+    assert len(found) == 2
 
 
 def test_distilgpt2(recipe, text, tiny_gpt2, tmp_path):

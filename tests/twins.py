@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from itertools import combinations, groupby, product
+from itertools import groupby, product
 
 import torch
 
@@ -146,17 +146,6 @@ def align(pairs):
             expected = sum(dot(normalised([math.exp(-tension * d) for d in r]), r) for r in rows)
             tension = min(max(tension + 20 * (expected - observed) / len(places), 0.1), 14)
     return [[posterior(j, source, target) for j in range(len(target))] for source, target in pairs]
-
-
-def best_stretch(scores, tokens, length):
-    """Try every choice of the positions at which a new token starts."""
-    if length < 2:
-        return tokens[:length]
-    paths = (
-        [sum(t >= start for start in (*starts, length - 1)) for t in range(length)]
-        for starts in combinations(range(1, length - 1), len(tokens) - 2)
-    )
-    return [tokens[j] for j in max(paths, key=lambda path: scores[range(length), path].sum())]
 
 
 def spellings(tokens, length, blank=0):

@@ -9,6 +9,7 @@ import sys
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
+from fairseq_ext.files.text import printable
 
 _COMMANDS = {
     "prepare": "Turn raw parallel text into a prepared folder.",
@@ -31,6 +32,13 @@ _COMMANDS = {
 }
 
 
+class _Printable(logging.Formatter):
+    """A message may quote the user's text."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def _parse(argv: list[str]) -> argparse.Namespace:
     """Only the command that is called is imported, since most of them import torch."""
     parser = argparse.ArgumentParser(prog="fairseq-ext", allow_abbrev=False)
@@ -50,7 +58,9 @@ def run_command(argv: list[str]) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    logging.basicConfig(format="%(levelname)s: %(message)s", stream=sys.stderr)
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Printable("%(levelname)s: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("fairseq_ext").setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8 in any locale, as input is.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
@@ -67,5 +77,5 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     # Out here the exception is gone, so the progress bars that it held have ended their lines.
-    print(f"fairseq-ext: error: {message}", file=sys.stderr)
+    print(f"fairseq-ext: error: {printable(message)}", file=sys.stderr)
     return 1

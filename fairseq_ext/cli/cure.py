@@ -22,10 +22,11 @@ from fairseq_ext.cli.curing.summary import RIVALS, looping, summary
 from fairseq_ext.cli.curing.training import LOG_FLAGS, train
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.files.staging import digest_files, staged
+from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import find_text
 from fairseq_ext.hf.conversations import Conversation, read_conversations
 from fairseq_ext.hf.model import ARCHITECTURE
+from fairseq_ext.hf.model_files import fingerprint
 from fairseq_ext.hf.template import Template
 from fairseq_ext.ops.loops import RULE_NGRAM
 from fairseq_ext.unlikelihood.answering import ANSWER_LENGTH
@@ -71,7 +72,7 @@ def run(args: Namespace) -> None:
         raise InputError(
             f"--continuation-length must be above {RULE_NGRAM}, the length of a repeat"
         )
-    options.placement(args)
+    args.cpu |= torch.cuda.is_available() and options.placement(args).device.type == "cpu"
     prompts = _prompts(args)
     args.out.mkdir(parents=True, exist_ok=True)
     try:
@@ -121,12 +122,12 @@ class _Cure:
         self._command(["model"], [*export, out / "model"], ["checkpoints"])
         self._command(["adapter"], [*export, out / "adapter", "--adapter"], ["checkpoints"])
 
-        rows = ["--path", self._cured, *(word for one in RIVALS for word in ("--rival", one))]
+        rows = ["--path", out / "model", *(word for one in RIVALS for word in ("--rival", one))]
         copying = ["--continuation-length", min(length, _COPY_LENGTH), "--frames", 0, "--prompts"]
         tables = {}
         for name in ("report", *_COPYING):
             flags = [*copying, files[name]] if name in _COPYING else answers
-            after = ["checkpoints", *[f"prompts/{name}.jsonl"] * (name in _COPYING)]
+            after = ["model", *[f"prompts/{name}.jsonl"] * (name in _COPYING)]
             page = ["--html", out / f"{name}.html"]
             tables[name] = self._measure(
                 [f"{name}.json", f"{name}.html"], rows + flags + page, after
@@ -144,14 +145,14 @@ class _Cure:
         return self._out / output
 
     def _import(self, train: Path, test: Path) -> None:
-        model, kwargs = Path(self._args.model), self._args.chat_template_kwargs
+        kwargs = self._args.chat_template_kwargs
         command = ["import-hf", self._args.model, "--out", self._data, "--train", train]
         command += [
             "--test",
             test,
             *(["--chat-template-kwargs", json.dumps(kwargs)] * bool(kwargs)),
         ]
-        contents = digest_files(sorted(file for file in model.glob("*") if file.is_file()))
+        contents = fingerprint(self._args.model)
         self._command(["data"], command, ["prompts/train.jsonl", "prompts/test.jsonl"], contents)
 
     def _train(self, length: int) -> None:

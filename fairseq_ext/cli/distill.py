@@ -1,5 +1,6 @@
 """`fairseq-ext distill`."""
 
+import logging
 import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -14,6 +15,8 @@ from fairseq_ext.nat.distillation import Shard, distill
 from fairseq_ext.nat.generator import BeamSearch
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.runtime.batching import System
+
+logger = logging.getLogger(__name__)
 
 _PRECISIONS = ("float32", "int8", "float16", "bfloat16")
 
@@ -67,7 +70,7 @@ def run(args: Namespace) -> None:
     origin.append(f"beam {args.beam}")
     if args.lenpen != 1:
         origin.append(f"lenpen {args.lenpen}")
-    if args.ctranslate2:
+    if not isinstance(search, BeamSearch):
         origin.append(f"CTranslate2 in {args.ctranslate2}")
     distill(folder, search, args.max_tokens, ", ".join(origin), shard)
 
@@ -91,7 +94,11 @@ def _search(folder: PreparedFolder, args: Namespace) -> System:
     teachers = [load_teacher(path, folder, args.teacher_dict) for path in args.teacher]
     placement = options.placement(args)
     if args.ctranslate2:
-        search = require("fairseq_ext.nat.ctranslate", "ctranslate2").TranslatorSearch
-        return search(teachers[0], placement.device, args.ctranslate2, args.beam, args.lenpen)
+        module = require("fairseq_ext.nat.ctranslate", "ctranslate2")
+        settings = placement.device, args.ctranslate2, args.beam, args.lenpen
+        try:
+            return module.TranslatorSearch(teachers[0], *settings)
+        except module.NoGpuError as error:
+            logger.info("CTranslate2 cannot use the GPU (%s), so fairseq's search runs", error)
     teachers = [teacher.to(*placement) for teacher in teachers]
     return BeamSearch(teachers, folder.target_dictionary, args.beam, args.lenpen)

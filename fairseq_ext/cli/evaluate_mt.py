@@ -3,6 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from fairseq.models.transformer import TransformerModelBase
@@ -11,8 +12,10 @@ from tabulate import tabulate
 from fairseq_ext.bleu import TOKENIZER_HELP, TOKENIZERS
 from fairseq_ext.cli import options
 from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
 from fairseq_ext.files.naming import short_names
+from fairseq_ext.files.text import printable
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.engines.eager import EagerEngine
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
@@ -31,6 +34,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_decoding(parser, several=("fertility_decoding", "npd_samples"))
     add("--split", default="test", help="default: test")
     add("--beam", type=options.positive, default=4, help="the teacher's (4)")
+    add("--greedy", action="store_true", help="add a row for the teacher's greedy search")
+    text = "also time so many evenly spaced sentences, one at a time"
+    add("--singles", type=options.positive, metavar="N", help=text)
     text = "another system's output, as for distill --from; may be repeated"
     add("--compare", type=Path, action="append", default=[], metavar="FILE", help=text)
     text = "the split's original references (default: the folder's own)"
@@ -68,8 +74,10 @@ def _systems(
         check_teacher(decoding, ranker)
     if args.teacher:
         teacher = load_teacher(args.teacher, folder, args.teacher_dict)
-        search = BeamSearch([teacher.to(*placement)], folder.target_dictionary, args.beam)
-        systems[f"teacher, beam {args.beam}"] = search
+        search = partial(BeamSearch, [teacher.to(*placement)], folder.target_dictionary)
+        systems[f"teacher, beam {args.beam}"] = search(args.beam)
+        if args.greedy:
+            systems["teacher, greedy"] = search(1)
     for path, short in zip(args.path, short_names(args.path), strict=True):
         engines = Engines(load_student(read_student(path), folder).to(*placement))
         prefix = f"{short}, " if len(args.path) > 1 else ""
@@ -97,6 +105,10 @@ def _table(scores: dict[str, Score], split: str, numbers: int) -> str:
             "repeats": f"{score.adjacent_repeats:.2%}",
             "sentences/s": (ours := score.sentences_per_second) and f"{ours:.0f}",
             "speed-up": ours and speed and f"{ours / speed:.1f}",
+            "ms, one": (alone := score.single_seconds) and f"{1000 * alone:.1f}",
+            "speed-up, one": alone
+            and first.single_seconds
+            and f"{first.single_seconds / alone:.1f}",
         }
         for name, score in scores.items()
     ]
@@ -106,6 +118,8 @@ def _table(scores: dict[str, Score], split: str, numbers: int) -> str:
 
 
 def run(args: Namespace) -> None:
+    if args.greedy and not args.teacher:
+        raise InputError("--greedy needs a --teacher")
     folder = options.folder(args)
     ranker = judge = None
     if args.teacher:
@@ -115,13 +129,13 @@ def run(args: Namespace) -> None:
     test = TranslationTest(folder, args.split, args.max_tokens, *scoring)
     others = {str(file): test.compare(file, "nat_remove_repeats" in args) for file in args.compare}
     systems = _systems(args, folder, ranker)
-    scores = {name: test.run(name, system) for name, system in systems.items()}
+    scores = {name: test.run(name, system, args.singles) for name, system in systems.items()}
     scores |= others
     every = list(scores.values())
     if args.tokenized_bleu:
         test.add_tokenized_bleu(every)
     if args.bootstrap and len(every) > 1:
-        test.add_p_values(every, every[1 if args.teacher else 0])
+        test.add_p_values(every, every[bool(args.teacher) + args.greedy])
     if args.json:
         rows = [{"system": name, **asdict(score)} for name, score in scores.items()]
         about = {"signature": test.signature, "notes": test.notes}
@@ -130,7 +144,8 @@ def run(args: Namespace) -> None:
     for line in spread(len(test.references), args.show) if args.show else ():
         texts = {"source": test.source(line), "reference": test.references[line]}
         texts |= {name: score.translations[line] for name, score in scores.items()}
-        print(tabulate(texts.items(), tablefmt="plain", disable_numparse=True), end="\n\n")
+        shown = ((name, printable(text)) for name, text in texts.items())
+        print(tabulate(shown, tablefmt="plain", disable_numparse=True), end="\n\n")
     notes = [*test.notes, *(f"{name}, {n}" for name, one in scores.items() for n in one.notes)]
     table = _table(scores, args.split, test.source_numbers)
     print(table, test.signature, *(f"note: {n}" for n in notes), sep="\n")

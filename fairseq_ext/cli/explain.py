@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import check_text, read_lines
+from fairseq_ext.files.text import check_text, printable, read_lines
 from fairseq_ext.nat.opening import open_checkpoint
 from fairseq_ext.runtime.batching import CutShort
 from fairseq_ext.runtime.cutting import Cutting, given_cutting
@@ -58,15 +58,16 @@ def run(args: Namespace) -> None:
         logger.warning("%s; split the sentence", CutShort.MEANING)
     fertilities = [np.bincount(one.copied).tolist() for one in found]
 
-    output, rows = (lexicon.target[token] for token in found[0].tokens), []
-    for piece, fertility in zip([*pieces, "</s>"], fertilities[0], strict=True):
+    output, rows = (printable(lexicon.target[token]) for token in found[0].tokens), []
+    for piece, fertility in zip([*map(printable, pieces), "</s>"], fertilities[0], strict=True):
         copies = "  ".join([piece] * fertility)
         rows.append((piece, fertility, copies, "  ".join(islice(output, fertility))))
     print(tabulate(rows, ("source", "fertility", "copies", "output"), disable_numparse=True))
     judge = "teacher" if decoding.npd_samples else "student"
+    texts = (lexicon.text(one.tokens) for one in found)
     ranked = [
-        (f"{search.score(one):.3f}", " ".join(map(str, counts)), lexicon.text(one.tokens))
-        for one, counts in zip(found, fertilities, strict=True)
+        (f"{search.score(one):.3f}", " ".join(map(str, counts)), printable(text))
+        for one, counts, text in zip(found, fertilities, texts, strict=True)
     ]
     print()
     print(

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+import torch
+
 from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.hf import conversion, wrapping
@@ -16,12 +18,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--adapter", action="store_true", help="write the LoRA adapter alone, not a merged model"
     )
+    text = "of the whole model's weights (default: as they came)"
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help=text)
 
 
 def run(args: Namespace) -> None:
-    if is_chat_folder(args.folder):
-        wrapping.export_model(ChatFolder(args.folder), args.path, args.out, args.adapter)
-    elif args.adapter:
+    dtype = args.dtype and getattr(torch, args.dtype)
+    if args.adapter and dtype:
+        raise InputError("an adapter is small, and stays in float32; leave out --dtype")
+    if args.adapter and not is_chat_folder(args.folder):
         raise InputError(f"{args.folder} is no chat folder, so its models have no adapter")
+    if args.adapter:
+        wrapping.export_adapter(ChatFolder(args.folder), args.path, args.out)
+    elif is_chat_folder(args.folder):
+        wrapping.export_model(ChatFolder(args.folder), args.path, args.out, dtype)
     else:
-        conversion.export_model(TextFolder(args.folder), args.path, args.out)
+        conversion.export_model(TextFolder(args.folder), args.path, args.out, dtype)

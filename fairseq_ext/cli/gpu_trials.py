@@ -15,7 +15,6 @@ from fairseq_ext.gpu.guard import TOLERANCES, FastPath, Finding, difference, fas
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.teacher import TeacherReading
 from fairseq_ext.ops.ctc import TRITON_CTC, spellings
-from fairseq_ext.ops.stretching import TRITON_STRETCH, stretch
 from fairseq_ext.ops.unlikelihood import TRITON_LOSS
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import EOS, UNK
@@ -112,8 +111,6 @@ def _losses(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
     if dtype == torch.float32:  # Its scores always are.
         scores = torch.randn(sizes.batch, sizes.time // 4, sizes.time // 8, device="cuda")
         real = torch.ones_like(scores[..., 0], dtype=torch.bool)
-        job = partial(stretch, scores, targets[:, : scores.size(2)], real)
-        yield Trial("stretched targets", TRITON_STRETCH, job)
         spell = partial(spellings, scores, targets[:, : scores.size(2) - 1], real)
         yield Trial("spellings with a blank", TRITON_CTC, spell)
 
@@ -136,7 +133,7 @@ def _translations(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
     sides = "encoder", "decoder"
     teacher = _model(sizes, dtype, "--task translation --arch transformer", *sides)
     flags = "--task translation_distill --arch nat_fertility_small --nat-rich-inputs"
-    student = _model(sizes, dtype, f"{flags} --nat-spare-copies 0.5 --nat-blank", *sides)
+    student = _model(sizes, dtype, f"{flags} --nat-spare-copies 0.5", *sides)
     student.fertility_predictor.bias.data[1] = 9  # At random, each token would get some 25 copies.
     sources = _tokens(sizes, sizes.batch, max(sizes.time // 32, 2))
     sources[:, -1] = EOS

@@ -1,12 +1,13 @@
 """`fairseq-ext translate`."""
 
 import json
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import TextFile
+from fairseq_ext.files.text import TextFile, printable
 from fairseq_ext.runtime.cutting import given_cutting
 from fairseq_ext.runtime.decoding import given_options
 from fairseq_ext.runtime.translator import Translator
@@ -60,4 +61,5 @@ def run(args: Namespace) -> None:
     sizes = {name: getattr(args, name) for name in names if getattr(args, name)}
     translate = translator.details if args.json else translator.stream
     for line in translate(TextFile(args.input), **sizes):
-        print(json.dumps(line, ensure_ascii=False) if args.json else line, flush=True)
+        text = json.dumps(line, ensure_ascii=False) if args.json else str(line)
+        print(printable(text) if sys.stdout.isatty() else text, flush=True)

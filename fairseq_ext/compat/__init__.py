@@ -7,6 +7,7 @@ _REPAIRS = (
     "safe_loading",
     "checked_loading",
     "old_checkpoints",
+    "whole_copies",
     "last_batch",
     "dummy_batch",
     "resumed_batches",

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from fairseq_ext.data.folder import EXTRA, REFERENCES, PreparedFolder
-from fairseq_ext.data.order import first_disorder
+from fairseq_ext.data.order import first_disorder, first_shift
 from fairseq_ext.data.prepare import encode_checked
 from fairseq_ext.data.subwords import MarkedSubwords
 from fairseq_ext.errors import InputError
@@ -40,17 +40,20 @@ def read_translations(folder: PreparedFolder, split: str, path: Path, kinds: str
     if not (extent := Extent.of(lines)).fits(count):
         raise InputError(f"{path} has {extent} but the {split} split has {count}; they must match")
     del lines[count:]
-    references = folder.targets(split, REFERENCES) if folder.has_references(split) else None
-    lengths = np.array([len(line) for line in lines])
-    if stretch := first_disorder(sources.sizes, lengths, references and references.sizes):
-        logger.warning(
-            "in lines %d to %d of %s, the lengths do not follow those of the sources; are the "
-            "lines out of order, or shifted?",
-            stretch.start + 1,
-            stretch.stop,
-            path,
-        )
+    if stretch := first_shift(sources.sizes, _lengths(lines)):
+        raise _out_of_order(path, stretch, "follow those of neighbouring sources, so a line is out")
     return lines
+
+
+def _lengths(lines: list[str]) -> np.ndarray:
+    return np.array([len(line) for line in lines])
+
+
+def _out_of_order(path: Path, stretch: range, finding: str) -> InputError:
+    return InputError(
+        f"in lines {stretch.start + 1} to {stretch.stop} of {path}, the lengths {finding}; give "
+        "one translation for each source, in order"
+    )
 
 
 def read_decoded(folder: PreparedFolder, split: str, path: Path, form: str) -> Iterator[list[int]]:
@@ -61,6 +64,13 @@ def read_decoded(folder: PreparedFolder, split: str, path: Path, form: str) -> I
     message = f"{path} is blank for {len(blank)} of {len(wanted)} sources"
     if 2 * len(blank) > len(wanted):
         raise InputError(f"{message}; decode them again")
+    # Blank lines have no length to judge. A system that is only compared may be as bad as it likes.
+    (filled,) = np.nonzero(lengths := _lengths(lines))
+    references = folder.targets(split, REFERENCES) if folder.has_references(split) else None
+    given = sources.sizes[filled], lengths[filled], references and references.sizes[filled]
+    if stretch := first_disorder(*given):
+        stretch = range(filled[stretch.start], filled[stretch.stop - 1] + 1)
+        raise _out_of_order(path, stretch, "do not follow those of the sources")
     if blank:
         logger.warning("%s, at %s; training leaves those out", message, name_lines(blank))
     if form == "auto":

@@ -4,6 +4,7 @@ import numpy as np
 
 _STRETCH, _FEWEST = 200, 20
 _USUAL, _WEAKEST = 0.8, 0.5
+_WINDOW, _SHIFTS, _SURE = 40, (-1, 1, -2, 2, -3, 3), 0.7
 
 
 def first_disorder(
@@ -24,6 +25,19 @@ def first_disorder(
             expected = _USUAL if given.std() > given.mean() / 5 else 0
         if expected > _WEAKEST and _rank_correlation(given, translations[lines]) < expected / 2:
             return range(lines[0], lines[-1] + 1)
+    return None
+
+
+def first_shift(sources: np.ndarray, translations: np.ndarray) -> range | None:
+    """The first few lines whose translations follow the sources of neighbouring lines."""
+    last = len(sources) - _WINDOW
+    for start in (*range(0, last, _WINDOW // 2), last) if last >= 0 else ():
+        lines = np.arange(start, start + _WINDOW)
+        own = _rank_correlation(sources[lines], translations[lines])
+        for shift in _SHIFTS if own < _WEAKEST else ():
+            others = translations[(lines + shift) % len(sources)]
+            if _rank_correlation(sources[lines], others) > max(own + _WEAKEST, _SURE):
+                return range(lines[0], lines[-1] + 1)
     return None
 
 

@@ -26,6 +26,9 @@ from fairseq_ext.runtime.subwords import SENTENCEPIECE, SentencePieces, Subwords
 logger = logging.getLogger(__name__)
 
 _MAX_UNKNOWN_SHARE = 0.2
+_MOST_CHARACTERS = (
+    500  # Text from the web has thousands of strays, which would each take a subword.
+)
 
 
 @dataclass
@@ -68,8 +71,7 @@ def prepare(
 
     with new_folder(out) as draft:
         counts = {split: _count_lines(*sides) for split, sides in files.items()}
-        if extra:
-            _warn_of_leaks(files)
+        leaks = _leaks(files) if extra else set()
 
         def lines_of(file: Path, split: str = "train") -> Iterator[str]:
             return islice(read_lines(file), counts[split])
@@ -82,7 +84,9 @@ def prepare(
             pieces = SentencePieces(vocabulary.sentencepiece)
             shutil.copyfile(vocabulary.sentencepiece, draft / SENTENCEPIECE)
         else:
-            model = train_sentencepiece(training_lines("learning subwords"), vocabulary.size)
+            letters = len(set(chain.from_iterable(training_lines("counting characters"))))
+            lines = training_lines("learning subwords")
+            model = train_sentencepiece(lines, vocabulary.size, letters > _MOST_CHARACTERS)
             (draft / SENTENCEPIECE).write_bytes(model)
             pieces = SentencePieces(draft / SENTENCEPIECE)
 
@@ -101,8 +105,10 @@ def prepare(
 
         for split, sides in files.items():
             for (lang, dictionary), file in zip(dictionaries.items(), sides, strict=False):
-                lines = tqdm(lines_of(file, split), f"{split}.{lang}", counts[split], unit=" lines")
-                sentences = _cut_checked(pieces, lines, file, is_target=lang == target)
+                bar = tqdm(lines_of(file, split), f"{split}.{lang}", counts[split], unit=" lines")
+                sentences = _cut_checked(pieces, bar, file, is_target=lang == target)
+                if split == EXTRA:
+                    sentences = ([] if n in leaks else one for n, one in enumerate(sentences, 1))
                 rows = encode_checked(dictionary, sentences, file, split == "train", pieces)
                 write_rows(draft / f"{split}.{source}-{target}.{lang}", rows, len(dictionary))
                 if split not in ("train", EXTRA):
@@ -181,12 +187,19 @@ def _count_lines(*sides: Path) -> int:
     return count
 
 
-def _warn_of_leaks(files: dict[str, list[Path]]) -> None:
-    """A student that has learnt the teacher's translation of a test sentence scores too well."""
-    for split in sorted(files.keys() - {"train", EXTRA}):
-        held_out, (extra,) = set(read_lines(files[split][0])) - {""}, files[EXTRA]
-        if leaks := [n for n, line in enumerate(read_lines(extra), 1) if line in held_out]:
-            logger.warning("%s has sources of the %s split at %s", extra, split, name_lines(leaks))
+def _leaks(files: dict[str, list[Path]]) -> set[int]:
+    """The extra lines that are held-out sources, on which a student would then score too well.
+
+    They are stored empty, so that the others keep their numbers.
+    """
+    sources = (files[split][0] for split in files.keys() - {"train", EXTRA})
+    held_out = {line.casefold() for file in sources for line in read_lines(file)} - {""}
+    (extra,) = files[EXTRA]
+    found = [n for n, line in enumerate(read_lines(extra), 1) if line.casefold() in held_out]
+    if found:
+        message = "dropped %d validation or test sources from %s, at %s"
+        logger.info(message, len(found), extra, name_lines(found))
+    return set(found)
 
 
 def _build_dictionary(

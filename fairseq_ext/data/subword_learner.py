@@ -1,7 +1,8 @@
 """A program that learns subwords: lines on standard input, and the model on standard output.
 
 sentencepiece cannot be interrupted while it learns, so it gets a process of its own. This file is
-run by its path, in a scratch folder, with the vocabulary's size as its argument.
+run by its path, in a scratch folder, with the vocabulary's size as its argument. A second one,
+`bytes`, has it spell the rarest characters in bytes.
 """
 
 import signal
@@ -39,6 +40,7 @@ def main() -> None:
 
     rules = (f"{_codes(old)}\t{_codes(new)}\n" for old, new in dict(_rules()).items() if old != new)
     Path(_RULES).write_text("".join(rules), "ascii")
+    with_bytes = "bytes" in sys.argv[2:]
     sentencepiece.set_random_generator_seed(1)
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(line.decode().rstrip("\n") for line in sys.stdin.buffer),
@@ -46,7 +48,8 @@ def main() -> None:
         model_type="bpe",
         vocab_size=int(sys.argv[1]),
         hard_vocab_limit=False,
-        character_coverage=1.0,
+        character_coverage=0.9999 if with_bytes else 1.0,
+        byte_fallback=with_bytes,
         normalization_rule_tsv=_RULES,
         input_sentence_size=_MAX_LINES,
         minloglevel=2,

@@ -14,9 +14,12 @@ from fairseq_ext.data import subword_learner
 from fairseq_ext.errors import InputError
 
 
-def train_sentencepiece(lines: Iterable[str], vocab_size: int) -> bytes:
-    """A BPE model of at most `vocab_size` pieces, which changes no character of a clean line."""
-    command = [sys.executable, subword_learner.__file__, str(vocab_size)]
+def train_sentencepiece(lines: Iterable[str], vocab_size: int, with_bytes: bool = False) -> bytes:
+    """A BPE model of at most `vocab_size` pieces, which changes no character of a clean line.
+
+    `with_bytes`, the rarest characters get no piece, and are spelt in bytes.
+    """
+    command = [sys.executable, subword_learner.__file__, str(vocab_size), *["bytes"] * with_bytes]
     with tempfile.TemporaryDirectory() as scratch:
         model, log = Path(scratch, "model"), Path(scratch, "log")
         with model.open("wb") as output, log.open("wb") as errors:

@@ -8,7 +8,7 @@ from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
 from fairseq_ext.errors import InputError
 from fairseq_ext.pieces import subword_scheme
 from fairseq_ext.runtime.cutting import Cutting
-from fairseq_ext.runtime.lexicon import Lexicon
+from fairseq_ext.runtime.lexicon import Lexicon, moses_mismatch
 from fairseq_ext.runtime.subwords import SENTENCEPIECE
 
 
@@ -33,6 +33,8 @@ class Vocabularies:
         cutting, languages = cutting or Cutting(), (self.source_lang, self.target_lang)
         symbols = self.source_dictionary.symbols, self.target_dictionary.symbols
         subwords = cutting.subwords(self.path, self.subword_scheme)
+        if cutting.tokenizer != "space" and (message := moses_mismatch(symbols[0], cutting)):
+            raise InputError(message)
         return Lexicon(subwords, *symbols, languages, cutting)
 
     @cached_property

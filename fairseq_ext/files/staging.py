@@ -132,6 +132,8 @@ def writing(out: Path) -> Iterator[None]:
     """Libraries such as torch and ONNX Runtime report a full disk with exceptions of their own."""
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:
         cause = str(error.__context__ or error).partition("\n")[0]
         raise InputError(f"cannot write {out} ({cause}); is the disk full?") from None

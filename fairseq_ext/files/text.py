@@ -1,5 +1,6 @@
 """Reading text files: one rule for every command."""
 
+import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from fairseq_ext.errors import InputError
 MAX_LINE_BYTES = 1_000_000
 _COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 _NAMED = 5
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -105,8 +107,8 @@ def clean_line(line: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With its control characters spelt out, so that a terminal does not obey them."""
-    return "".join(c if unicodedata.category(c) != "Cc" else ascii(c)[1:-1] for c in text)
+    """With control characters but tabs and line feeds spelt out, so no terminal obeys them."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:

@@ -18,6 +18,9 @@ MOST_GRAPHS = 128
 MEMORY_SHARE = 1 / 8
 """Of the card's memory, for the graphs of one model."""
 
+# The second is torch's name before 2.8.
+_END_ALLOCATING = ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool")
+
 # A process can capture only one graph at a time, and graphs that share memory must take turns.
 _turn = threading.RLock()
 
@@ -72,17 +75,17 @@ class Graphs(Generic[_Entry]):
         """
         start = [tensor.clone() for tensor in state]
 
-        def outcome(results: Sequence[Tensor]) -> list[Tensor]:
-            found = [tensor.clone() for tensor in (*results, *state)]
+        def restore() -> None:
             for tensor, value in zip(state, start, strict=True):
                 tensor.copy_(value)
-            return found
 
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(main)
         try:
             with torch.cuda.stream(self._stream), _uncached_casts():
-                expected = outcome(work())  # This also lets libraries set themselves up.
+                # This also lets libraries set themselves up.
+                expected = [tensor.clone() for tensor in (*work(), *state)]
+                restore()
                 results = self._record(graph, work)
         finally:
             main.wait_stream(self._stream)
@@ -92,7 +95,9 @@ class Graphs(Generic[_Entry]):
             graph.replay()
             return results
 
-        if not all(map(_same, outcome(replay()), expected)):
+        is_same = all(map(_same, (*replay(), *state), expected))
+        restore()
+        if not is_same:
             raise RuntimeError("a replayed graph gave other results than its own code")
         return replay
 
@@ -107,7 +112,8 @@ class Graphs(Generic[_Entry]):
             # A broken capture leaves the random generator and the allocator in capture mode. The
             # call that releases the allocator is private; without it, freed memory stays reserved.
             with suppress(Exception):
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+                name = next(name for name in _END_ALLOCATING if hasattr(torch._C, name))
+                getattr(torch._C, name)(torch.cuda.current_device(), self._pool)
             with suppress(Exception), torch.cuda.graph(torch.cuda.CUDAGraph(), **options):
                 torch.zeros(1, device=self._device)
             raise
@@ -118,8 +124,7 @@ class Graphs(Generic[_Entry]):
 def _same(replayed: Tensor, expected: Tensor) -> bool:
     if expected.dtype not in TOLERANCES:
         return torch.equal(replayed, expected)
-    pair = (tensor.nan_to_num(0, 0, 0) for tensor in (replayed, expected))
-    return difference(*pair) <= TOLERANCES[expected.dtype]
+    return difference(replayed, expected, finite_only=True) <= TOLERANCES[expected.dtype]
 
 
 def _uncached_casts() -> torch.autocast:

@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 _allowed = ContextVar("allowed", default=True)
+_CHUNK = 2**18
 
 TOLERANCES = {torch.float32: 5e-3, torch.float16: 3e-2, torch.bfloat16: 1.5e-1}
 """For `difference`. They leave room for a deep model's rounding, and in float32 for TF32."""
@@ -29,10 +30,17 @@ def fast_paths(allowed: bool) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def difference(ours: Tensor, plain: Tensor) -> float:
-    """|ours - plain| / |plain|. It is NaN, which proves nothing, if the plain result overflowed."""
-    ours, plain = ours.detach().double(), plain.detach().double()
-    gap, size = float((ours - plain).norm()), float(plain.norm())
+def difference(ours: Tensor, plain: Tensor, *, finite_only: bool = False) -> float:
+    """|ours - plain| / |plain|. It is NaN, which proves nothing, if the plain result overflowed.
+
+    With `finite_only`, values that are not finite count as 0. It takes little memory.
+    """
+    squares = torch.zeros(2, dtype=torch.float64, device=plain.device)
+    sides = (x.detach().reshape(-1).split(_CHUNK) for x in torch.broadcast_tensors(ours, plain))
+    for pair in zip(*sides, strict=True):
+        one, other = (x.double().nan_to_num(0, 0, 0) if finite_only else x.double() for x in pair)
+        squares += torch.stack([(one - other).square().sum(), other.square().sum()])
+    gap, size = squares.sqrt().tolist()
     if not math.isfinite(size):
         return math.nan
     return gap / max(size, 1e-30) if math.isfinite(gap) else math.inf
@@ -53,6 +61,7 @@ class FastPath:
     def __init__(self, name: str) -> None:
         self.name = name
         self.findings: dict[tuple[torch.dtype, Hashable], Finding] = {}
+        self._shortages = self._resting = 0
 
     def run(
         self,
@@ -72,11 +81,16 @@ class FastPath:
         failed = any(one.failure for (used, _), one in self.findings.items() if used == dtype)
         if device.type != "cuda" or failed or dtype not in TOLERANCES or not _allowed.get():
             return plain()
+        if self._resting:
+            self._resting -= 1
+            return plain()
         try:
             if self._passes(dtype, kind, check):
                 return fast()
-        except torch.OutOfMemoryError:  # That is no fault of the path, and a later batch may fit.
-            pass
+        except torch.OutOfMemoryError:
+            # A later batch may fit. But each try captures anew, so the tries come ever more rarely.
+            self._shortages, self._resting = self._shortages + 1, 4**self._shortages - 1
+            logger.info("%s ran out of memory, so the plain path runs for a while", self.name)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             self._give_up(dtype, kind, Finding(math.nan, f"{type(error).__name__}: {reason}"))

@@ -23,7 +23,9 @@ from fairseq_ext.extras import require
 from fairseq_ext.files.staging import new_folder, writing
 from fairseq_ext.files.text import Extent, read_lines
 from fairseq_ext.hf import gpt2
-from fairseq_ext.hf.pretrained import load_pretrained
+from fairseq_ext.hf.model_files import copy_side_files, set_precision
+from fairseq_ext.hf.pretrained import load_config, load_pretrained
+from fairseq_ext.hf.weights import rounded_at_random
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
         dictionary.save(str(draft / "dict.txt"))
         cfg, model = as_stock_model(source, tokenizer, dictionary, out)
         with writing(out):
-            tokenizer.save_pretrained(draft / TOKENIZER)
+            copy_side_files(name, draft / TOKENIZER)
         places = _places(tokenizer, dictionary)
         for split, path in texts.items():
             lines = tqdm(
@@ -74,7 +76,7 @@ def as_stock_model(
     return cfg, model
 
 
-def export_model(folder: TextFolder, path: Path, out: Path) -> None:
+def export_model(folder: TextFolder, path: Path, out: Path, dtype: torch.dtype | None) -> None:
     """Write the checkpoint and the folder's tokenizer as a new Hugging Face model folder."""
     tokenizer, dictionary = folder.tokenizer, folder.dictionary
     if tokenizer is None:
@@ -83,18 +85,23 @@ def export_model(folder: TextFolder, path: Path, out: Path) -> None:
     with new_folder(out) as draft:
         decoder = Checkpoint(path).build_language_model(dictionary).decoder
         places = _places(tokenizer, dictionary)
-        config = transformers.GPT2Config(
-            vocab_size=len(places),
-            bos_token_id=tokenizer.bos_token_id,
-            eos_token_id=tokenizer.eos_token_id,
-            **gpt2.gpt2_settings(decoder),
-        )
+        kept, settings = folder.path / TOKENIZER, gpt2.gpt2_settings(decoder)
+        ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+        config = transformers.GPT2Config(vocab_size=len(places), **ends, **settings)
+        original = load_config(kept) if (kept / "config.json").is_file() else None
+        precision = dtype or getattr(original, "dtype", None) or torch.float32
         weights = gpt2.to_gpt2(dict(decoder.named_parameters()), config.n_layer, places)
         model = transformers.GPT2LMHeadModel(config)
         model.transformer.load_state_dict(weights)
+        for weight in model.parameters():
+            weight.data = rounded_at_random(weight.data, precision)
         with writing(out):
             model.save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
+            ours = (draft / "config.json").read_bytes()
+            copy_side_files(kept, draft)
+            if original is None or gpt2.fairseq_flags(original) != gpt2.fairseq_flags(config):
+                (draft / "config.json").write_bytes(ours)  # Another model, trained on this data.
+            set_precision(draft, dtype)
     logger.info("wrote %s", out)
 
 

@@ -1,5 +1,6 @@
 """`hf_causal_lm`: the model of a chat folder, whole or with LoRA, as a fairseq model."""
 
+import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -17,11 +18,14 @@ from fairseq_ext.extras import require
 from fairseq_ext.hf.chat_folder import ChatFolder
 from fairseq_ext.hf.decoder import CausalDecoder
 from fairseq_ext.hf.pretrained import load_model
+from fairseq_ext.hf.text_layers import idle_parts
 from fairseq_ext.training.criterion import check_range, flag
 
 ARCHITECTURE = "hf_causal_lm"
 FORMAT = 1
 _ALL = "all-linear"
+# Their fused kernels would pass over two layers' adapters, so peft refuses those.
+_MAMBA = {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}
 
 
 @dataclass
@@ -49,13 +53,16 @@ class CausalModel(FairseqLanguageModel):
             cfg.lora_alpha or cfg.lora_last_blocks or cfg.lora_modules != _ALL
         ):
             raise InputError("the other --lora flags need --lora-rank")
+        folder.check_model()
         super().__init__(CausalDecoder(load_model(folder.model_path)))
         network, self._folder = self.decoder.network, folder
+        self._idle = idle_parts(network)
         self._peft = []  # It holds the network too, which would be a submodule twice.
         if cfg.lora_rank:
-            self._peft = [_add_adapters(network, cfg, folder.origin)]
+            self._peft = [_add_adapters(network, cfg, folder.origin, self._idle.layers)]
         else:
-            network.requires_grad_(True)
+            for name, weight in network.named_parameters():
+                weight.requires_grad_(name not in self._idle.weights)
         self._trained = [name for name, value in self.named_parameters() if value.requires_grad]
         self.train()
 
@@ -100,6 +107,7 @@ class CausalModel(FairseqLanguageModel):
                 f"the checkpoint was not trained from the model in {self._folder.path}; give the "
                 "folder that it was trained on"
             )
+        weights = {name: value for name, value in weights.items() if not self._is_idle(name)}
         ours = dict(self.named_parameters())
         shapes = {name: ours[name].shape for name in self._trained}
         if weights and {name: value.shape for name, value in weights.items()} != shapes:
@@ -108,6 +116,11 @@ class CausalModel(FairseqLanguageModel):
                 "prints them. To change them, export it with export-hf and import the result"
             )
         return torch.nn.Module.load_state_dict(self, weights, strict=False)
+
+    def _is_idle(self, name: str) -> bool:
+        """A stored checkpoint may hold weights that got no gradient, and so change nothing."""
+        name = name.removeprefix("decoder.network.")
+        return name in self._idle.weights or name.partition(".lora_")[0] in self._idle.layers
 
 
 def untrained_state(folder: ChatFolder) -> dict[str, Tensor]:
@@ -135,30 +148,37 @@ def load_checkpoint(path: Path, folder: ChatFolder) -> CausalModel:
     return model.eval().requires_grad_(False)
 
 
-def _add_adapters(network: Any, cfg: CausalConfig, origin: str) -> Any:
+def _add_adapters(network: Any, cfg: CausalConfig, origin: str, idle: set[str]) -> Any:
     peft = require("peft", "hf")
     names = [name.strip() for name in cfg.lora_modules.split(",")]
     layers = dict(network.named_modules())
     tables = network.get_input_embeddings(), network.get_output_embeddings()
     for name in names if names != [_ALL] else ():
-        found = [module for key, module in layers.items() if f".{key}".endswith(f".{name}")]
-        if not found or any(module in tables for module in found):
+        found = [key for key in layers if f".{key}".endswith(f".{name}") and key not in idle]
+        if not found or any(layers[key] in tables for key in found):
             raise InputError(
                 f"--lora-modules: '{name}' is no layer between the model's embeddings and its "
                 "output layer; give names such as q_proj,v_proj, or all-linear"
             )
-    skipped = None
+    skipped = set(idle)
     if cfg.lora_last_blocks:  # The first number in a layer's name is its block's.
-        blocks = range(network.config.get_text_config().num_hidden_layers - cfg.lora_last_blocks)
-        skipped = rf"\D*\.({'|'.join(map(str, blocks))})\..*" if blocks else None
+        first = network.config.get_text_config().num_hidden_layers - cfg.lora_last_blocks
+        blocks = {key: re.match(r"\D*\.(\d+)\.", key) for key in layers}
+        skipped |= {key for key, block in blocks.items() if block and int(block[1]) < first}
+    if network.config.model_type in _MAMBA:
+        skipped |= {key for key in layers if key.endswith((".out_proj", ".conv1d"))}
     settings = peft.LoraConfig(
-        exclude_modules=skipped,
+        exclude_modules=sorted(key for key in skipped if hasattr(layers[key], "weight")) or None,
         task_type="CAUSAL_LM",
         r=cfg.lora_rank,
         lora_alpha=cfg.lora_alpha or 2 * cfg.lora_rank,
         target_modules=names[0] if names == [_ALL] else names,
     )
-    adapted = peft.get_peft_model(network, settings)
+    try:
+        adapted = peft.get_peft_model(network, settings)
+    except ValueError as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(f"--lora-modules: peft cannot adapt these layers ({cause})") from None
     adapted.active_peft_config.base_model_name_or_path = origin
     for layer in network.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):

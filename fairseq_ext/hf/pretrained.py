@@ -22,7 +22,7 @@ def _load(loader: str, name: str | Path, **settings: Any) -> Any:
 
 
 def load_config(name: str | Path) -> Any:
-    return load_config(base) if (base := _adapted_from(name)) else _load("AutoConfig", name)
+    return load_config(base) if (base := adapted_from(name)) else _load("AutoConfig", name)
 
 
 def load_settings(name: str | Path, config: Any) -> Any:
@@ -34,7 +34,7 @@ def load_settings(name: str | Path, config: Any) -> Any:
         return kind.from_model_config(config)
 
 
-def _adapted_from(name: str | Path) -> str | None:
+def adapted_from(name: str | Path) -> str | None:
     """The model that an adapter's folder belongs to."""
     if not Path(name, "adapter_config.json").is_file():
         return None
@@ -47,15 +47,31 @@ def load_tokenizer(name: str | Path) -> Any:
 
 def load_model(name: str | Path, dtype: torch.dtype | str = torch.float32) -> Any:
     """A frozen causal language model. With `auto` it keeps the precision that it was saved in."""
-    if base := _adapted_from(name):
+    if base := adapted_from(name):
         adapted = require("peft", "hf").PeftModel.from_pretrained(load_model(base), str(name))
         return adapted.merge_and_unload().eval().requires_grad_(False)
     # By default, a model on a GPU may fetch kernels from the hub, which are remote code too.
     options = {"dtype": dtype, "use_kernels": False, "output_loading_info": True}
-    model, report = _load("AutoModelForCausalLM", name, **options)
+    model, report = _load(_loader(load_config(name), name), name, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"'{name}' is no whole causal language model: it lacks {missing[0]}")
     return model.eval().requires_grad_(False)
+
+
+def _loader(config: Any, name: str | Path) -> str:
+    """A model that also reads images is loaded whole, so that its layers keep their names."""
+    if getattr(config, "is_encoder_decoder", False):
+        raise InputError(
+            f"'{name}' has an encoder, which a causal language model would lose; give a model that "
+            "has only a decoder"
+        )
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"'{name}' is quantised; give the model that it was made from")
+    kinds = require("transformers", "hf").MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_whole = type(config) in kinds and kinds[type(config)].__name__ in (
+        config.architectures or ()
+    )
+    return "AutoModelForImageTextToText" if is_whole else "AutoModelForCausalLM"
 
 
 @torch.no_grad()

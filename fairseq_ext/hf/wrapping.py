@@ -4,14 +4,18 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fairseq_ext.checkpoints.start import training_config, write_start
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import new_folder, writing
 from fairseq_ext.hf.chat_folder import ChatFolder, write_chat_folder
 from fairseq_ext.hf.conversations import read_conversations
 from fairseq_ext.hf.model import ARCHITECTURE, load_checkpoint, untrained_state
+from fairseq_ext.hf.model_files import copy_side_files, copy_tokenizer, set_precision
 from fairseq_ext.hf.pretrained import check_causal, load_model, load_tokenizer, save_model
 from fairseq_ext.hf.template import Template
+from fairseq_ext.hf.weights import write_weights
 
 logger = logging.getLogger(__name__)
 
@@ -31,27 +35,30 @@ def import_model(
             logger.info("%s: %d prompts, %d with an answer", split, len(conversations), answers)
         if not template.tokenizer.chat_template:
             logger.info("%s has no chat template, so it continues each prompt as it stands", name)
-        origin = str(Path(name).resolve()) if Path(name).is_dir() else name
         cfg = training_config(out, ["--task", "chat", "--arch", ARCHITECTURE])
         with writing(out):
-            write_chat_folder(draft, origin, model, template.tokenizer, splits, template_kwargs)
+            write_chat_folder(draft, name, model, splits, template_kwargs)
             write_start(draft / "model.pt", cfg, untrained_state(ChatFolder(draft)))
     logger.info("wrote %s", out / "model.pt")
 
 
-def export_model(folder: ChatFolder, path: Path, out: Path, adapter: bool) -> None:
-    """Write the checkpoint as a new folder, with the tokenizer, its template and the settings."""
+def export_model(folder: ChatFolder, path: Path, out: Path, dtype: torch.dtype | None) -> None:
+    """Write the imported model's folder again, with the checkpoint's weights merged in."""
     with new_folder(out) as draft:
         model = load_checkpoint(path, folder)
-        network = model.decoder.network
-        if adapter and not model.adapted:
-            raise InputError(f"{path} was trained without --lora-rank, so it has no adapter")
-        if model.adapted and not adapter:
-            network = model.adapted.merge_and_unload()
+        network = model.adapted.merge_and_unload() if model.adapted else model.decoder.network
         with writing(out):
-            if adapter:
-                save_model(model.adapted, draft, save_embedding_layers=False)
-            else:
-                save_model(network, draft)
-            folder.template.tokenizer.save_pretrained(draft)
+            copy_side_files(folder.model_path, draft)
+            write_weights(network, folder.model_path, draft, dtype)
+            set_precision(draft, dtype)
+    logger.info("wrote %s", out)
+
+
+def export_adapter(folder: ChatFolder, path: Path, out: Path) -> None:
+    with new_folder(out) as draft:
+        if not (adapted := load_checkpoint(path, folder).adapted):
+            raise InputError(f"{path} was trained without --lora-rank, so it has no adapter")
+        with writing(out):
+            save_model(adapted, draft, save_embedding_layers=False)
+            copy_tokenizer(folder.model_path, draft)
     logger.info("wrote %s", out)

@@ -55,6 +55,10 @@ def _names(row: Row) -> list[str]:
     return list(map(str, np.asarray(row).tolist()))
 
 
+class NoGpuError(Exception):
+    """CTranslate2 loads a cuBLAS of its own version, which PyTorch's wheels need not bring."""
+
+
 class TranslatorSearch:
     """It can take `workers` batches at once. On a CPU, that is one for each thread."""
 
@@ -68,6 +72,15 @@ class TranslatorSearch:
     ) -> None:
         self._traits = TeacherStages(teacher).traits
         self.source_limit, self._beam, self._lenpen = self._traits.source_limit, beam, lenpen
+        try:
+            self._start(teacher, device, precision)
+            self._engine.translate_batch([_names([UNK, EOS])], max_decoding_length=1)
+        except (RuntimeError, ValueError) as error:
+            if device.type == "cpu" or isinstance(error, InputError):
+                raise
+            raise NoGpuError(str(error).strip().partition("\n")[0]) from error
+
+    def _start(self, teacher: TransformerModelBase, device: torch.device, precision: str) -> None:
         if precision not in (offered := ctranslate2.get_supported_compute_types(device.type)):
             raise InputError(
                 f"CTranslate2 has no {precision} on this {device.type.upper()}, only "

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from fairseq_ext.bleu import build_bleu, is_tokenized, is_unspaced, needs_segmenting
 from fairseq_ext.data.decoded import cutter, is_cut, read_translations
 from fairseq_ext.data.folder import REFERENCES, PreparedFolder
+from fairseq_ext.estimates import spread
 from fairseq_ext.files.text import name_lines
 from fairseq_ext.runtime.batching import CutShort, System, translate_rows
 from fairseq_ext.runtime.cutting import Cutting
@@ -36,6 +37,8 @@ class Score:
     adjacent_repeats: float
     """The share of output tokens that equal the one before."""
     sentences_per_second: float | None
+    single_seconds: float | None = None
+    """The mean time for a sentence that comes alone."""
     exact: float = 0.0
     """The share of translations that equal their references."""
     numbers: float | None = None
@@ -130,13 +133,19 @@ class TranslationTest:
             self._sources[line], self._folder.subword_scheme
         )
 
-    def run(self, name: str, system: System) -> Score:
+    def run(self, name: str, system: System, singles: int | None = None) -> Score:
         translate_rows(system, self._sources[:1], 1)  # An engine prepares itself at its first use.
         with tqdm(desc=name, total=len(self._sources), unit=" sentences") as bar:
             start = time.perf_counter()
             rows = translate_rows(system, self._sources, self._max_tokens, bar.update)
             speed = len(rows) / (time.perf_counter() - start)
         score, limit = self.score(rows, speed), system.source_limit
+        alone = [self._sources[i] for i in spread(len(rows), singles)] if singles else []
+        for _ in range(2 if alone else 0):  # A GPU first records a graph for each length.
+            start = time.perf_counter()
+            for source in alone:
+                translate_rows(system, [source], 1)
+            score.single_seconds = (time.perf_counter() - start) / len(alone)
         score.notes += _note(
             [i for i, source in enumerate(self._sources) if len(source) > limit],
             f"the source is too long, at over {limit - 1} tokens; an empty translation is scored",

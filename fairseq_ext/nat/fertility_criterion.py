@@ -26,7 +26,6 @@ from fairseq_ext.ops.fertility import (
 from fairseq_ext.ops.glancing import reveal
 from fairseq_ext.ops.padding import right_padded
 from fairseq_ext.ops.selection import Selection, count
-from fairseq_ext.ops.stretching import evenness, stretch
 from fairseq_ext.training.criterion import (
     BaseConfig,
     BaseCriterion,
@@ -59,7 +58,7 @@ class Pairs(NamedTuple):
     """[batch, source, classes]"""
     fertilities: Tensor
     """[batch, source], the aligner's; all 0 for an unfit pair, which counts for BLEU alone.
-    For a student with a blank they include the blanks that the target needs."""
+    With spare copies they include the blanks that the target needs."""
     targets: Tensor
     """[batch, target], with `NO_TOKEN` for padding and for an unfit pair"""
     longest: int
@@ -89,7 +88,7 @@ class FertilityCriterion(BaseCriterion):
         targets = sample["target"].gather(1, right_padded(sample["target"] == self.padding_idx))
         targets = targets.masked_fill(targets == self.padding_idx, NO_TOKEN)
         limit, blanks = model.decoder.max_positions(), 0
-        if model.decoder.variant.blank:
+        if model.decoder.variant.spare_copies:
             blanks = sample.get("most_doubles", targets.size(1))
             fertilities = with_room(fertilities, targets)
             fertilities = fertilities * (fertilities.sum(dim=1, keepdim=True) <= limit)
@@ -109,7 +108,7 @@ class FertilityCriterion(BaseCriterion):
         features, real = decoder(pairs.encoded, copies, width, revealed=revealed)
         hidden = real if revealed is None else real & (revealed < 0)
         taught, gain = Selection(hidden), features.new_zeros((), dtype=torch.float32)
-        if decoder.variant.blank:  # A spelling runs through all positions, the revealed ones too.
+        if decoder.variant.spare_copies:  # A spelling runs through revealed positions too.
             taught = Selection(real)
             targets, gain = _spell(decoder, features, real, pairs.targets)
         smoothing, weight = self.cfg.label_smoothing, decoder.output_projection.weight
@@ -126,7 +125,7 @@ class FertilityCriterion(BaseCriterion):
         logits = scored.rows(pairs.logits).float()
         fertilities = scored.rows(pairs.fertilities.clamp(max=MAX_FERTILITY), NO_TOKEN)
         fertility_loss = F.cross_entropy(logits, fertilities, reduction="sum")
-        tokens = count(pairs.targets != NO_TOKEN if decoder.variant.blank else hidden)
+        tokens = count(pairs.targets != NO_TOKEN if decoder.variant.spare_copies else hidden)
         log = {
             "nll_loss": translation.nll - gain.detach(),
             "nll_tokens": tokens,
@@ -149,18 +148,14 @@ class FertilityCriterion(BaseCriterion):
         copies = _copies(decoder, pairs, min(bound, decoder.max_positions()))
         width = output_width(copies, bound, decoder.max_positions())
         targets, revealed = pairs.targets, None
-        if glances or (variant.spare_copies and not variant.blank):
+        if glances:
             with evaluating(decoder):
                 features, real = decoder(pairs.encoded, copies, width)
-                if variant.blank:
+                if variant.spare_copies:
                     targets = _spell(decoder, features, real, targets)[0]
-                elif variant.spare_copies:
-                    scores = _scores(decoder, features, targets)
-                    targets = stretch(scores + evenness(targets, real), targets, real)
-                if glances:
-                    outputs = Selection(real)
-                    guesses = decoder.output_layer(outputs.rows(features)).argmax(dim=1)
-                    revealed = reveal(outputs.restore(guesses, NO_TOKEN), targets, glances)
+                outputs = Selection(real)
+                guesses = decoder.output_layer(outputs.rows(features)).argmax(dim=1)
+                revealed = reveal(outputs.restore(guesses, NO_TOKEN), targets, glances)
         return copies, width, targets, revealed
 
     @classmethod

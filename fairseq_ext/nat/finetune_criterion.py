@@ -1,6 +1,5 @@
 """`nat_finetune`: reward the student for outputs that its teacher finds likely."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -31,11 +30,9 @@ from fairseq_ext.ops.fertility import (
 )
 from fairseq_ext.ops.reward import expected_score, reinforce
 from fairseq_ext.ops.selection import Selection, count
-from fairseq_ext.ops.stretching import is_filler, without_fillers
+from fairseq_ext.ops.spare import is_filler, without_fillers
 from fairseq_ext.training.criterion import Log, Sample, check_range, flag, log_mean, total
 from fairseq_ext.training.modes import evaluating
-
-logger = logging.getLogger(__name__)
 
 _Read = Callable[[Tensor], Tensor]
 """From [batch, target] outputs to the teacher's features."""
@@ -45,7 +42,7 @@ _Read = Callable[[Tensor], Tensor]
 class FinetuneConfig(FertilityConfig):
     nat_lambda: float = flag(0.25, "the loss is (1 - lambda) * KD - lambda * (RL + BP)")
     nat_no_rl: bool = flag(False, "leave out RL, the reward for sampled fertilities")
-    nat_no_bp: bool = flag(False, "leave out BP, the reward for the aligner's fertilities")
+    nat_no_bp: bool = flag(False, "leave out BP, which is off anyway with spare copies")
     nat_no_kd: bool = flag(False, "leave out KD, the loss of nat_fertility_loss")
     nat_rl_scale: float = flag(0.1, "scale of RL's reward")
 
@@ -63,7 +60,6 @@ class FinetuneCriterion(FertilityCriterion):
         if getattr(task, "teacher", None) is None:
             raise InputError("nat_finetune needs --task translation_distill and a --teacher")
         self._reading = TeacherReading(task.teacher)
-        self._warned = False
 
     def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
         cfg, decoder = self.cfg, model.decoder
@@ -72,13 +68,12 @@ class FinetuneCriterion(FertilityCriterion):
         kd, log = super().loss(model, pairs, sample)
         rl = bp = torch.zeros_like(kd)
         tokens = count(pairs.fertilities)
-        if not cfg.nat_no_bp:
-            if decoder.variant.blank and not self._warned:
-                self._warned = True
-                logger.warning(
-                    "the BP term can cost a student with --nat-blank several BLEU points; give "
-                    "--nat-no-bp, and compare the result with the student before fine-tuning"
-                )
+        # BP costs a student with spare copies several BLEU points.
+        used = {"bp": not (cfg.nat_no_bp or decoder.variant.spare_copies)}
+        used |= {"kd": not cfg.nat_no_kd, "rl": not cfg.nat_no_rl}
+        if not any(used.values()):
+            raise InputError("a student with spare copies takes no BP, so give it RL or KD")
+        if used["bp"]:
             limit = min(self._limit(decoder), most_copies(decoder, pairs))
             copies = decoder.copies(pairs.fertilities, pairs.sources, limit)
             width = output_width(copies, limit, limit)
@@ -88,7 +83,7 @@ class FinetuneCriterion(FertilityCriterion):
             rl = self._reinforce(decoder, read, pairs, _uniforms(lines, pairs.sources))
         for name, term in (("kd", kd), ("bp", bp), ("rl", rl)):
             log[name] = term.detach()
-            log[f"{name}_tokens"] = 0 if getattr(cfg, f"nat_no_{name}") else tokens
+            log[f"{name}_tokens"] = tokens if used[name] else 0
         kd_weight = 0 if cfg.nat_no_kd else 1 - cfg.nat_lambda
         return kd_weight * kd - cfg.nat_lambda * (rl + bp), log
 

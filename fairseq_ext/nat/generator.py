@@ -11,6 +11,7 @@ from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor
 
 from fairseq_ext.errors import InputError, overflow
+from fairseq_ext.files.text import printable
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.runtime.batching import CutShort, Row
 from fairseq_ext.runtime.engine import EOS, PAD
@@ -45,7 +46,7 @@ class StudentGenerator:
         for row in (row for row, found in enumerate(ranked) if found[0].cut_short):
             # fairseq-interactive gives no numbers.
             number = f"S-{int(sample['id'][row])}" if "id" in sample else "a line"
-            start = self._words.string(sources[row][:_SHOWN_TOKENS])
+            start = printable(self._words.string(sources[row][:_SHOWN_TOKENS]))
             logger.warning("%s (%s ...): %s; split it", number, start, CutShort.MEANING)
         return [list(map(self._convert, found)) for found in ranked]
 

@@ -15,7 +15,7 @@ from fairseq_ext.nat.engines.stages import StudentStages
 from fairseq_ext.nat.pair_dataset import PairDataset
 from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.ops.stretching import is_filler
+from fairseq_ext.ops.spare import is_filler
 from fairseq_ext.runtime.batching import Row, padded, pieces
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import BOS, PAD, UNK

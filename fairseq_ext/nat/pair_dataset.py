@@ -12,7 +12,7 @@ from fairseq_ext.data.storage import Rows, tokens_in
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
 from fairseq_ext.ops.fertility import MAX_FERTILITY
-from fairseq_ext.ops.stretching import adjacent_repeats
+from fairseq_ext.ops.spare import adjacent_repeats
 
 logger = logging.getLogger(__name__)
 

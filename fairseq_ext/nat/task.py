@@ -25,7 +25,6 @@ from fairseq_ext.data.folder import REFERENCES, TARGET_CHOICES, PreparedFolder
 from fairseq_ext.data.storage import joined_rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.engines.stages import StudentStages
 from fairseq_ext.nat.generator import StudentGenerator
 from fairseq_ext.nat.length import fit_to_pairs
 from fairseq_ext.nat.pair_dataset import PairDataset
@@ -41,7 +40,6 @@ from fairseq_ext.runtime.decoding import (
     Decoding,
     check_teacher,
     given_options,
-    warn_of_numbers,
 )
 from fairseq_ext.runtime.lexicon import describe_unknown
 from fairseq_ext.training.criterion import flag
@@ -129,8 +127,6 @@ class TranslationDistillTask(TranslationTask):
     def _start(self, model: BaseFairseqModel) -> None:
         """A stock Transformer can be a student too. It takes the teacher's weights on request."""
         start, is_ours = str(self.cfg.teacher_init), isinstance(model, FertilityTransformer)
-        if is_ours:
-            warn_of_numbers(Decoding(), StudentStages(model).traits)
         if self.cfg.student_init:
             if not is_ours:
                 raise InputError("--student-init needs a nat_fertility --arch")

@@ -1,6 +1,5 @@
 """Loading a teacher for a prepared folder, once its dictionaries are known to match."""
 
-import logging
 from itertools import zip_longest
 from pathlib import Path
 
@@ -9,11 +8,11 @@ from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
+from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
 from fairseq_ext.nat.teacher import build_teacher
-
-logger = logging.getLogger(__name__)
+from fairseq_ext.nat.teacher_check import translates
 
 
 def load_teacher(
@@ -25,15 +24,11 @@ def load_teacher(
     saved = checkpoint.check_direction(*languages)
 
     dictionaries = folder.source_dictionary, folder.target_dictionary
+    is_checked = True
     for lang, saved_lang, ours in zip(languages, saved, dictionaries, strict=True):
         file = _find_dictionary(checkpoint, [lang, saved_lang or lang], dictionary)
         if file is None:
-            logger.warning(
-                "found no '%s' dictionary for %s: its size is compared, but its order is "
-                "unchecked; give --teacher-dict",
-                lang,
-                path,
-            )
+            is_checked = False
             continue
         pairs = enumerate(zip_longest(load_dictionary(file).symbols, ours.symbols))
         for index, (their_symbol, our_symbol) in pairs:
@@ -43,7 +38,27 @@ def load_teacher(
                     f"symbol {index} is {their_symbol!r}, not {our_symbol!r}; prepare the data "
                     "with the teacher's --dict"
                 )
-    return build_teacher(checkpoint, *dictionaries)
+    teacher = build_teacher(checkpoint, *dictionaries)
+    if not is_checked:
+        _check_on_pairs(teacher, path, folder)
+    return teacher
+
+
+def _check_on_pairs(teacher: TransformerModelBase, path: Path, words: Vocabularies) -> None:
+    """With the same words in another order, a teacher would load, and write rubbish."""
+    remedy = "give the dictionary that it was trained with as --teacher-dict"
+    try:
+        folder = PreparedFolder(words.path, words.source_lang, words.target_lang)
+        split = next(filter(folder.has_references, ("train", *folder.splits())))
+    except (InputError, StopIteration):
+        raise InputError(
+            f"found no dictionary for {path}, and {words.path} has no pairs to try it on; {remedy}"
+        ) from None
+    if not translates(teacher, folder, split):
+        raise InputError(
+            f"{path} cannot translate the pairs of {folder.path}, so its dictionary seems to have "
+            f"another order; {remedy}"
+        )
 
 
 def _find_dictionary(checkpoint: Checkpoint, langs: list[str], given: Path | None) -> Path | None:

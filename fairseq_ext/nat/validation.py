@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fairseq_ext.bleu import build_bleu, is_tokenized, is_unspaced
 from fairseq_ext.data.vocabularies import Vocabularies
+from fairseq_ext.files.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +36,8 @@ class ValidationBleu:
         if self._detokenizer:
             texts, references = ([*map(self._detokenizer.decode, x)] for x in (texts, references))
         if self._cfg.eval_bleu_print_samples:
-            logger.info("example hypothesis: %s", texts[0])
-            logger.info("example reference: %s", references[0])
+            logger.info("example hypothesis: %s", printable(texts[0]))
+            logger.info("example reference: %s", printable(references[0]))
         if self._is_new:
             self._is_new = False
             self._judge(references)

@@ -14,7 +14,7 @@ from torch import Tensor
 from fairseq_ext.gpu.guard import FastPath, difference, worst
 from fairseq_ext.ops.candidates import NO_TOKEN
 from fairseq_ext.ops.fertility import steps
-from fairseq_ext.ops.stretching import adjacent_repeats
+from fairseq_ext.ops.spare import adjacent_repeats
 
 TRITON_CTC = FastPath("the Triton sum over spellings")
 

@@ -1,7 +1,8 @@
 """Matrix products outside autograd: through oneDNN, or from half into single precision.
 
-For single precision torch calls MKL, which runs at about half of oneDNN's speed on AMD processors.
-On Intel's, MKL is the faster for large products.
+For single precision torch calls MKL, which leaves AVX-512 unused on AMD's processors, and so runs
+at half of oneDNN's speed there. On all others, MKL is the faster for large products. The two round
+differently, so a choice by timing would change the results from run to run.
 """
 
 import platform
@@ -19,7 +20,11 @@ _AVAILABLE = (
     and all(hasattr(torch.ops.mkldnn, op) for op in ("_linear_pointwise", "_reorder_linear_weight"))
 )
 _CPU_INFO = Path("/proc/cpuinfo")
-_ON_AMD = _CPU_INFO.exists() and b"AuthenticAMD" in _CPU_INFO.read_bytes()
+_MKL_IS_SLOW = (
+    _CPU_INFO.exists()
+    and b"AuthenticAMD" in _CPU_INFO.read_bytes()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def has_bfloat16() -> bool:
@@ -33,7 +38,7 @@ def suits_onednn(values: Tensor) -> bool:
 
 def prefers_onednn(values: Tensor) -> bool:
     """For large products of weights that are not packed."""
-    return _ON_AMD and suits_onednn(values)
+    return _MKL_IS_SLOW and suits_onednn(values)
 
 
 def linear(x: Tensor, weight: Tensor, spare: Tensor | None = None) -> Tensor:

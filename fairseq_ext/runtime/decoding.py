@@ -149,9 +149,9 @@ def warn_of_numbers(decoding: Decoding, student: Traits) -> bool:
             "tokens, even in numbers; leave the flag out"
         )
     elif student.spare_copies and not student.blank:
-        logger.warning("this student %s; train with --nat-blank", lost)
+        logger.warning("this student has no blank and %s; train it on, to give it one", lost)
     elif decoding.nat_remove_repeats and not student.blank:
-        logger.warning("with --nat-remove-repeats, a student %s; one with --nat-blank can", lost)
+        logger.warning("with --nat-remove-repeats, a student %s; one with spare copies can", lost)
     else:
         return False
     return True

@@ -48,17 +48,27 @@ class Moses:
     def join(self, line: str) -> str:
         return self._detokenizer.detokenize(line.split())
 
-    def check_dictionary(self, symbols: list[str]) -> None:
-        text = "\n".join(symbols)
-        for flag, is_on, done, undone in (
-            ("--moses-no-dash-splits", self._dashes, "@-@", r"\w-\w"),
-            ("--moses-no-escape", self._escape, "&apos;|&quot;", "['\"]"),
-        ):
-            if re.search(done, text):
-                if not is_on:
-                    logger.warning("the training text seems to have been cut without %s", flag)
-            elif is_on and re.search(undone, text):
-                logger.warning("the training text seems to have been cut with %s", flag)
+
+def moses_mismatch(symbols: list[str], cutting: Cutting) -> str | None:
+    """A message, if the source dictionary shows that its text was cut under other flags."""
+    text, is_moses = "\n".join(symbols), cutting.tokenizer == "moses"
+    has_dashes = "@-@" in text
+    has_escapes = bool(re.search("&apos;|&quot;", text))
+    if not (is_moses or has_dashes or has_escapes):
+        return None
+    given = {
+        "--moses-no-dash-splits": cutting.moses_no_dash_splits,
+        "--moses-no-escape": cutting.moses_no_escape,
+    }
+    signs = (has_dashes, r"\w-\w"), (has_escapes, "['\"]")
+    wanted = {
+        flag: not is_done and (is_given or bool(re.search(undone, text)))
+        for (flag, is_given), (is_done, undone) in zip(given.items(), signs, strict=True)
+    }
+    if is_moses and wanted == given:
+        return None
+    flags = " ".join(["--tokenizer moses", *filter(wanted.get, wanted)])
+    return f"the dictionary has Moses's tokens, and raw text needs exactly {flags}"
 
 
 class Lexicon:
@@ -79,10 +89,8 @@ class Lexicon:
         )
         self._indices = {symbol: index for index, symbol in enumerate(source)}
         subwords.check_dictionary(source)
-        if self._moses:
-            self._moses.check_dictionary(source)
-        elif "@-@" in self._indices or "&quot;" in self._indices:
-            logger.warning("the dictionary has Moses's tokens; raw text needs --tokenizer moses")
+        if message := moses_mismatch(source, cutting or Cutting()):
+            logger.warning(message)  # A stored export still opens, and `space` takes cut text.
 
     def cut(self, line: str) -> list[str]:
         line = clean_line(line)

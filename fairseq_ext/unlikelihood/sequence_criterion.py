@@ -140,13 +140,17 @@ class SequenceCriterion(TokenCriterion):
         )
 
     def _check_rows(self, sample: Sample) -> None:
-        """Warn if few training rows hold a prefix. Where they are out of reach, go by a batch."""
+        """Few training rows may hold a prefix. Where they are out of reach, go by a batch."""
         size = self.prefix_length(sample["net_input"])
         dataset = getattr(self.task, "datasets", {}).get(getattr(self.cfg, "train_subset", None))
         lengths = getattr(dataset, "tgt_sizes", getattr(dataset, "sizes", None))
-        if not (isinstance(lengths, np.ndarray) and lengths.ndim == 1):
-            lengths = np.array([sample["target"].size(1)])
-        if (share := (lengths >= size).mean()) < _FEW_ROWS:
+        is_known = isinstance(lengths, np.ndarray) and lengths.ndim == 1
+        lengths = np.asarray(lengths if is_known else [sample["target"].size(1)])
+        share = (lengths >= size).mean()
+        if share < _FEW_ROWS and is_known and not self.cfg.ul_prefix_length:
+            self.cfg.ul_prefix_length = half = max(int(np.median(lengths)) // 2, 1)
+            logger.info("the training rows are short, so a prefix has %d tokens", half)
+        elif share < _FEW_ROWS:
             logger.warning(
                 "%s training rows have the %d tokens of a prefix (the longest has %d), so %s "
                 "updates will be sequence-level; lower --ul-prefix-length",

@@ -7,13 +7,26 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 if ! command -v fairseq-ext >/dev/null; then PATH="$ROOT/.venv/bin:$PATH"; fi
 PLUGIN=$(fairseq-ext path)
-DATA="${OUT:-$ROOT}/data-bin/$1${SMOKE:+-smoke}"
-WORK="${OUT:-$ROOT}/checkpoints/$1${SMOKE:+-smoke}"
-mkdir -p "$WORK"
+
+# enter NAME: from here on, work in the folders of that run.
+enter() {
+    DATA="${OUT:-$ROOT}/data-bin/$1${SMOKE:+-smoke}"
+    WORK="${OUT:-$ROOT}/checkpoints/$1${SMOKE:+-smoke}"
+    DATA_STAGES=() # The stages so far that wrote to $DATA.
+    mkdir -p "$WORK"
+}
+enter "$1"
 source "$ROOT/scripts/lib/corpora.sh"
 
+CARDS=0
+if command -v nvidia-smi >/dev/null; then
+    CARDS=$(python -c 'import torch; from fairseq_ext.checkpoints.placement import has_usable_gpu
+print(has_usable_gpu() * torch.cuda.device_count())')
+    if ((CARDS == 0)); then export CUDA_VISIBLE_DEVICES=; fi
+fi
+# fairseq-train would take every card, and multiply the batch. These flags are no part of a stage's mark.
+SPREAD=(--distributed-world-size 1)
 SMOKE_FLAGS=() # With SMOKE=1, each training gets these too.
-DATA_STAGES=() # The stages so far that wrote to $DATA.
 
 # stage NAME COMMAND...: print the command and run it, unless that very command has finished before
 # on the same inputs. Its output is a log. A stopped training goes on where it was saved.
@@ -40,13 +53,14 @@ stage() {
     set_aside "$(value_of '@(--out|--destdir)' "$@")"
     rm -f "$done"
     echo "$inputs" >"$begun"
+    if [[ -n "$saves" ]]; then command=("${@:2}" "${SPREAD[@]}" "${command[@]:$#-1}"); fi
     echo "== $name:$(printf ' %q' "${command[@]}")" >&2
     "${command[@]}" >&2
     printf '%s\nfinished %s\n' "$record" "$(date) $RANDOM" >"$done"
     rm "$begun"
 }
 
-# inputs_of NAME WORD...: a checksum of the text that the words name, and of the marks of the data
+# inputs_of NAME WORD...: a checksum of the text and the model that the words name, and of the marks of the data
 # stages and of each stage whose folder they name. So a stage is redone after any that it builds on.
 inputs_of() {
     local file name
@@ -57,6 +71,7 @@ inputs_of() {
             if [[ " ${DATA_STAGES[*]} " == *" $name "* || "$*" == *"$WORK/$name/"* ]]; then cat "$file"; fi
         done
         while (($# > 1)); do
+            if [[ "$1" == import-hf && -d "$2" ]]; then find -L "$2" -maxdepth 1 -type f -print0 | sort -z | xargs -0r cat; fi
             if [[ "$1" == --@(train|valid|test|extra|prompts)?(pref) ]]; then
                 for file in "$2" "$2".*; do
                     if [[ -f "$file" ]]; then cat "$file"; fi

@@ -1,8 +1,12 @@
+import contextlib
+import shutil
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
 
+from fairseq_ext import cli
 from tests.support import (
     ADAPTIVE,
     LM,
@@ -40,6 +44,22 @@ def test_doctor_names_the_versions_the_aligner_and_the_repairs(monkeypatch):
     report = ext("doctor")
     assert torch.__version__.partition("+")[0] in report
     assert "FAST_ALIGN names absent" in report and "safe_loading" in report
+
+
+def test_escape_codes_reach_no_terminal(prepared, student, exported, tmp_path):
+    line, folder = "the \x1b[2J fox \x9b0m .", shutil.copytree(prepared, tmp_path / "data")
+    file = write_lines(tmp_path / "a.txt", [line] * 13)
+    flags = ["--path", student, "--references", file, "--compare", file, "--show", 1]
+    outputs = [
+        ext("explain", folder, "--path", student, "--text", line),
+        ext("evaluate-mt", folder, *flags),
+        ext_error("repetition", write_lines(tmp_path / "\x1b[2J", [""])),
+    ]
+    with contextlib.redirect_stdout(terminal := mock.Mock(isatty=lambda: True)):
+        cli.main(["translate", str(exported), "--input", str(file)])
+    outputs.append("".join(call.args[0] for call in terminal.write.call_args_list))
+    assert all(text and not {"\x1b", "\x9b"} & {*text} for text in outputs)
+    assert all("\\x1b" in text for text in outputs[:3])
 
 
 def test_path():

@@ -42,6 +42,19 @@ def test_flags_that_need_names_that_numpy_removed(prepared, tales, tmp_path):
     assert train(tales, tmp_path / "lm", *LM, "--sample-break-mode", "eos").path.is_file()
 
 
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tales, tmp_path, monkeypatch):
+    def fill(_, target, **__):
+        Path(target).write_bytes(b"")
+        raise OSError(28, "No space left on device")
+
+    path = train(tales, tmp_path, *LM).path
+    before = path.read_bytes()
+    monkeypatch.setattr("shutil.copyfile", fill)
+    with pytest.raises(OSError, match="No space"):
+        train(tales, tmp_path, *LM, "--save-interval-updates", 1, updates=3)
+    assert path.read_bytes() == before and not list(tmp_path.glob("*.tmp"))
+
+
 def test_the_weight_copies_of_fairseq_0_12_2_are_dropped(teacher, tmp_path):
     state = torch.load(teacher, weights_only=True)
     state["model"]["encoder.layers.0.fc1_weight"] = state["model"]["encoder.layers.0.fc1.weight"]

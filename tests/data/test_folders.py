@@ -66,18 +66,24 @@ def test_blank_translations_are_refused_or_named(folder, text, tmp_path, caplog)
     assert "at line 7; training leaves those out" in caplog.text
 
 
-@pytest.mark.parametrize("order", ["right", "shuffled", "sorted", "shifted"])
-def test_translations_out_of_order_get_a_warning(folder, text, tmp_path, caplog, order):
+@pytest.mark.parametrize("order", ["right", "shuffled", "sorted", "shifted", "briefly"])
+def test_translations_out_of_order_are_refused(folder, text, tmp_path, order):
     lines = (text / "train.xx").read_text().splitlines()
     lines = {
         "right": ["libe " * 200, *lines[1:]],  # One output that loops proves nothing.
         "shuffled": random.Random(0).sample(lines, 520),
         "sorted": sorted(lines, key=len),
         "shifted": [*lines[:260], *lines[261:], lines[260]],
+        "briefly": [*lines[:100], *lines[101:160], lines[100], *lines[160:]],
     }[order]
-    ext("distill", folder, "--from", write_lines(tmp_path / "d", lines))
-    stretch = {"right": [], "shifted": ["261 to 520"]}.get(order, ["1 to 260"])
-    assert re.findall(r"in lines (\d+ to \d+) .* do not follow", caplog.text) == stretch
+    command = "distill", folder, "--from", write_lines(tmp_path / "d", lines)
+    if order == "right":
+        ext(*command)
+    else:
+        message = ext_error(*command)
+        assert ("a line is out" in message) == (order in ("shifted", "briefly"))
+        assert re.search(r"in lines \d+ to \d+", message)
+    assert bool(PreparedFolder(folder).distilled_origin("train")) == (order == "right")
 
 
 @pytest.mark.parametrize("command", ['cp -rs "$0" "$1"', 'mkdir "$1"; ln -s "$0"/* "$1"'])

@@ -83,3 +83,14 @@ def test_separate_dictionaries(text, prepared, tmp_path):
     assert source - target and target - source and len(source) < len(joint) > len(target)
     rows = folder.targets("train", "references")
     assert [*map(folder.target_text, rows)] == (text / "train.xx").read_text().splitlines()
+
+
+def test_stray_characters_take_no_subwords_and_are_not_lost(tmp_path):
+    strays = "".join(map(chr, range(0x4E00, 0x4E00 + 510)))
+    lines = ["the quick brown fox jumps over the lazy dog " * 20] * 6000 + [strays]
+    write_lines(tmp_path / "t.en", lines), write_lines(tmp_path / "t.de", lines)
+    flags = ["--train", tmp_path / "t", "--out", tmp_path / "out", "--vocab-size", 400]
+    ext("prepare", "-s", "en", "-t", "de", *flags)
+    folder = PreparedFolder(tmp_path / "out")
+    assert len(folder.source_dictionary) < 420
+    assert folder.target_text(folder.sources("train")[6000]) == strays

@@ -6,7 +6,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fairseq_ext.ops import triton_ctc, triton_loss, triton_stretching
+from fairseq_ext.ops import triton_ctc, triton_loss
 
 
 def build(kernel, types, constants, warps, aligned=()):
@@ -39,5 +39,4 @@ for logits, smooth, gradient in (
         triton_loss.WARPS,
         aligned=("logits", "stride"),
     )
-build(triton_stretching.best_path, "*fp32 *i64 *i64 *i64 i32 i32", {"BLOCK": 128}, 4)
 build(triton_ctc.both_ways, "*fp32 *i64 *i64 *i64 *fp32 i32 i32", {"BLOCK": 128}, 4)

@@ -2,7 +2,6 @@ import logging
 
 import pytest
 
-from fairseq_ext.ops.stretching import TRITON_STRETCH
 from fairseq_ext.ops.unlikelihood import TRITON_LOSS
 
 
@@ -14,6 +13,5 @@ def fallbacks():
     logger.addHandler(handler)
     yield messages
     logger.removeHandler(handler)
-    for path in (TRITON_LOSS, TRITON_STRETCH):
-        path.findings.clear()
+    TRITON_LOSS.findings.clear()
     assert messages == []

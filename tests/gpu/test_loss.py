@@ -11,7 +11,6 @@ from fairseq_ext.gpu.guard import difference, fast_paths
 from fairseq_ext.ops import chunks, triton_loss
 from fairseq_ext.ops.ctc import TRITON_CTC, spellings
 from fairseq_ext.ops.reward import expected_score
-from fairseq_ext.ops.stretching import stretch
 from tests.gpu.card import IS_REAL, counting, on_gpu
 
 
@@ -146,23 +145,6 @@ def test_a_faulty_kernel_is_named_once_and_left(fallbacks, kernel, cause):
         assert gap(fused(*given), expected) < 1e-5 and gap(fused(*given), expected) < 1e-5
     assert faulty.call_count == 1
     assert fallbacks.pop() == f"the Triton loss failed, so the slower plain path runs ({cause})"
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_stretching_finds_the_cpus_path(seed):
-    torch.manual_seed(seed)
-    size = 200 if IS_REAL else 6
-    tokens = torch.tensor([0, 1, 2, size, *torch.randint(2, size, (3,))])
-    outputs = tokens + torch.randint(size, (7,)) * (tokens > 1)
-    targets = torch.randint(9, (7, size)).masked_fill(torch.arange(size) >= tokens[:, None], -100)
-    given = (
-        torch.randn(7, 2 * size, size).round(),
-        targets,
-        torch.arange(2 * size) < outputs[:, None],
-    )
-    expected = stretch(*given)
-    with on_gpu():
-        assert torch.equal(stretch(*(x.cuda() for x in given)).cpu(), expected)
 
 
 @pytest.mark.parametrize("seed", range(3))

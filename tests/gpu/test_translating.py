@@ -18,6 +18,7 @@ from fairseq_ext.transformer.direct import DirectEncoder
 from tests.gpu.card import IS_REAL, counting, on_gpu, watching_captures
 from tests.support import (
     EOS,
+    STORED,
     STUDENT,
     TEACHER,
     best_texts,
@@ -32,7 +33,7 @@ from tests.support import (
 )
 
 SOURCES = random_rows([5, 0, 12, 1, 7], end=[EOS])
-ADDITIONS = ["--nat-rich-inputs", "--nat-spare-copies", 0.5]
+ADDITIONS = [STORED, "--nat-rich-inputs", "--nat-spare-copies", 0.5]
 BLANK = [*ADDITIONS, "--nat-blank", "--nat-shortlist"]
 NPD = {"npd_samples": 4}
 

@@ -19,6 +19,7 @@ from tests.nat.test_student import plain_logits
 from tests.support import (
     EOS,
     PAD,
+    STORED,
     STUDENT,
     TEACHER,
     assert_same_loss,
@@ -36,7 +37,7 @@ from tests.support import (
     weights,
 )
 
-BLANK = ["--nat-spare-copies", 0.5, "--nat-blank"]
+BLANK = ["--nat-spare-copies", 0.5]
 SOURCES, TARGETS = [[5, 6, 7, EOS], [8, EOS]], [[4, 9, 9, EOS], [10, EOS]]
 FERTILITIES = [[2, 0, 1, 1], [1, 1]]
 WITH_ROOM, COPIES = [[2, 0, 2, 1], [1, 1]], [[3, 1, 2, 1], [2, 1]]
@@ -126,6 +127,11 @@ def test_the_fitted_penalty_gives_the_length_that_was_asked_for(penalty):
     assert model.decoder.blank_penalty == 3
 
 
+def test_spare_copies_bring_the_blank_but_a_stored_student_stays_as_it_is():
+    assert build(*STUDENT, *BLANK)[0].decoder.variant.blank
+    assert not build(*STUDENT, *BLANK, STORED)[0].decoder.variant.blank
+
+
 def test_a_blank_needs_spare_copies():
     with pytest.raises(InputError, match="--nat-blank needs --nat-spare-copies"):
         build(*STUDENT, "--nat-blank")
@@ -213,7 +219,7 @@ def test_an_older_student_goes_on_with_a_blank_and_stores_its_length(
 @pytest.mark.parametrize(
     ("flags", "options", "cause"),
     [
-        (["--nat-spare-copies", 0.5], {}, "this student"),
+        ([STORED, "--nat-spare-copies", 0.5], {}, "this student has no blank and"),
         ([], {"nat_remove_repeats": True}, "with --nat-remove-repeats, a student"),
         ([], {}, None),
     ],

@@ -17,6 +17,7 @@ from fairseq_ext.runtime.search import Search
 from tests.support import (
     ADAPTIVE,
     EOS,
+    STORED,
     STUDENT,
     TEACHER,
     UNK,
@@ -25,7 +26,7 @@ from tests.support import (
     use_blank_and_shortlist,
 )
 
-SPARE = ["--nat-spare-copies", 0.3, "--nat-rich-inputs"]
+SPARE = [STORED, "--nat-spare-copies", 0.3, "--nat-rich-inputs"]
 KINDS = [
     [],
     [*SPARE, "--nat-no-self-mask", "--activation-fn", "gelu"],

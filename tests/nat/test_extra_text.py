@@ -107,10 +107,12 @@ def test_training_does_not_go_on_without_it_in_silence(folder, aligned, tmp_path
         train(folder, tmp_path, *STUDENT)
 
 
-def test_held_out_sentences_and_an_empty_file_are_named(text, tmp_path, caplog):
-    lines = ["the fox .", (text / "test.en").read_text().splitlines()[3]]
+def test_held_out_sentences_are_dropped_and_an_empty_file_is_refused(text, tmp_path, caplog):
+    caplog.set_level("INFO")
+    lines = ["the fox .", (text / "test.en").read_text().splitlines()[3].upper()]
     assert "is empty" in ext_error(
         *prepare(text, tmp_path / "data", write_lines(tmp_path / "e", [""]))
     )
     ext(*prepare(text, tmp_path / "data", write_lines(tmp_path / "more", lines)))
-    assert "has sources of the test split at line 2" in caplog.text
+    assert "dropped 1 validation or test sources" in caplog.text
+    assert (PreparedFolder(tmp_path / "data").sources(EXTRA).sizes > 1).tolist() == [True, False]

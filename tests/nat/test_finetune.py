@@ -9,6 +9,7 @@ from fairseq_ext.nat import finetune_criterion
 from tests.support import (
     EOS,
     PAD,
+    STORED,
     STUDENT,
     TEACHER,
     assert_same_loss,
@@ -76,20 +77,26 @@ def test_bp_and_kd_match_the_plain_forms(judge):
 
 
 def test_with_spare_copies_the_teacher_reads_no_repeats(judge):
+    model, criterion = setup(judge, "--nat-spare-copies", 1, STORED)
+    copies, sources = [[3, 1, 2, 1], [3, 1]], padded(SOURCES)
+    given = mock.Mock(encoded=model.encode(sources)[0]), padded(copies, value=0), 7
+    found, _ = criterion._reward(model.decoder, criterion._reading.of(sources, model), *given)
+    plain = sum(
+        reward(model, judge, *pair, tidy=True) for pair in zip(SOURCES, copies, strict=True)
+    )
+    assert_same_loss(found, plain, model.parameters())
+
+
+def test_a_student_with_spare_copies_takes_no_bp(judge):
+    found = []
+    for flags in ([], ["--nat-no-bp"]):
+        model, criterion = setup(judge, "--nat-spare-copies", 1, *flags)
+        loss, _, log = criterion(model, sample())
+        found.append((loss, log["bp_tokens"], log["rl_tokens"] > 0))
+    assert found[0] == found[1] == (loss, 0, True)
     model, criterion = setup(judge, "--nat-spare-copies", 1, "--nat-no-rl", "--nat-no-kd")
-    pairs = zip(SOURCES, [[3, 1, 2, 1], [3, 1]], strict=True)
-    bp = sum(reward(model, judge, *pair, tidy=True) for pair in pairs)
-    assert_same_loss(criterion(model, sample())[0], -0.25 * bp, model.parameters())
-
-
-@pytest.mark.parametrize(
-    ("flags", "warnings"), [(["--nat-blank"], 1), (["--nat-blank", "--nat-no-bp"], 0), ([], 0)]
-)
-def test_bp_with_a_blank_gets_one_warning(judge, caplog, flags, warnings):
-    model, criterion = setup(judge, "--nat-spare-copies", 1, *flags)
-    for _ in range(2):
+    with pytest.raises(ValueError, match="takes no BP"):
         criterion(model, sample())
-    assert caplog.text.count("--nat-no-bp") == warnings
 
 
 def test_the_reinforce_estimate_is_unbiased(judge):

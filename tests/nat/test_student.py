@@ -139,21 +139,14 @@ def test_glancing_scores_only_the_hidden_targets_and_never_runs_in_validation():
     assert criterion(model.eval(), sample())[0] == build(*STUDENT)[1](model, sample())[0]
 
 
-@pytest.mark.parametrize(
-    ("predicted", "copies"), [(1, [2, 2, 2, 2, 2, 1]), (9, [3, 1, 2, 4, 2, 1])]
-)
-def test_spare_copies_train_on_the_best_stretch_of_the_target(predicted, copies):
-    """A prediction that is far too long gives way to the aligner's fertilities."""
+@pytest.mark.parametrize(("predicted", "width"), [(1, 11), (9, 13)])
+def test_a_prediction_that_is_far_too_long_gives_way_to_the_aligner(predicted, width):
     model, criterion = build(*STUDENT, "--nat-spare-copies", 1)
     model.fertility_predictor.bias.data[predicted] = 30
-    words, counts = plain_logits(model, SOURCES[0], copies)
-    length = sum(copies)
-    even = [[(t + 0.5) * 7 / (length - 1) - (j + 0.5) for j in range(8)] for t in range(length)]
-    scores = words[:, TARGETS[0]] - 3 / 7 * torch.tensor(even) ** 2
-    stretched = twins.best_stretch(scores, TARGETS[0], length)
-    plain = F.cross_entropy(words, torch.tensor(stretched), reduction="sum")
-    plain = plain + F.cross_entropy(counts, torch.tensor(FERTILITIES[0]), reduction="sum")
-    assert_same_loss(criterion(model.eval(), sample(rows=1))[0], plain, model.parameters())
+    widths = []
+    with model.decoder.register_forward_hook(lambda _, given, __: widths.append(given[2])):
+        criterion(model.eval(), sample(rows=1))
+    assert widths == [width]
 
 
 @pytest.mark.parametrize("flags", [[], ["--nat-spare-copies", 0.5]])

@@ -159,12 +159,19 @@ def test_a_teacher_with_another_dictionary_order_is_refused(folder, teacher, tmp
     assert "symbol 4" in given and given == beside
 
 
-def test_a_teacher_with_no_dictionary_gets_a_warning(aligned, teacher, student, tmp_path, caplog):
-    state = torch.load(teacher, weights_only=True)
+def test_a_teacher_with_no_dictionary_must_translate_the_pairs(folder, student, teacher, tmp_path):
+    state, path = torch.load(teacher, weights_only=True), tmp_path / "teacher.pt"
     state["cfg"]["task"]["data"] = str(tmp_path / "gone")
-    torch.save(state, tmp_path / "teacher.pt")
-    ext("evaluate-mt", aligned, "--path", student, "--teacher", tmp_path / "teacher.pt", "--cpu")
-    assert "order is unchecked" in caplog.text
+    torch.save(state, path)
+    ext("explain", folder, "--path", student, "--teacher", path, "--npd-samples", 2, "--text", "a")
+    table = state["model"]["encoder.embed_tokens.weight"]  # All three are this one tensor.
+    table[4:] = table[4:].roll(1, dims=0)
+    torch.save(state, path)
+    assert "cannot translate the pairs" in ext_error("distill", folder, "--teacher", path)
+    for file in folder.glob("*.idx"):
+        file.unlink()
+    flags = ["--path", student, "--teacher", path, "--out", tmp_path / "out"]
+    assert "has no pairs to try it on" in ext_error("export", folder, *flags)
 
 
 def test_mistakes_name_their_remedy(prepared, aligned, teacher, student, tmp_path):

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.ctc import spellings, with_room
-from fairseq_ext.ops.stretching import without_fillers
+from fairseq_ext.ops.spare import without_fillers
 from tests import twins
 from tests.support import padded
 

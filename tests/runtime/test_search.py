@@ -12,7 +12,18 @@ from fairseq_ext.nat.generator import StudentGenerator
 from fairseq_ext.ops.fertility import RULES
 from fairseq_ext.runtime.batching import translate_rows
 from fairseq_ext.runtime.decoding import OPTIONS, Decoding
-from tests.support import EOS, PAD, STUDENT, TEACHER, batch, build, dictionary, padded, random_rows
+from tests.support import (
+    EOS,
+    PAD,
+    STORED,
+    STUDENT,
+    TEACHER,
+    batch,
+    build,
+    dictionary,
+    padded,
+    random_rows,
+)
 
 SOURCES = random_rows([6, 1, 4, 9, 0], end=[EOS])
 
@@ -48,7 +59,7 @@ def texts(found):
 
 
 @pytest.mark.parametrize(
-    "flags", [[], ["--nat-rich-inputs", "--nat-spare-copies", 0.5], ["--nat-uniform-copy"]]
+    "flags", [[], ["--nat-rich-inputs", "--nat-spare-copies", 0.5, STORED], ["--nat-uniform-copy"]]
 )
 @pytest.mark.parametrize(
     "options",
@@ -143,7 +154,7 @@ def test_removed_repeats_leave_the_scores_and_the_alignment():
 
 
 def test_spare_copies_keep_to_the_maximum_length_and_leave_no_repeat():
-    model = student(2, "--nat-spare-copies", 1, "--max-target-positions", 20)
+    model = student(2, STORED, "--nat-spare-copies", 1, "--max-target-positions", 20)
     widths = []
     with model.decoder.register_forward_hook(lambda *call: widths.extend(call[2][1].sum(dim=1))):
         found = texts(decode(one_pass(model)))
@@ -173,7 +184,7 @@ def test_extra_copies_lengthen_the_output():
 
 
 def test_extra_copies_add_to_the_spare_ones():
-    more, fewer = (student(None, "--nat-spare-copies", spare) for spare in (0.75, 0.25))
+    more, fewer = (student(None, STORED, "--nat-spare-copies", spare) for spare in (0.75, 0.25))
     found = texts(decode(one_pass(fewer, nat_extra_copies=0.5)))
     assert found == texts(decode(one_pass(more))) != texts(decode(one_pass(fewer)))
 

@@ -22,7 +22,9 @@ class Largest(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         tensors = (one for one in tree_leaves(result) if isinstance(one, torch.Tensor))
-        self.size = max([self.size, *(t.untyped_storage().nbytes() for t in tensors if not t.is_mkldnn)])
+        self.size = max(
+            [self.size, *(t.untyped_storage().nbytes() for t in tensors if not t.is_mkldnn)]
+        )
         return result
 
 

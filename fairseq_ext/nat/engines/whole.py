@@ -10,7 +10,7 @@ from torch import Tensor
 from fairseq_ext.gpu.guard import difference, worst
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.student.encoder import Encoded
-from fairseq_ext.ops.stretching import without_fillers
+from fairseq_ext.ops.spare import without_fillers
 from fairseq_ext.runtime.engine import BOS, PAD
 from fairseq_ext.runtime.search import Plan
 

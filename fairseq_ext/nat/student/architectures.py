@@ -87,6 +87,6 @@ def small(args: Namespace) -> None:
 @register_model_architecture("nat_fertility", "nat_fertility_fast")
 def fast(args: Namespace) -> None:
     """The small encoder, with a decoder that is built for speed and has all our additions."""
-    switches = ("nat_rich_inputs", "nat_no_self_mask", "nat_blank", "nat_shortlist")
+    switches = ("nat_rich_inputs", "nat_no_self_mask", "nat_shortlist")
     decoder = {"decoder_layers": 2, "decoder_ffn_embed_dim": 512, "nat_spare_copies": 0.5}
     _fill(args, True, decoder | dict.fromkeys(switches, True), **_SMALL)

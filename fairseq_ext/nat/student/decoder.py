@@ -17,7 +17,7 @@ from fairseq_ext.nat.student.shortlist import Shortlist
 from fairseq_ext.nat.student.variant import Variant
 from fairseq_ext.ops.argmax import blocked_argmax
 from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
-from fairseq_ext.ops.stretching import adjacent_repeats, spare_copies
+from fairseq_ext.ops.spare import adjacent_repeats, spare_copies
 
 Also = Literal["scores", "logits"] | None
 

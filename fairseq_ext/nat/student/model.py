@@ -85,6 +85,9 @@ class FertilityTransformer(TransformerModel):
         if not getattr(task, "supports_fertilities", False):
             raise InputError("a nat_fertility model needs --task translation_distill")
         # The arguments are saved with the checkpoint, and so is this version.
+        is_saved = getattr(args, "nat_format", None) is not None
+        if getattr(args, "nat_spare_copies", None) and not is_saved:
+            set_value(args, "nat_blank", True)
         variant = Variant.read(args)
         from_hydra = isinstance(args, DictConfig) and variant != Variant()
         is_new = variant.blank or variant.shortlist or from_hydra

@@ -28,11 +28,10 @@ class Variant:
     )
     spare_copies: float = field(
         default=0.0,
-        metadata={
-            "help": "extra copies a source token, to be filled with repeats that are removed"
-        },
+        metadata={"help": "extra copies a source token, which may stay blank"},
     )
-    blank: bool = _switch("let spare copies stay blank, so that a token can be written twice")
+    blank: bool = _switch("spare copies bring the blank, so this flag changes nothing")
+    """Only a stored student can have spare copies and no blank."""
     shortlist: bool = _switch("decode with only the tokens that the training targets hold")
 
     def __post_init__(self) -> None:
