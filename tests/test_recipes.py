@@ -260,7 +260,8 @@ def test_the_student_that_validates_best_is_chosen(shell, tmp_path):
 
 
 def test_a_replaced_base_model_changes_a_stages_inputs(shell, tmp_path):
-    script = f"source {shlex.quote(str(ROOT))}/scripts/lib/recipe.sh run; inputs_of a x import-hf m --out"
+    script = f"source {shlex.quote(str(ROOT))}/scripts/lib/recipe.sh run"
+    script += "; inputs_of a x import-hf m --out"
     found = set()
     for weights in ("old", "new"):
         write_lines(tmp_path / "m/model.safetensors", [weights])

@@ -7,6 +7,7 @@ import torch
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
+from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import TOLERANCES, difference
 
 
@@ -75,6 +76,7 @@ def _loader(config: Any, name: str | Path) -> str:
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def check_causal(model: Any, name: str) -> None:
     """`transformers` also loads encoders such as BERT as causal models, though they look ahead."""
     logits = model(input_ids=torch.tensor([[3, 4, 5], [3, 6, 7]]), return_dict=True).logits

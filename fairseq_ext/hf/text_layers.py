@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fairseq_ext.gpu.attention import without_cudnn_attention
+
 
 class Idle(NamedTuple):
     weights: set[str]
@@ -17,6 +19,7 @@ class Idle(NamedTuple):
     """Those on which an adapter would have no effect."""
 
 
+@without_cudnn_attention()
 def idle_parts(network: Any) -> Idle:
     """Found by running the frozen network. No one text reaches all experts, so none is idle."""
     called: set[nn.Module] = set()

@@ -20,6 +20,7 @@ from fairseq_ext.hf.pretrained import save_model
 logger = logging.getLogger(__name__)
 
 _ENOUGH = 0.95
+_SEED = 20190812  # A common seed may have drawn the weights themselves.
 
 
 def copy_weights(network: Any, original: Path | None, out: Path) -> None:
@@ -103,7 +104,7 @@ def rounded_at_random(values: Tensor, dtype: torch.dtype) -> Tensor:
     nearest = _finite(values, dtype)
     other = nearest.nextafter(torch.where(values > nearest, torch.inf, -torch.inf).to(dtype))
     odds = (values - nearest.float()) / (other.float() - nearest.float())
-    draws = torch.rand(values.shape, generator=torch.Generator().manual_seed(0))
+    draws = torch.rand(values.shape, generator=torch.Generator().manual_seed(_SEED))
     return torch.where(draws < odds, other, nearest)
 
 

@@ -10,6 +10,7 @@ def fallbacks():
     """The warnings of fast paths that gave up. A test that expects some must take them out."""
     messages, handler, logger = [], logging.Handler(), logging.getLogger("fairseq_ext.gpu.guard")
     handler.emit = lambda record: messages.append(record.getMessage())
+    handler.setLevel(logging.WARNING)
     logger.addHandler(handler)
     yield messages
     logger.removeHandler(handler)

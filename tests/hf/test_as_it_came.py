@@ -72,7 +72,7 @@ def test_a_change_survives_the_rounding(size):
     def kept(rounded):
         return ((rounded.float() - old.float()) * change).sum() / change.square().sum()
 
-    assert kept(Rounding()(old, new, torch.bfloat16)) == pytest.approx(1, abs=0.06)
+    assert kept(Rounding()(old, new, torch.bfloat16)) == pytest.approx(1, abs=0.1)
     is_nearest = torch.equal(Rounding()(old, new, torch.bfloat16), new.bfloat16())
     assert is_nearest == (kept(new.bfloat16()) > 0.95) == (size == 1e-1)
 

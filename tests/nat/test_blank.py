@@ -3,6 +3,7 @@
 import json
 import logging
 from itertools import groupby
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -99,7 +100,10 @@ def test_fine_tuning_shows_the_teacher_no_blank():
         plain = plain - (logits[kept, 1:].softmax(dim=1) * scores[:, 1:]).sum()
         blanks += words.count(0)
     assert blanks
-    assert_same_loss(criterion(model, sample())[0], plain, model.parameters())
+    sources, copies = padded(SOURCES), padded(COPIES, value=0)
+    given = mock.Mock(encoded=model.encode(sources)[0]), copies, int(copies.sum(dim=1).max())
+    reward, _ = criterion._reward(model.decoder, criterion._reading.of(sources, model), *given)
+    assert_same_loss(-reward, plain, model.parameters())
 
 
 @pytest.mark.parametrize("penalty", [-1.5, -0.5, 0])

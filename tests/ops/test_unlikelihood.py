@@ -39,7 +39,7 @@ def test_token_loss_matches_a_loop(scale, padding_idx, alpha, smoothing):
 
 @pytest.mark.parametrize("on_amd", [False, True])
 def test_the_fused_loss_is_the_same_by_either_matrix_library(on_amd, monkeypatch):
-    monkeypatch.setattr(ops.products, "_ON_AMD", on_amd)
+    monkeypatch.setattr(ops.products, "_MKL_IS_SLOW", on_amd)
     features, targets = problem(0, shape=(60, 9))  # More than one chunk of rows.
     inputs = [features.detach().float().requires_grad_(), torch.randn(7, 7, requires_grad=True)]
     ours = ops.linear_unlikelihood_loss(*inputs, targets, ops.context_candidates(targets)).loss

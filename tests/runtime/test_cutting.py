@@ -90,9 +90,9 @@ def test_flags_that_do_not_suit_the_data_are_named(model, text, tmp_path, caplog
     assert "holds no BPE codes" in ext_error(*given, "--bpe-codes", model.raw)
     other = write_lines(tmp_path / "other", [learn(["xyz zyx xyzzy"], 3).getvalue()])
     assert "of the dictionary's words are unknown" in ext_error(*given, "--bpe-codes", other)
-    ext(*given, "--bpe-codes", model.codes, "--moses-no-escape")
-    assert "cut without --moses-no-escape" in caplog.text
-    Translator(model.data, model.path, bpe_codes=model.codes)
-    assert "needs --tokenizer moses" in caplog.text
+    message = ext_error(*given, "--bpe-codes", model.codes, "--moses-no-escape")
+    assert message.endswith("needs exactly --tokenizer moses\n")
+    flags = ["--path", model.path, "--bpe-codes", model.codes, "--out", tmp_path / "out"]
+    assert "needs exactly --tokenizer moses" in ext_error("export", model.data, *flags)
     with pytest.raises(InputError, match="one of moses, space"):
         Translator(model.data, model.path, tokenizer="nltk")

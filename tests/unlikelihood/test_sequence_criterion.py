@@ -221,14 +221,17 @@ def test_the_likelihood_of_a_joint_update_keeps_its_dropout():
     assert logs[0]["seq_loss"] == logs[1]["seq_loss"] and logs[0]["nll_loss"] != logs[1]["nll_loss"]
 
 
-@pytest.mark.parametrize("length", [30, 50])
-def test_rows_too_short_for_any_prefix_are_reported_at_the_first_update(
-    tales, tmp_path, caplog, length
+@pytest.mark.parametrize(
+    ("length", "given"), [(30, []), (50, []), (30, ["--ul-prefix-length", 40])]
+)
+def test_rows_too_short_for_the_default_prefix_get_a_shorter_one(
+    tales, tmp_path, caplog, length, given
 ):
-    flags = [*LM, *SEQ[:2], "--ul-seq-rate", 0.01, "--disable-validation", "--no-save"]
-    train(tales, tmp_path, *flags, "--tokens-per-sample", length, updates=1)
-    assert ("the longest has 30" in caplog.text) == (length == 30)
-    assert caplog.text.count("lower --ul-prefix-length") == (length == 30)
+    flags = [*LM, *SEQ[:2], "--ul-seq-rate", 1, "--disable-validation", "--no-save", *given]
+    flags += ["--ul-continuation-length", 8, "--tokens-per-sample", length]
+    log = train(tales, tmp_path, *flags, updates=1).train[-1]
+    assert ("the longest has 30" in caplog.text) == (log.get("seq_loss") is None) == bool(given)
+    assert caplog.text.count("lower --ul-prefix-length") == bool(given)
 
 
 def test_it_trains_with_the_mbart_task(prepared, tmp_path):
