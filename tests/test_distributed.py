@@ -86,7 +86,7 @@ def test_two_ranks_resume_and_match_one_process(request, shell, tmp_path, name):
 
 def test_two_ranks_answer_their_own_prompts_and_match_one_process(shell, chat, tmp_path):
     # Three batches, so that one rank has a dummy batch in every second update.
-    flags = [*CHAT, *SGD, "--lora-rank", 2, "--ul-seq-rate", 1, "--quotations", 1]
+    flags = [*CHAT, *SGD, "--lora-rank", 2, "--quotations", 1, "--sampled-opening", 0]
     two = two_ranks(shell, chat, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch", 1)
     one = train(chat, tmp_path / "one", *flags, "--update-freq", 3, updates=2)
     assert one.train[-1]["seq_loss"] > 0

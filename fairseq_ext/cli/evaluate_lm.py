@@ -10,6 +10,7 @@ from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import find_text
+from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import fast_paths
 from fairseq_ext.hf.chat_folder import ChatFolder, is_chat_folder
 from fairseq_ext.hf.conversations import read_conversations
@@ -116,7 +117,7 @@ def run(args: Namespace) -> None:
     if args.html and args.html.is_dir():
         raise InputError(f"--html {args.html} is a folder; name a file")
     evaluation, report = _evaluation(args), Report() if args.html else None
-    with fast_paths(not args.plain_gpu):
+    with fast_paths(not args.plain_gpu), without_cudnn_attention():
         table = evaluation.table(models, files)
     if count > 1:
         table.test_against(table.systems[args.against - 1])

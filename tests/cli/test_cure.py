@@ -1,3 +1,4 @@
+import re
 import shlex
 import shutil
 from unittest import mock
@@ -7,7 +8,7 @@ import torch
 import transformers
 from filelock import FileLock
 
-from fairseq_ext import cli
+from fairseq_ext import InputError, cli
 from fairseq_ext.cli import cure
 from fairseq_ext.cli.curing.prompts import hold_out
 from fairseq_ext.cli.curing.summary import summary
@@ -54,10 +55,18 @@ def test_a_cure_that_is_stopped_goes_on_and_redoes_only_what_has_changed(command
     assert len(commands()) == 2 and "An owl" in (moved / "sentences.old1.html").read_text()
 
 
-@pytest.mark.slow
-def test_a_failed_training_names_its_cause(command):
-    message = ext_error(*command, "--train-flags=--no-such-flag")
-    assert "unrecognized arguments: --no-such-flag" in message and "train.log" in message
+def test_training_shows_its_progress_and_the_cause_of_a_failure(tmp_path, monkeypatch, capsys):
+    lines = ["Loaded checkpoint a.pt (epoch 1 @ 3 updates)"]
+    lines += ['| train_inner | {"loop": "0.25", "num_updates": "4"}', "Out of luck"]
+    program = write_lines(
+        tmp_path / "python", ["#!/bin/sh", *map("echo '{}'".format, lines), "false"]
+    )
+    program.chmod(0o755)
+    monkeypatch.setattr("sys.executable", str(program))
+    with pytest.raises(InputError, match=r"failed \(Out of luck\). Its log is"):
+        cure.train([], 9, tmp_path / "train.log")
+    assert re.search(r"4/9 .*25% of this batch loops", capsys.readouterr().err)
+    assert (tmp_path / "train.log").read_text().splitlines() == lines
 
 
 def test_mistakes_leave_the_folder_as_it_was(command, tmp_path):

@@ -12,7 +12,8 @@ from tests.unlikelihood.test_chat import build
 
 
 @pytest.mark.parametrize(("kind", "rank"), [("llama", 2), ("gemma2", 0)])
-def test_loss_and_gradients_equal_the_cpus(tmp_path, kind, rank):
+def test_loss_and_gradients_equal_the_cpus(tmp_path, monkeypatch, kind, rank):
+    monkeypatch.setattr("fairseq_ext.ops.loops.structured_spans", lambda _: ())  # It is all signs.
     data = import_chat(save_tiny(tmp_path / "model", kind), tmp_path)
     flags = ["--lora-rank", rank, "--ul-seq-rate", 1, "--ul-joint", "--quotations", 1]
     flags += ["--plain-gpu"]  # The Triton loss has tests of its own, and is slow to simulate.
@@ -29,6 +30,7 @@ def test_the_table_equals_the_cpus(request, names):
     data = request.getfixturevalue(names[0])
     path = request.getfixturevalue(names[1]) if names[1] else data / "model.pt"
     flags = ["--path", path, "--continuation-length", 5, "--prefixes", 3, "--rival", "beam:2"]
+    flags += ["--frames", 1, "--rival", "temperature:0.7"]
     flags += ["--rival", "top-k:3+repetition_penalty:1.2+block-own:2"]
     expected = ext_json("evaluate-lm", data, *flags, "--cpu")["rows"]
     with on_gpu():

@@ -95,7 +95,10 @@ def test_incomplete_or_foreign_text_changes_nothing(folder, decoded, text, tmp_p
         ([x for x in decoded.splitlines() if not x.startswith("H-17\t")], "missing is H-17"),
         ([*decoded.splitlines(), "H-520\t-1.0\tmore"], "another corpus"),
         (["one line"], "1 lines but the train split has 520"),
-        (["▁ЖЖ ▁ЮЮ"] * 520, "not in the dictionary"),
+        (
+            ["▁ЖЖ " * len(x) for x in (text / "train.xx").read_text().splitlines()],
+            "not in the dictionary",
+        ),
     ):
         assert message in ext_error("distill", folder, "--from", write_lines(tmp_path / "d", lines))
         assert snapshot(folder) == before

@@ -126,7 +126,7 @@ def test_the_unknown_word_follows_its_penalty(onnx):
     ],
 )
 def test_lower_precision_is_close_but_not_the_same(options):
-    model = student(*SPARE[2:])
+    model = student(*SPARE[3:])
     model.fertility_predictor.bias[2] = 99
     ours, theirs = (found(Engines(model).search(Decoding(**o)))[1] for o in (options, {}))
     assert 1e-3 < np.abs(ours - theirs).max() < 0.3

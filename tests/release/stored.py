@@ -78,17 +78,18 @@ def trained(folder, scratch):
     lm += ["--finetune-from-model", start, "--tokens-per-sample", 60, "--lr", 1e-3]
     tune = ["--criterion", "nat_finetune", "--lr", 1e-3]
     tune += ["--finetune-from-model", folder / "additions" / "checkpoint_last.pt"]
+    additions = [*_student(folder, "additions"), *NOISE, "--nat-spare-copies", 0]
     runs = {
         "token": [gpt2, *lm, "--criterion", "unlikelihood_token"],
         "sequence": [gpt2, *lm, *STILL, *SEQ, "--ul-ngram", 2],
         "detours": [gpt2, *lm, *STILL, *SEQ, *CURE, "--ul-ngram", 2, "--ul-kl-weight", 1],
-        "fertility": [data, *_student(folder, "additions"), *NOISE],
+        "fertility": [data, *additions],
         "references": [data, *_student(folder, "paper"), "--train-targets", "references"],
         "stock options": [
             *(data, *_student(folder, "paper"), *NOISE, "--encoder-layers", 2),
             *("--quant-noise-pq", 0.1, "--encoder-layerdrop", 0.3, "--checkpoint-activations"),
         ],
-        "fine-tuning": [data, *_student(folder, "additions"), *NOISE, *tune],
+        "fine-tuning": [data, *additions, *tune],
     }
     logs = {name: _losses(first, scratch / name, *rest) for name, (first, *rest) in runs.items()}
     for name in STUDENTS:

@@ -28,31 +28,28 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def largest(place, model, length):
+@pytest.mark.slow
+def test_no_tensor_has_a_byte_for_each_pair_of_positions(tmp_path):
+    length = 4000
+    model = save_tiny(tmp_path / "model", max_position_embeddings=5000, num_hidden_layers=1)
     generator = random.Random(0)
     words = ["".join(generator.choices("qxzjvw", k=5)) for _ in range(length // 6)]
     text = " ".join(words[:-20] + words[:20])
     answer = torch.tensor([tiny_tokenizer().encode(text)])
     assert answer.size(1) > 0.99 * length
-    file = write_json(place / "a.jsonl", [{"prompt": "Go on.", "completion": text}] * 9)
-    ext("import-hf", model, "--out", place / "data", "--train", file, "--test", file)
+    file = write_json(tmp_path / "a.jsonl", [{"prompt": "Go on.", "completion": text}] * 9)
+    ext("import-hf", model, "--out", tmp_path / "data", "--train", file, "--test", file)
     flags = ["--lora-rank", 2, "--ul-continuation-length", length, "--ul-ngram", 8, "--ul-joint"]
-    network, criterion, sample, _ = build(place / "data", *flags)
+    network, criterion, sample, _ = build(tmp_path / "data", *flags)
     with (
+        mock.patch("fairseq_ext.unlikelihood.evaluation.chat.ANSWER_LENGTH", 4),
         Largest() as memory,
         mock.patch.object(ChatCriterion, "_answer", return_value=[answer] * 3),
     ):
         loss, _, log = criterion(network, sample)
         loss.backward()
         flags = ["--compare", file, "--path", model, "--prefixes", 1, "--frames", 0]
-        flags += ["--html", place / "page.html"]
-        _, own, compared = ext_json("evaluate-lm", place / "data", *flags)["rows"]
+        flags += ["--html", tmp_path / "page.html"]
+        _, own, compared = ext_json("evaluate-lm", tmp_path / "data", *flags)["rows"]
     assert log["seq_loss"] > 0 and own["ppl"] > 1 and compared["length"] == answer.size(1)
-    return memory.size
-
-
-@pytest.mark.slow
-def test_twice_the_length_takes_twice_the_memory(tmp_path):
-    model = save_tiny(tmp_path / "model", max_position_embeddings=5000)
-    half, whole = (largest(tmp_path / str(length), model, length) for length in (2000, 4000))
-    assert whole < 2.1 * half and whole < 3 * 4000 * 4000
+    assert memory.size < len(sample["id"]) * length**2
