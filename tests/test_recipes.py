@@ -240,7 +240,8 @@ def test_wikitext103(recipe, text, corpus, tmp_path):
     output = recipe("wikitext103", corpus)
     for search in ("nucleus:0.9", "beam:10+block:4"):
         assert f"both/checkpoint_best.pt, {search}" in output
-    assert "best_nll_loss" in next(tmp_path.rglob("token.log")).read_text() and "25.64" in output
+    log = next(tmp_path.rglob("token.log")).read_text()
+    assert "'best_checkpoint_metric': 'nll_loss'" in log and "25.64" in output
 
 
 @pytest.mark.parametrize(("cards", "expected"), [(0, "1 24"), (5, "4 6"), (8, "8 3"), (32, "24 1")])

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.errors import InputError
+from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import FastPath, difference
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops.chunks import working_dtype
@@ -46,11 +47,13 @@ class DirectTeacher:
 Reader: TypeAlias = TransformerModelBase | DirectTeacher
 
 
+@without_cudnn_attention()
 def read_sources(teacher: Reader, sources: Tensor) -> Tensor:
     """The teacher's memory: [batch, source] tokens -> [batch, source, width]."""
     return teacher.encoder(sources)["encoder_out"][0].transpose(0, 1)
 
 
+@without_cudnn_attention()
 def read_outputs(teacher: Reader, sources: Tensor, memory: Tensor, outputs: Tensor) -> Tensor:
     """Feed the teacher `outputs` as its own prefixes, in one pass.
 
