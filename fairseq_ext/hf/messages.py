@@ -51,18 +51,21 @@ def _message(given: Any, place: str) -> Message:
         content = "".join(map(str, parts)) if all(isinstance(p, str) for p in parts) else None
     if not isinstance(content, str):
         raise InputError(f"{place} needs text as its 'content'")
+    calls = given.get("tool_calls")
     if given["role"] == "function_call":  # ShareGPT's way.
-        calls = parse_json(content, place)
-        calls = calls if isinstance(calls, list) else [calls]
-        given, content = {"tool_calls": [{"type": "function", "function": c} for c in calls]}, ""
-    calls = given.get("tool_calls") or []
-    if not (isinstance(calls, list) and all(isinstance(_function(c), dict) for c in calls)):
+        calls, content = [{"type": "function", "function": c} for c in _listed(content, place)], ""
+    calls = _listed(calls or [], place)
+    if not all(isinstance(_function(call), dict) for call in calls):
         raise InputError(f"{place} needs a list of objects as its 'tool_calls'")
     # Tables of messages fill absent keys with null, which a template would take for present.
-    present = {key: value for key, value in given.items() if value is not None}
-    return {key: v for key, v in present.items() if calls or key != "tool_calls"} | said(
-        role, content
-    )
+    present = {k: v for k, v in given.items() if v is not None and k != "tool_calls"}
+    return present | said(role, content) | ({"tool_calls": calls} if calls else {})
+
+
+def _listed(calls: Any, place: str) -> list[Any]:
+    """One call may stand alone, and any may be JSON text."""
+    calls = parse_json(calls, place) if isinstance(calls, str) else calls
+    return calls if isinstance(calls, list) else [calls]
 
 
 def _function(call: Any) -> Any:

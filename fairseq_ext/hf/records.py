@@ -19,7 +19,7 @@ _JSON, _TABLE = {".jsonl", ".ndjson", ".json"}, {".csv", ".tsv"}
 _COLUMNS = {*PROMPT_KEYS, *ANSWER_KEYS, *TURNS_KEYS}
 _OPENS_JSON = re.compile(r'\s*(\{\s*"|\[\s*\[?\s*\{|[\[{]\s*$|\[".*"\]\s*$)')
 _OPENS_DOCUMENT = re.compile(r"\s*(\[|\{\s*$)")
-_SPACE = re.compile(r"\s*")
+_FILLED = re.compile(r"\S")
 _LONGEST = 2**31 - 2  # A whole array may stand on one line.
 
 
@@ -37,9 +37,9 @@ def has_log_name(path: Path) -> bool:
 
 
 def _suffixes(path: Path) -> set[str]:
-    """The last, and before one of compression the last but one."""
+    """The last one, unless that may be one of compression."""
     last = [suffix.lower() for suffix in path.suffixes[-2:]]
-    return set(last[-1:] if last[-1:] and last[-1] in _JSON | _TABLE else last)
+    return {*last[-1:]} & (_JSON | _TABLE) or {*last}
 
 
 def read_records(path: Path) -> Iterator[Record]:
@@ -76,9 +76,10 @@ def _lines(lines: Iterator[str], path: Path) -> Iterator[Record]:
 
 def parse_json(text: str, place: str, advice: str = "correct it") -> Any:
     try:
-        return _checked(json.loads(text, strict=False), place)
-    except (json.JSONDecodeError, RecursionError) as error:
+        value = json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{place}: not JSON ({getattr(error, 'msg', error)}); {advice}") from None
+    return _checked(value, place)
 
 
 def _checked(value: Any, place: str) -> Any:
@@ -91,13 +92,13 @@ def _checked(value: Any, place: str) -> Any:
 
 def _document(text: str, path: Path) -> Iterator[Record]:
     """One array, or values that may each take several lines."""
-    decoder, found, start, line = json.JSONDecoder(strict=False), [], 0, 1
-    end = 0
-    while (following := end + len(_SPACE.match(text, end)[0])) < len(text):  # type: ignore[index]
-        start, line = following, line + text.count("\n", start, following)
+    decoder, found = json.JSONDecoder(strict=False), []
+    start, end, line = 0, 0, 1
+    while following := _FILLED.search(text, end):
+        start, line = following.start(), line + text.count("\n", start, following.start())
         try:
             value, end = decoder.raw_decode(text, start)
-        except (json.JSONDecodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{path}: not JSON ({error}); is the file whole?") from None
         found.append((line, f"{path}, line {line}", value))
     if len(found) == 1 and isinstance(items := found[0][2], list) and not _are_turns(items):
@@ -157,4 +158,4 @@ def _cells(header: list[str], row: list[str], place: str) -> dict[str, Any]:
             "cell that holds the separator"
         )
     cells = zip(header, (cell.replace("\r\n", "\n") for cell in row), strict=False)
-    return {name: cell for name, cell in cells if cell or name in ANSWER_KEYS}
+    return {name: cell for name, cell in cells if cell or name in PROMPT_KEYS + ANSWER_KEYS}

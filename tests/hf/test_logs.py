@@ -84,6 +84,8 @@ def test_other_shapes(tmp_path):
         ("a.csv", "Why?,So.\nHow?,Thus.", "its first line is no header"),
         ("a.csv", "prompt\nWell, why?", "line 2: has 2 cells"),
         ("a.csv", 'prompt\n"Why?\nHow?', "line 2: not CSV"),
+        ("a.csv", "id,prompt\n1,", "line 2: the prompt is empty"),
+        ("a.json", '{"prompt": ' + "9" * 5000 + "}", "not JSON"),
         ("a.csv", "prompt,Prompt\na,b", "two columns are named"),
         ("a.csv", "question,query\na,b", "has both 'question' and 'query'"),
         ("a.json", '{"prompt": "a", "response": "b", "answer": "c"}', "has both 'response' and"),

@@ -1,7 +1,9 @@
 """Running stock `fairseq-train`, with a progress bar in place of its log."""
 
+import ctypes
 import json
 import re
+import signal
 import subprocess
 import sys
 from collections import deque
@@ -14,6 +16,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import printable
 
 LOG_FLAGS = ("--log-format", "json", "--log-interval", "1")
+_PR_SET_PDEATHSIG = 1
 _RESUMED = re.compile(r"Loaded checkpoint .* @ (\d+) updates")
 _UPDATE = re.compile(r"\| train_inner \| (\{.*\})")
 
@@ -28,7 +31,11 @@ def train(flags: Sequence[str], updates: int, log: Path) -> None:
         # An update that starts a round is far slower, so the time left comes from a plain mean.
         tqdm(desc="training", total=updates, unit="update", smoothing=0) as bar,
         subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            preexec_fn=_end_with_parent if sys.platform == "linux" else None,
         ) as process,
     ):
         try:
@@ -45,6 +52,11 @@ def train(flags: Sequence[str], updates: int, log: Path) -> None:
             f"fairseq-train failed ({printable(cause)}). Its log is {log}. Run the command again "
             "to go on from the last save"
         )
+
+
+def _end_with_parent() -> None:
+    """If it outlived a cure that is killed, the next cure would train into the same folder."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _show(line: str, bar: tqdm) -> None:
