@@ -76,11 +76,4 @@ if [[ -n "${PAPER:-}" ]]; then # Fine-tuning has not helped a student with spare
     STUDENTS+=("$WORK/tuned/checkpoint_best.pt")
 fi
 
-STUDENT=$(python "$ROOT/scripts/best_student.py" "${STUDENTS[@]}")
-stage model fairseq-ext export "$DATA" --out "$WORK/model" --path "$STUDENT" --teacher "$TEACHER"
-{
-    fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
-        "${STUDENTS[@]/#/--path=}" --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" \
-        --greedy --singles 200 ${SMOKE:+--singles 1}
-    nat_figures "wmt14-$DIRECTION"
-} | tee "$WORK/results.txt"
+export_and_score "wmt14-$DIRECTION" "${STUDENTS[@]}"

@@ -1,4 +1,17 @@
-# The papers' own figures, for the recipes to print below theirs.
+# The end of the papers' recipes: our table, and below it the paper's own figures.
+
+# export_and_score RUN STUDENT...: export the student that validates best, and score them all.
+export_and_score() {
+    local students=("${@:2}") best
+    best=$(python "$ROOT/scripts/best_student.py" "${students[@]}")
+    stage model fairseq-ext export "$DATA" --out "$WORK/model" --path "$best" --teacher "$TEACHER"
+    {
+        fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
+            "${students[@]/#/--path=}" --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" \
+            --greedy --singles 200 ${SMOKE:+--singles 1}
+        nat_figures "$1"
+    } | tee "$WORK/results.txt"
+}
 
 # Table 1 of Gu et al. (2018), arXiv:1711.02281, for a corpus and direction such as wmt14-en-de.
 nat_figures() {
