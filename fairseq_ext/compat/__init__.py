@@ -7,6 +7,7 @@ _REPAIRS = (
     "safe_loading",
     "checked_loading",
     "old_checkpoints",
+    "idle_weights",
     "whole_copies",
     "last_batch",
     "dummy_batch",

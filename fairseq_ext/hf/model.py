@@ -22,7 +22,8 @@ from fairseq_ext.hf.text_layers import idle_parts
 from fairseq_ext.training.criterion import check_range, flag
 
 ARCHITECTURE = "hf_causal_lm"
-FORMAT = 1
+FORMAT = 2
+"""Format 1 also holds the weights that got no gradient."""
 _ALL = "all-linear"
 # Their fused kernels would pass over two layers' adapters, so peft refuses those.
 _MAMBA = {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}
@@ -100,7 +101,7 @@ class CausalModel(FairseqLanguageModel):
         """One without weights, such as the folder's `model.pt`, leaves the model as imported."""
         weights = dict(state_dict)
         version, digest = weights.pop("format", None), weights.pop("digest", None)
-        if version is not None and version != FORMAT:
+        if version is not None and version > FORMAT:
             raise newer_format("the checkpoint", int(version), FORMAT)
         if digest is None or digest.tolist() != list(self._folder.digest):
             raise InputError(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from fairseq_ext.hf.chat_folder import ChatFolder
 from fairseq_ext.hf.model import load_checkpoint
 from fairseq_ext.hf.model_files import fingerprint
+from fairseq_ext.hf.text_layers import Idle
 from fairseq_ext.hf.weights import Rounding
 from tests.chat import PLAIN, import_chat, save_tiny, tiny_network, tiny_tokenizer, train_chat
 from tests.hf.test_wrapping import assert_same_logits, load
@@ -125,10 +127,14 @@ def test_a_vision_model_keeps_its_class_and_its_adapter_fits_the_original(tmp_pa
     adapter = export(data, path, tmp_path / "adapter", "--adapter")
     assert_same_logits(model, peft.PeftModel.from_pretrained(kind.from_pretrained(source), adapter))
 
-    state = torch.load(path, weights_only=True)  # Stored with idle adapters on the vision layers.
-    state["model"]["decoder.network.model.visual.merger.linear_fc1.lora_B.x"] = torch.zeros(1)
-    torch.save(state, path)
-    assert_same_logits(load_checkpoint(path, ChatFolder(data)), kind.from_pretrained(out))
+    with mock.patch.multiple(
+        "fairseq_ext.hf.model", FORMAT=1, idle_parts=lambda _: Idle(set(), set())
+    ):  # As format 1 was written.
+        start = import_chat(source, tmp_path / "old")
+        old = train_chat(start, tmp_path / "old/run", *QUICK, "--lora-rank", 2, updates=1).path
+    assert any("visual" in name for name in weights(old))
+    train_chat(start, old.parent, *QUICK, "--lora-rank", 2)
+    assert {*weights(old)} == {*weights(path)}
 
 
 @pytest.mark.parametrize(
