@@ -12,6 +12,7 @@ from fairseq_ext.data.storage import read_rows, write_rows
 from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import name_lines
 from fairseq_ext.runtime.batching import CutShort, System, translate_rows
+from fairseq_ext.runtime.engine import EOS
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,10 @@ def _distill_split(
             rows = translate_rows(search, window, max_tokens, bar.update, workers)
             numbered = zip(pieces[path], rows, strict=True)
             if cut := [i + 1 for i, row in numbered if isinstance(row, CutShort)]:
-                logger.warning("%s, %s: %s", split, name_lines(cut), CutShort.MEANING)
+                logger.warning(
+                    "%s, %s: %s; training leaves it out", split, name_lines(cut), CutShort.MEANING
+                )
+                rows = [[EOS] if isinstance(row, CutShort) else row for row in rows]
             with staged(path) as draft:
                 draft.mkdir()
                 write_rows(draft / "rows", rows, len(folder.target_dictionary))
