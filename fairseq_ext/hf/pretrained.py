@@ -30,7 +30,7 @@ def load_settings(name: str | Path, config: Any) -> Any:
     """The generation config. Older models have its settings in their `config`."""
     kind = require("transformers", "hf").GenerationConfig
     try:
-        return kind.from_pretrained(name)
+        return kind.from_pretrained(_holder(name, "generation_config.json"))
     except OSError:
         return kind.from_model_config(config)
 
@@ -42,8 +42,14 @@ def adapted_from(name: str | Path) -> str | None:
     return require("peft", "hf").PeftConfig.from_pretrained(str(name)).base_model_name_or_path
 
 
+def _holder(name: str | Path, pattern: str) -> str | Path:
+    """The model that has such a file. peft saves an adapter without those of its base."""
+    base = adapted_from(name)
+    return _holder(base, pattern) if base and not any(Path(name).glob(pattern)) else name
+
+
 def load_tokenizer(name: str | Path) -> Any:
-    return _load("AutoTokenizer", name)
+    return _load("AutoTokenizer", _holder(name, "tokenizer*"))
 
 
 def load_model(name: str | Path, dtype: torch.dtype | str = torch.float32) -> Any:

@@ -106,5 +106,7 @@ def test_the_summary_names_what_got_worse_and_a_model_that_hardly_loops():
         "- Wrong frame tokens: from 2.0% to 20"
     )
     assert text.count("\n- ") == 1 and "20 of 50" in text and "hardly" not in text
+    shares = {line[:6]: line.count("%") for line in text.splitlines()}
+    assert shares["Wrong "] == 2 and shares["Answer"] == 5
     text = summary(copies | {"report": table({"loop": 0.02}, {"loop": 0.02})})
     assert "hardly loops" in text and "None of these figures got worse" in text

@@ -10,6 +10,7 @@ from fairseq import checkpoint_utils
 from fairseq_ext.hf.chat_folder import ChatFolder
 from fairseq_ext.hf.decoder import CausalDecoder
 from fairseq_ext.hf.model import load_checkpoint
+from fairseq_ext.hf.template import Template
 from fairseq_ext.ops import NO_TOKEN
 from tests.chat import (
     NOT_LINEAR,
@@ -70,6 +71,17 @@ def test_import_train_and_export(tmp_path, kind, rank):
         )
         again = import_chat(tmp_path / "adapter", tmp_path / "again")
         assert_same_logits(load_checkpoint(again / "model.pt", ChatFolder(again)), merged)
+
+
+def test_a_bare_adapter_has_the_tokenizer_and_the_ends_of_its_base(tmp_path):
+    source, bare = save_tiny(tmp_path / "source"), tmp_path / "bare"
+    transformers.GenerationConfig(eos_token_id=[17, 18]).save_pretrained(source)
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    peft.get_peft_model(load(source), settings).save_pretrained(bare)
+    ours, theirs = Template.load(bare), Template.load(source)
+    assert ours.tokenizer.chat_template == TEMPLATE
+    assert ours.ends == theirs.ends and {17, 18} < {*ours.ends}
+    assert ChatFolder(import_chat(bare, tmp_path)).template.ends == theirs.ends
 
 
 def test_adapters_on_chosen_layers_and_their_flags(chat, tmp_path):

@@ -12,6 +12,8 @@ RIVALS = {
     "greedy+block:4": "4-grams\nblocked",
     "greedy+block-own:10": "own 10-grams\nblocked",
 }
+_OF_THE_MODEL = ("frames", "unseen-frames", "ppl")
+"""These take no account of a search, so they would credit a rival with what it cannot write."""
 _HARDLY, _CHANCE = 0.05, 0.05
 
 
@@ -55,6 +57,8 @@ def summary(tables: dict[str, dict[str, Any]]) -> str:
         before, *rivals, after = _systems(tables[figure.table])
         if figure.column not in before or figure.column not in after:
             continue
+        if figure.column in _OF_THE_MODEL:
+            rivals = [{}] * len(rivals)
         values = [row.get(figure.column) for row in (before, after, *rivals)]
         cells = ["" if value is None else format(value, figure.form) for value in values]
         lines.append([figure.title, *cells])
