@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.data.storage import read_rows, write_rows
 from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import name_lines
@@ -57,12 +57,7 @@ def _distill_split(
         for path in mine:
             window = [sources[i] for i in pieces[path]]
             rows = translate_rows(search, window, max_tokens, bar.update, workers)
-            numbered = zip(pieces[path], rows, strict=True)
-            if cut := [i + 1 for i, row in numbered if isinstance(row, CutShort)]:
-                logger.warning(
-                    "%s, %s: %s; training leaves it out", split, name_lines(cut), CutShort.MEANING
-                )
-                rows = [[EOS] if isinstance(row, CutShort) else row for row in rows]
+            _replace_unfinished(rows, pieces[path], folder, split)
             with staged(path) as draft:
                 draft.mkdir()
                 write_rows(draft / "rows", rows, len(folder.target_dictionary))
@@ -76,3 +71,18 @@ def _distill_split(
         stored = (read_rows(path / "rows", folder.target_dictionary, ended=True) for path in pieces)
         folder.store_distilled(split, (s[i] for s in stored for i in range(len(s))), origin)
         shutil.rmtree(scratch)
+
+
+def _replace_unfinished(
+    rows: list[list[int]], lines: range, folder: PreparedFolder, split: str
+) -> None:
+    """A translation that reaches the teacher's limit loops or lacks its end, so it is no target."""
+    cut = {place: lines[place] for place, row in enumerate(rows) if isinstance(row, CutShort)}
+    if not cut:
+        return
+    references = folder.targets(split, REFERENCES) if folder.has_references(split) else None
+    for place, line in cut.items():
+        rows[place] = [EOS] if references is None else references[line].tolist()
+    remedy = "training leaves it out" if references is None else "the reference takes its place"
+    names = name_lines([line + 1 for line in cut.values()])
+    logger.warning("%s, %s: %s; %s", split, names, CutShort.MEANING, remedy)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fairseq_ext import InputError, Translator
-from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from tests.support import STUDENT, ext, ext_error, stock, train, write_lines
 
 TASK = ["--task", "translation_distill"]
@@ -66,8 +66,10 @@ def test_the_table_and_distill_name_outputs_that_are_cut_short(
     ]
     ext("distill", shutil.copytree(aligned, tmp_path / "data"), "--teacher", teacher, "--cpu")
     assert "more: the output has reached" in caplog.text
-    stored = PreparedFolder(tmp_path / "data").targets("train", "distilled")
-    assert stored.sizes.min() == 1 and stored.sizes.max() < 6
+    folder = PreparedFolder(tmp_path / "data")
+    stored, references = (folder.targets("train", kind) for kind in ("distilled", REFERENCES))
+    long = [i for i, size in enumerate(stored.sizes) if size >= 6]
+    assert long and all(stored[i].tolist() == references[i].tolist() for i in long)
 
 
 @pytest.mark.parametrize(
