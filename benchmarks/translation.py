@@ -25,15 +25,18 @@ from harness import parser, race, report
 from fairseq_ext import cli
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.data.storage import joined_rows, tokens_in
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.evaluation import TranslationTest
 from fairseq_ext.nat.generator import BeamSearch
+from fairseq_ext.nat.pair_dataset import load_pairs
+from fairseq_ext.nat.statistics import teach_shortlist
+from fairseq_ext.nat.student.shortlist import Shortlist
 from fairseq_ext.nat.student_loading import load_student, read_student
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.ops.products import has_bfloat16
 from fairseq_ext.runtime.batching import Row, translate_rows
 from fairseq_ext.runtime.decoding import PRECISIONS, Decoding
+from fairseq_ext.runtime.engine import PAD
 from fairseq_ext.runtime.exported import open_export
 
 if has_ctranslate2 := bool(find_spec("ctranslate2")):
@@ -56,6 +59,7 @@ arguments.add_argument("--repeat", type=int, default=1, help="times that those a
 arguments.add_argument("--npd-max-tokens", type=int, default=4096, help="as in decoding")
 arguments.add_argument("--max-tokens", type=int, nargs="+", default=[1024, 4096], help="best wins")
 arguments.add_argument("--npd", type=int, nargs="*", default=[10, 100], help="candidates")
+arguments.add_argument("--verify", type=float, nargs="*", default=[3], help="slacks")
 arguments.add_argument("--nat-extra-copies", type=float, default=0.0, help="as in decoding")
 arguments.add_argument("--only", default="", help="a pattern for the rows, or for 'cold start'")
 args = arguments.parse_args()
@@ -78,7 +82,7 @@ DECODING = {
 def student(path: Path = args.student, frozen: bool = True, **flags: Any) -> Engine:
     decoding = Decoding(**DECODING, **flags)
     model = load_student(read_student(path), folder).to(*placement)
-    ranker = load_teacher(args.teacher, folder) if decoding.npd_samples else None
+    ranker = load_teacher(args.teacher, folder) if decoding.needs_teacher else None
     return partial(translate_rows, Engines(model, frozen).search(decoding, ranker))
 
 
@@ -117,18 +121,24 @@ def stock(beam: int) -> Engine:
 
 
 @cache
-def shortlist() -> Path:
-    """CTranslate2's form of --nat-shortlist: the tokens of the training targets, for any source."""
-    kind, words = folder.choose_targets("train", "auto"), folder.target_dictionary
-    targets = joined_rows(folder.targets(part, kind) for part in folder.with_extra("train", kind))
-    tokens = tokens_in(targets, len(words)).tolist()
-    file = Path(scratch.name, "vmap.txt")
-    file.write_text(f"\t{' '.join(words[token] for token in tokens)}\n", "utf-8")
+def shortlist(kind: str) -> Path:
+    """CTranslate2's form of --nat-shortlist: from the links, or fixed for all sentences."""
+    pairs = load_pairs(folder, "train", folder.choose_targets("train", "auto"), training=True)
+    pairs.links = pairs.links if kind == "linked" else None
+    ours = Shortlist(folder.source_dictionary, words := folder.target_dictionary)
+    teach_shortlist(ours, pairs, (2**30, 2**30))
+    lists = {"": ours.tokens.tolist()}
+    if ours.linked is not None:
+        lists |= zip(folder.source_dictionary.symbols, ours.linked.tolist(), strict=True)
+    lines = ((key, " ".join(words[t] for t in row if t != PAD)) for key, row in lists.items())
+    file = Path(scratch.name, f"{kind}.txt")
+    file.write_text("".join(f"{key}\t{row}\n" for key, row in lines if row), "utf-8")
     return file
 
 
 def convert(quantization: str, path: Path = args.teacher, vmap: Path | None = None) -> Path:
-    out = Path(scratch.name, f"ctranslate2-{quantization}-{path == args.teacher}-{bool(vmap)}")
+    name = f"ctranslate2-{quantization}-{path == args.teacher}-{vmap and vmap.stem}"
+    out = Path(scratch.name, name)
     languages = {"source_lang": folder.source_lang, "target_lang": folder.target_lang}
     converter = ctranslate2.converters.FairseqConverter(path, str(args.folder), **languages)
     if not out.exists():
@@ -136,24 +146,28 @@ def convert(quantization: str, path: Path = args.teacher, vmap: Path | None = No
     return out
 
 
-def tuned(
-    path: Path, compute_type: str, beam: int, workers: int = 1, short: bool = False
-) -> Engine:
+def tuned(path: Path, compute_type: str, beam: int, workers: int = 1, short: str = "") -> Engine:
     share = {"inter_threads": workers, "intra_threads": max(threads // workers, 1)}
-    converted = str(convert("float32", path, shortlist() if short else None))
+    converted = str(convert("float32", path, shortlist(short) if short else None))
     engine = ctranslate2.Translator(converted, args.device, compute_type=compute_type, **share)
     symbols, target = folder.source_dictionary.symbols, folder.target_dictionary
 
     def translate(rows: list[Row], max_tokens: int) -> list[list[int]]:
         pieces = [[symbols[token] for token in row[:-1]] for row in rows]
         found = engine.translate_batch(
-            pieces, beam_size=beam, batch_type="tokens", max_batch_size=max_tokens, use_vmap=short
+            pieces,
+            beam_size=beam,
+            batch_type="tokens",
+            max_batch_size=max_tokens,
+            use_vmap=bool(short),
         )
         return [[*map(target.index, one.hypotheses[0]), target.eos()] for one in found]
 
     return translate
 
 
+ways = {"fast student": {}, "fast student, unguided": {"ngram_weight": 0}}
+ways |= {f"fast student, verified with slack {x:g}": {"verify": x} for x in args.verify}
 builders = {f"one pass, {precision}": student}
 if on_cpu:
     builders["one pass, float32, weights not packed"] = partial(student, frozen=False)
@@ -162,13 +176,13 @@ if on_cpu:
     for kind in PRECISIONS:
         builders[f"one pass, ONNX, {kind}"] = partial(graphs, kind)
         builders[f"one pass, ONNX, {kind}, a batch a thread"] = partial(batch_a_thread, kind)
-        if args.fast:
-            builders[f"fast student, ONNX, {kind}"] = partial(graphs, kind, args.fast)
-            job = partial(batch_a_thread, kind, path=args.fast)
-            builders[f"fast student, ONNX, {kind}, a batch a thread"] = job
+        for name, flags in ways.items() if args.fast else ():
+            builders[f"{name}, ONNX, {kind}"] = partial(graphs, kind, args.fast, **flags)
+            job = partial(batch_a_thread, kind, path=args.fast, **flags)
+            builders[f"{name}, ONNX, {kind}, a batch a thread"] = job
 else:
-    if args.fast:
-        builders[f"fast student, {precision}"] = partial(student, args.fast)
+    for name, flags in ways.items() if args.fast else ():
+        builders[f"{name}, {precision}"] = partial(student, args.fast, **flags)
     builders[f"one pass, {precision}, --plain-gpu"] = partial(student, plain_gpu=True)
 for n in args.npd:
     builders[f"NPD {n}, {precision}"] = partial(student, npd_samples=n)
@@ -188,7 +202,10 @@ for (peer, path), (search, kind, beam) in product(peers.items(), searches):
     builders[name] = build
     if on_cpu and threads > 1:
         builders[f"{name}, a batch a thread"] = partial(build, threads)
-        builders[f"{name}, a batch a thread, shortlist"] = partial(build, threads, short=True)
+        for short in ("fixed", "linked"):
+            builders[f"{name}, {short} shortlist"] = partial(build, short=short)
+            job = partial(build, threads, short=short)
+            builders[f"{name}, a batch a thread, {short} shortlist"] = job
     elif not on_cpu and kind == precision:
         builders[f"{name}, 4 workers"] = partial(build, 4)
 engines = {name: build() for name, build in builders.items() if re.search(args.only, name)}

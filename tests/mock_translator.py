@@ -39,7 +39,7 @@ def _subword_model():
 class MockEngine:
     """`model` maps a list of subwords to a list of subwords. The copies are spread evenly."""
 
-    on_cpu, sharing = True, Sharing.ANY
+    on_cpu, sharing, guide = True, Sharing.ANY, None
 
     def __init__(self, model, symbols, limits):
         self.traits, self.sources = Traits(*limits, rules=("argmax",)), []
@@ -63,7 +63,8 @@ class MockEngine:
                 self.sources.append("".join(self._symbols[t] for t in row if t > EOS))
         if stage == "decode":
             return [outputs]
-        return [outputs, 12 * np.eye(len(self._symbols), dtype=np.float32)[outputs]]
+        columns = np.arange(len(self._symbols))[None]
+        return [12 * np.eye(len(self._symbols), dtype=np.float32)[outputs], columns]
 
 
 def mock_translator(model=list, languages=("en", "de"), limits=(999, 999), without=(), **options):

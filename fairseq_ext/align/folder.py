@@ -1,4 +1,4 @@
-"""Adding fertilities to a prepared folder."""
+"""Adding fertilities, and the links that they come from, to a prepared folder."""
 
 import logging
 from collections.abc import Iterator
@@ -49,6 +49,9 @@ def align_folder(
         folder.store_fertilities(
             split, kinds[split], _rows(corpus, alignment, pairs, split), origin
         )
+        if split in training:
+            rows = (np.append(alignment[pair] + 1, 0) for pair in pairs)
+            folder.store_links(split, kind, rows, int(corpus.sources.lengths.max()) + 1, origin)
         start = pairs.stop
 
 

@@ -58,13 +58,19 @@ def _description(checkpoint: Checkpoint) -> dict[str, object]:
         "their languages": getattr(saved, "nat_languages", None),
         "their dictionaries": getattr(saved, "nat_dictionaries", None),
         **{f"--{name}": value for name, _, value in settings if "drop" not in name},
-        **{name: weight.shape for name, weight in checkpoint.weights.items()},
+        **{name: x.shape for name, x in checkpoint.weights.items() if x.is_floating_point()},
     }
 
 
-def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
-    """Write a new file with these weights, and without the state of optimizer and meters."""
-    state = read_state(checkpoint.path)  # With the settings as saved.
+def write_checkpoint(checkpoint: Checkpoint, out: Path, **settings: object) -> None:
+    """Write a new file with these weights, and without the state of optimizer and meters.
+
+    The model's settings are those that were saved, and the given ones.
+    """
+    state = read_state(checkpoint.path)
+    if settings:
+        saved = state["cfg"]["model"]
+        (saved if isinstance(saved, dict) else vars(saved)).update(settings)
     state.pop("last_optimizer_state", None)
     state["model"] = checkpoint.weights
     state["extra_state"] = {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}}

@@ -26,12 +26,14 @@ from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.runtime.batching import System
 from fairseq_ext.runtime.decoding import Decoding, check_teacher, given_options
 
+_SEVERAL = "fertility_decoding", "ngram_weight", "verify", "npd_samples"
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     options.add_folder(parser)
     add("--path", type=Path, action="append", required=True, help="a student; may be repeated")
-    options.add_decoding(parser, several=("fertility_decoding", "npd_samples"))
+    options.add_decoding(parser, several=_SEVERAL)
     add("--split", default="test", help="default: test")
     add("--beam", type=options.positive, default=4, help="the teacher's (4)")
     add("--greedy", action="store_true", help="add a row for the teacher's greedy search")
@@ -50,27 +52,38 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_placement(parser)
 
 
-def _decodings(args: Namespace) -> list[Decoding]:
-    """One for each rule, then one for each number of samples, with the first rule."""
-    rules = vars(args).pop("fertility_decoding", ["auto"])
-    counts = vars(args).pop("npd_samples", [])
-    first = Decoding(**given_options(args), fertility_decoding=rules[0])
-    rows = [replace(first, fertility_decoding=rule) for rule in rules]
-    return rows + [replace(first, npd_samples=n) for n in counts if n]
+def _decodings(args: Namespace, is_guided: bool) -> list[Decoding]:
+    """One for each rule. Then, with the first rule and weight: one for each further weight, each
+    slack and each number of samples. Plain one pass follows a guided one unless a weight is given.
+    """
+    given = given_options(Namespace(**{k: x for k, x in vars(args).items() if k not in _SEVERAL}))
+    rules, weights, slacks, counts = (getattr(args, name, []) for name in _SEVERAL)
+    rules, weights = rules or ["auto"], weights or [None, *[0.0] * is_guided]
+    first = Decoding(**given, fertility_decoding=rules[0], ngram_weight=weights[0])
+    return [
+        *(replace(first, fertility_decoding=rule) for rule in rules),
+        *(replace(first, ngram_weight=weight) for weight in weights[1:]),
+        *(replace(first, verify=slack) for slack in slacks),
+        *(replace(first, npd_samples=count) for count in counts if count),
+    ]
 
 
-def _name(decoding: Decoding) -> str:
+def _name(decoding: Decoding, is_guided: bool) -> str:
     if decoding.npd_samples:
         return f"NPD, {decoding.npd_samples} {'best' if decoding.npd_k_best else 'samples'}"
-    return f"one pass, {decoding.fertility_decoding}"
+    if decoding.slack is not None:
+        return f"verified, slack {decoding.slack:g}"
+    name, weight = f"one pass, {decoding.fertility_decoding}", decoding.ngram_weight
+    if weight == 0 or not is_guided:
+        return name
+    return f"{name}, guided" if weight is None else f"{name}, guided, weight {weight:g}"
 
 
 def _systems(
     args: Namespace, folder: PreparedFolder, ranker: TransformerModelBase | None
 ) -> dict[str, System]:
-    placement, decodings = options.placement(args), _decodings(args)
-    systems: dict[str, System] = {}
-    for decoding in decodings:
+    placement, systems = options.placement(args), dict[str, System]()
+    for decoding in _decodings(args, is_guided=False):
         check_teacher(decoding, ranker)
     if args.teacher:
         teacher = load_teacher(args.teacher, folder, args.teacher_dict)
@@ -81,8 +94,9 @@ def _systems(
     for path, short in zip(args.path, short_names(args.path), strict=True):
         engines = Engines(load_student(read_student(path), folder).to(*placement))
         prefix = f"{short}, " if len(args.path) > 1 else ""
-        for decoding in decodings:
-            name = _name(decoding.suiting(StudentStages(engines.student).traits))
+        is_guided = engines.student.decoder.is_guided
+        for decoding in _decodings(args, is_guided):
+            name = _name(decoding.suiting(StudentStages(engines.student).traits), is_guided)
             systems[prefix + name] = engines.search(decoding, ranker)
     return systems
 

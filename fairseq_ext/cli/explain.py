@@ -63,7 +63,7 @@ def run(args: Namespace) -> None:
         copies = "  ".join([piece] * fertility)
         rows.append((piece, fertility, copies, "  ".join(islice(output, fertility))))
     print(tabulate(rows, ("source", "fertility", "copies", "output"), disable_numparse=True))
-    judge = "teacher" if decoding.npd_samples else "student"
+    judge = "teacher" if search.is_ranked else "student"
     texts = (lexicon.text(one.tokens) for one in found)
     ranked = [
         (f"{search.score(one):.3f}", " ".join(map(str, counts)), printable(text))

@@ -8,8 +8,9 @@ from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
+from fairseq_ext.nat.statistics import complete
+from fairseq_ext.nat.student.model import FORMAT
 from fairseq_ext.nat.student_loading import (
-    bind_dictionaries,
     is_student,
     load_student,
     read_student,
@@ -50,9 +51,14 @@ def _export_checkpoint(args: Namespace) -> None:
     if flags := ", ".join(map(flag_of, (*others, *given_options(args), *given_cutting(args)))):
         raise InputError(f"a checkpoint cannot store {flags}; leave that or --checkpoint out")
     checkpoint = average(map(Checkpoint, args.path))
+    settings = {}
     if args.folder and is_student(checkpoint):
-        bind_dictionaries(checkpoint.cfg.model, student_vocabularies(checkpoint, args.folder))
-    write_checkpoint(checkpoint, args.out)
+        words = student_vocabularies(checkpoint, args.folder)
+        if complete(student := load_student(checkpoint, words), words):
+            counts = {k: x for k, x in student.state_dict().items() if not x.is_floating_point()}
+            checkpoint.weights.update(counts)
+            settings = {"nat_format": FORMAT}
+    write_checkpoint(checkpoint, args.out, **settings)
 
 
 def _export_folder(args: Namespace) -> None:

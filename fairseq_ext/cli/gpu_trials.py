@@ -18,6 +18,7 @@ from fairseq_ext.ops.ctc import TRITON_CTC, spellings
 from fairseq_ext.ops.unlikelihood import TRITON_LOSS
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import EOS, UNK
+from fairseq_ext.runtime.ngrams import ngram_keys
 from fairseq_ext.unlikelihood.captured import step_path
 from fairseq_ext.unlikelihood.continuation import continue_text
 from fairseq_ext.unlikelihood.detour import Detours
@@ -137,8 +138,11 @@ def _translations(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
     student.fertility_predictor.bias.data[1] = 9  # At random, each token would get some 25 copies.
     sources = _tokens(sizes, sizes.batch, max(sizes.time // 32, 2))
     sources[:, -1] = EOS
-    for name, samples in (("one pass", 0), ("NPD 10", 10)):
-        search: Any = Engines(student).search(Decoding(npd_samples=samples), teacher)
+    text, ngrams = sources.flatten().cpu().numpy(), student.decoder.ngrams
+    ngrams.add(0, partial(ngram_keys, text, ngrams.size))
+    ways: dict[str, Any] = {"one pass": {"ngram_weight": 0}, "guided pass": {}}
+    for name, options in (ways | {"NPD 10": {"npd_samples": 10}}).items():
+        search: Any = Engines(student).search(Decoding(**options), teacher)
         yield Trial(name, search.path, partial(search.best_rows, sources[:1].tolist()))
 
     reading = TeacherReading(teacher)

@@ -59,7 +59,8 @@ def add_decoding(
         elif "choices" in option.metadata:
             kind["choices"] = option.metadata["choices"]
         else:
-            kind |= {"type": option.type, "metavar": "N" if option.type is int else "R"}
+            number, name = (int, "N") if option.type is int else (float, "R")
+            kind |= {"type": number, "metavar": option.metadata.get("metavar", name)}
         if option.name in several:
             kind["nargs"] = "+"
         if option.default:

@@ -1,4 +1,4 @@
-"""The prepared folder: a stock `data-bin`, plus distilled targets and fertilities."""
+"""The prepared folder: a stock `data-bin`, plus distilled targets, fertilities and links."""
 
 import hashlib
 import uuid
@@ -131,6 +131,19 @@ class PreparedFolder(Vocabularies):
             "align" if kind == self.choose_targets(split, "auto") else f"align --targets {kind}"
         )
         return self._load_part(split, f"{kind}.fertilities", self._inputs(split, kind), command)
+
+    def links(self, split: str, kind: str) -> Rows | None:
+        """Each target token's source position, counted from 1, or 0; if `align` has left those."""
+        part = self._manifest.parts.get(self._name(split, f"{kind}.links"))
+        if part is None or part.inputs != (inputs := self._inputs(split, kind)):
+            return None
+        return self._load_part(split, f"{kind}.links", inputs, "align")
+
+    def store_links(
+        self, split: str, kind: str, rows: Iterable[Row], limit: int, origin: str
+    ) -> None:
+        name = self._name(split, f"{kind}.links")
+        self._store_part(name, rows, limit, origin, self._inputs(split, kind))
 
     def store_distilled(self, split: str, rows: Iterable[Row], origin: str) -> None:
         limit = len(self.target_dictionary)

@@ -14,8 +14,7 @@ from fairseq.models.transformer import TransformerModelBase
 from fairseq_ext.errors import InputError
 from fairseq_ext.nat.engines.eager import EagerEngine
 from fairseq_ext.nat.engines.stages import TeacherStages
-from fairseq_ext.nat.generator import longest_output
-from fairseq_ext.runtime.batching import CutShort, Row
+from fairseq_ext.runtime.batching import CutShort, Row, longest_output
 from fairseq_ext.runtime.engine import BOS, EOS, PAD, UNK
 
 _ACTIVATIONS = {

@@ -24,7 +24,7 @@ from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.engine import UNK, Engine
 from fairseq_ext.runtime.lexicon import Moses, encode
 from fairseq_ext.runtime.numbers import numbers_of
-from fairseq_ext.runtime.search import mean_log_prob
+from fairseq_ext.runtime.scoring import mean_log_prob
 
 _Token = TypeVar("_Token")
 

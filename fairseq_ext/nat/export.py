@@ -1,5 +1,6 @@
 """Writing a student as a folder that runs without PyTorch. `runtime.exported` has the format."""
 
+import hashlib
 import logging
 import tempfile
 from pathlib import Path
@@ -13,15 +14,18 @@ from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.files.staging import new_folder, writing
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.engines.tracing import trace
+from fairseq_ext.nat.statistics import complete
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.runtime import exported
 from fairseq_ext.runtime.cutting import Cutting
-from fairseq_ext.runtime.decoding import Decoding, warn_of_numbers
+from fairseq_ext.runtime.decoding import Decoding, check_guide, warn_of_numbers
 
 logger = logging.getLogger(__name__)
 
 _PAGE = 4096
 _ONLY_FATAL = 4
+_Places = dict[bytes, tuple[str, int]]
+"""The file and offset of the weights with each digest."""
 
 
 def export_student(
@@ -34,15 +38,21 @@ def export_student(
     out: Path,
 ) -> None:
     lexicon = words.lexicon(cutting)
+    complete(student, words)
     models: dict[str, Stages] = {"student": StudentStages(student)}
     decoding = decoding.suiting(models["student"].traits)
     warn_of_numbers(decoding, models["student"].traits)
+    guide = models["student"].guide
+    check_guide(decoding, models["student"].traits, guide is not None)
     if teacher is not None:
         models["teacher"] = TeacherStages(teacher)
     with new_folder(out) as draft:
+        saved: _Places = {}
+        if guide:
+            guide.save(draft / exported.NGRAMS)
         for stage, role in exported.stages(teacher is not None).items():
             graph = _simplify(trace(models[role], stage, precision))
-            _save(graph, draft, *exported.graph_files(stage))
+            _save(graph, draft, *exported.graph_files(stage), saved)
         traits = {role: stages.traits for role, stages in models.items()}
         languages = {"source_lang": words.source_lang, "target_lang": words.target_lang}
         exported.describe(
@@ -66,13 +76,18 @@ def _simplify(graph: onnx.ModelProto) -> onnx.ModelProto:
     return simple
 
 
-def _save(graph: onnx.ModelProto, folder: Path, name: str, weights: str) -> None:
-    """Weights that lie apart, each on pages of its own, are mapped into memory and not copied."""
+def _save(graph: onnx.ModelProto, folder: Path, name: str, weights: str, saved: _Places) -> None:
+    """Weights that lie apart, each on pages of its own, are mapped into memory and not copied.
+
+    Those that an earlier graph has too, such as shared embeddings, are not written again.
+    """
     with (folder / weights).open("wb") as stream:
         for tensor in graph.graph.initializer:
             if len(tensor.raw_data) >= _PAGE:
-                stream.write(bytes(-stream.tell() % _PAGE))
-                set_external_data(tensor, weights, stream.tell(), len(tensor.raw_data))
-                stream.write(tensor.raw_data)
+                if (digest := hashlib.sha256(tensor.raw_data).digest()) not in saved:
+                    stream.write(bytes(-stream.tell() % _PAGE))
+                    saved[digest] = weights, stream.tell()
+                    stream.write(tensor.raw_data)
+                set_external_data(tensor, *saved[digest], len(tensor.raw_data))
                 tensor.ClearField("raw_data")
     (folder / name).write_bytes(graph.SerializeToString())

@@ -97,8 +97,8 @@ class FinetuneCriterion(FertilityCriterion):
         features, real = decoder(pairs.encoded, copies, width)
         rows = CPU_ROWS if real.is_cpu else GPU_BYTES // (4 * len(decoder.dictionary))
         size = max(rows // width, 1)
-        chunks = zip(features.split(size), real.split(size), strict=True)
-        outputs = torch.cat([decoder.best_tokens(*chunk)[0] for chunk in chunks])
+        chunks = zip(*(x.split(size) for x in (features, real, pairs.encoded.tokens)), strict=True)
+        outputs = torch.cat([decoder.choose(*chunk).outputs for chunk in chunks])
         if decoder.variant.spare_copies:  # The teacher reads what decoding would leave.
             real = real & ~is_filler(outputs, decoder.dictionary.bos())
             outputs = without_fillers(outputs, decoder.dictionary.bos(), self.padding_idx)

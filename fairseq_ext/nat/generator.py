@@ -13,18 +13,18 @@ from torch import Tensor
 from fairseq_ext.errors import InputError, overflow
 from fairseq_ext.files.text import printable
 from fairseq_ext.gpu.attention import without_cudnn_attention
-from fairseq_ext.runtime.batching import CutShort, Row
+from fairseq_ext.runtime.batching import GROWTH, ROOM, CutShort, Row, longest_output
 from fairseq_ext.runtime.engine import EOS, PAD
-from fairseq_ext.runtime.search import Hypothesis, Search
+from fairseq_ext.runtime.hypothesis import Hypothesis
+from fairseq_ext.runtime.search import Search
 
 logger = logging.getLogger(__name__)
 
 _SHOWN_TOKENS = 8
-_GROWTH, _ROOM = 1.2, 200
 
 
 class StudentGenerator:
-    """One pass or NPD, for `fairseq-generate`, `fairseq-interactive`, the hub and validation."""
+    """A student's search, for `fairseq-generate`, `fairseq-interactive`, the hub and validation."""
 
     pad, eos = PAD, EOS
 
@@ -58,14 +58,9 @@ class StudentGenerator:
             "positional_scores": torch.tensor(hypothesis.scores),
             "alignment": [(source, j) for j, source in enumerate(copied[:-1].tolist())],
             "fertilities": copied.bincount(),
-            "steps": 1,
+            "steps": 1 + hypothesis.teacher_passes,
             "history": [{"tokens": tokens}],
         }
-
-
-def longest_output(source: int, limit: int) -> int:
-    """The tokens that a teacher may write, end-of-sentence aside. fairseq would stop at 200."""
-    return min(int(_GROWTH * source + _ROOM), limit - 1)
 
 
 class BeamSearch:
@@ -90,8 +85,8 @@ class BeamSearch:
             self._teachers,
             dictionary,
             beam_size=beam,
-            max_len_a=_GROWTH,
-            max_len_b=_ROOM,
+            max_len_a=GROWTH,
+            max_len_b=ROOM,
             len_penalty=lenpen,
         )
 

@@ -1,77 +1,100 @@
 """Making a student with a blank write as much as its teacher.
 
 Where it is unsure of the word, the blank is often the likeliest single symbol, so it would write
-too little. A penalty on the blank makes up for that. Its value needs no references.
+too little. A penalty on the blank makes up for that. N-grams charge for every token, and a bonus
+makes up for them. Neither value needs references.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fairseq_ext.nat.engines.stages import StudentStages
-from fairseq_ext.nat.pair_dataset import PairDataset
-from fairseq_ext.nat.student.encoder import Encoded
+from fairseq_ext.nat.student.decoder import Choices
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops.spare import is_filler
 from fairseq_ext.runtime.batching import Row, padded, pieces
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import BOS, PAD, UNK
+from fairseq_ext.runtime.guidance import WEIGHT
 from fairseq_ext.training.modes import evaluating
 
 logger = logging.getLogger(__name__)
 
-SENTENCES = 2000
 _TOKENS = 1024
 _MOST_ROOM = 8
 _PENALTIES = [step / 20 for step in range(-60, 61)]
+_BONUSES = [step / 2 for step in range(-2, 7)]
+"""Above the bonus with which an average bigram of the training text costs nothing."""
 _LEAST_GAIN = 0.005
 """The share of the length that a unit of penalty must mend. A student that is sure of its blanks,
 as between digits, would otherwise be pushed into errors for the last few tokens."""
 
 
-def fit_to_pairs(student: FertilityTransformer, pairs: PairDataset) -> None:
-    lines = pairs.spread(SENTENCES, student.max_positions())
-    fit_length(student, [pairs.src[i].numpy() for i in lines], pairs.tgt_sizes[lines])
-
-
-def fit_length(student: FertilityTransformer, sources: Sequence[Row], wanted: np.ndarray) -> None:
+def fit_penalty(student: FertilityTransformer, sources: Sequence[Row], wanted: np.ndarray) -> None:
     """Set the penalty that brings the sources' translations, in all, nearest to `wanted` tokens."""
-    decoder, tokens = student.decoder, 0
-    assert decoder.blank_penalty is not None
-    penalties = torch.tensor(_PENALTIES, device=decoder.blank_penalty.device)
-    lengths = torch.zeros_like(penalties, dtype=torch.long)
+    penalty, tokens, lengths = student.decoder.blank_penalty, 0, np.zeros(len(_PENALTIES))
+    assert penalty is not None
+    penalties = torch.tensor(_PENALTIES, device=penalty.device)
     with evaluating(student):
-        for lines, _ in pieces(np.array(list(map(len, sources))), _TOKENS):
-            encoded, copies = _encode(student, [sources[i] for i in lines])
-            sizes = copies.sum(dim=1).cpu().numpy()
-            # An untrained predictor asks for some 25 copies a token, which no penalty can mend.
-            (sane,) = np.nonzero(sizes <= _MOST_ROOM * wanted[lines])
-            tokens += int(wanted[lines[sane]].sum())
-            for piece, width in pieces(sizes[sane], _TOKENS):
-                rows = torch.from_numpy(sane[piece]).to(copies.device)
-                features, real = decoder(encoded, copies[rows], width, rows)
-                lengths += _lengths(decoder.logits(features), real, penalties)
-    if not tokens:
+        for _, found, count in _decoded(student, sources, wanted):
+            tokens += count
+            lengths += _lengths(found.logits, found.outputs != PAD, penalties).cpu().numpy()
+    if tokens:
+        best = _nearest(lengths / tokens, np.array(_PENALTIES))
+        penalty.fill_(_PENALTIES[best])
+        text = "a blank penalty of %.2f gives %.3f of the targets' length"
+        logger.info(text, _PENALTIES[best], lengths[best] / tokens)
+
+
+def fit_bonus(student: FertilityTransformer, sources: Sequence[Row], wanted: np.ndarray) -> None:
+    """The same for the n-grams' bonus, under the present penalty and the default weight."""
+    ngrams, tokens, lengths = student.decoder.ngrams, 0, np.zeros(len(_BONUSES))
+    if ngrams is None or (guide := ngrams.guide) is None:
         return
-    best = int(((lengths / tokens - 1).abs() + _LEAST_GAIN * penalties.abs()).argmin())
-    decoder.blank_penalty.fill_(penalty := _PENALTIES[best])
-    share = int(lengths[best]) / tokens
-    logger.info("a blank penalty of %.2f gives %.3f of the targets' length", penalty, share)
+    bonuses = ngrams.cross_entropy() + np.array(_BONUSES)
+    with evaluating(student):
+        for own, found, count in _decoded(student, sources, wanted):
+            tokens += count
+            arrays = [x.cpu().numpy() for x in (own, found.candidates, found.scores)]
+            for i, bonus in enumerate(bonuses):
+                outputs = guide._replace(bonus=bonus).search(np, WEIGHT, *arrays)[0]
+                lengths[i] += ((outputs > PAD) & (np.diff(outputs, prepend=BOS) != 0)).sum()
+    best = _nearest(lengths / max(tokens, 1), WEIGHT * np.array(_BONUSES))
+    ngrams.set_bonus(bonuses[best])
+    if tokens:
+        text = "an n-gram bonus of %.2f gives %.3f of the targets' length"
+        logger.info(text, bonuses[best], lengths[best] / tokens)
 
 
-def _encode(student: FertilityTransformer, sources: Sequence[Row]) -> tuple[Encoded, Tensor]:
-    """With the [batch, source] copies that decoding takes by default."""
+def _nearest(shares: np.ndarray, costs: np.ndarray) -> int:
+    return int((abs(shares - 1) + _LEAST_GAIN * abs(costs)).argmin())
+
+
+def _decoded(
+    student: FertilityTransformer, sources: Sequence[Row], wanted: np.ndarray
+) -> Iterator[tuple[Tensor, Choices, int]]:
+    """Some [batch, source] tokens at a time, their default decoding, and its wanted length."""
     stages = StudentStages(student)
     traits = stages.traits
-    tokens = torch.from_numpy(padded(sources)).to(student.decoder.bans.device)
     rule = traits.rules.index(Decoding().suiting(traits).fertility_decoding)
-    states, embeddings, _, copies = stages.encode(
-        tokens, rule, traits.spare_copies, traits.target_limit
-    )
-    return Encoded(states, embeddings, tokens != PAD), copies
+    for lines, _ in pieces(np.array(list(map(len, sources))), _TOKENS):
+        tokens = torch.from_numpy(padded([sources[i] for i in lines])).to(
+            student.decoder.bans.device
+        )
+        *encoded, _, copies = stages.encode(tokens, rule, traits.spare_copies, traits.target_limit)
+        sizes = copies.sum(dim=1).cpu().numpy()
+        # An untrained predictor asks for some 25 copies a token, which no penalty can mend.
+        (sane,) = np.nonzero(sizes <= _MOST_ROOM * wanted[lines])
+        for piece, width in pieces(sizes[sane], _TOKENS):
+            rows = torch.from_numpy(sane[piece]).to(copies.device)
+            found = stages.decode_all(
+                tokens, encoded[0], encoded[1], rows, copies[rows], width, 0.0
+            )
+            yield tokens[rows], found, int(wanted[lines[sane[piece]]].sum())
 
 
 def _lengths(logits: Tensor, real: Tensor, penalties: Tensor) -> Tensor:

@@ -29,6 +29,6 @@ def open_checkpoint(
     lexicon = words.lexicon(cutting)
     student = load_student(checkpoint, words).to(device, dtype or torch.float32)
     ranker = None
-    if teacher and decoding.npd_samples:
+    if teacher and decoding.needs_teacher:
         ranker = load_teacher(teacher, words, teacher_dict)
     return lexicon, Engines(student).search(decoding, ranker)

@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from fairseq.data import LanguagePairDataset
 
-from fairseq_ext.data.storage import Rows, tokens_in
+from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.data.storage import Rows, joined_rows, tokens_in
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
 from fairseq_ext.ops.fertility import MAX_FERTILITY
 from fairseq_ext.ops.spare import adjacent_repeats
 
 logger = logging.getLogger(__name__)
+
+_SAMPLE = 2000
 
 
 class PairDataset(LanguagePairDataset):
@@ -23,6 +26,8 @@ class PairDataset(LanguagePairDataset):
     fertilities: Rows | None = None
     """In a batch: [batch, source], laid out like `src_tokens`."""
     references: list[str] | None = None
+    links: Rows | None = None
+    """As `PreparedFolder.links` gives them. No batch has these."""
     _usable: np.ndarray | None = None
 
     def leave_out_unusable(self) -> None:
@@ -49,6 +54,11 @@ class PairDataset(LanguagePairDataset):
         lines = np.flatnonzero(fits if self._usable is None else fits & self._usable)
         return [int(lines[i]) for i in spread(len(lines), count)]
 
+    def sample(self, limits: tuple[int, int]) -> tuple[list[np.ndarray], np.ndarray]:
+        """Some evenly spaced sources, and the lengths of their targets."""
+        lines = self.spread(_SAMPLE, limits)
+        return [self.src[i].numpy() for i in lines], self.tgt_sizes[lines]
+
     @cached_property
     def target_tokens(self) -> torch.Tensor:
         """Each token that a target holds, once."""
@@ -73,3 +83,25 @@ class PairDataset(LanguagePairDataset):
         if self.references is not None:
             batch["references"] = [self.references[i] for i in ids]
         return batch
+
+
+def load_pairs(
+    folder: PreparedFolder, split: str, kind: str, training: bool, **layout: object
+) -> PairDataset:
+    """With targets of this kind. Only training needs any. `layout` is for the stock dataset."""
+    parts, targets = folder.with_extra(split, kind), None
+    sources = joined_rows(map(folder.sources, parts))
+    if training or folder.has_references(split):
+        targets = joined_rows(folder.targets(part, kind) for part in parts)
+    pairs = PairDataset(
+        sources,
+        sources.sizes,
+        folder.source_dictionary,
+        targets,
+        None if targets is None else targets.sizes,
+        folder.target_dictionary,
+        **layout,
+    )
+    links = [folder.links(part, kind) for part in parts] if training else [None]
+    pairs.links = None if any(rows is None for rows in links) else joined_rows(links)
+    return pairs

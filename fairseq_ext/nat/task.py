@@ -26,8 +26,9 @@ from fairseq_ext.data.storage import joined_rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.generator import StudentGenerator
-from fairseq_ext.nat.length import fit_to_pairs
-from fairseq_ext.nat.pair_dataset import PairDataset
+from fairseq_ext.nat.length import fit_bonus, fit_penalty
+from fairseq_ext.nat.pair_dataset import load_pairs
+from fairseq_ext.nat.statistics import count_text
 from fairseq_ext.nat.stock_flags import check_stock_flags
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.nat.student_loading import bind_dictionaries, load_student, read_student
@@ -68,7 +69,7 @@ _DecodingConfig: Any = make_dataclass(
 @dataclass
 class TranslationDistillConfig(_DecodingConfig):
     train_targets: _Targets = flag("auto", "what to train on; auto prefers distilled targets")
-    teacher: Optional[str] = flag(None, "a stock Transformer: starts a new student, and ranks NPD")
+    teacher: Optional[str] = flag(None, "a stock Transformer: starts a student, ranks and verifies")
     teacher_dict: Optional[str] = flag(None, TEACHER_DICT_HELP)
     teacher_init: _Start = flag(
         "encoder", "what a new student takes from the teacher; all adds the decoder"
@@ -142,8 +143,8 @@ class TranslationDistillTask(TranslationTask):
 
     def begin_epoch(self, epoch: int, model: BaseFairseqModel) -> None:
         self._student = model if isinstance(model, FertilityTransformer) else None
-        if self._student and (shortlist := model.decoder.shortlist):
-            shortlist.add(self.dataset(self.cfg.train_subset).target_tokens)
+        if self._student:
+            count_text(self._student, self.dataset(self.cfg.train_subset))
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
@@ -159,7 +160,9 @@ class TranslationDistillTask(TranslationTask):
 
     def _fit_length(self) -> None:
         if self._student and self._student.decoder.variant.blank and not self._fitted:
-            fit_to_pairs(self._student, self.dataset(self.cfg.train_subset))
+            sample = self.dataset(self.cfg.train_subset).sample(self._student.max_positions())
+            fit_penalty(self._student, *sample)
+            fit_bonus(self._student, *sample)
         self._fitted = True
 
     def build_criterion(self, *args: Any, **kwargs: Any) -> FairseqCriterion:
@@ -193,23 +196,18 @@ class TranslationDistillTask(TranslationTask):
                 "prepare one folder for each and give them as DIR1:DIR2"
             )
         kind = folder.choose_targets(split, str(self.cfg.train_targets)) if training else REFERENCES
-        parts, targets = folder.with_extra(split, kind), None
-        sources = joined_rows(map(folder.sources, parts))
-        if training or folder.has_references(split):
-            targets = joined_rows(folder.targets(part, kind) for part in parts)
-        dataset = PairDataset(
-            sources,
-            sources.sizes,
-            self.src_dict,
-            targets,
-            None if targets is None else targets.sizes,
-            self.tgt_dict,
+        parts = folder.with_extra(split, kind)
+        dataset = load_pairs(
+            folder,
+            split,
+            kind,
+            training,
             left_pad_source=self.cfg.left_pad_source,
             left_pad_target=self.cfg.left_pad_target,
             shuffle=split != "test",
             pad_to_multiple=self.cfg.required_seq_len_multiple,
         )
-        logger.info("%s: %d sentences; targets: %s", " and ".join(parts), len(sources), kind)
+        logger.info("%s: %d sentences; targets: %s", " and ".join(parts), len(dataset), kind)
         if self._needs_fertilities:
             dataset.fertilities = joined_rows(folder.fertilities(part, kind) for part in parts)
         if training:
@@ -233,9 +231,10 @@ class TranslationDistillTask(TranslationTask):
             raise InputError(
                 "translation_distill does not support --replace-unk; --unkpen keeps <unk> out"
             )
+        decoding = Decoding(**given_options(args, self.cfg))
         if not any(isinstance(model, FertilityTransformer) for model in models):
-            if self.cfg.npd_samples:
-                raise InputError("--npd-samples needs a nat_fertility model in --path")
+            if given := decoding.needs_teacher or (decoding.ngram_weight and "--ngram-weight"):
+                raise InputError(f"{given} needs a nat_fertility model in --path")
             return super().build_generator(models, args, **kwargs)
         if len(models) > 1:
             raise InputError("nat_fertility decodes with one --path; give a teacher in --teacher")
@@ -245,8 +244,7 @@ class TranslationDistillTask(TranslationTask):
         engines = self._engines  # The hub interface asks for a generator at each call.
         if not (engines and engines.student is model and engines.frozen == frozen):
             engines = self._engines = Engines(model, frozen)
-        decoding = Decoding(**given_options(args, self.cfg))
-        teacher = self.teacher if decoding.npd_samples else None
+        teacher = self.teacher if decoding.needs_teacher else None
         return StudentGenerator(engines.search(decoding, teacher), self.src_dict)
 
     def _inference_with_bleu(

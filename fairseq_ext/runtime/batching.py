@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import groupby
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from fairseq_ext.runtime.engine import EOS, PAD
 Row = Sequence[int] | np.ndarray
 """Token ids, ending in end-of-sentence."""
 _Result = TypeVar("_Result")
+
+GROWTH, ROOM = 1.2, 200
+"""A teacher may write so many tokens for each of its source, and so many more."""
+_STEP = 4  # Where only rows of one shape share a call, lengths are rounded up to a multiple.
 
 
 class CutShort(list[int]):
@@ -36,6 +40,23 @@ def padded(rows: Sequence[Row], width: int | None = None) -> np.ndarray:
     for place, row in zip(tokens, rows, strict=True):
         place[: len(row)] = row
     return tokens
+
+
+def rounded_up(length: int, step: int = _STEP) -> int:
+    return length + -length % step
+
+
+def longest_output(source: int, limit: int) -> int:
+    """The tokens that a teacher may write, end-of-sentence aside. fairseq would stop at 200."""
+    return min(int(GROWTH * source + ROOM), limit - 1)
+
+
+def select(encoded: dict[str, Any], sentences: np.ndarray) -> dict[str, Any]:
+    """The rows of each array that these sentences need, and in `rows` each one's place there."""
+    if len(encoded["tokens"]) == 1:
+        return encoded | {"rows": sentences}
+    used, rows = np.unique(sentences, return_inverse=True)
+    return {name: values[used] for name, values in encoded.items()} | {"rows": rows}
 
 
 def pieces(lengths: np.ndarray, budget: int) -> Iterator[tuple[np.ndarray, int]]:
@@ -93,6 +114,7 @@ def translate_rows(
     """
     usable = {i: row for i, row in enumerate(sources) if 1 < len(row) <= system.source_limit}
     progress(len(sources) - len(usable))
-    rows = in_batches(system.best_rows, list(usable.values()), max_tokens, workers, progress)
+    group = getattr(system, "source_width", lambda _: None)
+    rows = in_batches(system.best_rows, [*usable.values()], max_tokens, workers, progress, group)
     found = dict(zip(usable, rows, strict=True))
     return [found.get(i, [EOS]) for i in range(len(sources))]

@@ -32,8 +32,8 @@ def _option(
     valid: Callable[[Any], bool],
     **more: object,
 ) -> Any:
-    """`more` may hold `choices`; `stock`, if fairseq has the flag; and `engine`, if it only says
-    how a checkpoint is run, and so is no setting of an export."""
+    """`more` may hold `choices` or `metavar`; `stock`, if fairseq has the flag; and `engine`, if it
+    only says how a checkpoint is run, and so is no setting of an export."""
     return field(default=default, metadata={"help": text, "demand": demand, "valid": valid, **more})
 
 
@@ -62,6 +62,20 @@ class Decoding:
         "more copies for each source token, for longer output",
         "between 0 and 10",
         lambda copies: 0 <= copies <= 10,
+    )
+    ngram_weight: Optional[float] = _option(
+        None,
+        "how strongly n-grams guide a student with a blank (0.3); 0 gives plain one pass",
+        "between 0 and 10",
+        lambda weight: weight is None or 0 <= weight <= 10,
+    )
+    verify: Optional[float] = _option(
+        None,
+        "let the teacher replace each token that is SLACK nats or more below its own best; 0 gives "
+        "its greedy search, 3 is usual, and inf turns it off",
+        "a slack of at least 0, such as 3",
+        lambda slack: slack is None or (not isinstance(slack, bool) and slack >= 0),
+        metavar="SLACK",
     )
     nat_bf16: bool = _switch(
         "decode in bfloat16, on a CPU that has those instructions", engine=True
@@ -110,6 +124,16 @@ class Decoding:
         if self.nat_onnx and self.nat_bf16:
             raise InputError("--nat-onnx has no bfloat16; leave out --nat-bf16")
 
+    @property
+    def slack(self) -> float | None:
+        """That of `verify`, if the teacher has anything to do."""
+        return None if self.verify is None or self.verify == math.inf else float(self.verify)
+
+    @property
+    def needs_teacher(self) -> str | None:
+        """A flag that needs one, if any does."""
+        return "--npd-samples" if self.npd_samples else None if self.slack is None else "--verify"
+
     def suiting(self, student: Traits) -> "Decoding":
         """With the student's own rule in place of `auto`. One with a blank has trained with it."""
         if self.fertility_decoding != "auto":
@@ -136,8 +160,20 @@ def given_options(*sources: object) -> dict[str, Any]:
 
 
 def check_teacher(decoding: Decoding, teacher: object) -> None:
-    if decoding.npd_samples and not teacher:
-        raise InputError("--npd-samples needs a --teacher to rank the candidates")
+    if decoding.needs_teacher and not teacher:
+        job = "rank the candidates" if decoding.npd_samples else "check the drafts"
+        raise InputError(f"{decoding.needs_teacher} needs a --teacher to {job}")
+
+
+def check_guide(decoding: Decoding, student: Traits, has_ngrams: bool) -> None:
+    """A weight that was asked for must have an effect."""
+    if decoding.ngram_weight and not student.blank:
+        raise InputError("--ngram-weight needs a student with a blank, from --nat-spare-copies")
+    if decoding.ngram_weight and not has_ngrams:
+        raise InputError(
+            "--ngram-weight needs n-grams, and this student has none; `fairseq-ext export` adds "
+            "them, if its folder has the training text"
+        )
 
 
 def warn_of_numbers(decoding: Decoding, student: Traits) -> bool:

@@ -5,7 +5,10 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from fairseq_ext.runtime.guidance import Guide
 
 BOS, PAD, EOS, UNK = range(4)
 """The special symbols of a fairseq dictionary."""
@@ -18,15 +21,20 @@ OUTPUTS = {
     "encode": ("states", "embeddings", "probabilities", "copies"),
     "draw": ("drawn",),
     "fit": ("copies",),
+    "decode_all": ("outputs", "logits", "columns", "candidates", "scores"),
     "decode": ("outputs",),
-    "decode_scored": ("outputs", "scores"),
-    "decode_logits": ("outputs", "logits"),
+    "decode_logits": ("logits", "columns"),
+    "decode_top": ("candidates", "scores"),
+    "decode_scored": ("candidates", "scores"),
     "read": ("memory",),
     "rank": ("scores",),
+    "verify": ("scores", "best", "best_scores", "present"),
 }
-TRACED_AS = {"decode": "decode_logits"}
-"""A stage whose graph is that of a stage with more outputs, so that one graph serves both."""
-OPAQUE = ("states", "embeddings", "memory")
+TRACED_AS = {"decode": "decode_all", "rank": "verify"}
+"""A stage whose graph is that of a stage with more outputs, so that one graph serves several."""
+SERVED_BY = {stage: graph for graph, stage in TRACED_AS.items()}
+SERVED_BY |= {"decode_logits": "decode", "decode_top": "decode"}
+OPAQUE = ("states", "embeddings", "memory", "present")
 """These outputs may stay on their device. A search only picks their rows and hands them back."""
 
 
@@ -62,6 +70,10 @@ class Engine(Protocol):
 
     @property
     def on_cpu(self) -> bool: ...
+
+    @property
+    def guide(self) -> "Guide | None":
+        """A student's n-grams, if it has any."""
 
     def run(self, stage: str, **inputs: Any) -> list[Any]:
         """From numpy arrays and Python numbers to the arrays that `OUTPUTS` names."""

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.runtime.cutting import Cutting
-from fairseq_ext.runtime.decoding import SETTINGS, Decoding, warn_of_numbers
+from fairseq_ext.runtime.decoding import SETTINGS, Decoding, check_guide, warn_of_numbers
 from fairseq_ext.runtime.engine import Sharing, Traits
 from fairseq_ext.runtime.graphs import EditedGraph, GraphEngine, usual_threads
+from fairseq_ext.runtime.guidance import Guide
 from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.migration import with_logits
 from fairseq_ext.runtime.search import Search
@@ -22,18 +23,19 @@ from fairseq_ext.runtime.subwords import CODES, SENTENCEPIECE, MergeCodes, Sente
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 4
+FORMAT = 5
 MANIFEST, MODELS, VOCABULARY = "export.json", "models.json", "vocabulary.json"
+NGRAMS = "ngrams.npz"
 
 _REMEDY = "copy the folder again, or export again"
 _KINDS: dict[str, Any] = {SENTENCEPIECE: SentencePieces, CODES: MergeCodes}
 _WORDS = ("tokenizer", "moses_no_dash_splits", "moses_no_escape")
 
 
-def stages(npd: bool) -> dict[str, str]:
+def stages(npd: bool, verify: bool = False) -> dict[str, str]:
     """The stages that have a graph, each with the model that it belongs to."""
-    for_npd = {"draw": "student", "fit": "student", "read": "teacher", "rank": "teacher"}
-    return {"encode": "student", "decode": "student"} | (for_npd if npd else {})
+    student = dict.fromkeys(("encode", "decode", *("draw", "fit") * npd), "student")
+    return student | dict.fromkeys(("read", "rank") * (npd or verify), "teacher")
 
 
 def graph_files(stage: str) -> tuple[str, str]:
@@ -60,11 +62,12 @@ def describe(
         (MODELS, {role: asdict(traits) for role, traits in models.items()}),
     ):
         (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8")
+    settings = {option.name: getattr(decoding, option.name) for option in SETTINGS}
     manifest = {
         "format": FORMAT,
         "text": text,
         **notes,
-        "decoding": {option.name: getattr(decoding, option.name) for option in SETTINGS},
+        "decoding": settings | {"verify": decoding.slack},  # JSON has no infinity.
         "files": {file.name: digest_files([file]) for file in sorted(folder.iterdir())},
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
@@ -111,8 +114,12 @@ def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Searc
     threads = usual_threads()
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(checked, (n for s in stages("teacher" in models) for n in graph_files(s))))
-    if decoding.npd_samples and "teacher" not in models:
-        raise InputError(f"--npd-samples needs a teacher in {folder}; export again with --teacher")
+    if (flag := decoding.needs_teacher) and "teacher" not in models:
+        raise InputError(f"{flag} needs a teacher in {folder}; export again with --teacher")
+    if decoding.slack is not None and manifest.format < 5:
+        raise InputError(f"{folder} is too old for --verify; export again with --teacher")
+    has_ngrams = NGRAMS in digests
+    guides = {"student": Guide.load(checked(NGRAMS))} if has_ngrams else {}
 
     def find(stage: str) -> str | EditedGraph:
         file, weights = (folder / name for name in graph_files(stage))
@@ -121,10 +128,11 @@ def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Searc
         return str(file)
 
     engines = {
-        role: GraphEngine(Traits(**traits), find, threads, manifest.sharing)
+        role: GraphEngine(Traits(**traits), find, threads, manifest.sharing, guides.get(role))
         for role, traits in models.items()
     }
-    for stage, role in stages(decoding.npd_samples > 0).items():
+    check_guide(decoding, engines["student"].traits, has_ngrams)
+    for stage, role in stages(decoding.npd_samples > 0, decoding.slack is not None).items():
         try:
             engines[role].load(stage)
         except Exception as error:  # ONNX Runtime's errors share no other base.

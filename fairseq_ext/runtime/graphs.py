@@ -11,14 +11,14 @@ import numpy as np
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.runtime.engine import OUTPUTS, TRACED_AS, Sharing, Traits
+from fairseq_ext.runtime.engine import OUTPUTS, SERVED_BY, TRACED_AS, Sharing, Traits
+from fairseq_ext.runtime.guidance import Guide
 
 _OLDEST = (1, 21, 1)
 _USUAL_THREADS = 4
 _SLOWER = ["SkipLayerNormFusion"]  # On a CPU, than the two operators that it replaces.
 _NUMBERS = {int: np.int64, float: np.float32}
-_GRAPHS = {stage: graph for graph, stage in TRACED_AS.items()}
-_Session = tuple[Any, list[str], list[str]]
+_Session = tuple[Any, list[str], dict[str, str]]
 
 
 def usual_threads() -> int:
@@ -64,6 +64,7 @@ class GraphEngine:
         find: Callable[[str], str | bytes | EditedGraph],
         threads: int,
         sharing: Sharing = Sharing.ANY,
+        guide: Guide | None = None,
     ) -> None:
         self._library = require("onnxruntime")
         version = self._library.__version__
@@ -71,16 +72,17 @@ class GraphEngine:
             oldest = ".".join(map(str, _OLDEST))
             raise InputError(f"this needs onnxruntime {oldest} or later, not {version}; upgrade it")
         self.traits, self._find, self._threads = traits, find, threads
-        self.sharing = sharing
+        self.sharing, self.guide = sharing, guide
         self._sessions: dict[str, _Session] = {}
         self._lock = threading.Lock()
 
     def run(self, stage: str, **inputs: Any) -> list[Any]:
-        session, used, outputs = self.load(_GRAPHS.get(stage, stage))
-        return session.run(outputs[: len(OUTPUTS[stage])], feed(used, inputs))
+        """The graph of an older export lacks the later outputs, and they are left out."""
+        session, used, outputs = self.load(SERVED_BY.get(stage, stage))
+        return session.run([outputs[n] for n in OUTPUTS[stage] if n in outputs], feed(used, inputs))
 
     def load(self, stage: str) -> _Session:
-        """The stage's session, and the names of its graph's inputs and outputs."""
+        """The stage's session, and its graph's inputs, and the graph's name for each output."""
         with self._lock:
             if stage not in self._sessions:
                 options = self._library.SessionOptions()
@@ -96,6 +98,7 @@ class GraphEngine:
                     graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER
                 )
                 used = [value.name for value in session.get_inputs()]
-                outputs = [value.name for value in session.get_outputs()]
+                names = (value.name for value in session.get_outputs())
+                outputs = dict(zip(OUTPUTS[TRACED_AS.get(stage, stage)], names, strict=False))
                 self._sessions[stage] = session, used, outputs
             return self._sessions[stage]

@@ -1,44 +1,26 @@
-"""One pass and noisy parallel decoding (NPD), on any engine.
+"""One pass, guided or not, noisy parallel decoding (NPD) and verifying, on any engine.
 
 NPD decodes several fertility sequences for a sentence, and lets the teacher choose.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fairseq_ext.errors import overflow
-from fairseq_ext.runtime.batching import CutShort, Row, padded, pieces
+from fairseq_ext.runtime.batching import Row, padded, pieces, rounded_up, select
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
 from fairseq_ext.runtime.engine import BOS, CPU_PIECE, PAD, UNK, Engine, Sharing
+from fairseq_ext.runtime.guidance import WEIGHT
+from fairseq_ext.runtime.hypothesis import Hypothesis, distinct, first_of_each
+from fairseq_ext.runtime.scoring import read_sources, teacher_scores
+from fairseq_ext.runtime.verification import Verifier
+
+_Result = TypeVar("_Result")
 
 _DRAWS = 16  # Samples drawn at once. Each is compared with every class of every source token.
-_STEP = 4  # Where only rows of one shape share a call, lengths are rounded up to a multiple.
-
-
-class Hypothesis(NamedTuple):
-    sentence: int
-    """Its row in the batch."""
-    tokens: np.ndarray
-    """[target], ending in end-of-sentence."""
-    copies: np.ndarray
-    """[source], of each source token in the decoder's input, and 0 for padding."""
-    places: np.ndarray
-    """[target], each token's position among the decoder's outputs."""
-    scores: np.ndarray
-    """[target] log-probabilities: the teacher's under NPD, and else the student's."""
-    cut_short: bool
-    """Whether the copies have filled the longest output, past which a source token gets none."""
-
-    @property
-    def copied(self) -> np.ndarray:
-        """[target], the source position that each token was copied from."""
-        return np.arange(len(self.copies)).repeat(self.copies)[self.places]
-
-    def row(self) -> list[int]:
-        return (CutShort if self.cut_short else list)(self.tokens.tolist())
 
 
 class Plan(NamedTuple):
@@ -50,6 +32,7 @@ class Plan(NamedTuple):
     unkpen: float
     merges: bool
     """Whether a token that repeats the one before is dropped, and then any blank."""
+    ngram_weight: float
     candidates: int
     k_best: bool
     temperature: float
@@ -62,7 +45,10 @@ class Search:
         check_teacher(decoding, teacher)
         self._decoding, self._student = decoding, student
         self._teacher = teacher if decoding.npd_samples else None
-        traits = [engine.traits for engine in (student, self._teacher) if engine]
+        self._verifier = None
+        if teacher and decoding.slack is not None:
+            self._verifier = Verifier(teacher, decoding.slack, float(decoding.unkpen))
+        traits = [one.traits for one in (student, decoding.needs_teacher and teacher) if one]
         self.source_limit = min(one.source_limit for one in traits)
         self.plan = Plan(
             rule=student.traits.rules.index(decoding.suiting(student.traits).fertility_decoding),
@@ -70,6 +56,7 @@ class Search:
             limit=min(one.target_limit for one in traits),
             unkpen=float(decoding.unkpen),
             merges=bool(decoding.nat_remove_repeats or student.traits.spare_copies > 0),
+            ngram_weight=WEIGHT if decoding.ngram_weight is None else float(decoding.ngram_weight),
             candidates=max(int(decoding.npd_samples), 1),
             k_best=bool(decoding.npd_k_best and decoding.npd_samples),
             temperature=float(decoding.npd_temperature),
@@ -79,8 +66,8 @@ class Search:
 
     @property
     def is_ranked(self) -> bool:
-        """Whether a teacher chooses among the outputs, and scores them."""
-        return self._teacher is not None
+        """Whether a teacher chooses or verifies the outputs, and scores them."""
+        return bool(self._teacher or self._verifier)
 
     @property
     def _budget(self) -> int:
@@ -91,29 +78,56 @@ class Search:
 
     def best(self, sources: Sequence[Row]) -> list[Hypothesis]:
         """The first of each source's `hypotheses`, which one pass does not score."""
-        return [found[0] for found in self.hypotheses(sources, scored=False)]
+        return self._verified(sources, self._best_drafts(sources))
 
-    def hypotheses(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
-        """Each source's distinct outputs, best first. Unless `scored`, one pass scores them 0."""
-        widths = [self.source_width(len(source)) for source in sources]
-        if self._student.sharing is Sharing.NONE:
-            groups = [([i], width) for i, width in enumerate(widths)]
-        else:
-            groups = [([i for i, w in enumerate(widths) if w == own], own) for own in set(widths)]
-        if len(groups) == 1:
-            return self._search(padded(sources, widths[0]), scored)
-        ranked: list[list[Hypothesis]] = [[]] * len(sources)
-        for group, width in groups:
-            found = self._search(padded([sources[i] for i in group], width), scored)
-            for i, own in zip(group, found, strict=True):
-                ranked[i] = [Hypothesis(i, *one[1:]) for one in own]
-        return ranked
+    def hypotheses(self, sources: Sequence[Row]) -> list[list[Hypothesis]]:
+        """Each source's distinct outputs, best first. Verifying leaves one."""
+        return [[one] for one in self.best(sources)] if self._verifier else self._drafts(sources)
+
+    def _best_drafts(self, sources: Sequence[Row]) -> list[Hypothesis]:
+        return [found[0] for found in self._drafts(sources, scored=False)]
+
+    def _drafts(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
+        """The `hypotheses` before verifying. Unless `scored`, one pass scores them 0."""
+
+        def search(group: list[int], tokens: np.ndarray) -> list[list[Hypothesis]]:
+            found = self._search(tokens, scored)
+            if len(group) == len(sources):
+                return found
+            pairs = zip(group, found, strict=True)
+            return [[Hypothesis(i, *one[1:]) for one in own] for i, own in pairs]
+
+        return self._in_groups(sources, search)
+
+    def _verified(self, sources: Sequence[Row], drafts: list[Hypothesis]) -> list[Hypothesis]:
+        if not (verifier := self._verifier):
+            return drafts
+
+        def verify(group: list[int], tokens: np.ndarray) -> list[Hypothesis]:
+            return verifier.verify(tokens, [drafts[i] for i in group], self._budget)
+
+        return self._in_groups(sources, verify)
+
+    def _in_groups(
+        self, sources: Sequence[Row], work: Callable[[list[int], np.ndarray], list[_Result]]
+    ) -> list[_Result]:
+        """Each source's result. `work` takes the numbers and tokens of those that share a call."""
+        groups: dict[object, list[int]] = {}
+        is_alone = self._student.sharing is Sharing.NONE
+        for i, source in enumerate(sources):
+            groups.setdefault(i if is_alone else self.source_width(len(source)), []).append(i)
+        found: dict[int, _Result] = {}
+        for group in groups.values():
+            rows = [sources[i] for i in group]
+            tokens = padded(rows, self.source_width(len(rows[0])))
+            found.update(zip(group, work(group, tokens), strict=True))
+        return [found[i] for i in range(len(sources))]
 
     def source_width(self, length: int) -> int | None:
         """What a source of this length is padded to, unless its batch decides that."""
         if self._student.sharing is not Sharing.SAME_SHAPE:
             return None
-        return _rounded_up(length, self.source_limit)
+        return min(rounded_up(length), self.source_limit)
 
     def rescore(self, sources: np.ndarray, hypothesis: Hypothesis) -> np.ndarray:
         """The student's log-probabilities of a hypothesis's tokens, under its copies.
@@ -125,32 +139,34 @@ class Search:
             [rows, target]
         """
         tokens, columns, scores = hypothesis.tokens, None, []
-        for logits in self._logits(sources, hypothesis.copies[: sources.shape[1]]):
-            logits = logits[hypothesis.places]
-            if columns is None:  # A shortlist keeps only the special symbols in their places.
-                best = UNK + 1 + logits[:, UNK + 1 :].argmax(axis=1)
+        for logits, *listed in self._logits(sources, hypothesis.copies[: sources.shape[1]]):
+            logits = logits[:, hypothesis.places]
+            if columns is None and listed:  # Only the teacher writes a token that is not listed.
+                matches = listed[0][0] == tokens[:, None]
+                columns = np.where(matches.any(axis=1), matches.argmax(axis=1), UNK)
+            elif columns is None:  # Up to format 4, an export writes each position's best token.
+                best = UNK + 1 + logits[0, :, UNK + 1 :].argmax(axis=1)
                 columns = np.where(tokens > UNK, best, tokens)
-            logits -= logits.max(axis=1, keepdims=True)
-            chosen = logits[np.arange(len(tokens)), columns]
-            scores.append(chosen - np.log(np.exp(logits, out=logits).sum(axis=1)))
-        return np.stack(scores) - np.where(tokens == UNK, self.plan.unkpen, 0)
+            logits -= logits.max(axis=2, keepdims=True)
+            chosen = logits[:, np.arange(len(tokens)), columns]
+            scores.append(chosen - np.log(np.exp(logits, out=logits).sum(axis=2)))
+        return np.concatenate(scores) - np.where(tokens == UNK, self.plan.unkpen, 0)
 
-    def _logits(self, sources: np.ndarray, copies: np.ndarray) -> Iterator[np.ndarray]:
-        """[width, vocabulary or shortlist] for each source, under the same [source] copies."""
+    def _logits(self, sources: np.ndarray, copies: np.ndarray) -> Iterator[list[np.ndarray]]:
+        """`decode_logits` for some rows at a time, with the first one's shortlist and `copies`."""
         width, run = int(copies.sum()), self._student.run
         for rows, _ in pieces(np.full(len(sources), width), self._budget):
-            tokens = sources[rows]
-            states, embeddings, *_ = run("encode", tokens=tokens, rule=self.plan.rule, **self._room)
-            yield from run(
+            encoded = run("encode", tokens=sources[rows], rule=self.plan.rule, **self._room)
+            yield run(
                 "decode_logits",
-                tokens=tokens,
-                states=states,
-                embeddings=embeddings,
+                tokens=np.tile(sources[0], (len(rows), 1)),
+                states=encoded[0],
+                embeddings=encoded[1],
                 rows=np.arange(len(rows)),
                 copies=np.tile(copies, (len(rows), 1)),
                 width=width,
                 unkpen=self.plan.unkpen,
-            )[1]
+            )
 
     def _search(self, tokens: np.ndarray, scored: bool) -> list[list[Hypothesis]]:
         states, embeddings, probabilities, copies = self._student.run(
@@ -165,7 +181,7 @@ class Search:
         candidates = self._propose(tokens, probabilities, copies)
         sentences = np.arange(len(tokens)).repeat(candidates.shape[1])
         copies = candidates.reshape(len(sentences), -1)
-        new = _first_of_each(zip(sentences.tolist(), copies, strict=True))
+        new = first_of_each(zip(sentences.tolist(), copies, strict=True))
         found = distinct(self._decode(encoded, sentences[new], copies[new], scored=False))
         return self.best_first(self._rank(self._teacher, tokens, found), len(tokens))
 
@@ -244,7 +260,8 @@ class Search:
         for sentence, length in zip(own, lengths.tolist(), strict=True):
             longest[sentence] = max(length, longest.get(sentence, 0))
         for row, sentence in enumerate(own):
-            groups.setdefault(_rounded_up(longest[sentence], self.plan.limit), []).append(row)
+            width = min(rounded_up(longest[sentence]), self.plan.limit)
+            groups.setdefault(width, []).append(row)
         found = []
         for width, rows in groups.items():
             count = -(-len(rows) // max(self._budget // width, 1))  # Of pieces, all of like size.
@@ -255,89 +272,45 @@ class Search:
         self, encoded: dict[str, Any], sentences: np.ndarray, copies: np.ndarray, scored: bool
     ) -> list[Hypothesis]:
         """One hypothesis for each of [rows] sentences and [rows, source] copies."""
-        found: dict[int, Hypothesis] = {}
-        for piece, width in self._pieces(sentences, copies.sum(axis=1)):
-            outputs, *rest = self._student.run(
-                "decode_scored" if scored else "decode",
-                **_select(encoded, sentences[piece]),
-                copies=copies[piece],
-                width=width,
-                unkpen=self.plan.unkpen,
+        weight, lengths = self.plan.ngram_weight, copies.sum(axis=1)
+        guide = self._student.guide if weight else None
+        stage = "decode_scored" if scored else "decode_top" if guide else "decode"
+        parts = []
+        for piece, width in self._pieces(sentences, lengths):
+            given = {"copies": copies[piece], "width": width, "unkpen": self.plan.unkpen}
+            parts.append(
+                (piece, self._student.run(stage, **select(encoded, sentences[piece]), **given))
             )
-            self.check(copies[piece], outputs)
-            read = self.read(sentences[piece], copies[piece], outputs, rest[0] if scored else None)
-            found.update(zip(piece.tolist(), read, strict=True))
-        return [found[i] for i in range(len(copies))]
+        chosen = _gathered(parts, len(copies)) if len(copies) > 1 else parts[0][1]
+        if guide:
+            chosen = list(guide.search(np, weight, encoded["tokens"][sentences], *chosen))
+        elif scored:
+            chosen = [values[..., 0] for values in chosen]
+        self.check(copies, chosen[0])
+        return self.read(sentences, copies, chosen[0], chosen[1] if scored else None)
 
     def _rank(
         self, teacher: Engine, tokens: np.ndarray, found: list[Hypothesis]
     ) -> list[Hypothesis]:
         """The same hypotheses, with the teacher's scores."""
-        encoded = _read_sources(teacher, tokens)
+        encoded = read_sources(teacher, tokens)
         sentences, ranked = np.array([one.sentence for one in found]), list(found)
         for piece, width in self._pieces(sentences, np.array([len(one.tokens) for one in found])):
             rows = [found[i].tokens for i in piece]
-            scores = _teacher_scores(teacher, encoded, sentences[piece], rows, width)
+            scores = teacher_scores(teacher, encoded, sentences[piece], rows, width)
             for i, row in zip(piece, scores, strict=True):
                 ranked[i] = found[i]._replace(scores=row)
         return ranked
 
 
-def mean_log_prob(teacher: Engine, sources: Sequence[Row], outputs: Sequence[Row]) -> float | None:
-    """The teacher's, for a token of the outputs. Pairs that are too long for it are left out."""
-    limits, total, tokens = teacher.traits, 0.0, 0
-    pairs = [
-        (source, output)
-        for source, output in zip(sources, outputs, strict=True)
-        if len(source) <= limits.source_limit and len(output) <= limits.target_limit
+def _gathered(parts: list[tuple[np.ndarray, list[np.ndarray]]], rows: int) -> list[np.ndarray]:
+    """The tokens, and any scores, of several calls' rows as one: [rows, longest width, ...]."""
+    width = max(arrays[0].shape[1] for _, arrays in parts)
+    whole = [
+        np.full((rows, width, *array.shape[2:]), filler, array.dtype)
+        for array, filler in zip(parts[0][1], (PAD, 0), strict=False)
     ]
-    for piece, _ in pieces(np.array([max(map(len, pair)) for pair in pairs]), CPU_PIECE):
-        read, written = zip(*(pairs[i] for i in piece), strict=True)
-        encoded = _read_sources(teacher, padded(read))
-        for scores in _teacher_scores(teacher, encoded, np.arange(len(piece)), written):
-            total, tokens = total + float(scores.sum()), tokens + len(scores)
-    return total / tokens if tokens else None
-
-
-def _rounded_up(length: int, limit: int) -> int:
-    return min(length + -length % _STEP, limit)
-
-
-def _read_sources(teacher: Engine, tokens: np.ndarray) -> dict[str, Any]:
-    return {"tokens": tokens, "memory": teacher.run("read", tokens=tokens)[0]}
-
-
-def _teacher_scores(
-    teacher: Engine,
-    encoded: dict[str, Any],
-    sentences: np.ndarray,
-    rows: Sequence[Row],
-    width: int | None = None,
-) -> list[np.ndarray]:
-    """The log-probabilities of each row's tokens, as a translation of its sentence."""
-    outputs = padded(rows, width)
-    (scores,) = teacher.run("rank", **_select(encoded, sentences), outputs=outputs)
-    if np.isnan(scores[outputs != PAD]).any():
-        raise overflow("the teacher")
-    return [found[: len(row)] for found, row in zip(scores, rows, strict=True)]
-
-
-def distinct(found: list[Hypothesis]) -> list[Hypothesis]:
-    """The first hypothesis of each sentence for each output."""
-    return [found[i] for i in _first_of_each((one.sentence, one.tokens) for one in found)]
-
-
-def _select(encoded: dict[str, Any], sentences: np.ndarray) -> dict[str, Any]:
-    """The rows of each array that these sentences need, and in `rows` each one's place there."""
-    if len(encoded["tokens"]) == 1:
-        return encoded | {"rows": sentences}
-    used, rows = np.unique(sentences, return_inverse=True)
-    return {name: values[used] for name, values in encoded.items()} | {"rows": rows}
-
-
-def _first_of_each(candidates: Iterable[tuple[int, np.ndarray]]) -> list[int]:
-    """The indices of the rows that are new within their sentence."""
-    first: dict[tuple[int, bytes], int] = {}
-    for index, (sentence, row) in enumerate(candidates):
-        first.setdefault((sentence, row.tobytes()), index)
-    return list(first.values())
+    for piece, arrays in parts:
+        for place, array in zip(whole, arrays, strict=True):
+            place[piece, : array.shape[1]] = array
+    return whole

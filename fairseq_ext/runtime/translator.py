@@ -39,12 +39,12 @@ class Translator:
         folder: one from `fairseq-ext export`. With `path`, one that holds `sentencepiece.model`,
             and `dict.txt` or each language's `dict.LANG.txt`.
         path: the student's checkpoint. It and the four arguments below need PyTorch and fairseq.
-        teacher: a stock Transformer's checkpoint, for noisy parallel decoding.
+        teacher: a stock Transformer's checkpoint, for noisy parallel decoding and `verify`.
         teacher_dict: its dictionary, if that is neither beside it nor in its data folder.
         device: where a checkpoint runs.
         dtype: a checkpoint's precision; by default `torch.float32`.
         split: whether a line may hold several sentences. `False` is `--no-split`.
-        decoding: flags of `fairseq-generate`, such as `npd_samples=10` or `nat_bf16=True`. They
+        decoding: flags of `fairseq-generate`, such as `verify=3` or `npd_samples=10`. They
             override an export's own settings. A checkpoint also takes those that say how its text
             was cut, such as `tokenizer="moses"` and `bpe_codes="codes"`, in place of
             `sentencepiece.model`.

@@ -48,11 +48,15 @@ class _Direct:
     _STOCK: Any
     _METHODS: tuple[str, ...]
 
+    @classmethod
+    def suits(cls, stock: nn.Module) -> bool:
+        same = all(getattr(type(stock), m, None) is getattr(cls._STOCK, m) for m in cls._METHODS)
+        return same and not getattr(stock, "cross_self_attention", False)
+
     def __init__(self, stock: nn.Module, length: int, dtype: torch.dtype) -> None:
-        kind = type(stock)
-        changed = any(getattr(kind, m, None) is not getattr(self._STOCK, m) for m in self._METHODS)
-        if changed or getattr(stock, "cross_self_attention", False):
-            raise NotImplementedError(f"this {kind.__name__} is not fairseq's plain Transformer")
+        if not self.suits(stock):
+            kind = type(stock).__name__
+            raise NotImplementedError(f"this {kind} is not fairseq's plain Transformer")
 
         def replace(name: str, module: nn.Module) -> nn.Module | None:
             if isinstance(module, MultiheadAttention):

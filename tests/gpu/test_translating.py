@@ -12,9 +12,9 @@ from fairseq_ext.data.folder import DISTILLED, PreparedFolder
 from fairseq_ext.gpu import graphs
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.engines.frozen import GpuKernels
+from fairseq_ext.runtime import guidance
 from fairseq_ext.runtime.batching import CutShort
 from fairseq_ext.runtime.decoding import Decoding
-from fairseq_ext.transformer.direct import DirectEncoder
 from tests.gpu.card import IS_REAL, counting, on_gpu, watching_captures
 from tests.support import (
     EOS,
@@ -30,11 +30,13 @@ from tests.support import (
     stock,
     train,
     use_blank_and_shortlist,
+    use_counts,
 )
 
 SOURCES = random_rows([5, 0, 12, 1, 7], end=[EOS])
 ADDITIONS = [STORED, "--nat-rich-inputs", "--nat-spare-copies", 0.5]
 BLANK = [*ADDITIONS, "--nat-blank", "--nat-shortlist"]
+GUIDED = ["--nat-spare-copies", 0.5, "--nat-shortlist", "--nat-separate-embeddings"]
 NPD = {"npd_samples": 4}
 
 
@@ -42,7 +44,9 @@ def models(*flags, fertility=1, seed=0):
     student = build(*STUDENT, *flags, seed=seed)[0].eval()
     student.fertility_predictor.bias.data[[fertility, fertility + 1]] = 6
     use_blank_and_shortlist(student)
-    return student, build(*TEACHER)[0].eval()
+    if STORED not in flags:
+        use_counts(student)
+    return student, build(*TEACHER, "--max-target-positions", 120)[0].eval()
 
 
 def search(student, teacher, **options):
@@ -67,7 +71,9 @@ def assert_same(found, expected):
         ([], {"npd_samples": 1}),
         (ADDITIONS, NPD | {"lenpen": 0.5, "npd_temperature": 0.7, "npd_max_tokens": 70}),
         (BLANK, {}),
-        (BLANK, NPD),
+        (GUIDED, {"ngram_weight": 2.0}),
+        (GUIDED, NPD | {"npd_max_tokens": 70}),
+        (GUIDED, {"verify": 3.0}),
         ([], NPD | {"npd_k_best": True, "nat_remove_repeats": True}),
     ],
 )
@@ -87,7 +93,7 @@ def test_hypotheses_equal_the_cpus(flags, options, fertility):
     "options", [{}, {"npd_samples": 10}, {"npd_samples": 10, "npd_k_best": True}]
 )
 def test_a_sentence_takes_a_few_launches_and_waits(options):
-    student, teacher = models()
+    student, teacher = models(*GUIDED)
     student.fertility_predictor.bias.data[:2] = 20
     with on_gpu():
         captured = search(student.cuda(), teacher, **options)
@@ -133,22 +139,39 @@ def test_graphs_are_dropped_at_their_bound(monkeypatch, bound, value):
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "fault"),
+    "fault",
     [
-        (GpuKernels, "linear", lambda x: -x),
-        (GpuKernels, "linear", lambda x: x + 0 * float(x.sum())),
-        (DirectEncoder, "_words_of", lambda x: -x),
+        lambda x, _: -x,
+        lambda x, _: x + 0 * float(x.sum()),
+        lambda x, is_teachers: x + 1 if is_teachers else x,
     ],
 )
-def test_a_wrong_graph_or_a_failed_capture_falls_back(fallbacks, kind, name, fault):
-    (student, teacher), right = models(), getattr(kind, name)
+def test_a_wrong_graph_or_a_failed_capture_falls_back(fallbacks, fault):
+    (student, teacher), right = models(), GpuKernels.linear
+
+    def wrong(kernels, x, *layers):
+        return fault(right(kernels, x, *layers), layers[0] in teacher.modules())
+
     expected = search(student, teacher, **NPD).best_rows(SOURCES)
     with on_gpu():
-        with mock.patch.object(kind, name, lambda *args: fault(right(*args))):
+        with mock.patch.object(GpuKernels, "linear", wrong):
             captured = search(student.cuda(), teacher, **NPD)
             assert captured.best_rows(SOURCES) == captured.best_rows(SOURCES) == expected
         assert "NPD failed" in fallbacks.pop()
         assert search(student, teacher, **NPD).best_rows(SOURCES) == expected
+
+
+def test_a_wrong_guided_search_falls_back(fallbacks):
+    (student, _), right = models(*GUIDED), guidance.viterbi
+
+    def wrong(xp, transitions):
+        return right(xp, transitions) * (xp is np)
+
+    expected = search(student, None, ngram_weight=2.0).best_rows(SOURCES)
+    assert expected != search(student, None, ngram_weight=0).best_rows(SOURCES)
+    with on_gpu(), mock.patch.object(guidance, "viterbi", wrong):
+        assert search(student.cuda(), None, ngram_weight=2.0).best_rows(SOURCES) == expected
+    assert "one pass failed" in fallbacks.pop()
 
 
 @pytest.fixture

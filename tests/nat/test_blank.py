@@ -122,12 +122,12 @@ def test_the_fitted_penalty_gives_the_length_that_was_asked_for(penalty):
     wanted = written()
     model.decoder.blank_penalty.fill_(3)
     assert written().sum() > 1.02 * wanted.sum()
-    length.fit_length(model.train(), sources, wanted)
+    length.fit_penalty(model.train(), sources, wanted)
     assert model.training and written().sum() == wanted.sum()
 
     model.decoder.blank_penalty.fill_(3)
     model.fertility_predictor.bias.data[25] = 99
-    length.fit_length(model, sources, wanted)
+    length.fit_penalty(model, sources, wanted)
     assert model.decoder.blank_penalty == 3
 
 
@@ -169,10 +169,12 @@ def test_every_command_writes_doubles_with_no_flag(digits, tmp_path, caplog):
         rows = translator._search.best_rows([lexicon.encode(lexicon.cut(x)) for x in DOUBLES])
         assert list(map(lexicon.text, rows)) == DOUBLES
     manifest = json.loads((tmp_path / "model" / "export.json").read_text())
-    assert (manifest["format"], manifest["decoding"]["fertility_decoding"]) == (4, "running")
+    assert (manifest["format"], manifest["decoding"]["fertility_decoding"]) == (5, "running")
 
-    (row,) = ext_json("evaluate-mt", data, "--path", student, "--cpu")["rows"]
-    assert row["system"] == "one pass, running" and min(row["exact"], row["numbers"]) > 0.95
+    guided, plain = ext_json("evaluate-mt", data, "--path", student, "--cpu")["rows"]
+    assert plain["system"] == "one pass, running" and min(plain["exact"], plain["numbers"]) > 0.95
+    assert guided["system"] == "one pass, running, guided"
+    assert guided["translations"] == plain["translations"]  # N-grams have no say in numbers.
     drawing = ext("explain", data, "--path", student, "--text", DOUBLES[0], "--cpu")
     assert drawing.endswith(f"{DOUBLES[0]}\n") and "<s>" not in drawing
 
@@ -217,7 +219,7 @@ def test_an_older_student_goes_on_with_a_blank_and_stores_its_length(
     assert weights(run.path)["decoder.blank_penalty"] == 0.75
     assert caplog.text.count("a blank penalty of") == 1
     formats = [torch.load(path)["cfg"]["model"].nat_format for path in (student, run.path)]
-    assert formats == [1, 2]
+    assert formats == [1, 3]
 
 
 @pytest.mark.parametrize(

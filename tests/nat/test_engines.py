@@ -24,9 +24,11 @@ from tests.support import (
     build,
     random_rows,
     use_blank_and_shortlist,
+    use_counts,
 )
 
 SPARE = [STORED, "--nat-spare-copies", 0.3, "--nat-rich-inputs"]
+GUIDED = ["--nat-spare-copies", 0.3, "--nat-separate-embeddings"]  # Or it would only copy.
 KINDS = [
     [],
     [*SPARE, "--nat-no-self-mask", "--activation-fn", "gelu"],
@@ -35,6 +37,8 @@ KINDS = [
     [*SPARE, "--nat-uniform-copy", "--quant-noise-pq", 0.1, "--activation-fn", "gelu_accurate"],
     ["--arch", "nat_fertility_iwslt", "--encoder-embed-dim", 16, "--decoder-layers", 2],
     [*SPARE, "--nat-blank", "--nat-shortlist"],
+    GUIDED,
+    [*GUIDED, "--nat-shortlist"],
     ["--checkpoint-activations", "--encoder-layerdrop", 0.5],
 ]
 BATCHES = [random_rows(n, end=[EOS]) for n in ([5], [0], [3, 3], [6, 1, 4, 20, 0, 2])]
@@ -53,6 +57,8 @@ def student(*flags, lean=-0.8):
     model = untrained(*STUDENT, *flags)
     model.fertility_predictor.bias += lean * torch.arange(50.0)
     use_blank_and_shortlist(model)
+    if STORED not in flags:
+        use_counts(model)
     return model
 
 
@@ -137,21 +143,25 @@ def test_lower_precision_is_close_but_not_the_same(options):
     [
         TEACHER,
         [*TEACHER, *ADAPTIVE, "--checkpoint-activations"],
+        [*TEACHER, "--cross-self-attention"],
         [*TEACHER[:-4], "--encoder-learned-pos", "--decoder-learned-pos", "--decoder-layers", 2],
     ],
 )
-def test_a_teachers_graphs_give_its_scores(flags):
+def test_a_teachers_graphs_rank_and_verify_as_its_own_forward_does(flags):
     stages, decoding = TeacherStages(untrained(*flags)), Decoding(npd_samples=5)
     engine = EagerEngine(StudentStages(student()))
-    plain = Search(decoding, engine, EagerEngine(stages))
+    stock = EagerEngine(TeacherStages(stages.model, kernels=None))
+    plain = Search(decoding, engine, stock)
     found(plain)  # What the teacher keeps from a call must not enter its graphs.
 
     def find(stage):
         return tracing.trace(stages, stage, "float32").SerializeToString()
 
-    search = Search(decoding, engine, GraphEngine(stages.traits, find, 1))
-    search.best_rows(BATCHES[0])
-    assert_same(search, plain)
+    for teacher in (GraphEngine(stages.traits, find, 1), EagerEngine(stages)):
+        for options in (decoding, Decoding(verify=1.0, unkpen=-1.0)):
+            search = Search(options, engine, teacher)
+            search.best_rows(BATCHES[0])
+            assert_same(search, Search(options, engine, stock))
 
 
 def test_int8_covers_every_product_of_the_decoder_with_a_shortlist_too():
@@ -160,22 +170,23 @@ def test_int8_covers_every_product_of_the_decoder_with_a_shortlist_too():
     assert "MatMulIntegerToFloat" in kinds and not kinds & {"MatMul", "DynamicQuantizeLinear"}
 
 
-@pytest.mark.parametrize("samples", [0, 4])
-def test_in_int8_no_bit_of_a_result_depends_on_the_batch(samples):
-    model, stages = student(*SPARE, "--nat-blank"), TeacherStages(untrained(*TEACHER))
+def test_in_int8_no_bit_of_a_result_depends_on_the_batch():
+    model, stages = student(*GUIDED, "--nat-shortlist"), TeacherStages(untrained(*TEACHER))
     engine = Engines(model).search(Decoding(nat_onnx="int8"))._student
 
     def find(stage):
         return tracing.trace(stages, stage, "int8").SerializeToString()
 
-    search = Search(Decoding(npd_samples=samples), engine, GraphEngine(stages.traits, find, 1))
+    teacher = GraphEngine(stages.traits, find, 1, engine.sharing)
     sources = random_rows([1 + i % 13 for i in range(60)], end=[EOS])
-    for source, together in zip(sources, search.hypotheses(sources), strict=True):
-        ours, alone = (
-            [(one.tokens.tolist(), one.scores.tolist()) for one in ranked]
-            for ranked in (together, search.hypotheses([source])[0])
-        )
-        assert ours == alone
+    for options in ({}, {"npd_samples": 4}, {"verify": 1.0}):
+        search = Search(Decoding(**options), engine, teacher)
+        for source, together in zip(sources, search.hypotheses(sources), strict=True):
+            ours, alone = (
+                [(one.tokens.tolist(), one.scores.tolist()) for one in ranked]
+                for ranked in (together, search.hypotheses([source])[0])
+            )
+            assert ours == alone
 
 
 def test_a_graph_that_took_a_size_for_a_constant_is_refused():

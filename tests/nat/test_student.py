@@ -191,7 +191,7 @@ def test_the_stages_read_no_value(flags):
     states, embeddings, _, copies = stages.encode(tokens, 2, 0.5, 40)
     rows = torch.arange(3, device="meta")
     found = stages.decode_scored(tokens, states, embeddings, rows, copies, 40, 0.0)
-    assert [(x.shape, x.is_meta) for x in found] == [((3, 40), True)] * 2
+    assert [(x.shape, x.is_meta) for x in found] == [((3, 40, 1), True)] * 2
 
 
 @pytest.mark.parametrize("flags", VARIANTS)
@@ -199,10 +199,11 @@ def test_the_stages_read_no_value(flags):
 def test_padding_and_width_change_no_result(flags):
     model = build(*STUDENT, *flags)[0].eval()
     tokens, copies = padded(SOURCES), padded(FERTILITIES, value=0)
-    outputs, scores = model.decode(model.encode(tokens)[0], copies, 8)
+    outputs, *_, scores = model.decode(model.encode(tokens)[0], copies, 8).normalized()
     wider = F.pad(tokens, (2, 3), value=PAD), F.pad(copies, (2, 3))
-    found = model.decode(model.encode(wider[0])[0], wider[1], 20)
-    torch.testing.assert_close(found, [F.pad(outputs, (0, 12), value=PAD), F.pad(scores, (0, 12))])
+    found = model.decode(model.encode(wider[0])[0], wider[1], 20).normalized()
+    assert torch.equal(found.outputs, F.pad(outputs, (0, 12), value=PAD))
+    torch.testing.assert_close(found.scores, F.pad(scores, (0, 0, 0, 12)))
 
 
 @pytest.mark.skipif(not has_bfloat16(), reason="without bfloat16, --fast-cpu keeps the products")

@@ -1,4 +1,4 @@
-"""Exports of formats 1 to 3 translate as they did under the release that wrote them."""
+"""Exports of formats 1 to 4 translate as they did under the release that wrote them."""
 
 import json
 import subprocess
@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from fairseq_ext import Translator
+from fairseq_ext import InputError, Translator
 from tests.release.code import release_code
-from tests.support import STUDENT, train
+from tests.support import STUDENT, as_format_2, train
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +25,7 @@ print(json.dumps([Translator(out).translate(lines, max_tokens=1) for out in expo
 def test_each_format_gives_its_text_in_any_batch_and_has_details(aligned, student, text, tmp_path):
     flags = ["--nat-spare-copies", 0.5, "--nat-blank", "--nat-shortlist", "--student-init", student]
     blank = train(aligned, tmp_path / "blank", *STUDENT, *flags, "--disable-validation").path
+    blank = as_format_2(blank, tmp_path / "blank.pt")
     exports = {
         "1": [aligned, "--path", student, "--precision", "int8"],
         "2": [aligned, "--path", student, "--tokenizer", "moses"],
@@ -49,3 +50,15 @@ def test_each_format_gives_its_text_in_any_batch_and_has_details(aligned, studen
         for one in (translator, Translator(aligned, blank))
     )
     assert ours == [one | {"score": pytest.approx(one["score"], abs=1e-4)} for one in theirs]
+
+
+def test_format_4_ranks_as_it_did_and_cannot_verify(aligned, student, teacher, text, tmp_path):
+    flags = [aligned, "--path", student, "--teacher", teacher, "--npd-samples", "3"]
+    lines = (text / "test.en").read_text().splitlines()
+    code = release_code("ee90e2d", tmp_path)
+    command = [sys.executable, "-c", WRITE, json.dumps([lines, {"4": flags}], default=str)]
+    (expected,) = json.loads(subprocess.check_output(command, cwd=code))
+    assert Translator(code / "4").translate(lines) == expected
+    assert next(Translator(code / "4").details(lines))["sentences"][0]["alignment"]
+    with pytest.raises(InputError, match="too old for --verify; export again"):
+        Translator(code / "4", verify=3)

@@ -16,15 +16,16 @@ from fairseq_ext.errors import overflow
 from fairseq_ext.gpu.graphs import Graphs, Work, bucket, lasting
 from fairseq_ext.gpu.guard import FastPath
 from fairseq_ext.nat.engines.frozen import GpuKernels
+from fairseq_ext.nat.engines.reading import CachedReader
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.engines.whole import Decoded, WholeSearch
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.teacher import DirectTeacher
 from fairseq_ext.runtime.batching import Row, padded
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import EOS, PAD, Engine
-from fairseq_ext.runtime.search import Hypothesis, Search, distinct
+from fairseq_ext.runtime.hypothesis import Hypothesis, distinct
+from fairseq_ext.runtime.search import Search
 from fairseq_ext.transformer.twin import WeightState
 
 _Result = TypeVar("_Result")
@@ -51,10 +52,14 @@ class Captures:
         self._weights, weight = None, next(self.student.parameters())
         self.graphs: Graphs[tuple[list[Tensor], Work]] = Graphs(weight.device)
         self.stages = StudentStages(self.student, GpuKernels(weight.dtype))
+        guide = self.stages.guide
+        self.guide = guide and guide.converted(lambda x: torch.from_numpy(x).to(weight.device))
         self.ranker, models = None, [self.student]
         if self.teacher is not None:
+            if not CachedReader.suits(self.teacher):
+                raise NotImplementedError("the teacher is not fairseq's plain Transformer")
             models.append(self.teacher.to(weight))
-            self.ranker = TeacherStages(self.teacher, DirectTeacher(self.teacher))
+            self.ranker = TeacherStages(self.teacher, GpuKernels(weight.dtype))
         for model in models:
             model.eval()
         self._weights = WeightState(*models)
@@ -87,7 +92,7 @@ class _Piece(NamedTuple):
 
 
 class CapturedSearch(Search):
-    """The given engines are its plain twin."""
+    """The given engines are its plain twin. They also verify, since those passes vary in shape."""
 
     def __init__(
         self, decoding: Decoding, student: Engine, teacher: Engine | None, captures: Captures
@@ -96,11 +101,11 @@ class CapturedSearch(Search):
         self._captures, self._weight = captures, next(captures.student.parameters())
         self.path, self._plain = captures.path, Search(decoding, student, teacher)
 
-    def best(self, sources: Sequence[Row]) -> list[Hypothesis]:
-        return self._guarded(sources, self._best, self._plain.best)
+    def _best_drafts(self, sources: Sequence[Row]) -> list[Hypothesis]:
+        return self._guarded(sources, self._best, self._plain._best_drafts)
 
-    def hypotheses(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
-        fast, plain = (partial(f, scored=scored) for f in (self._all, self._plain.hypotheses))
+    def _drafts(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
+        fast, plain = (partial(f, scored=scored) for f in (self._all, self._plain._drafts))
         return self._guarded(sources, fast, plain)
 
     def _guarded(
@@ -172,8 +177,8 @@ class CapturedSearch(Search):
             waiting, width = np.concatenate(again), min(bucket(longest, _ALIGNMENT), plan.limit)
 
     def _whole(self) -> WholeSearch:
-        self._captures.renew()
-        return WholeSearch(self.plan, self._captures.stages, self._captures.ranker)
+        (captures := self._captures).renew()
+        return WholeSearch(self.plan, captures.stages, captures.ranker, captures.guide)
 
     def _bucketed(self, tokens: np.ndarray) -> tuple[np.ndarray, int]:
         """The tokens, padded to their bucket, and the width of the first try."""

@@ -12,7 +12,7 @@ from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.student.kernels import PLAIN
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops.products import suits_onednn
-from fairseq_ext.runtime.decoding import Decoding, warn_of_numbers
+from fairseq_ext.runtime.decoding import Decoding, check_guide, warn_of_numbers
 from fairseq_ext.runtime.engine import Engine, Sharing
 from fairseq_ext.runtime.graphs import GraphEngine
 from fairseq_ext.runtime.search import Search
@@ -35,6 +35,8 @@ class Engines:
         key = decoding.nat_onnx, decoding.nat_bf16, weight.device, weight.dtype
         if key not in self._engines:
             self._engines[key] = self._build(decoding, weight)
+        has_ngrams = self.student.decoder.is_guided or not self.frozen  # Training counts them.
+        check_guide(decoding, self._engines[key].traits, has_ngrams)
         self._warned = self._warned or warn_of_numbers(decoding, self._engines[key].traits)
         ranker = None if teacher is None else EagerEngine(TeacherStages(teacher), self.student)
         if not (self.frozen and weight.is_cuda) or decoding.plain_gpu:
@@ -57,4 +59,5 @@ class Engines:
             lambda stage: trace(stages, stage, decoding.nat_onnx).SerializeToString(),
             torch.get_num_threads(),
             Sharing.SAME_SHAPE if decoding.nat_onnx == "int8" else Sharing.ANY,
+            stages.guide,
         )

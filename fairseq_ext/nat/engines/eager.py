@@ -8,6 +8,7 @@ from torch import nn
 
 from fairseq_ext.nat.engines.stages import Stages
 from fairseq_ext.runtime.engine import OPAQUE, OUTPUTS, Sharing
+from fairseq_ext.runtime.guidance import Guide
 
 
 class EagerEngine:
@@ -21,6 +22,10 @@ class EagerEngine:
     @property
     def on_cpu(self) -> bool:
         return next(self._stages.model.parameters()).is_cpu
+
+    @property
+    def guide(self) -> Guide | None:
+        return self._stages.guide
 
     def run(self, stage: str, **inputs: Any) -> list[Any]:
         model = self._stages.model

@@ -6,18 +6,22 @@ from them. In a trace the numbers are tensors too, so that they stay inputs. `to
 """
 
 from functools import partialmethod
+from typing import Any
 
 import torch
 from fairseq.models.transformer import TransformerModelBase
 from torch import Tensor
 
-from fairseq_ext.nat.student.decoder import Also
+from fairseq_ext.nat.engines.reading import CachedReader, StockReader
+from fairseq_ext.nat.student.decoder import Choices
 from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.kernels import PLAIN, Kernels
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.teacher import DirectTeacher, read_outputs, read_sources, teacher_log_probs
+from fairseq_ext.nat.teacher import teacher_log_probs
 from fairseq_ext.ops.fertility import RULES, make_decodable, sample_fertilities, word_probabilities
-from fairseq_ext.runtime.engine import PAD, Traits
+from fairseq_ext.ops.topk import blocked_top
+from fairseq_ext.runtime.engine import EOS, OUTPUTS, PAD, UNK, Traits
+from fairseq_ext.runtime.guidance import Guide
 
 
 class StudentStages:
@@ -30,6 +34,11 @@ class StudentStages:
             tuple(RULES),
             model.decoder.variant.blank,
         )
+
+    @property
+    def guide(self) -> Guide | None:
+        ngrams = self.model.decoder.ngrams
+        return None if ngrams is None else ngrams.guide
 
     def encode(self, tokens: Tensor, rule: int | Tensor, spare: float, limit: int) -> list[Tensor]:
         """States and embeddings [sentences, source, width], the probabilities of the fertilities
@@ -56,7 +65,7 @@ class StudentStages:
         fertilities = make_decodable(fertilities, probabilities[..., 0], real.sum(dim=1), limit)
         return [self.model.decoder.copies(fertilities, tokens[:, None], limit, spare)]
 
-    def decode(
+    def decode_all(
         self,
         tokens: Tensor,
         states: Tensor,
@@ -65,31 +74,90 @@ class StudentStages:
         copies: Tensor,
         width: int,
         unkpen: float,
-        *,
-        also: Also = None,
-    ) -> list[Tensor]:
-        """Outputs [batch, width], for sentences `rows` [batch] and [batch, source] copies."""
-        encoded = Encoded(states, embeddings, tokens != PAD)
-        return self.model.decode(encoded, copies, width, rows, unkpen, self._kernels, also)
+    ) -> Choices:
+        """For sentences `rows` [batch] and [batch, source] copies."""
+        encoded = Encoded(states, embeddings, tokens != PAD, tokens)
+        return self.model.decode(encoded, copies, width, rows, unkpen, self._kernels)
 
-    decode_scored = partialmethod(decode, also="scores")
-    decode_logits = partialmethod(decode, also="logits")
+    def _part(self, stage: str, *given: Any, **named: Any) -> list[Tensor]:
+        found = self.decode_all(*given, **named)
+        found = found.normalized() if stage == "decode_scored" else found
+        return [getattr(found, name) for name in OUTPUTS[stage]]
+
+    decode = partialmethod(_part, "decode")
+    decode_logits = partialmethod(_part, "decode_logits")
+    decode_top = partialmethod(_part, "decode_top")
+    decode_scored = partialmethod(_part, "decode_scored")
 
 
 class TeacherStages:
-    def __init__(self, model: TransformerModelBase, direct: DirectTeacher | None = None) -> None:
-        self.model, self._reader = model, direct or model
+    """Without `kernels`, or if it is no plain Transformer, the teacher runs its stock `forward`."""
+
+    guide = None
+
+    def __init__(self, model: TransformerModelBase, kernels: Kernels | None = PLAIN) -> None:
+        self.model = model
+        self._reader: CachedReader | StockReader = StockReader(model)
+        if kernels and CachedReader.suits(model):
+            self._reader = CachedReader(model, kernels)
         self.traits = Traits(model.encoder.max_positions(), model.max_decoder_positions())
 
     def read(self, tokens: Tensor) -> list[Tensor]:
-        """The memory: [sentences, source, width]."""
-        return [read_sources(self._reader, tokens)]
+        """The memory: [sentences, source, any]."""
+        return [self._reader.read(tokens)]
 
-    def rank(self, tokens: Tensor, memory: Tensor, rows: Tensor, outputs: Tensor) -> list[Tensor]:
-        """The log-probabilities of [batch, target] outputs, for sentences `rows` [batch]."""
-        features = read_outputs(self._reader, tokens[rows], memory[rows], outputs)
-        scores = teacher_log_probs(self.model, features).gather(2, outputs[..., None])
-        return [scores[..., 0].float()]
+    def rank(
+        self, tokens: Tensor, memory: Tensor, rows: Tensor, outputs: Tensor, **_: object
+    ) -> list[Tensor]:
+        """The log-probabilities of [batch, target] outputs, for sentences `rows` [batch].
+
+        It is `verify` at all places, with no past, and ignores those further inputs.
+        """
+        places = torch.ones_like(outputs).cumsum(dim=1) - 1
+        return [self._score(tokens, memory, rows, outputs, places, None)[0]]
+
+    def verify(
+        self,
+        tokens: Tensor,
+        memory: Tensor,
+        rows: Tensor,
+        outputs: Tensor,
+        places: Tensor,
+        past: Tensor,
+        unkpen: float,
+    ) -> list[Tensor]:
+        """At [batch, new] places of the outputs: their log-probabilities, the tokens that greedy
+        search would take there and theirs, and `present`. `engines.reading` describes the cache.
+
+        Where the teacher has overflowed, its token is padding.
+        """
+        scores, log_probs, present = self._score(tokens, memory, rows, outputs, places, past)
+        size = self.model.decoder.embed_tokens.num_embeddings
+        symbols = torch.arange(size, device=places.device)
+        bias = torch.where((symbols == PAD) | (symbols == EOS), -torch.inf, 0.0)
+        bias = bias.masked_fill(symbols == UNK, -unkpen)
+        found = blocked_top(log_probs.flatten(0, 1), 1, size, bias, UNK + 1)
+        best_scores, best = (x.view_as(places) for x in found)
+        end = log_probs[..., EOS]
+        ends = (end >= best_scores) & (places > 0)
+        best, best_scores = best.masked_fill(ends, EOS), end.where(ends, best_scores)
+        best = best.where(best_scores.abs() < torch.inf, PAD)
+        return [scores, best, best_scores, torch.cat(present, dim=2)]
+
+    def _score(
+        self,
+        tokens: Tensor,
+        memory: Tensor,
+        rows: Tensor,
+        outputs: Tensor,
+        places: Tensor,
+        past: Tensor | None,
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        given = tokens.index_select(0, rows), memory.index_select(0, rows), outputs, places, past
+        features, present = self._reader.features(*given)
+        log_probs = teacher_log_probs(self.model, features)
+        log_probs = log_probs if log_probs.dtype == torch.float32 else log_probs.float()
+        return log_probs.gather(2, outputs.gather(1, places)[..., None])[..., 0], log_probs, present
 
 
 Stages = StudentStages | TeacherStages

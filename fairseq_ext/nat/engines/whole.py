@@ -1,17 +1,17 @@
 """One pass or NPD from start to end on the device, in fixed shapes, out of the usual stages."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fairseq_ext.gpu.guard import difference, worst
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
-from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.ops.spare import without_fillers
 from fairseq_ext.runtime.engine import BOS, PAD
+from fairseq_ext.runtime.guidance import Guide
 from fairseq_ext.runtime.search import Plan
 
 _CHECKED_ROWS = 8
@@ -28,6 +28,10 @@ class Decoded(NamedTuple):
     """[rows, width]: the student's; or the teacher's, of the merged output; or [rows, 0]."""
     probabilities: Tensor
     """[sentences, source, classes]"""
+    candidates: Tensor
+    """[first rows, width, candidates], which the outputs were chosen from."""
+    candidate_scores: Tensor
+    """The same shape. They are log-probabilities if the rows are scored by the student."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class WholeSearch:
     plan: Plan
     student: StudentStages
     teacher: TeacherStages | None
+    guide: Guide | None
+    """With its arrays on the device."""
 
     def encode(self, tokens: Tensor) -> list[Tensor]:
         return self.student.encode(tokens, self.plan.rule, self.plan.spare, self.plan.limit)
@@ -45,21 +51,30 @@ class WholeSearch:
         states, embeddings, probabilities, own = self.encode(tokens)
         # The probabilities stay on the device. Where they are NaN, so must the outputs be.
         states = states + (0 * probabilities[..., :1]).to(states.dtype)
-        decode = partial(
-            self.student.decode, tokens, states, embeddings, width=width, unkpen=plan.unkpen
-        )
+        guide = self.guide if plan.ngram_weight else None
+
+        def decode(rows: Tensor | None, copies: Tensor) -> tuple[Tensor, ...]:
+            given = tokens, states, embeddings, rows, copies, width, plan.unkpen
+            found = self.student.decode_all(*given)
+            top = (found.normalized() if scored else found)[3:]
+            if guide is None:
+                return found.outputs, top[1][..., 0], *top
+            sources = tokens if rows is None else tokens[rows]
+            return *guide.search(torch, plan.ngram_weight, sources, *top), *top
+
         if teacher is None:
-            outputs, *scores = decode(None, own, also="scores" if scored else None)
-            return Decoded(own, outputs, scores[0] if scored else own[:, :0], probabilities)
+            outputs, scores, *top = decode(None, own)
+            return Decoded(own, outputs, scores if scored else own[:, :0], probabilities, *top)
 
         copies = self._propose(tokens, probabilities, own, proposals)
         sentences = torch.arange(len(copies), device=tokens.device) // plan.candidates
         (memory,) = teacher.read(tokens)
-        step, pieces, scores = max(plan.budget // width, 1), [], []
+        step, pieces, ranks = max(plan.budget // width, 1), [], []
         for rows, part in zip(sentences.split(step), copies.split(step), strict=True):
-            pieces += decode(rows, part)
-            scores += teacher.rank(tokens, memory, rows, self.merged(pieces[-1]))
-        return Decoded(copies, torch.cat(pieces), torch.cat(scores), probabilities)
+            pieces.append(decode(rows, part))
+            ranks += teacher.rank(tokens, memory, rows, self.merged(pieces[-1][0]))
+        outputs = torch.cat([piece[0] for piece in pieces])
+        return Decoded(copies, outputs, torch.cat(ranks), probabilities, *pieces[0][2:])
 
     def difference(self, tokens: Tensor, found: Decoded) -> float:
         """How far a scored result for one sentence is from the plain stages, on the same models.
@@ -67,24 +82,31 @@ class WholeSearch:
         Rounding may tip a fertility or a token either way. So the plain stages are given the
         result's own choices, and it is the probabilities of those that are compared.
         """
-        student, unkpen = self.student.model, self.plan.unkpen
-        copies, outputs, scores = (part[:_CHECKED_ROWS] for part in found[:3])
-        plain = WholeSearch(self.plan, StudentStages(student), None)
-        states, embeddings, probabilities, _ = plain.encode(tokens)
-        encoded, rows = Encoded(states, embeddings, tokens != PAD), torch.zeros_like(copies[:, 0])
-        features, real = student.decoder(encoded, copies, outputs.size(1), rows)
-        best = student.decoder.best_tokens(features, real, unkpen, also="scores")[1]
-        logits = student.decoder.logits(features)
-        ours = student.decoder.log_probs(logits, outputs, real, unkpen)
+        student, count = StudentStages(self.student.model), len(found.candidates[:_CHECKED_ROWS])
+        copies, outputs, scores, candidates, top = (x[:count] for x in (*found[:3], *found[4:]))
+        states, embeddings, probabilities, _ = replace(self, student=student).encode(tokens)
+        rows, real = torch.zeros_like(copies[:, 0]), outputs != PAD
+        given = tokens, states, embeddings, rows, copies, outputs.size(1), self.plan.unkpen
+        plain = student.decode_all(*given).normalized()
+
+        ours = student.model.decoder.log_probs(plain, candidates[..., 0], self.plan.unkpen)
         gaps = [
             difference(found.probabilities, probabilities),
-            difference(ours[real].exp(), best[real].exp()),
+            difference(ours[real].exp(), plain.scores[..., 0][real].exp()),
+            difference(*(x.softmax(dim=2)[real] for x in (top, plain.scores))),
         ]
-        if self.teacher is not None:
-            teacher, outputs = TeacherStages(self.teacher.model), self.merged(outputs)
-            (best,) = teacher.rank(tokens, teacher.read(tokens)[0], rows, outputs)
+        expected = candidates[..., 0].cpu().numpy()
+        if self.plan.ngram_weight and (guide := student.guide):
+            arrays = (x.cpu().numpy() for x in (tokens[rows], candidates, top))
+            expected = guide.search(np, self.plan.ngram_weight, *arrays)[0]
+        gaps.append(float((outputs.cpu().numpy() != expected).mean()))
+        if self.teacher is None:
+            theirs = student.model.decoder.log_probs(plain, outputs, self.plan.unkpen)
+        else:
+            teacher, outputs = TeacherStages(self.teacher.model, None), self.merged(outputs)
+            (theirs,) = teacher.rank(tokens, teacher.read(tokens)[0], rows, outputs)
         real = outputs != PAD
-        return worst(*gaps, difference(scores[real].exp(), best[real].exp()))
+        return worst(*gaps, difference(scores[real].exp(), theirs[real].exp()))
 
     def merged(self, outputs: Tensor) -> Tensor:
         """[rows, width] -> the same, as the teacher is to read it."""

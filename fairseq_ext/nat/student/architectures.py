@@ -22,6 +22,12 @@ _SMALL: dict[str, Any] = {
     "attention_heads": 4,
     "normalize_before": True,
 }
+_FAST: dict[str, Any] = {
+    "decoder_ffn_embed_dim": 512,
+    "nat_rich_inputs": True,
+    "nat_no_self_mask": True,
+    "nat_shortlist": True,
+}
 
 
 def _read_hydra(args: DictConfig) -> None:
@@ -87,6 +93,10 @@ def small(args: Namespace) -> None:
 @register_model_architecture("nat_fertility", "nat_fertility_fast")
 def fast(args: Namespace) -> None:
     """The small encoder, with a decoder that is built for speed and has all our additions."""
-    switches = ("nat_rich_inputs", "nat_no_self_mask", "nat_shortlist")
-    decoder = {"decoder_layers": 2, "decoder_ffn_embed_dim": 512, "nat_spare_copies": 0.5}
-    _fill(args, True, decoder | dict.fromkeys(switches, True), **_SMALL)
+    _fill(args, True, _FAST | {"decoder_layers": 2, "nat_spare_copies": 0.5}, **_SMALL)
+
+
+@register_model_architecture("nat_fertility", "nat_fertility_faster")
+def faster(args: Namespace) -> None:
+    """As `fast`, with one decoder layer and fewer spare copies. N-grams make up for them."""
+    _fill(args, True, _FAST | {"decoder_layers": 1, "nat_spare_copies": 0.3}, **_SMALL)

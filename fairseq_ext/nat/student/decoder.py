@@ -1,6 +1,6 @@
 """The one-pass decoder."""
 
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
 from fairseq.data import Dictionary
@@ -12,14 +12,38 @@ from torch import Tensor, nn
 from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.kernels import PLAIN, Kernels
 from fairseq_ext.nat.student.layer import DecoderLayer, LayerContext
+from fairseq_ext.nat.student.ngrams import NgramCounts
 from fairseq_ext.nat.student.rich_inputs import RichInputs
 from fairseq_ext.nat.student.shortlist import Shortlist
 from fairseq_ext.nat.student.variant import Variant
-from fairseq_ext.ops.argmax import blocked_argmax
 from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
 from fairseq_ext.ops.spare import adjacent_repeats, spare_copies
+from fairseq_ext.ops.topk import blocked_top, top
+from fairseq_ext.runtime.engine import BOS, EOS, PAD, UNK
+from fairseq_ext.runtime.guidance import CANDIDATES
 
-Also = Literal["scores", "logits"] | None
+_UNLISTED = -1e30
+
+
+class Choices(NamedTuple):
+    """What the decoder finds for each position. The padding on a row's right gets padding."""
+
+    outputs: Tensor
+    """[batch, width], the best tokens. End-of-sentence comes last and only there, and
+    beginning-of-sentence is the blank. Logits that have overflowed give padding."""
+    logits: Tensor
+    """[batch, width, columns], in single precision"""
+    columns: Tensor
+    """[batch or 1, columns], the token of each logit. The special symbols keep their places."""
+    candidates: Tensor
+    """[batch, width, candidates], the best first. Only a student with n-grams has several."""
+    scores: Tensor
+    """[batch, width, candidates], their logits less penalties; -inf where there is no choice."""
+
+    def normalized(self) -> "Choices":
+        """With log-probabilities for scores, and 0 at padding."""
+        scores = self.scores - self.logits.logsumexp(dim=2, keepdim=True)
+        return self._replace(scores=self.scores.where(self.outputs[..., None] == PAD, scores))
 
 
 class FertilityDecoder(FairseqDecoder):
@@ -52,15 +76,17 @@ class FertilityDecoder(FairseqDecoder):
         self.output_projection.weight = embed_tokens.weight
         positions = SinusoidalPositionalEmbedding.get_embedding(self.max_target_positions, width)
         self.register_buffer("positions", positions, persistent=False)
-        self.shortlist = Shortlist(dictionary) if variant.shortlist else None
         # Beginning-of-sentence has no other use, so it serves as the blank.
         self.register_buffer("blank_penalty", torch.zeros(()) if variant.blank else None)
-        symbols = torch.arange(len(dictionary))
-        self.register_buffer("is_blank", symbols == dictionary.bos(), persistent=False)
-        self.register_buffer("is_unknown", symbols == dictionary.unk(), persistent=False)
+        self.register_buffer("symbols", torch.arange(len(dictionary)), persistent=False)
         bans = torch.zeros(len(dictionary))
         bans[[dictionary.bos(), dictionary.pad(), dictionary.eos()]] = -torch.inf
         self.register_buffer("bans", bans, persistent=False)
+
+    def prepare_counts(self, source: Dictionary) -> None:
+        """The rest of `__init__`. fairseq builds a decoder without the source's dictionary."""
+        self.shortlist = Shortlist(source, self.dictionary) if self.variant.shortlist else None
+        self.ngrams = NgramCounts(source, self.dictionary) if self.variant.blank else None
 
     def forward(
         self,
@@ -133,53 +159,68 @@ class FertilityDecoder(FairseqDecoder):
             fertilities = spare_copies(fertilities, real, spare, limit, least)
         return uniform_fertilities(fertilities, real) if self.variant.uniform_copy else fertilities
 
+    @property
+    def is_guided(self) -> bool:
+        return self.ngrams is not None and len(self.ngrams.keys) > 0
+
     @torch.no_grad()
-    def best_tokens(
+    def choose(
         self,
         features: Tensor,
         real: Tensor,
+        sources: Tensor,
         unkpen: float = 0.0,
         kernels: Kernels = PLAIN,
-        also: Also = None,
-    ) -> list[Tensor]:
-        """The output for the result of `forward`, and `also` its log-probabilities or the `logits`.
-
-        The first two are [batch, width]. End-of-sentence comes last and only there. Padding never
-        does, except that logits which have overflowed give it. Beginning-of-sentence is the blank.
-        """
-        symbols, logits = self.dictionary, self.logits(features, kernels)
+    ) -> Choices:
+        """From the result of `forward`, and each row's [batch, source] tokens."""
+        logits, columns = self.logits(features, sources, kernels)
         # fairseq-generate adds words to the dictionary as it goes.
         size = self.shortlist.size if self.shortlist else self.output_projection.out_features
-        bias = self.bans.float().masked_fill(self.is_unknown, -unkpen)
+        symbols, count = self.symbols[:size], CANDIDATES if self.is_guided else 1
+        bias = self.bans[:size].float().masked_fill(symbols == UNK, -unkpen)
         if self.blank_penalty is not None:
-            bias = torch.where(self.is_blank, -self.blank_penalty.float(), bias)
-        best = blocked_argmax(logits.flatten(0, 1), size, bias[:size], symbols.nspecial)
-        is_last = real.long().cumsum(dim=1) == real.sum(dim=1, keepdim=True)
-        tokens = best.view_as(real).masked_fill(is_last, symbols.eos())
-        tokens = tokens.masked_fill(~real | (tokens < 0), symbols.pad())
-        if self.shortlist:
-            tokens = self.shortlist.tokens[tokens]
-        if also == "scores":
-            return [tokens, self.log_probs(logits, tokens, real, unkpen)]
-        return [tokens, logits] if also else [tokens]
-
-    def logits(self, features: Tensor, kernels: Kernels = PLAIN) -> Tensor:
-        """[..., model width] -> [..., vocabulary or shortlist], in single precision."""
-        if self.shortlist:
-            logits = kernels.chosen(features, self.output_projection, self.shortlist.tokens)
+            bias = torch.where(symbols == BOS, -self.blank_penalty.float(), bias)
+        if self.shortlist and self.shortlist.linked is not None:
+            bias = torch.cat([bias, torch.zeros_like(columns[0, size:], dtype=torch.float32)])
+            scores, best = top((logits + bias).flatten(0, 1), count)
+            best = columns.gather(1, best.view(real.size(0), -1))
         else:
-            logits = kernels.linear(features, self.output_projection)
-        # A traced cast would copy a graph's largest output.
-        return logits if logits.dtype == torch.float32 else logits.float()
+            scores, best = blocked_top(logits.flatten(0, 1), count, size, bias, UNK + 1)
+            best = self.shortlist.tokens[best] if self.shortlist else best
+        scores, best = (x.view(real.size(0), real.size(1), count) for x in (scores, best))
 
-    def log_probs(self, logits: Tensor, tokens: Tensor, real: Tensor, unkpen: float) -> Tensor:
-        """Of [batch, width] tokens under the result of `logits`, less penalties; 0 at padding."""
-        columns = self.shortlist.columns[tokens] if self.shortlist else tokens
-        scores = logits.log_softmax(dim=2).gather(2, columns[..., None])[..., 0]
-        scores = torch.where(tokens == self.dictionary.unk(), scores - unkpen, scores)
-        if self.blank_penalty is not None:
-            scores = scores - self.blank_penalty * (tokens == self.dictionary.bos())
-        return scores.masked_fill(~real, 0)
+        is_last = real.long().cumsum(dim=1) == real.sum(dim=1, keepdim=True)  # Or beyond it.
+        is_last, real = is_last[..., None], real[..., None]
+        is_sound = scores[..., :1].abs() < torch.inf
+        best = best.masked_fill(~is_sound, PAD).where(~is_last, torch.where(real, EOS, PAD))
+        only = torch.where(symbols[:count] == 0, 0.0, -torch.inf)
+        scores = scores.where(is_sound & ~is_last, only + logits[..., EOS, None].where(real, 0))
+        return Choices(best[..., 0], logits, columns, best, scores)
+
+    def logits(
+        self, features: Tensor, sources: Tensor, kernels: Kernels = PLAIN
+    ) -> tuple[Tensor, Tensor]:
+        """The `logits` and `columns` of `Choices`, from [batch, width, model width] features."""
+        layer, shortlist = self.output_projection, self.shortlist
+        if not shortlist:
+            return _single(kernels.linear(features, layer)), self.symbols[None]
+        logits = _single(kernels.chosen(features, layer, shortlist.tokens))
+        if shortlist.linked is None:
+            return logits, shortlist.tokens[None]
+        own = shortlist.own(sources)
+        more = _single(features @ nn.functional.embedding(own, layer.weight).transpose(1, 2))
+        more = more + torch.where(own == PAD, _UNLISTED, 0.0)[:, None]
+        columns = torch.cat([shortlist.tokens + torch.zeros_like(own[:, :1]), own], dim=1)
+        return torch.cat([logits, more], dim=2), columns
+
+    def log_probs(self, found: Choices, tokens: Tensor, unkpen: float) -> Tensor:
+        """Of any [batch, width] tokens that are listed, less penalties."""
+        columns = (found.columns[:, None] == tokens[..., None]).byte().argmax(dim=2, keepdim=True)
+        scores = found.logits.log_softmax(dim=2).gather(2, columns)[..., 0]
+        scores = torch.where(tokens == UNK, scores - unkpen, scores)
+        return (
+            scores if self.blank_penalty is None else scores - self.blank_penalty * (tokens == BOS)
+        )
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         """Training may go on with a blank or a shortlist from a student that has none."""
@@ -193,3 +234,8 @@ class FertilityDecoder(FairseqDecoder):
 
     def max_positions(self) -> int:
         return self.max_target_positions
+
+
+def _single(logits: Tensor) -> Tensor:
+    """A traced cast would copy a graph's largest output."""
+    return logits if logits.dtype == torch.float32 else logits.float()

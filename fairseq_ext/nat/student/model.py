@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.nat.student.arguments import set_default, set_value
-from fairseq_ext.nat.student.decoder import Also, FertilityDecoder
+from fairseq_ext.nat.student.decoder import Choices, FertilityDecoder
 from fairseq_ext.nat.student.encoder import Encoded, FertilityEncoder
 from fairseq_ext.nat.student.kernels import PLAIN, Kernels
 from fairseq_ext.nat.student.variant import Variant
@@ -22,8 +22,8 @@ from fairseq_ext.ops.fertility import MAX_FERTILITY
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2
-"""The latest. Only a blank, a shortlist and a variant that comes from Hydra need it."""
+FORMAT = 3
+"""The latest, for the counts that come with a blank or a shortlist. Hydra's variants need 2."""
 
 _Loss = TypeVar("_Loss")
 
@@ -67,6 +67,7 @@ class FertilityTransformer(TransformerModel):
         self, args: TransformerConfig, encoder: FertilityEncoder, decoder: FertilityDecoder
     ) -> None:
         super().__init__(args, encoder, decoder)
+        decoder.prepare_counts(encoder.dictionary)
         self.fertility_predictor = nn.Linear(self.cfg.encoder.embed_dim, MAX_FERTILITY + 1)
 
     @classmethod
@@ -90,8 +91,8 @@ class FertilityTransformer(TransformerModel):
             set_value(args, "nat_blank", True)
         variant = Variant.read(args)
         from_hydra = isinstance(args, DictConfig) and variant != Variant()
-        is_new = variant.blank or variant.shortlist or from_hydra
-        if set_default(args, "nat_format", FORMAT if is_new else 1) > FORMAT:
+        needed = FORMAT if variant.blank or variant.shortlist else 2 if from_hydra else 1
+        if set_default(args, "nat_format", needed) > FORMAT:
             raise newer_format("this checkpoint", args.nat_format, FORMAT)
         for name in _UNSUPPORTED:
             if getattr(args, name, None):
@@ -134,15 +135,14 @@ class FertilityTransformer(TransformerModel):
         rows: Tensor | None = None,
         unkpen: float = 0.0,
         kernels: Kernels = PLAIN,
-        also: Also = "scores",
-    ) -> list[Tensor]:
-        """The best tokens for [batch, source] copies: [batch, width], padded on the right.
+    ) -> Choices:
+        """The best tokens for [batch, source] copies. The decoder describes the arguments.
 
-        The decoder describes the arguments, and what `also` adds.
         Training calls it alone, since the loss brings its own form of the output layer.
         """
         features, real = self.decoder(encoded, copies, width, rows, kernels=kernels)
-        return self.decoder.best_tokens(features, real, unkpen, kernels, also)
+        sources = encoded.tokens if rows is None else encoded.tokens.index_select(0, rows)
+        return self.decoder.choose(features, real, sources, unkpen, kernels)
 
     def forward(
         self,

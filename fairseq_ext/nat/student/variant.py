@@ -32,7 +32,7 @@ class Variant:
     )
     blank: bool = _switch("spare copies bring the blank, so this flag changes nothing")
     """Only a stored student can have spare copies and no blank."""
-    shortlist: bool = _switch("decode with only the tokens that the training targets hold")
+    shortlist: bool = _switch("decode with only the tokens that a sentence is likely to need")
 
     def __post_init__(self) -> None:
         if self.blank and not self.spare_copies:

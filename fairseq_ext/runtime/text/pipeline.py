@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from fairseq_ext.runtime.batching import Row
+from fairseq_ext.runtime.hypothesis import Hypothesis
 from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.numbers import changes_numbers
-from fairseq_ext.runtime.search import Hypothesis, Search
+from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.text.sentences import CLAUSE_MARKS, TERMINATORS, Kept, Splitter
 from fairseq_ext.runtime.text.source import Source, SourceReader
 from fairseq_ext.runtime.text.spans import SpanFinder

@@ -9,8 +9,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from fairseq_ext.runtime.engine import UNK
+from fairseq_ext.runtime.hypothesis import Hypothesis
 from fairseq_ext.runtime.lexicon import Lexicon
-from fairseq_ext.runtime.search import Hypothesis, Search
+from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.text.alignment import Evidence, best_gap, weigh_links
 from fairseq_ext.runtime.text.markup import place_marks, write_gap
 from fairseq_ext.runtime.text.source import UNKNOWN, Mark, Source
