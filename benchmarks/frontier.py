@@ -12,7 +12,9 @@ SYSTEMS = {
     "shallow student, greedy": ("one decoder layer, greedy, CTranslate2", "o", "tab:orange"),
     "NPD 10,": ("our student, NPD 10", "s", "tab:blue"),
     "one pass": ("our student, one pass", "o", "tab:blue"),
-    "fast student": ("our fast student, one pass", "o", "tab:green"),
+    "fast student, ONNX": ("our fast student, guided", "o", "tab:green"),
+    "fast student, unguided": ("our fast student, unguided", "v", "tab:green"),
+    "fast student, verified": ("our fast student, verified", "D", "tab:green"),
 }
 """By the start of their rows' names: the label, the marker and the colour."""
 SPEEDS = {

@@ -1,6 +1,6 @@
-"""How well `translate` keeps paragraphs, capitals, spans, numbers and tags, English to German.
+"""How well `translate` keeps paragraphs, capitals, spans, names and tags, English to German.
 
-The tests are made from captions and their references. The nouns' translations are model-written.
+The tests are made from captions and their references. The lists of words are model-written.
 """
 
 import argparse
@@ -12,7 +12,9 @@ import sacrebleu
 from tabulate import tabulate
 
 from fairseq_ext import Translator
+from fairseq_ext.cli import options
 from fairseq_ext.files.text import read_lines
+from fairseq_ext.runtime.decoding import given_options
 
 NOUNS = dict(
     pair.split(":")
@@ -25,15 +27,18 @@ NOUNS = dict(
 )
 SPANS = """{name} {{x}} %s %1$d https://example.com/a?b=1 anna@example.com @anna 🐕 👍🏽 €25.50 欢迎
     Łukasz 1999 2048 73""".split()  # noqa: SIM905
+NAMES = """Anna Berlin Boston Chicago Denver Emily Honda Kowalski London Madrid Maria Oliver Peter
+    Sydney Texas Toronto""".split()  # noqa: SIM905
 
 arguments = argparse.ArgumentParser(description=__doc__)
 arguments.add_argument("model", type=Path, help="an export; with --path, a folder")
 arguments.add_argument("sources", type=Path)
 arguments.add_argument("references", type=Path)
 arguments.add_argument("--path", type=Path, help="a student's checkpoint")
+options.add_decoding(arguments)
 args = arguments.parse_args()
 
-translate = Translator(args.model, args.path).translate
+translate = Translator(args.model, args.path, teacher=args.teacher, **given_options(args)).translate
 sources, references = list(read_lines(args.sources)), list(read_lines(args.references))
 plain, rng = translate(sources), random.Random(0)
 
@@ -70,6 +75,15 @@ def spans_kept() -> float:
         words.insert(rng.randrange(len(words) + 1), span)
     found = translate(map(" ".join, lines))
     return percent([line.count(span) == 1 for span, line in zip(spans, found, strict=True)])
+
+
+def names_kept() -> float:
+    """A name takes the place of the person that a caption starts with, or else ends it."""
+    names, lines = rng.choices(NAMES, k=len(sources)), []
+    for name, line in zip(names, sources, strict=True):
+        named, count = re.subn(r"^An? (man|woman|boy|girl)\b", name, line)
+        lines.append(named if count else f"{line.rstrip('.')} in {name}.")
+    return percent(list(map(has_once, names, translate(lines))))
 
 
 def nouns_in(targets: list[str]) -> list[tuple[str, str, str, str]]:
@@ -110,6 +124,7 @@ rows = [
     ("BLEU without case, in capitals", bleu(plain, lowercase=True), bleu(capitals, lowercase=True)),
     ("BLEU, a placeholder for a noun", *placeholders()),
     ("% of inserted spans that come through once", None, spans_kept()),
+    ("% of inserted names that come through once", None, names_kept()),
     (f"% of {count} tags around the right noun", None, tags),
     ("% of lines that change with the batch", None, percent([*map(str.__ne__, plain, alone)])),
 ]

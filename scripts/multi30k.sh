@@ -72,10 +72,10 @@ STUDENTS=(--path "$STUDENT")
 
 if [[ -z "${PAPER:-}" ]]; then
     stage fast fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/fast" \
-        --arch nat_fertility_fast "${LESSON[@]}"
+        --arch nat_fertility_faster "${LESSON[@]}" --nat-spare-copies 0.3
     stage fast-model fairseq-ext export "$DATA" --out "$WORK/fast-model" \
-        --path "$WORK/fast/checkpoint_last.pt" --precision int8
-    STUDENTS+=(--path "$WORK/fast/checkpoint_last.pt")
+        --path "$WORK/fast/checkpoint_last.pt" --teacher "$TEACHER" --precision int8
+    STUDENTS+=(--path "$WORK/fast/checkpoint_last.pt" --verify 3)
 fi
 
 fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \

@@ -194,6 +194,7 @@ def use_counts(student):
     if decoder.ngrams is not None:
         decoder.ngrams.add(0, lambda: ngram_keys(np.append(text, EOS), 16))
         decoder.ngrams.set_bonus(2)
+        decoder.ngrams._symbols = [*"abcdefghijklmnO", "1"]  # Its own would all count as numbers.
     if decoder.shortlist is not None:
         sources = random.integers(4, 16, 300)
         targets = 4 + (sources + random.integers(2, size=300)) % 12

@@ -78,7 +78,14 @@ def test_the_translation_page(shell, text, tmp_path):
     shutil.copy(text / "valid.en", tmp_path / "more.en")
     flags = ["--max-update", 2, *sizes("encoder", "decoder")]
     output = run_page(shell, "translation.md", tmp_path, flags)
-    for mark in ("rl_advantage", "A-12\t", "NPD, 10 samples", "student's score", "0-0 1-1"):
+    for mark in (
+        "rl_advantage",
+        "A-12\t",
+        "NPD, 10 samples",
+        "verified, slack 3",
+        "student's score",
+        "0-0 1-1",
+    ):
         assert mark in output
 
     assert shell("".join(blocks(ROOT / "docs" / "export.md")), tmp_path).count("\n") == 1

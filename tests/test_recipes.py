@@ -141,7 +141,9 @@ def test_multi30k_and_a_rerun_that_trains_nothing(recipe, text, corpus, tmp_path
     (corpus / "extra.en.gz").write_bytes(gzip.compress((text / "train.en").read_bytes()[-999:]))
     assert_translation_table(recipe("multi30k", parallel(text, corpus, "de")))
     times = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.pt")}
-    assert "fast/checkpoint_last.pt, one pass, running" in recipe("multi30k", corpus)
+    output = recipe("multi30k", corpus)
+    for row in ("one pass, running, guided", "one pass, running  ", "verified, slack 3"):
+        assert f"fast/checkpoint_last.pt, {row}" in output
     assert times and times == {path: path.stat().st_mtime_ns for path in times}
     assert all(saved(tmp_path, stage).nat_blank for stage in ("student", "fast"))
     assert "train_extra.en-de.distilled" in next(tmp_path.rglob("manifest.json")).read_text()

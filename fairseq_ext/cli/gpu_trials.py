@@ -134,7 +134,9 @@ def _translations(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
     sides = "encoder", "decoder"
     teacher = _model(sizes, dtype, "--task translation --arch transformer", *sides)
     flags = "--task translation_distill --arch nat_fertility_small --nat-rich-inputs"
-    student = _model(sizes, dtype, f"{flags} --nat-spare-copies 0.5", *sides)
+    student = _model(
+        sizes, dtype, f"{flags} --nat-spare-copies 0.5 --nat-separate-embeddings", *sides
+    )
     student.fertility_predictor.bias.data[1] = 9  # At random, each token would get some 25 copies.
     sources = _tokens(sizes, sizes.batch, max(sizes.time // 32, 2))
     sources[:, -1] = EOS

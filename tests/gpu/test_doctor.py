@@ -29,7 +29,7 @@ def doctor(monkeypatch, capsys):
 def test_every_path_is_checked_in_every_precision(doctor):
     status, rows = doctor()
     assert status == 0 and {row[-1] for row in rows} == {"ok"}
-    assert len(rows) == 3 * 8 + 1 and {row[1] for row in rows} == {"float32", "float16", "bfloat16"}
+    assert len(rows) == 3 * 9 + 1 and {row[1] for row in rows} == {"float32", "float16", "bfloat16"}
 
 
 @pytest.mark.slow
