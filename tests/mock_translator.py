@@ -49,7 +49,7 @@ class MockEngine:
         written = self._model([self._symbols[token] for token in row if token > EOS])
         return [self._symbols.index(symbol) for symbol in written][: self.traits.target_limit - 1]
 
-    def run(self, stage, tokens, rows=None, copies=None, width=None, **_):
+    def run(self, stage, tokens, states=None, rows=None, copies=None, width=None, **_):
         if stage == "encode":
             copies = np.zeros_like(tokens)
             for own, row in zip(copies, tokens, strict=True):
@@ -57,7 +57,7 @@ class MockEngine:
                 own[: length + 1] = *np.diff(np.arange(length + 1) * size // length), 1
             return [tokens, tokens, np.zeros(1), copies]
         outputs = np.full((len(rows), width), PAD)
-        for output, row, size in zip(outputs, tokens[rows], copies.sum(axis=1) - 1, strict=True):
+        for output, row, size in zip(outputs, states[rows], copies.sum(axis=1) - 1, strict=True):
             output[: size + 1] = *(self._output(row) + [4] * size)[:size], EOS
             if stage == "decode":
                 self.sources.append("".join(self._symbols[t] for t in row if t > EOS))

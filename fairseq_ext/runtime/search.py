@@ -278,12 +278,14 @@ class Search:
         parts = []
         for piece, width in self._pieces(sentences, lengths):
             given = {"copies": copies[piece], "width": width, "unkpen": self.plan.unkpen}
-            parts.append(
-                (piece, self._student.run(stage, **select(encoded, sentences[piece]), **given))
-            )
+            given |= select(encoded, sentences[piece])
+            parts.append((piece, self._student.run(stage, **given)))
         chosen = _gathered(parts, len(copies)) if len(copies) > 1 else parts[0][1]
         if guide:
-            chosen = list(guide.search(np, weight, encoded["tokens"][sentences], *chosen))
+            arrays = encoded["tokens"][sentences], *chosen
+            starts = range(0, len(copies), step := max(self.plan.budget // lengths.max(), 1))
+            paths = [guide.search(np, weight, *(x[i : i + step] for x in arrays)) for i in starts]
+            chosen = list(map(np.concatenate, zip(*paths, strict=True)))
         elif scored:
             chosen = [values[..., 0] for values in chosen]
         self.check(copies, chosen[0])

@@ -38,7 +38,11 @@ def test_a_path_that_disagrees_is_an_error(doctor, fallbacks, monkeypatch):
     right = GpuKernels.linear
     with mock.patch.object(GpuKernels, "linear", lambda *args: 2 * right(*args)):
         status, rows = doctor()
-    assert status == 1 and [row[0] for row in rows if row[-1] != "ok"] == ["one pass", "NPD 10"]
+    assert status == 1 and [row[0] for row in rows if row[-1] != "ok"] == [
+        "one pass",
+        "guided pass",
+        "NPD 10",
+    ]
     fallbacks.clear()
 
 

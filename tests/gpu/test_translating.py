@@ -15,6 +15,7 @@ from fairseq_ext.nat.engines.frozen import GpuKernels
 from fairseq_ext.runtime import guidance
 from fairseq_ext.runtime.batching import CutShort
 from fairseq_ext.runtime.decoding import Decoding
+from tests.counts import use_counts
 from tests.gpu.card import IS_REAL, counting, on_gpu, watching_captures
 from tests.support import (
     EOS,
@@ -30,7 +31,6 @@ from tests.support import (
     stock,
     train,
     use_blank_and_shortlist,
-    use_counts,
 )
 
 SOURCES = random_rows([5, 0, 12, 1, 7], end=[EOS])

@@ -13,13 +13,13 @@ from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.student import shortlist
 from fairseq_ext.nat.student_loading import load_student, read_student
 from fairseq_ext.runtime.decoding import Decoding
+from tests.counts import as_format_2
 from tests.nat.test_engines import GUIDED
 from tests.nat.test_engines import student as random_student
 from tests.support import (
     EOS,
     PAD,
     STUDENT,
-    as_format_2,
     best_texts,
     dictionary,
     ext,

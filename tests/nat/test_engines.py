@@ -14,6 +14,7 @@ from fairseq_ext.ops.products import has_bfloat16, suits_onednn
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.graphs import GraphEngine
 from fairseq_ext.runtime.search import Search
+from tests.counts import use_counts
 from tests.support import (
     ADAPTIVE,
     EOS,
@@ -24,7 +25,6 @@ from tests.support import (
     build,
     random_rows,
     use_blank_and_shortlist,
-    use_counts,
 )
 
 SPARE = [STORED, "--nat-spare-copies", 0.3, "--nat-rich-inputs"]

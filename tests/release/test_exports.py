@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from fairseq_ext import InputError, Translator
+from tests.counts import as_format_2
 from tests.release.code import release_code
-from tests.support import STUDENT, as_format_2, train
+from tests.support import STUDENT, train
 
 pytestmark = pytest.mark.slow
 
