@@ -209,6 +209,7 @@ for (peer, path), (search, kind, beam) in product(peers.items(), searches):
     elif not on_cpu and kind == precision:
         builders[f"{name}, 4 workers"] = partial(build, 4)
 engines = {name: build() for name, build in builders.items() if re.search(args.only, name)}
+torch.set_num_threads(threads)  # CTranslate2 has set its own count in the OpenMP that both use.
 
 
 def one_at_a_time(engine: Engine) -> None:

@@ -1,7 +1,8 @@
 """Guided decoding: the path through each position's best few tokens that n-grams find fluent.
 
 The search is written once, for numpy on the host and for torch in a CUDA graph: `xp` is either
-library. Its shapes are fixed, and it reads no value back.
+library. Its shapes are fixed, and it reads no value back. Within it the batch is the last axis,
+since numpy is slow where that axis is short.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fairseq_ext.runtime.engine import EOS, PAD
-from fairseq_ext.runtime.ngrams import Array, NgramModel
+from fairseq_ext.runtime.hashing import Array
+from fairseq_ext.runtime.ngrams import NgramModel
 
 CANDIDATES = 4
 """The tokens that a position may choose from."""
@@ -61,90 +63,106 @@ class Guide(NamedTuple):
         Returns:
             The chosen candidates and their scores, both [batch, width].
         """
-        rows, times = _indices(xp, candidates[:, :1, 0]), _indices(xp, candidates[0, :, 0])
+        sources, candidates, scores = map(_transposed, (sources, candidates, scores))
         path = viterbi(xp, self.transitions(xp, weight, sources, candidates, scores))
-        return candidates[rows, times, path], scores[rows, times, path]
+        chosen = path.T, _arange(xp, len(path), path), _arange(xp, path.shape[1], path)[:, None]
+        return candidates[chosen], scores[chosen]
 
     def transitions(
         self, xp: ModuleType, weight: float, sources: Array, candidates: Array, scores: Array
     ) -> Array:
-        """The score of each candidate after each of the position before: [batch, width, from, to].
+        """The score of each candidate after each of the position before: [from, to, width, batch].
 
-        A path's text further back than that is taken to be the student's own. So all look-ups are
-        done at once, and the search needs one state a candidate.
+        The arguments are those of `search`, with their axes reversed. A path's text further back
+        than one position is taken to be the student's own. So all look-ups are done at once, and
+        the search needs one state a candidate.
         """
-        best, rows = candidates[:, :, 0], _indices(xp, candidates[:, :1, 0])
-        is_new = (best > PAD) & (best != _shifted(xp, best, EOS))
-        ends = is_new.cumsum(1) + _START  # Each position's last token so far, as a place in `text`.
-        text = xp.full_like(xp.concatenate([best, *[best[:, :1]] * (_START + 2)], axis=1), EOS)
-        text[rows, ends * is_new] = best  # Place 0 takes what is no token of the text.
-        before, last, after = text[rows, ends - 1], text[rows, ends], text[rows, ends + 1]
+        previous, is_token = _shifted(xp, candidates, EOS), candidates > PAD
+        best, rows = candidates[0], _arange(xp, candidates.shape[2], candidates)
+        is_new = is_token & (candidates != previous[0])
+        ends = is_new[0].cumsum(0) + _START  # Each position's last token so far, in `text`.
+        text = _full(xp, (len(best) + _START + 2, len(rows)), EOS, best)
+        text[ends * is_new[0], rows] = best  # Place 0 takes what is no token of the text.
+        near = text[ends + _arange(xp, 3, best)[:, None, None] - 1, rows]
+        before, digit = near[0], self.has_digit[near]  # Of that token, and of its two neighbours.
 
         # Names and numbers are rare in any text, so they are the student's alone. A name is a token
         # of the source that starts with a capital, or that follows the same token as there.
-        copyable, digit = self.namesakes[sources], self.has_digit
-        follows = before[..., None] == _shifted(xp, copyable, PAD)[:, None]
-        is_name = follows | self.is_capital[copyable][:, None]
-        is_fixed = (is_name & (best[..., None] == copyable[:, None])).any(2)
-        is_fixed |= digit[last] | (digit[before] & digit[after])  # With a sign between digits.
-        is_barred = is_fixed[..., None] | digit[candidates]
-        is_barred |= scores < scores[:, :, :1] - MARGIN
-        is_barred[:, :, 0] = False
+        copyable = self.namesakes[sources]
+        is_name = (before == _shifted(xp, copyable, PAD)[:, None]) | self.is_capital[best]
+        is_fixed = (is_name & (best == copyable[:, None])).any(0)
+        is_fixed |= digit[1] | (digit[0] & digit[2])  # With a sign between digits.
+        is_barred = is_fixed | self.has_digit[candidates] | (scores < scores[0] - MARGIN)
+        is_barred[0] = False
 
-        # The two tokens that the text ends in, after each candidate.
-        past = _shifted(xp, xp.stack([before, last, best], axis=2), EOS)
-        adds = (candidates > PAD) & (candidates != past[..., 2:])
-        first = xp.where(adds, past[..., 1:2], past[..., :1])
-        second = xp.where(adds, candidates, past[..., 1:2])
-        origins = _shifted(xp, xp.stack([first, second, candidates, 1 * is_barred], axis=3), EOS)
-        writes = ((candidates > PAD) & ~is_barred)[:, :, None]
-        writes = writes & (candidates[:, :, None] != origins[..., 2:3]) & (origins[..., 3:] != 1)
-        fluency = self._log_probs(xp, origins[..., :2], candidates, writes) + self.bonus
+        # The key of the two tokens that the text ends in, after each candidate.
+        size, is_free = self.ngrams.size, ~is_barred
+        past = _shifted(xp, before * size + near[1], EOS * size + EOS)
+        contexts = xp.where(is_new, past % size * size + candidates, past)
+        contexts = _shifted(xp, contexts * is_free, EOS * size + EOS)[:, None]
+        writes = is_token & is_free & (contexts > 0) & (candidates != previous[:, None])
+        gains = self._gains(xp, weight, contexts, candidates, writes)
+        return xp.where(is_barred, -np.inf, scores) + gains
 
-        return xp.where(is_barred, -np.inf, scores)[:, :, None] + weight * fluency * writes
+    def _gains(
+        self, xp: ModuleType, weight: float, contexts: Array, tokens: Array, writes: Array
+    ) -> Array:
+        """What [to, width, batch] tokens earn after [from, 1, width, batch] contexts.
 
-    def _log_probs(self, xp: ModuleType, contexts: Array, tokens: Array, needed: Array) -> Array:
-        """Of [batch, width, to] tokens after [batch, width, from, 2] contexts.
-
-        Few of the [batch, width, from, to] are needed, but a GPU would have to wait to know which.
+        Few of the [from, to, width, batch] steps write a token, but a GPU would have to wait to
+        know which.
         """
+
+        def gain(contexts: Array, tokens: Array) -> Array:
+            return weight * (self.ngrams.log_prob(xp, contexts, tokens) + self.bonus)
+
         if xp is not np:
-            pairs = contexts[..., :1], contexts[..., 1:]
-            return self.ngrams.log_prob(xp, *pairs, tokens[:, :, None])
-        row, time, origin, choice = places = needed.nonzero()
-        found, pairs = np.zeros(needed.shape, np.float32), contexts[row, time, origin].T
-        found[places] = self.ngrams.log_prob(np, pairs[0], pairs[1], tokens[row, time, choice])
+            return gain(contexts, tokens) * writes
+        found, (places,) = np.zeros(writes.shape, np.float32), writes.ravel().nonzero()
+        contexts, tokens = contexts.repeat(len(tokens), 1), tokens[None].repeat(len(tokens), 0)
+        found.put(places, gain(contexts.take(places), tokens.take(places)))
         return found
 
 
 def viterbi(xp: ModuleType, transitions: Array) -> Array:
-    """The [batch, time] states of the best path from state 0, by [batch, time, from, to] scores.
+    """The [time, batch] states of the best path from state 0, by [from, to, time, batch] scores.
 
     Neighbouring steps are joined in pairs, then those in pairs, and so on. So the number of
     operations grows with the logarithm of the time, and that number decides the cost of a sentence.
     """
-    time = transitions.shape[1]
-    free = xp.zeros_like(transitions[:, : (1 << (time - 1).bit_length()) - time])
-    joined, levels = xp.concatenate([transitions, free], axis=1), []  # To a power of two.
-    states = xp.concatenate([joined[:, :1, 0, 0], joined[:, :, 0, 0]], axis=1)
-    states = xp.zeros_like(states, dtype=xp.int64)  # Before the first step, and after each.
-    while joined.shape[1] > 1:
-        levels.append(joined[:, ::2, :, :, None] + joined[:, 1::2, None])  # From, through, to.
-        joined = xp.amax(levels[-1], axis=3)
-    rows, times = _indices(xp, states[:, :1]), _indices(xp, states[0])
-    states[:, -1] = joined[:, 0, 0].argmax(1)
+    *pair, time, batch = transitions.shape
+    steps, levels = 1 << (time - 1).bit_length(), []
+    joined = _full(xp, (*pair, steps, batch), 0, transitions)
+    joined[:, :, :time] = transitions
+    while joined.shape[2] > 1:
+        levels.append(joined[:, :, None, ::2] + joined[:, :, 1::2])  # From, through, to.
+        joined = xp.amax(levels[-1], axis=1)
+    last = joined[0, :, 0].argmax(0)
+    states = _full(xp, (steps + 1, batch), 0, last)  # Before the first step, and after each.
+    states[-1] = last
+    times, rows = _arange(xp, steps, last)[:, None], _arange(xp, batch, last)
     for level, ways in reversed(list(enumerate(levels))):
-        ends = states[:, :: 2 << level]
-        through = ways[rows, times[: ways.shape[1]], ends[:, :-1], :, ends[:, 1:]]
-        states[:, 1 << level :: 2 << level] = through.argmax(2)
-    return states[:, 1 : time + 1]
+        ends = states[:: 2 << level]
+        through = ways[ends[:-1], :, ends[1:], times[: len(ends) - 1], rows]
+        states[1 << level :: 2 << level] = through.argmax(2)
+    return states[1 : time + 1]
 
 
-def _indices(xp: ModuleType, values: Array) -> Array:
-    """`arange` of the length of [n] or [n, 1] integers, in their shape and on their device."""
-    return xp.ones_like(values).cumsum(0) - 1
+def _arange(xp: ModuleType, count: int, like: Array) -> Array:
+    return np.arange(count) if xp is np else xp.arange(count, device=like.device)
+
+
+def _full(xp: ModuleType, shape: tuple[int, ...], value: int, like: Array) -> Array:
+    return np.full(shape, value, like.dtype) if xp is np else like.new_full(shape, value)
+
+
+def _transposed(values: Array) -> Array:
+    """With the axes reversed, in memory too."""
+    return values.swapaxes(0, -1).flatten().reshape(values.shape[::-1])
 
 
 def _shifted(xp: ModuleType, values: Array, first: int) -> Array:
-    """[batch, time, ...] values, one step later."""
-    return xp.concatenate([xp.full_like(values[:, :1], first), values[:, :-1]], axis=1)
+    """[..., time, batch] values, one step later."""
+    shifted = xp.empty_like(values)
+    shifted[..., 0, :], shifted[..., 1:, :] = first, values[..., :-1, :]
+    return shifted

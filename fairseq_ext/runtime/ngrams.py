@@ -1,4 +1,4 @@
-"""A trigram model with interpolated absolute discounting, as sorted arrays.
+"""A trigram model with interpolated absolute discounting, as arrays.
 
 An n-gram's key is its tokens read as the digits of a number, whose base is the size of the
 vocabulary. Token 0 is the blank, which no text holds, so n-grams of different orders never share a
@@ -6,14 +6,12 @@ key. `log_prob` takes numpy arrays or torch tensors, with that library as `xp`.
 """
 
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from fairseq_ext.runtime.engine import BOS, EOS
-
-Array: TypeAlias = Any
-"""A numpy array or a torch tensor."""
+from fairseq_ext.runtime.hashing import Array, index_of, perfect_hash
 
 DISCOUNT = 0.8
 _UNSEEN = 0.5  # What each token's own count starts from.
@@ -34,19 +32,22 @@ class NgramModel(NamedTuple):
     size: int
     """Of the vocabulary."""
     keys: Array
-    """[n-grams], rising. The first `size` are all the tokens, and the last matches nothing."""
+    """[n-grams], rising. The first `size` are all the tokens."""
     log_probs: Array
     """[n-grams], of each one's last token after the others."""
     backoffs: Array
     """[n-grams], the log of the share that each leaves, as a context, to the order below."""
+    moduli: Array
+    indices: Array
+    """These two are the `perfect_hash` of the keys."""
 
     @classmethod
     def estimate(cls, keys: np.ndarray, counts: np.ndarray, size: int) -> "NgramModel":
         """From rising keys and their counts. What pruning has taken goes to the order below."""
         is_token = keys < size
         tokens = np.bincount(keys[is_token], counts[is_token], size)
-        keys = np.concatenate([np.arange(size), keys[~is_token], [np.iinfo(np.int64).max]])
-        counts = np.concatenate([tokens, counts[~is_token], [0]])
+        keys = np.concatenate([np.arange(size), keys[~is_token]])
+        counts = np.concatenate([tokens, counts[~is_token]])
         shares, probabilities = np.ones(len(keys)), np.ones(len(keys))
         probabilities[:size] = (tokens + _UNSEEN) / (tokens + _UNSEEN).sum()
         for low in (size, size**2):
@@ -55,16 +56,14 @@ class NgramModel(NamedTuple):
             own = (counts[order] - DISCOUNT) / counts[context]
             shares -= np.bincount(context, own, len(keys))
             probabilities[order] = own + shares[context] * probabilities[shorter]
-        return cls(size, keys, *(np.log(x).astype(np.float32) for x in (probabilities, shares)))
+        logs = (np.log(x).astype(np.float32) for x in (probabilities, shares))
+        return cls(size, keys, next(logs), next(logs), *perfect_hash(keys))
 
-    def log_prob(self, xp: ModuleType, first: Array, second: Array, token: Array) -> Array:
-        """Of each token after two others. The three shapes broadcast."""
-        context = first * self.size + second
-        found = self.backoffs[second] + self.log_probs[token]
-        found = self._look_up(xp, self.log_probs, second * self.size + token, found)
-        found = found + self._look_up(xp, self.backoffs, context, 0.0)
-        return self._look_up(xp, self.log_probs, context * self.size + token, found)
-
-    def _look_up(self, xp: ModuleType, values: Array, keys: Array, missing: Array) -> Array:
-        places = xp.searchsorted(self.keys, keys)
-        return xp.where(self.keys[places] == keys, values[places], missing)
+    def log_prob(self, xp: ModuleType, context: Array, token: Array) -> Array:
+        """Of each token after two others, which are given by their key. The shapes broadcast."""
+        second, trigram = context % self.size, context * self.size + token
+        keys = xp.stack([second * self.size + token, trigram // self.size, trigram])
+        places = index_of(keys, self.moduli, self.indices)
+        known, own = self.keys[places] == keys, self.log_probs[places[::2]]
+        bigram = xp.where(known[0], own[0], self.backoffs[second] + self.log_probs[token])
+        return xp.where(known[2], own[1], bigram + self.backoffs[places[1]] * known[1])

@@ -39,6 +39,10 @@ def plain_model(text, least_trigram=1):
     return probability
 
 
+def log_prob(model, first, second, token):
+    return model.log_prob(np, first * SIZE + second, token)
+
+
 def counted(text, most=None):
     counts = NgramCounts(dictionary(SIZE), dictionary(SIZE))
     counts._most = most or counts._most
@@ -54,7 +58,7 @@ def test_the_probabilities_are_those_of_interpolated_discounting(seed):
     for least, model in ((1, NgramModel.estimate(*whole, SIZE)), (2, counted(text).guide.ngrams)):
         plain = plain_model(text, least)
         expected = [math.log(plain(*gram)) for gram in grams.tolist()]
-        np.testing.assert_allclose(model.log_prob(np, *grams.T), expected, atol=1e-5)
+        np.testing.assert_allclose(log_prob(model, *grams.T), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("most", [1, 10, 40, 999])
@@ -62,7 +66,7 @@ def test_however_it_is_pruned_each_context_sums_to_one(most):
     counts = counted(sentences(0, 300), most)
     assert (counts.keys >= SIZE).sum() <= most
     tokens = np.arange(SIZE)
-    found = counts.guide.ngrams.log_prob(np, tokens[2:, None, None], tokens[2:, None], tokens)
+    found = log_prob(counts.guide.ngrams, tokens[2:, None, None], tokens[2:, None], tokens)
     np.testing.assert_allclose(np.exp(found).sum(axis=2), 1, atol=1e-5)
 
 
@@ -75,7 +79,8 @@ def test_viterbi_finds_the_best_path(time, xp):
         paths = product(range(3), repeat=time)
         return max(paths, key=lambda p: sum(steps[t, (0, *p)[t], p[t]] for t in range(time)))
 
-    assert viterbi(xp, xp.asarray(transitions)).tolist() == [[*best(x)] for x in transitions]
+    found = viterbi(xp, xp.asarray(transitions.transpose(2, 3, 1, 0)))
+    assert found.T.tolist() == [[*best(x)] for x in transitions]
 
 
 def make_guide(text, bonus=2.0, digits=(), capitals=()):
@@ -113,7 +118,7 @@ def plain_search(guide, weight, candidates, scores):
             outputs = [candidates[t, path[t] if t >= time - 1 else 0] for t in range(time + 1)]
             if merged(outputs) != merged(outputs[:-1]):
                 gram = np.array([EOS, EOS, *merged(outputs)][-3:])
-                found += weight * (guide.ngrams.log_prob(np, *gram) + guide.bonus)
+                found += weight * (log_prob(guide.ngrams, *gram) + guide.bonus)
         return found
 
     path = max(product(range(candidates.shape[1]), repeat=len(candidates)), key=total)
