@@ -11,9 +11,9 @@ import sentencepiece
 from fairseq_ext import Translator
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import EOS, PAD, Sharing, Traits
-from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.subwords import SentencePieces
+from fairseq_ext.runtime.tokenizer import Tokenizer
 
 WORDS = """a the dog cat man woman black huge runs sees sleeps sings and on in with beach street
     Boston NATO I""".split()  # noqa: SIM905
@@ -73,7 +73,7 @@ def mock_translator(model=list, languages=("en", "de"), limits=(999, 999), witho
     symbols = ["<s>", "<pad>", "</s>", "<unk>"]
     symbols += [piece for piece in subwords.vocabulary() if piece not in without]
     engine = MockEngine(model, symbols, limits)
-    opened = Lexicon(subwords, symbols, symbols, languages), Search(Decoding(), engine)
+    opened = Tokenizer(subwords, symbols, symbols, languages), Search(Decoding(), engine)
     with mock.patch("fairseq_ext.runtime.translator.open_export", return_value=opened):
         translator = Translator("mock", **options)
     translator.read = engine.sources

@@ -109,9 +109,9 @@ def test_hydra_and_the_hub_interface(aligned, tmp_path, monkeypatch):
     for name, unkpen in (("usual", 0.0), ("known", 100.0)):
         options = {"fertility_decoding": "average", "unkpen": unkpen}
         translator = Translator("data", "student/checkpoint_last.pt", **options)
-        lexicon = translator._lexicon  # The hub neither respells nor replaces unknown words.
-        rows = translator._search.best_rows([lexicon.encode(lexicon.cut("A dog runs."))])
-        assert names[name] == list(map(lexicon.text, rows))
+        tokenizer = translator._tokenizer  # The hub neither respells nor replaces unknown words.
+        rows = translator._search.best_rows([tokenizer.encode(tokenizer.cut("A dog runs."))])
+        assert names[name] == list(map(tokenizer.text, rows))
     assert names["usual"] != names["known"]
 
 

@@ -56,7 +56,7 @@ def content(place):
 def command(request, text, aligned, teacher, tmp_path, monkeypatch):
     """Arguments, for a working folder that has `data` and may get `out`."""
     name, get = request.param, request.getfixturevalue
-    monkeypatch.setattr(distillation, "PIECE", 200)
+    monkeypatch.setattr(distillation, "CHUNK", 200)
     if name == "prepare":
         splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
         model = aligned / "sentencepiece.model"

@@ -148,7 +148,7 @@ def align(pairs):
     return [[posterior(j, source, target) for j in range(len(target))] for source, target in pairs]
 
 
-def spellings(tokens, length, blank=0):
+def ctc_posteriors(tokens, length, blank=0):
     """Every output of this length that gives the tokens. The last one has the last place alone."""
     rows = product({blank, *tokens[:-1]}, repeat=length - 1)
     return [
@@ -158,7 +158,7 @@ def spellings(tokens, length, blank=0):
     ]
 
 
-def log_sum_of_spellings(scores, tokens):
+def log_sum_of_alignments(scores, tokens):
     """`scores` is [output, vocabulary]."""
-    paths = torch.tensor(spellings(tokens, len(scores)))
+    paths = torch.tensor(ctc_posteriors(tokens, len(scores)))
     return scores[range(len(scores)), paths].sum(dim=1).logsumexp(dim=0)

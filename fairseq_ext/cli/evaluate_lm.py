@@ -24,7 +24,7 @@ from fairseq_ext.unlikelihood.evaluation.frames import FRAMES
 from fairseq_ext.unlikelihood.evaluation.report import Report
 from fairseq_ext.unlikelihood.evaluation.table import Model, Settings
 from fairseq_ext.unlikelihood.evaluation.translation import TranslationEvaluation
-from fairseq_ext.unlikelihood.search import SEARCH_HELP, Search
+from fairseq_ext.unlikelihood.search import SEARCH_HELP, GenerationConfig
 
 _ALL = ("greedy", "beam:10", "top-k:3", "top-k:50", "nucleus:0.3", "nucleus:0.9", "greedy+block:4")
 
@@ -70,9 +70,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--plain-gpu", action="store_true", help=PLAIN_GPU_HELP)
 
 
-def _searches(given: list[str]) -> dict[str, Search]:
+def _searches(given: list[str]) -> dict[str, GenerationConfig]:
     names = (name for one in given for name in (_ALL if one == "all" else [one]))
-    return {name: Search.parse(name) for name in names}
+    return {name: GenerationConfig.parse(name) for name in names}
 
 
 def _models(args: Namespace) -> list[Model]:

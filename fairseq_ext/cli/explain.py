@@ -11,12 +11,12 @@ from tabulate import tabulate
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import check_text, printable, read_lines
-from fairseq_ext.nat.opening import open_checkpoint
+from fairseq_ext.nat.translator_loading import open_checkpoint
 from fairseq_ext.runtime.batching import CutShort
-from fairseq_ext.runtime.cutting import Cutting, given_cutting
 from fairseq_ext.runtime.decoding import Decoding, given_options
 from fairseq_ext.runtime.engine import UNK
-from fairseq_ext.runtime.lexicon import describe_unknown
+from fairseq_ext.runtime.tokenizer import describe_unknown
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig, given_tokenizer_options
 
 logger = logging.getLogger(__name__)
 
@@ -26,31 +26,34 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help=text)
     parser.add_argument("--path", type=Path, required=True, metavar="NAT.pt", help="the student")
     options.add_decoding(parser)
-    options.add_cutting(parser)
+    options.add_tokenizer(parser)
     options.add_placement(parser)
     parser.add_argument("--text", help="the sentence (default: the first line of standard input)")
 
 
 def run(args: Namespace) -> None:
-    decoding, cutting = Decoding(**given_options(args)), Cutting(**given_cutting(args))
-    lexicon, search = open_checkpoint(
+    decoding, tokenizer_config = (
+        Decoding(**given_options(args)),
+        TokenizerConfig(**given_tokenizer_options(args)),
+    )
+    tokenizer, search = open_checkpoint(
         args.folder,
         args.path,
         args.teacher,
         args.teacher_dict,
         *options.placement(args),
         decoding,
-        cutting,
+        tokenizer_config,
     )
     text = next(read_lines(Path("-")), "") if args.text is None else args.text
     check_text(text, "--text")
-    lexicon.check([cut := lexicon.cut(text)], "the sentence")
-    pieces = lexicon.fit(cut)
+    tokenizer.check([cut := tokenizer.cut(text)], "the sentence")
+    pieces = tokenizer.fit(cut)
     if not 0 < len(pieces) < search.source_limit:
         raise InputError(
             f"give a sentence of 1 to {search.source_limit - 1} subwords, not {len(pieces)}"
         )
-    tokens = lexicon.encode(pieces)
+    tokens = tokenizer.encode(pieces)
     if UNK in tokens:
         logger.warning(describe_unknown(tokens.count(UNK), len(pieces), "the sentence"))
     (found,) = search.hypotheses([tokens])
@@ -58,13 +61,13 @@ def run(args: Namespace) -> None:
         logger.warning("%s; split the sentence", CutShort.MEANING)
     fertilities = [np.bincount(one.copied).tolist() for one in found]
 
-    output, rows = (printable(lexicon.target[token]) for token in found[0].tokens), []
+    output, rows = (printable(tokenizer.target[token]) for token in found[0].tokens), []
     for piece, fertility in zip([*map(printable, pieces), "</s>"], fertilities[0], strict=True):
         copies = "  ".join([piece] * fertility)
         rows.append((piece, fertility, copies, "  ".join(islice(output, fertility))))
     print(tabulate(rows, ("source", "fertility", "copies", "output"), disable_numparse=True))
     judge = "teacher" if search.is_ranked else "student"
-    texts = (lexicon.text(one.tokens) for one in found)
+    texts = (tokenizer.text(one.tokens) for one in found)
     ranked = [
         (f"{search.score(one):.3f}", " ".join(map(str, counts)), printable(text))
         for one, counts, text in zip(found, fertilities, texts, strict=True)

@@ -17,7 +17,6 @@ from fairseq_ext.nat.student_loading import (
     student_vocabularies,
 )
 from fairseq_ext.nat.teacher_loading import load_teacher
-from fairseq_ext.runtime.cutting import Cutting, given_cutting
 from fairseq_ext.runtime.decoding import (
     PRECISIONS,
     SETTINGS,
@@ -26,6 +25,7 @@ from fairseq_ext.runtime.decoding import (
     flag_of,
     given_options,
 )
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig, given_tokenizer_options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     text = "write a stock checkpoint without optimizer state, of any model, in place of a folder"
     add("--checkpoint", action="store_true", help=text)
     options.add_decoding(parser, SETTINGS)
-    options.add_cutting(parser)
+    options.add_tokenizer(parser)
 
 
 def run(args: Namespace) -> None:
@@ -48,7 +48,9 @@ def run(args: Namespace) -> None:
 
 def _export_checkpoint(args: Namespace) -> None:
     others = [name for name in ("precision", "teacher", "teacher_dict") if getattr(args, name)]
-    if flags := ", ".join(map(flag_of, (*others, *given_options(args), *given_cutting(args)))):
+    if flags := ", ".join(
+        map(flag_of, (*others, *given_options(args), *given_tokenizer_options(args)))
+    ):
         raise InputError(f"a checkpoint cannot store {flags}; leave that or --checkpoint out")
     checkpoint = average(map(Checkpoint, args.path))
     settings = {}
@@ -64,7 +66,10 @@ def _export_checkpoint(args: Namespace) -> None:
 def _export_folder(args: Namespace) -> None:
     if not args.folder:
         raise InputError("give DIR, the folder with the student's dictionaries, before --path")
-    decoding, cutting = Decoding(**given_options(args)), Cutting(**given_cutting(args))
+    decoding, tokenizer_config = (
+        Decoding(**given_options(args)),
+        TokenizerConfig(**given_tokenizer_options(args)),
+    )
     check_teacher(decoding, args.teacher)
     checkpoint = average(map(read_student, args.path))
     words = student_vocabularies(checkpoint, args.folder)
@@ -72,7 +77,7 @@ def _export_folder(args: Namespace) -> None:
         load_student(checkpoint, words),
         load_teacher(args.teacher, words, args.teacher_dict) if args.teacher else None,
         words,
-        cutting,
+        tokenizer_config,
         decoding,
         args.precision or PRECISIONS[0],
         args.out,

@@ -14,7 +14,7 @@ from fairseq_ext.checkpoints.untrained import untrained
 from fairseq_ext.gpu.guard import TOLERANCES, FastPath, Finding, difference, fast_paths, worst
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.teacher import TeacherReading
-from fairseq_ext.ops.ctc import TRITON_CTC, spellings
+from fairseq_ext.ops.ctc import TRITON_CTC, ctc_posteriors
 from fairseq_ext.ops.unlikelihood import TRITON_LOSS
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import EOS, UNK
@@ -22,7 +22,7 @@ from fairseq_ext.runtime.ngrams import ngram_keys
 from fairseq_ext.unlikelihood.captured import step_path
 from fairseq_ext.unlikelihood.continuation import continue_text
 from fairseq_ext.unlikelihood.detour import Detours
-from fairseq_ext.unlikelihood.search import Search
+from fairseq_ext.unlikelihood.search import GenerationConfig
 
 
 class Sizes(NamedTuple):
@@ -112,8 +112,8 @@ def _losses(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
     if dtype == torch.float32:  # Its scores always are.
         scores = torch.randn(sizes.batch, sizes.time // 4, sizes.time // 8, device="cuda")
         real = torch.ones_like(scores[..., 0], dtype=torch.bool)
-        spell = partial(spellings, scores, targets[:, : scores.size(2) - 1], real)
-        yield Trial("spellings with a blank", TRITON_CTC, spell)
+        posteriors = partial(ctc_posteriors, scores, targets[:, : scores.size(2) - 1], real)
+        yield Trial("CTC posteriors", TRITON_CTC, posteriors)
 
 
 def _continuations(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
@@ -122,7 +122,7 @@ def _continuations(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
     decoder = _model(sizes, dtype, flags, "decoder").decoder
     prefixes = _tokens(sizes, sizes.batch, sizes.time // 16)
     rules: dict[str, Any] = {
-        name: Search.parse(name) for name in ("greedy", "beam:4", "nucleus:0.9")
+        name: GenerationConfig.parse(name) for name in ("greedy", "beam:4", "nucleus:0.9")
     }
     rules["detours"] = Detours(3, 0.5, False, (), ())
     for name, rule in rules.items():

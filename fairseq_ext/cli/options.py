@@ -68,9 +68,9 @@ def add_decoding(
         parser.add_argument(flag_of(option.name), default=SUPPRESS, help=text, **kind)
 
 
-def add_cutting(parser: ArgumentParser) -> None:
+def add_tokenizer(parser: ArgumentParser) -> None:
     """How raw text is cut into the model's tokens. A flag that is not given stays out."""
-    for option in require("fairseq_ext.runtime.cutting").CUTTING:
+    for option in require("fairseq_ext.runtime.tokenizer_config").TOKENIZER_OPTIONS:
         parser.add_argument(flag_of(option.name), default=SUPPRESS, **option.metadata)
 
 

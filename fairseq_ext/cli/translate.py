@@ -8,8 +8,8 @@ from pathlib import Path
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import TextFile, printable
-from fairseq_ext.runtime.cutting import given_cutting
 from fairseq_ext.runtime.decoding import given_options
+from fairseq_ext.runtime.tokenizer_config import given_tokenizer_options
 from fairseq_ext.runtime.translator import Translator
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help=text)
     parser.add_argument("--path", type=Path, metavar="NAT.pt", help="a student's checkpoint")
     options.add_decoding(parser)
-    options.add_cutting(parser)
+    options.add_tokenizer(parser)
     options.add_placement(parser)
     options.add_max_tokens(parser, 2048)
     parser.add_argument(
@@ -55,7 +55,7 @@ def run(args: Namespace) -> None:
         split=not args.no_split,
         **options.placement(args)._asdict() if args.path else {},
         **given_options(args),
-        **given_cutting(args),
+        **given_tokenizer_options(args),
     )
     names = "max_tokens", "buffer_size", "workers"
     sizes = {name: getattr(args, name) for name in names if getattr(args, name)}

@@ -19,9 +19,9 @@ logger = logging.getLogger(__name__)
 
 
 def _mended(task: Any) -> Any:
-    """A twin of the task with other settings, since its own are saved in each checkpoint."""
-    twin = copy.copy(task)
-    cfg = twin.cfg = copy.deepcopy(task.cfg)
+    """A copy of the task with other settings, since its own are saved in each checkpoint."""
+    copied = copy.copy(task)
+    cfg = copied.cfg = copy.deepcopy(task.cfg)
     is_bare = cfg.eval_bleu_remove_bpe in ("@@ ", "@@")
     if is_bare and subword_scheme(task.tgt_dict.symbols) == "sentencepiece":
         cfg.eval_bleu_remove_bpe = "sentencepiece"
@@ -29,9 +29,9 @@ def _mended(task: Any) -> Any:
         bleu = build_bleu("auto", cfg.target_lang)
         logger.info("BLEU uses the tokeniser %s", bleu.tokenizer_signature)
         decode = task.tokenizer.decode if task.tokenizer else str
-        twin.tokenizer = SimpleNamespace(decode=lambda line: bleu.tokenizer(decode(line)))
+        copied.tokenizer = SimpleNamespace(decode=lambda line: bleu.tokenizer(decode(line)))
         cfg.eval_tokenized_bleu = True
-    return twin
+    return copied
 
 
 def apply() -> bool:

@@ -15,7 +15,7 @@ from fairseq_ext.data.prepare import encode_checked
 from fairseq_ext.data.subwords import MarkedSubwords
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import Extent, name_lines, read_lines
-from fairseq_ext.runtime.cutting import Cutting
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def is_cut(lines: list[str], scheme: str | None) -> bool:
 def cutter(folder: PreparedFolder, split: str) -> Callable[[str], list[str]]:
     """From raw text in the target language to the folder's subwords."""
     if folder.subword_scheme == "sentencepiece":
-        subwords = Cutting().subwords(folder.path, folder.subword_scheme)
+        subwords = TokenizerConfig().subwords(folder.path, folder.subword_scheme)
         subwords.check_dictionary(folder.target_dictionary.symbols)
         return subwords.cut
     references = folder.targets("train" if split == EXTRA else split, REFERENCES)

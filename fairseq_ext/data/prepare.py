@@ -20,8 +20,8 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import new_folder
 from fairseq_ext.files.text import Extent, find_text, name_lines, read_lines
 from fairseq_ext.languages import CODE
-from fairseq_ext.runtime.lexicon import describe_unknown, encode
 from fairseq_ext.runtime.subwords import SENTENCEPIECE, SentencePieces, Subwords
+from fairseq_ext.runtime.tokenizer import describe_unknown, encode
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any
 from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
 from fairseq_ext.errors import InputError
 from fairseq_ext.pieces import subword_scheme
-from fairseq_ext.runtime.cutting import Cutting
-from fairseq_ext.runtime.lexicon import Lexicon, moses_mismatch
 from fairseq_ext.runtime.subwords import SENTENCEPIECE
+from fairseq_ext.runtime.tokenizer import Tokenizer, moses_mismatch
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 
 class Vocabularies:
@@ -29,13 +29,18 @@ class Vocabularies:
         model = self.path / SENTENCEPIECE
         return model if model.is_file() else None
 
-    def lexicon(self, cutting: Cutting | None = None) -> Lexicon:
-        cutting, languages = cutting or Cutting(), (self.source_lang, self.target_lang)
+    def tokenizer(self, tokenizer_config: TokenizerConfig | None = None) -> Tokenizer:
+        tokenizer_config, languages = (
+            tokenizer_config or TokenizerConfig(),
+            (self.source_lang, self.target_lang),
+        )
         symbols = self.source_dictionary.symbols, self.target_dictionary.symbols
-        subwords = cutting.subwords(self.path, self.subword_scheme)
-        if cutting.tokenizer != "space" and (message := moses_mismatch(symbols[0], cutting)):
+        subwords = tokenizer_config.subwords(self.path, self.subword_scheme)
+        if tokenizer_config.tokenizer != "space" and (
+            message := moses_mismatch(symbols[0], tokenizer_config)
+        ):
             raise InputError(message)
-        return Lexicon(subwords, *symbols, languages, cutting)
+        return Tokenizer(subwords, *symbols, languages, tokenizer_config)
 
     @cached_property
     def subword_scheme(self) -> str | None:

@@ -150,7 +150,7 @@ def name_lines(numbers: Sequence[int]) -> str:
 
 
 def find_text(path: Path) -> Path:
-    """`path`, or else its compressed twin."""
+    """`path`, or else its compressed form."""
     for suffix in ("", *_COMPRESSED):
         if (candidate := Path(f"{path}{suffix}")).is_file():
             return candidate

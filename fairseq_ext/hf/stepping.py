@@ -17,7 +17,7 @@ from fairseq_ext.gpu.guard import TOLERANCES, difference
 from fairseq_ext.hf.decoder import CausalDecoder
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.products import suits_onednn
-from fairseq_ext.transformer.twin import PackedLinear, twin
+from fairseq_ext.transformer.weight_sharing import PackedLinear, share_weights
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,9 @@ def steppers(decoder: CausalDecoder) -> Callable[[int], Step]:
 
 
 def _cached(decoder: CausalDecoder) -> Callable[[int], Step]:
-    return partial(CachedStep, twin(decoder.network, _for_stepping), decoder.max_positions())
+    return partial(
+        CachedStep, share_weights(decoder.network, _for_stepping), decoder.max_positions()
+    )
 
 
 class PlainStep:

@@ -1,4 +1,4 @@
-"""Adding a teacher's translations to a prepared folder, in pieces that outlast a stopped run."""
+"""Adding a teacher's translations to a prepared folder, in chunks that outlast a stopped run."""
 
 import logging
 import shutil
@@ -16,11 +16,11 @@ from fairseq_ext.runtime.engine import EOS
 
 logger = logging.getLogger(__name__)
 
-PIECE = 10_000
+CHUNK = 10_000
 
 
 class Shard(NamedTuple):
-    """One of `total` processes, which takes every `total`-th piece."""
+    """One of `total` processes, which takes every `total`-th chunk."""
 
     number: int
     total: int
@@ -50,14 +50,14 @@ def _distill_split(
             limit - 1,
         )
     scratch, lines = folder.scratch(split, origin), range(len(sources))
-    pieces = {scratch / str(start): lines[start : start + PIECE] for start in lines[::PIECE]}
-    mine = [path for path in list(pieces)[shard.number :: shard.total] if not path.exists()]
+    chunks = {scratch / str(start): lines[start : start + CHUNK] for start in lines[::CHUNK]}
+    mine = [path for path in list(chunks)[shard.number :: shard.total] if not path.exists()]
     workers = getattr(search, "workers", 1)  # The batches that it can take at once.
-    with tqdm(desc=split, total=sum(len(pieces[p]) for p in mine), unit=" sentences") as bar:
+    with tqdm(desc=split, total=sum(len(chunks[p]) for p in mine), unit=" sentences") as bar:
         for path in mine:
-            window = [sources[i] for i in pieces[path]]
+            window = [sources[i] for i in chunks[path]]
             rows = translate_rows(search, window, max_tokens, bar.update, workers)
-            _replace_unfinished(rows, pieces[path], folder, split)
+            _replace_unfinished(rows, chunks[path], folder, split)
             with staged(path) as draft:
                 draft.mkdir()
                 write_rows(draft / "rows", rows, len(folder.target_dictionary))
@@ -65,10 +65,10 @@ def _distill_split(
     with folder.lock(".distill.lock"):
         if folder.distilled_origin(split) == origin:
             return
-        if missing := sum(not path.exists() for path in pieces):
-            logger.info("this shard has done %s; the others have %d pieces to go", split, missing)
+        if missing := sum(not path.exists() for path in chunks):
+            logger.info("this shard has done %s; the others have %d chunks to go", split, missing)
             return
-        stored = (read_rows(path / "rows", folder.target_dictionary, ended=True) for path in pieces)
+        stored = (read_rows(path / "rows", folder.target_dictionary, ended=True) for path in chunks)
         folder.store_distilled(split, (s[i] for s in stored for i in range(len(s))), origin)
         shutil.rmtree(scratch)
 

@@ -20,11 +20,11 @@ from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.estimates import spread
 from fairseq_ext.files.text import name_lines
 from fairseq_ext.runtime.batching import CutShort, System, translate_rows
-from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.engine import UNK, Engine
-from fairseq_ext.runtime.lexicon import Moses, encode
 from fairseq_ext.runtime.numbers import numbers_of
 from fairseq_ext.runtime.scoring import mean_log_prob
+from fairseq_ext.runtime.tokenizer import Moses, encode
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 _Token = TypeVar("_Token")
 
@@ -121,8 +121,10 @@ class TranslationTest:
     @cached_property
     def _moses(self) -> Moses:
         """For the target language. Its tokens are those of tokenised BLEU."""
-        cutting = Cutting(tokenizer="moses", moses_no_dash_splits=True, moses_no_escape=True)
-        return Moses(cutting, self._folder.target_lang, self._folder.target_lang)
+        tokenizer_config = TokenizerConfig(
+            tokenizer="moses", moses_no_dash_splits=True, moses_no_escape=True
+        )
+        return Moses(tokenizer_config, self._folder.target_lang, self._folder.target_lang)
 
     @property
     def signature(self) -> str:

@@ -17,8 +17,8 @@ from fairseq_ext.nat.engines.tracing import trace
 from fairseq_ext.nat.statistics import complete
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.runtime import exported
-from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.decoding import Decoding, check_guide, warn_of_numbers
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +32,12 @@ def export_student(
     student: FertilityTransformer,
     teacher: TransformerModelBase | None,
     words: Vocabularies,
-    cutting: Cutting,
+    tokenizer_config: TokenizerConfig,
     decoding: Decoding,
     precision: str,
     out: Path,
 ) -> None:
-    lexicon = words.lexicon(cutting)
+    tokenizer = words.tokenizer(tokenizer_config)
     complete(student, words)
     models: dict[str, Stages] = {"student": StudentStages(student)}
     decoding = decoding.suiting(models["student"].traits)
@@ -56,7 +56,7 @@ def export_student(
         traits = {role: stages.traits for role, stages in models.items()}
         languages = {"source_lang": words.source_lang, "target_lang": words.target_lang}
         exported.describe(
-            draft, lexicon, cutting, traits, decoding, precision=precision, **languages
+            draft, tokenizer, tokenizer_config, traits, decoding, precision=precision, **languages
         )
     logger.info("wrote %s", out)
 

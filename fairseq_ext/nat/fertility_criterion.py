@@ -16,7 +16,7 @@ from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops import NO_TOKEN, linear_unlikelihood_loss
 from fairseq_ext.ops.candidates import neighbor_candidates
-from fairseq_ext.ops.ctc import spellings, with_room
+from fairseq_ext.ops.ctc import ctc_posteriors, with_room
 from fairseq_ext.ops.fertility import (
     MAX_FERTILITY,
     make_decodable,
@@ -104,11 +104,11 @@ class FertilityCriterion(BaseCriterion):
 
     def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
         decoder, alpha = model.decoder, self.cfg.nat_repeat_alpha
-        copies, width, targets, revealed = self._lesson(decoder, pairs)
+        copies, width, targets, revealed = self._decoder_inputs(decoder, pairs)
         features, real = decoder(pairs.encoded, copies, width, revealed=revealed)
         hidden = real if revealed is None else real & (revealed < 0)
         taught, gain = Selection(hidden), features.new_zeros((), dtype=torch.float32)
-        if decoder.variant.spare_copies:  # A spelling runs through revealed positions too.
+        if decoder.variant.spare_copies:  # An alignment runs through revealed positions too.
             taught = Selection(real)
             targets, gain = _spell(decoder, features, real, pairs.targets)
         smoothing, weight = self.cfg.label_smoothing, decoder.output_projection.weight
@@ -139,7 +139,7 @@ class FertilityCriterion(BaseCriterion):
         }
         return loss + fertility_loss, log
 
-    def _lesson(
+    def _decoder_inputs(
         self, decoder: FertilityDecoder, pairs: Pairs
     ) -> tuple[Tensor, int, Tensor, Tensor | None]:
         """The copies [batch, source], their width, the targets, and those to reveal, if any."""
@@ -195,14 +195,14 @@ def _scores(decoder: FertilityDecoder, features: Tensor, tokens: Tensor) -> Tens
 def _spell(
     decoder: FertilityDecoder, features: Tensor, real: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each position's likeliest symbol [batch, output] among the targets' spellings, and a gain.
+    """Each position's likeliest symbol [batch, output] among the targets' alignments, and a gain.
 
     The CTC loss is the cross-entropy of those symbols, less the gain: the log of how much likelier
-    all spellings are together. The softmax's divisor cancels in it, so it needs few logits.
+    all alignments are together. The softmax's divisor cancels in it, so it needs few logits.
     """
     symbols = F.pad(targets, (1, 0), value=decoder.dictionary.bos())
     scores = _scores(decoder, features, symbols)
-    total, shares = spellings(scores, targets, real)
+    total, shares = ctc_posteriors(scores, targets, real)
     best = shares.argmax(dim=2)
     own = torch.where(real, scores.gather(2, best[..., None])[..., 0], 0).sum(dim=1)
     gain = (total - own).sum() + ((scores - scores.detach()) * shares).sum()

@@ -16,7 +16,7 @@ from fairseq_ext.nat.engines.stages import StudentStages
 from fairseq_ext.nat.student.decoder import Choices
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops.spare import is_filler
-from fairseq_ext.runtime.batching import Row, padded, pieces
+from fairseq_ext.runtime.batching import Row, micro_batches, padded
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import BOS, PAD, UNK
 from fairseq_ext.runtime.guidance import WEIGHT
@@ -81,7 +81,7 @@ def _decoded(
     stages = StudentStages(student)
     traits = stages.traits
     rule = traits.rules.index(Decoding().suiting(traits).fertility_decoding)
-    for lines, _ in pieces(np.array(list(map(len, sources))), _TOKENS):
+    for lines, _ in micro_batches(np.array(list(map(len, sources))), _TOKENS):
         tokens = torch.from_numpy(padded([sources[i] for i in lines])).to(
             student.decoder.bans.device
         )
@@ -89,12 +89,12 @@ def _decoded(
         sizes = copies.sum(dim=1).cpu().numpy()
         # An untrained predictor asks for some 25 copies a token, which no penalty can mend.
         (sane,) = np.nonzero(sizes <= _MOST_ROOM * wanted[lines])
-        for piece, width in pieces(sizes[sane], _TOKENS):
-            rows = torch.from_numpy(sane[piece]).to(copies.device)
+        for micro_batch, width in micro_batches(sizes[sane], _TOKENS):
+            rows = torch.from_numpy(sane[micro_batch]).to(copies.device)
             found = stages.decode_all(
                 tokens, encoded[0], encoded[1], rows, copies[rows], width, 0.0
             )
-            yield tokens[rows], found, int(wanted[lines[sane[piece]]].sum())
+            yield tokens[rows], found, int(wanted[lines[sane[micro_batch]]].sum())
 
 
 def _lengths(logits: Tensor, real: Tensor, penalties: Tensor) -> Tensor:

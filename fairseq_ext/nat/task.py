@@ -42,7 +42,7 @@ from fairseq_ext.runtime.decoding import (
     check_teacher,
     given_options,
 )
-from fairseq_ext.runtime.lexicon import describe_unknown
+from fairseq_ext.runtime.tokenizer import describe_unknown
 from fairseq_ext.training.criterion import flag
 
 logger = logging.getLogger(__name__)

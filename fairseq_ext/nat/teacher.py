@@ -17,7 +17,7 @@ from fairseq_ext.gpu.guard import FastPath, difference
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.transformer.direct import DirectDecoder, DirectEncoder
-from fairseq_ext.transformer.twin import WeightState
+from fairseq_ext.transformer.weight_sharing import WeightState
 
 
 def build_teacher(

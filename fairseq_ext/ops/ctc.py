@@ -1,6 +1,6 @@
 """Connectionist temporal classification (CTC; Graves et al., 2006), for outputs with a blank.
 
-A *spelling* of a target is an output that gives it once repeats are merged and blanks are dropped.
+An *alignment* of a target is an output that gives it once repeats are merged and blanks dropped.
 So equal neighbours need a blank between them. A row's last token has its last position alone.
 """
 
@@ -16,12 +16,12 @@ from fairseq_ext.ops.candidates import NO_TOKEN
 from fairseq_ext.ops.fertility import steps
 from fairseq_ext.ops.spare import adjacent_repeats
 
-TRITON_CTC = FastPath("the Triton sum over spellings")
+TRITON_CTC = FastPath("the Triton CTC kernel")
 
 
-class Spellings(NamedTuple):
+class Posteriors(NamedTuple):
     total: Tensor
-    """[batch], the log of the sum of exp(score) over a row's spellings."""
+    """[batch], the log of the sum of exp(score) over a row's alignments."""
     shares: Tensor
     """[batch, output, 1 + target], the gradient of `total` for the scores: the chance of each
     symbol at each position. A token that occurs twice has all of its chance at its first place."""
@@ -38,8 +38,8 @@ def with_room(fertilities: Tensor, targets: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def spellings(scores: Tensor, targets: Tensor, real: Tensor) -> Spellings:
-    """Sum over the spellings of each row. A row must have room for one, or else no position.
+def ctc_posteriors(scores: Tensor, targets: Tensor, real: Tensor) -> Posteriors:
+    """Sum over the alignments of each row. A row must have room for one, or else no position.
 
     Args:
         scores: [batch, output, 1 + target], of the blank and of each target token. A number that
@@ -59,23 +59,23 @@ def spellings(scores: Tensor, targets: Tensor, real: Tensor) -> Spellings:
     outputs = (outputs - 1).clamp(min=0)
     given = torch.where(inner, scores - peaks, 0), first[:, 1:], (tokens - 1).clamp(min=0), outputs
 
-    def fast() -> Spellings:
-        return Spellings(*import_module("fairseq_ext.ops.triton_ctc").sum_spellings(*given))
+    def fast() -> Posteriors:
+        return Posteriors(*import_module("fairseq_ext.ops.triton_ctc").sum_alignments(*given))
 
-    def plain() -> Spellings:
-        return sum_spellings(*given)
+    def plain() -> Posteriors:
+        return sum_alignments(*given)
 
     def check() -> float:
         return worst(*map(difference, fast(), plain()))
 
     total, shares = TRITON_CTC.run(scores.device, scores.dtype, None, check, fast, plain)
     rest = peaks.sum(dim=(1, 2)) + torch.where(ends, scores, 0).sum(dim=(1, 2))
-    return Spellings(total + rest, shares + ends)
+    return Posteriors(total + rest, shares + ends)
 
 
-def sum_spellings(
+def sum_alignments(
     scores: Tensor, labels: Tensor, token_counts: Tensor, output_counts: Tensor
-) -> Spellings:
+) -> Posteriors:
     """Plain CTC. `labels` [batch, target] has each token's column, and the counts are [batch]."""
     inside = torch.arange(scores.size(1), device=scores.device) < output_counts[:, None]
     with torch.enable_grad():
@@ -85,4 +85,4 @@ def sum_spellings(
         (gradient,) = torch.autograd.grad(loss.sum(), scores)
     # torch takes the scores for a log-softmax, and adds that function's gradient.
     shares = torch.where(inside[..., None], scores.detach().exp() - gradient, 0)
-    return Spellings(torch.where(inside[:, 0], -loss.detach(), 0), shares)
+    return Posteriors(torch.where(inside[:, 0], -loss.detach(), 0), shares)

@@ -1,4 +1,4 @@
-"""`ctc.sum_spellings` as one Triton kernel, since torch's own makes the host wait for the lengths.
+"""`ctc.sum_alignments` as one Triton kernel, since torch's own makes the host wait for the lengths.
 
 Importing this module needs `triton`. It has been compiled and interpreted, but never run on a card.
 """
@@ -48,7 +48,7 @@ def both_ways(
         left -= 1
 
 
-def sum_spellings(
+def sum_alignments(
     scores: Tensor, labels: Tensor, token_counts: Tensor, output_counts: Tensor
 ) -> tuple[Tensor, Tensor]:
     batch, outputs, _ = scores.shape

@@ -59,7 +59,7 @@ def select(encoded: dict[str, Any], sentences: np.ndarray) -> dict[str, Any]:
     return {name: values[used] for name, values in encoded.items()} | {"rows": rows}
 
 
-def pieces(lengths: np.ndarray, budget: int) -> Iterator[tuple[np.ndarray, int]]:
+def micro_batches(lengths: np.ndarray, budget: int) -> Iterator[tuple[np.ndarray, int]]:
     """Groups of rows of like length that fit the budget, each with its longest length."""
     order, start = np.argsort(-lengths, kind="stable"), 0
     while start < len(order):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 BOS, PAD, EOS, UNK = range(4)
 """The special symbols of a fairseq dictionary."""
 
-CPU_PIECE = 768
+CPU_MICRO_BATCH = 768
 """The output tokens that a CPU takes at once. Few enough for their logits to stay in its cache, and
 for the rows to be of like length."""
 

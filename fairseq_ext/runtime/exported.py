@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import digest_files
-from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.decoding import SETTINGS, Decoding, check_guide, warn_of_numbers
 from fairseq_ext.runtime.engine import Sharing, Traits
 from fairseq_ext.runtime.graphs import EditedGraph, GraphEngine, usual_threads
 from fairseq_ext.runtime.guidance import Guide
-from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.migration import with_logits
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.subwords import CODES, SENTENCEPIECE, MergeCodes, SentencePieces, Subwords
+from fairseq_ext.runtime.tokenizer import Tokenizer
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -45,20 +45,23 @@ def graph_files(stage: str) -> tuple[str, str]:
 
 def describe(
     folder: Path,
-    lexicon: Lexicon,
-    cutting: Cutting,
+    tokenizer: Tokenizer,
+    tokenizer_config: TokenizerConfig,
     models: dict[str, Traits],
     decoding: Decoding,
     **notes: str,
 ) -> None:
     """Add to a folder of graphs all else that it needs. The `notes` include the languages."""
-    subwords = lexicon.subwords
+    subwords = tokenizer.subwords
     if subwords.path:
         (folder / subwords.stored_as).write_bytes(subwords.path.read_bytes())
-    text = {"subwords": subwords.stored_as, **{name: getattr(cutting, name) for name in _WORDS}}
+    text = {
+        "subwords": subwords.stored_as,
+        **{name: getattr(tokenizer_config, name) for name in _WORDS},
+    }
     # These have no line ends, which a copy through git or Windows might change.
     for name, content in (
-        (VOCABULARY, {"source": lexicon.source, "target": lexicon.target}),
+        (VOCABULARY, {"source": tokenizer.source, "target": tokenizer.target}),
         (MODELS, {role: asdict(traits) for role, traits in models.items()}),
     ):
         (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8")
@@ -79,7 +82,7 @@ class _Manifest(NamedTuple):
     precision: str
     subwords: str
     """The name of their file."""
-    cutting: Cutting
+    tokenizer_config: TokenizerConfig
     decoding: Decoding
     digests: dict[str, str]
 
@@ -90,7 +93,7 @@ class _Manifest(NamedTuple):
         return Sharing.NONE if self.format < 4 else Sharing.SAME_SHAPE
 
 
-def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Search]:
+def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Tokenizer, Search]:
     """Check every file, and build the search of the stored settings with these changes."""
     manifest = _read_manifest(folder)
     decoding, digests = replace(manifest.decoding, **overrides), manifest.digests
@@ -142,9 +145,11 @@ def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Lexicon, Searc
         logger.info("%s takes one sentence at a time; export it again for faster batches", folder)
     kind, languages = manifest.subwords, manifest.languages
     subwords = _KINDS[kind](checked(kind)) if kind else Subwords()
-    lexicon = Lexicon(subwords, symbols["source"], symbols["target"], languages, manifest.cutting)
+    tokenizer = Tokenizer(
+        subwords, symbols["source"], symbols["target"], languages, manifest.tokenizer_config
+    )
     warn_of_numbers(decoding, engines["student"].traits)
-    return lexicon, Search(decoding, **engines)
+    return tokenizer, Search(decoding, **engines)
 
 
 def _read_manifest(folder: Path) -> _Manifest:
@@ -168,7 +173,7 @@ def _read_manifest(folder: Path) -> _Manifest:
             (manifest["source_lang"], manifest["target_lang"]),
             manifest["precision"],
             kind,
-            Cutting(**text),
+            TokenizerConfig(**text),
             Decoding(**manifest["decoding"]),
             dict(manifest["files"]),
         )

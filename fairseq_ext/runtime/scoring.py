@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fairseq_ext.errors import overflow
-from fairseq_ext.runtime.batching import Row, padded, pieces, select
-from fairseq_ext.runtime.engine import CPU_PIECE, PAD, Engine
+from fairseq_ext.runtime.batching import Row, micro_batches, padded, select
+from fairseq_ext.runtime.engine import CPU_MICRO_BATCH, PAD, Engine
 
 
 def read_sources(teacher: Engine, tokens: np.ndarray) -> dict[str, Any]:
@@ -40,9 +40,11 @@ def mean_log_prob(teacher: Engine, sources: Sequence[Row], outputs: Sequence[Row
         for source, output in zip(sources, outputs, strict=True)
         if len(source) <= limits.source_limit and len(output) <= limits.target_limit
     ]
-    for piece, _ in pieces(np.array([max(map(len, pair)) for pair in pairs]), CPU_PIECE):
-        read, written = zip(*(pairs[i] for i in piece), strict=True)
+    for micro_batch, _ in micro_batches(
+        np.array([max(map(len, pair)) for pair in pairs]), CPU_MICRO_BATCH
+    ):
+        read, written = zip(*(pairs[i] for i in micro_batch), strict=True)
         encoded = read_sources(teacher, padded(read))
-        for scores in teacher_scores(teacher, encoded, np.arange(len(piece)), written):
+        for scores in teacher_scores(teacher, encoded, np.arange(len(micro_batch)), written):
             total, tokens = total + float(scores.sum()), tokens + len(scores)
     return total / tokens if tokens else None

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fairseq_ext.errors import overflow
-from fairseq_ext.runtime.batching import Row, padded, pieces, rounded_up, select
+from fairseq_ext.runtime.batching import Row, micro_batches, padded, rounded_up, select
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
-from fairseq_ext.runtime.engine import BOS, CPU_PIECE, PAD, UNK, Engine, Sharing
+from fairseq_ext.runtime.engine import BOS, CPU_MICRO_BATCH, PAD, UNK, Engine, Sharing
 from fairseq_ext.runtime.guidance import WEIGHT
 from fairseq_ext.runtime.hypothesis import Hypothesis, distinct, first_of_each
 from fairseq_ext.runtime.scoring import read_sources, teacher_scores
@@ -71,7 +71,7 @@ class Search:
 
     @property
     def _budget(self) -> int:
-        return min(self.plan.budget, CPU_PIECE) if self._student.on_cpu else self.plan.budget
+        return min(self.plan.budget, CPU_MICRO_BATCH) if self._student.on_cpu else self.plan.budget
 
     def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
         return [one.row() for one in self.best(sources)]
@@ -155,7 +155,7 @@ class Search:
     def _logits(self, sources: np.ndarray, copies: np.ndarray) -> Iterator[list[np.ndarray]]:
         """`decode_logits` for some rows at a time, with the first one's shortlist and `copies`."""
         width, run = int(copies.sum()), self._student.run
-        for rows, _ in pieces(np.full(len(sources), width), self._budget):
+        for rows, _ in micro_batches(np.full(len(sources), width), self._budget):
             encoded = run("encode", tokens=sources[rows], rule=self.plan.rule, **self._room)
             yield run(
                 "decode_logits",
@@ -250,12 +250,12 @@ class Search:
             found.append(fit(drawn[0]))
         return np.concatenate(found, axis=1)
 
-    def _pieces(
+    def _micro_batches(
         self, sentences: np.ndarray, lengths: np.ndarray
     ) -> Iterable[tuple[np.ndarray, int]]:
         """The rows that share a call, and their width, from [rows] sentences and lengths."""
         if self._student.sharing is not Sharing.SAME_SHAPE:
-            return pieces(lengths, self._budget)
+            return micro_batches(lengths, self._budget)
         own, longest, groups = sentences.tolist(), dict[int, int](), dict[int, list[int]]()
         for sentence, length in zip(own, lengths.tolist(), strict=True):
             longest[sentence] = max(length, longest.get(sentence, 0))
@@ -264,7 +264,9 @@ class Search:
             groups.setdefault(width, []).append(row)
         found = []
         for width, rows in groups.items():
-            count = -(-len(rows) // max(self._budget // width, 1))  # Of pieces, all of like size.
+            count = -(
+                -len(rows) // max(self._budget // width, 1)
+            )  # Of micro-batches, all of like size.
             found += [(np.array(rows[start::count]), width) for start in range(count)]
         return found
 
@@ -276,10 +278,10 @@ class Search:
         guide = self._student.guide if weight else None
         stage = "decode_scored" if scored else "decode_top" if guide else "decode"
         parts = []
-        for piece, width in self._pieces(sentences, lengths):
-            given = {"copies": copies[piece], "width": width, "unkpen": self.plan.unkpen}
-            given |= select(encoded, sentences[piece])
-            parts.append((piece, self._student.run(stage, **given)))
+        for micro_batch, width in self._micro_batches(sentences, lengths):
+            given = {"copies": copies[micro_batch], "width": width, "unkpen": self.plan.unkpen}
+            given |= select(encoded, sentences[micro_batch])
+            parts.append((micro_batch, self._student.run(stage, **given)))
         chosen = _gathered(parts, len(copies)) if len(copies) > 1 else parts[0][1]
         if guide:
             arrays = encoded["tokens"][sentences], *chosen
@@ -297,10 +299,12 @@ class Search:
         """The same hypotheses, with the teacher's scores."""
         encoded = read_sources(teacher, tokens)
         sentences, ranked = np.array([one.sentence for one in found]), list(found)
-        for piece, width in self._pieces(sentences, np.array([len(one.tokens) for one in found])):
-            rows = [found[i].tokens for i in piece]
-            scores = teacher_scores(teacher, encoded, sentences[piece], rows, width)
-            for i, row in zip(piece, scores, strict=True):
+        for micro_batch, width in self._micro_batches(
+            sentences, np.array([len(one.tokens) for one in found])
+        ):
+            rows = [found[i].tokens for i in micro_batch]
+            scores = teacher_scores(teacher, encoded, sentences[micro_batch], rows, width)
+            for i, row in zip(micro_batch, scores, strict=True):
                 ranked[i] = found[i]._replace(scores=row)
         return ranked
 
@@ -312,7 +316,7 @@ def _gathered(parts: list[tuple[np.ndarray, list[np.ndarray]]], rows: int) -> li
         np.full((rows, width, *array.shape[2:]), filler, array.dtype)
         for array, filler in zip(parts[0][1], (PAD, 0), strict=False)
     ]
-    for piece, arrays in parts:
+    for micro_batch, arrays in parts:
         for place, array in zip(whole, arrays, strict=True):
-            place[piece, : array.shape[1]] = array
+            place[micro_batch, : array.shape[1]] = array
     return whole

@@ -13,11 +13,11 @@ from fairseq_ext.extras import require
 from fairseq_ext.files.read_ahead import read_ahead
 from fairseq_ext.files.text import check_text
 from fairseq_ext.runtime.batching import in_batches
-from fairseq_ext.runtime.cutting import CUTTING, Cutting
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.exported import open_export
 from fairseq_ext.runtime.text.pipeline import Part, Pipeline, Sentence, SentenceDetails
 from fairseq_ext.runtime.text.sentences import Kept
+from fairseq_ext.runtime.tokenizer_config import TOKENIZER_OPTIONS, TokenizerConfig
 
 if TYPE_CHECKING:
     import torch
@@ -62,18 +62,28 @@ class Translator:
         split: bool = True,
         **decoding: Any,
     ) -> None:
-        cutting = Cutting(**{o.name: decoding.pop(o.name) for o in CUTTING if o.name in decoding})
+        tokenizer_config = TokenizerConfig(
+            **{o.name: decoding.pop(o.name) for o in TOKENIZER_OPTIONS if o.name in decoding}
+        )
         if path is not None:
             paths = (Path(given) if given else None for given in (teacher, teacher_dict))
-            self._lexicon, self._search = require("fairseq_ext.nat.opening").open_checkpoint(
-                Path(folder), Path(path), *paths, device, dtype, Decoding(**decoding), cutting
+            self._tokenizer, self._search = require(
+                "fairseq_ext.nat.translator_loading"
+            ).open_checkpoint(
+                Path(folder),
+                Path(path),
+                *paths,
+                device,
+                dtype,
+                Decoding(**decoding),
+                tokenizer_config,
             )
         elif teacher or teacher_dict:
             raise InputError(
                 "--teacher goes with the --path of a checkpoint; an exported model has the teacher "
                 "that it was exported with"
             )
-        elif cutting != Cutting():
+        elif tokenizer_config != TokenizerConfig():
             raise InputError(
                 "an exported model cuts text as it was told at its export; give --tokenizer, --bpe "
                 "and their like to `fairseq-ext export`"
@@ -84,8 +94,8 @@ class Translator:
                 "for another device or --fp16, give the --path of a checkpoint"
             )
         else:
-            self._lexicon, self._search = open_export(Path(folder), decoding)
-        self._pipeline = Pipeline(self._lexicon, self._search, split)
+            self._tokenizer, self._search = open_export(Path(folder), decoding)
+        self._pipeline = Pipeline(self._tokenizer, self._search, split)
 
     def translate(
         self, lines: Iterable[str], *, max_tokens: int = 2048, workers: int = 1
@@ -145,7 +155,7 @@ class Translator:
         for window in read_ahead(lines, buffer_size, self._parse):
             start, end = end + 1, end + len(window)
             cut = [p.source.cut for parts in window for p in parts if isinstance(p, Sentence)]
-            self._lexicon.check(cut, f"lines {start} to {end}" if end > start else f"line {end}")
+            self._tokenizer.check(cut, f"lines {start} to {end}" if end > start else f"line {end}")
             yield from self._pipeline.translate(window, decode)
 
     def _parse(self, text: str, number: int) -> list[Part]:

@@ -20,7 +20,7 @@ from fairseq_ext.transformer.attention import (
     additive,
     single_product,
 )
-from fairseq_ext.transformer.twin import twin
+from fairseq_ext.transformer.weight_sharing import share_weights
 
 Memory = dict[str, list[Tensor]]
 """A stock encoder's output."""
@@ -62,10 +62,10 @@ class _Direct:
             if isinstance(module, MultiheadAttention):
                 return (SelfAttention if name == "self_attn" else SourceAttention)(module, dtype)
             if isinstance(module, AdaptiveInput):
-                return _AllClusters(twin(module, replace))
+                return _AllClusters(share_weights(module, replace))
             return single_product(dtype, module) if type(module) is nn.Linear else None
 
-        self.module, self.dtype = twin(stock, replace), dtype
+        self.module, self.dtype = share_weights(stock, replace), dtype
         for module in self.module.modules():
             if type(module) is not nn.Linear:  # Those may be the first model's own.
                 module.training = module.can_use_fastpath = False

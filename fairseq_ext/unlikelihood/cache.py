@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fairseq_ext.gpu.attention import attend
 from fairseq_ext.ops.products import suits_onednn
 from fairseq_ext.transformer.direct import Memory
-from fairseq_ext.transformer.twin import PackedLinear, twin
+from fairseq_ext.transformer.weight_sharing import PackedLinear, share_weights
 from fairseq_ext.unlikelihood.output_layer import logits
 
 
@@ -57,7 +57,7 @@ def _for_stepping(capacity: int, name: str, module: nn.Module) -> nn.Module | No
     if type(module) is nn.Linear and suits_onednn(module.weight):
         return PackedLinear(module.weight, module.bias)
     if name == "self_attn" and isinstance(module, MultiheadAttention):
-        return _CachedAttention(twin(module, partial(_for_stepping, capacity)), capacity)
+        return _CachedAttention(share_weights(module, partial(_for_stepping, capacity)), capacity)
     return None
 
 
@@ -67,7 +67,9 @@ class Stepper:
     def __init__(
         self, decoder: TransformerDecoderBase, capacity: int, memory: Memory | None
     ) -> None:
-        self._decoder: TransformerDecoderBase = twin(decoder, partial(_for_stepping, capacity))
+        self._decoder: TransformerDecoderBase = share_weights(
+            decoder, partial(_for_stepping, capacity)
+        )
         self._attentions = [m for m in self._decoder.modules() if isinstance(m, _CachedAttention)]
         self._memory = memory
         self._state: dict[str, dict[str, Tensor | None]] | None = None

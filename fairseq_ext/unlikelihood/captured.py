@@ -12,7 +12,7 @@ from torch import Tensor
 from fairseq_ext.gpu.graphs import Graphs, bucket, lasting
 from fairseq_ext.gpu.guard import FastPath, difference
 from fairseq_ext.transformer.direct import DirectDecoder, Memory
-from fairseq_ext.transformer.twin import WeightState
+from fairseq_ext.transformer.weight_sharing import WeightState
 from fairseq_ext.unlikelihood.output_layer import logits
 from fairseq_ext.unlikelihood.search import TEXT, Progress, Rule, first_record, has_ended
 

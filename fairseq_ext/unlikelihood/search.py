@@ -82,7 +82,7 @@ def has_ended(tokens: Tensor, eos: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Search:
+class GenerationConfig:
     """A `Rule`. In a beam all hypotheses have one length, so none is favoured."""
 
     beam: int = 1
@@ -98,7 +98,7 @@ class Search:
     """It divides the logits before a draw. 0 stands for none."""
 
     @classmethod
-    def parse(cls, text: str) -> "Search":
+    def parse(cls, text: str) -> "GenerationConfig":
         settings: dict[str, Any] = {}
         error = InputError(f"'{text}' is not a search; give {SEARCH_HELP}, and 0 < P <= 1")
         for place, part in enumerate(text.split("+")):
@@ -143,7 +143,7 @@ class Search:
         return Choice(column, totals, (first_rows + places // words).flatten())
 
 
-GREEDY = Search()
+GREEDY = GenerationConfig()
 
 
 def block_ngrams(scores: Tensor, tokens: Tensor, n: int, padding_idx: int) -> None:
@@ -155,7 +155,7 @@ def block_ngrams(scores: Tensor, tokens: Tensor, n: int, padding_idx: int) -> No
     scores.scatter_(1, ngrams[..., -1].masked_fill(~same_start, padding_idx), -torch.inf)
 
 
-def sample(scores: Tensor, search: Search, uniforms: Tensor) -> Tensor:
+def sample(scores: Tensor, search: GenerationConfig, uniforms: Tensor) -> Tensor:
     """Draw a token for each row: [batch, vocabulary] and [batch] in [0, 1) -> [batch]."""
     if search.temperature:
         scores = (scores - scores.amax(dim=1, keepdim=True)) / search.temperature

@@ -24,9 +24,9 @@ from fairseq_ext.ops.pairwise import leads, pairwise_penalty
 from fairseq_ext.ops.selection import Selection, among
 from fairseq_ext.training.criterion import Log, Result, Sample, check_range, flag, log_mean, total
 from fairseq_ext.training.modes import without_dropout
-from fairseq_ext.unlikelihood.anchor import Anchor
 from fairseq_ext.unlikelihood.detour import OTHER, UNWANTED, Detours
 from fairseq_ext.unlikelihood.output_layer import logits, with_features
+from fairseq_ext.unlikelihood.reference_model import ReferenceModel
 from fairseq_ext.unlikelihood.rollout import Rollout
 from fairseq_ext.unlikelihood.search import GREEDY
 from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
@@ -106,13 +106,13 @@ class SequenceCriterion(TokenCriterion):
                 "--ul-candidates loop allows quotations, so takes no --ul-count-prefix"
             )
         self._has_seen_rows = False
-        self._anchor = self._load_anchor() if cfg.ul_kl_weight else None
+        self._ref_model = self._load_ref_model() if cfg.ul_kl_weight else None
 
-    def _load_anchor(self) -> Anchor:
+    def _load_ref_model(self) -> ReferenceModel:
         if not (path := self.cfg.ul_kl_model or self.cfg.finetune_from_model):
             raise InputError("--ul-kl-weight needs --finetune-from-model or --ul-kl-model")
         dictionaries = self.task.source_dictionary, self.task.target_dictionary
-        return Anchor(Checkpoint(Path(path)).build(*dictionaries))
+        return ReferenceModel(Checkpoint(Path(path)).build(*dictionaries))
 
     def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
         cfg, rollout = self.cfg, None
@@ -163,7 +163,7 @@ class SequenceCriterion(TokenCriterion):
         real = Selection(tokens != self.padding_idx)
         unwanted, repeats = self._unwanted(rollout)
         unwanted = unwanted.masked_fill(~real.mask, NO_TOKEN)
-        divergence_from = self._anchor and self._anchor.along(model, rollout, real)
+        divergence_from = self._ref_model and self._ref_model.along(model, rollout, real)
 
         def finish(features: Tensor) -> tuple[Tensor, Tensor]:
             features = features[:, -tokens.size(1) :]
@@ -181,7 +181,7 @@ class SequenceCriterion(TokenCriterion):
             "seq_loss": penalty.detach(),
             "kl_loss": divergence.detach(),
             "seq_tokens": size,
-            "kl_tokens": size if self._anchor else 0,
+            "kl_tokens": size if self._ref_model else 0,
             **self.repetition_log(rollout),
         }
         loss = self.cfg.ul_seq_weight * penalty + self.cfg.ul_kl_weight * divergence

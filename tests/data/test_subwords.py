@@ -16,8 +16,8 @@ from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE, Sentencepi
 from fairseq_ext import InputError, Translator, cli
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.text_folder import TextFolder
-from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.subwords import MergeCodes, SentencePieces
+from fairseq_ext.runtime.tokenizer import Tokenizer
 from tests.support import ext, ext_error, prepare, stock, write_lines
 
 AWKWARD = ["3 m² und ½ l …", "你好，世界！", "ﬁn ｶﾞ ™ ①", "می\u200cخواهم 👨\u200d👩", "한국어 Café"]
@@ -66,10 +66,10 @@ def test_bytes_become_characters_everywhere(tmp_path):
     lines = ["café", "é 你好 au lait 🙂"]
     ext(*prepare(tmp_path, lines, lines), "--sentencepiece", model)
     folder = PreparedFolder(tmp_path / "out")
-    words, lexicon = folder.target_dictionary, folder.lexicon()
+    words, tokenizer = folder.target_dictionary, folder.tokenizer()
     rows = [row.tolist() for row in folder.targets("train", "references")]
     assert "<0xC3> <0xA9>" in words.string(rows[0])
-    assert [*map(lexicon.text, rows)] == targets(folder.path) == lines
+    assert [*map(tokenizer.text, rows)] == targets(folder.path) == lines
 
     bpe = SentencepieceBPE(SentencepieceConfig(sentencepiece_model=str(model)))
     assert [bpe.decode(words.string(row)) for row in rows] == lines
@@ -80,8 +80,10 @@ def test_bytes_become_characters_everywhere(tmp_path):
 
 def test_stray_bytes_neither_fail_nor_split_a_line(prepared):
     symbols = [*Dictionary().symbols, "▁a", "<0x0A>", "<0xC3>", "<0x", "41>"]
-    lexicon = Lexicon(SentencePieces(prepared / "sentencepiece.model"), [], symbols, ("en", "de"))
-    assert lexicon.text([4, 5, 6, 4, 7, 8]) == "a \ufffd a<0x41>"
+    tokenizer = Tokenizer(
+        SentencePieces(prepared / "sentencepiece.model"), [], symbols, ("en", "de")
+    )
+    assert tokenizer.text([4, 5, 6, 4, 7, 8]) == "a \ufffd a<0x41>"
 
 
 def test_a_subword_model_of_another_dictionary_is_refused(aligned, student, text, tmp_path):
@@ -103,9 +105,9 @@ def test_a_larger_model_than_the_dictionarys_is_refused_by_its_text(text, tmp_pa
     small = sentencepiece.SentencePieceProcessor(str(learn(tmp_path / "small", lines, 35)))
     symbols = [small.id_to_piece(i) for i in range(len(small))]
     large = SentencePieces(learn(tmp_path / "large", lines, 300))
-    lexicon = Lexicon(large, symbols, symbols, ("en", "de"))
+    tokenizer = Tokenizer(large, symbols, symbols, ("en", "de"))
     with pytest.raises(InputError, match="large does not belong to that dictionary"):
-        lexicon.check([lexicon.cut(line) for line in lines], "the text")
+        tokenizer.check([tokenizer.cut(line) for line in lines], "the text")
 
 
 def test_unknown_pieces_are_reported_with_their_share(aligned, student, caplog, tmp_path):
@@ -122,9 +124,9 @@ def test_unknown_pieces_are_reported_with_their_share(aligned, student, caplog, 
 @pytest.mark.parametrize("flags", [[], ["--separate-dictionaries"]])
 def test_a_new_dictionary_has_every_subword_of_its_characters(tmp_path, flags):
     ext(*prepare(tmp_path, ["microscope chips"], ["Überall"]), *flags)
-    lexicon = PreparedFolder(tmp_path / "out").lexicon()
-    assert set(lexicon.cut("microchip is ships")) <= set(lexicon.source)
-    assert (set(lexicon.subwords.vocabulary()) <= set(lexicon.source)) == (not flags)
+    tokenizer = PreparedFolder(tmp_path / "out").tokenizer()
+    assert set(tokenizer.cut("microchip is ships")) <= set(tokenizer.source)
+    assert (set(tokenizer.subwords.vocabulary()) <= set(tokenizer.source)) == (not flags)
 
 
 def test_a_given_dictionary_gets_words_in_the_pieces_that_it_has(prepared, text, tmp_path, caplog):

@@ -13,7 +13,7 @@ from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.transformer.direct import DirectDecoder
 from fairseq_ext.unlikelihood.continuation import continue_text, continue_translation
 from fairseq_ext.unlikelihood.detour import Detours
-from fairseq_ext.unlikelihood.search import GREEDY, Search
+from fairseq_ext.unlikelihood.search import GREEDY, GenerationConfig
 from tests.gpu.card import counting, on_gpu, watching_captures
 from tests.support import ADAPTIVE, EOS, LM, PAD, build, ext_json, padded, random_rows
 
@@ -21,7 +21,7 @@ PREFIXES = torch.tensor(random_rows([4] * 5))
 UNIFORMS = torch.rand(5, 9, generator=torch.Generator().manual_seed(0))
 SEARCHES = "greedy", "beam:3", "beam:20", "beam:2+block:2", "top-k:3", "nucleus:0.9+block:1"
 RULES = [
-    *map(Search.parse, SEARCHES),
+    *map(GenerationConfig.parse, SEARCHES),
     *(Detours(2, 0.5, seen, (5,), (6,)) for seen in (False, True)),
 ]
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from fairseq_ext import ops
 from fairseq_ext.gpu.guard import difference, fast_paths
 from fairseq_ext.ops import chunks, triton_loss
-from fairseq_ext.ops.ctc import TRITON_CTC, spellings
+from fairseq_ext.ops.ctc import TRITON_CTC, ctc_posteriors
 from fairseq_ext.ops.reward import expected_score
 from tests.gpu.card import IS_REAL, counting, on_gpu
 
@@ -148,7 +148,7 @@ def test_a_faulty_kernel_is_named_once_and_left(fallbacks, kernel, cause):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_sum_over_spellings_is_the_cpus(seed):
+def test_the_sum_over_alignments_is_the_cpus(seed):
     torch.manual_seed(seed)
     size = 200 if IS_REAL else 6
     tokens = torch.tensor([0, 1, 1, 2, size, *torch.randint(2, size, (2,))])
@@ -161,8 +161,8 @@ def test_the_sum_over_spellings_is_the_cpus(seed):
         F.pad(targets.clamp(min=0), (1, 0))[:, None], 2
     )
     given = scores, targets, torch.arange(2 * size) < outputs[:, None]
-    expected = spellings(*given)
+    expected = ctc_posteriors(*given)
     with on_gpu():
-        found = [x.cpu() for x in spellings(*(x.cuda() for x in given))]
+        found = [x.cpu() for x in ctc_posteriors(*(x.cuda() for x in given))]
     torch.testing.assert_close(found, list(expected), atol=2e-3, rtol=1e-4)
     assert TRITON_CTC.findings

@@ -49,13 +49,13 @@ def sample():
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.2])
-def test_the_loss_sums_over_all_spellings(smoothing):
+def test_the_loss_sums_over_all_alignments(smoothing):
     model, criterion = build(*STUDENT, *BLANK, "--label-smoothing", smoothing)
     plain = nll = 0
     for source, copies, room, target in zip(SOURCES, COPIES, WITH_ROOM, TARGETS, strict=True):
         words, counts = plain_logits(model, source, copies)
         scores, share = words.log_softmax(dim=1), smoothing / 15
-        nll = nll - twins.log_sum_of_spellings(scores, target)
+        nll = nll - twins.log_sum_of_alignments(scores, target)
         plain = plain - share * scores.sum()
         plain = plain + F.cross_entropy(counts, torch.tensor(room), reduction="sum")
     loss, size, log = criterion(model, sample())
@@ -165,9 +165,9 @@ def test_every_command_writes_doubles_with_no_flag(digits, tmp_path, caplog):
         Translator(tmp_path / "model"),
         Translator(data, student, nat_remove_repeats=True),
     ):  # `translate` would pass lines without letters through, and never ask the model.
-        lexicon = translator._lexicon
-        rows = translator._search.best_rows([lexicon.encode(lexicon.cut(x)) for x in DOUBLES])
-        assert list(map(lexicon.text, rows)) == DOUBLES
+        tokenizer = translator._tokenizer
+        rows = translator._search.best_rows([tokenizer.encode(tokenizer.cut(x)) for x in DOUBLES])
+        assert list(map(tokenizer.text, rows)) == DOUBLES
     manifest = json.loads((tmp_path / "model" / "export.json").read_text())
     assert (manifest["format"], manifest["decoding"]["fertility_decoding"]) == (5, "running")
 

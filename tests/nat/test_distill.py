@@ -51,7 +51,7 @@ def test_a_step_of_the_teacher_takes_its_output_layer_in_one_product(prepared, t
 def test_shards_give_the_whole_and_no_piece_is_translated_twice(
     folder, teacher, aligned, monkeypatch
 ):
-    monkeypatch.setattr(distillation, "PIECE", 200)
+    monkeypatch.setattr(distillation, "CHUNK", 200)
     command = ["distill", folder, "--teacher", teacher, "--cpu"]
     with mock.patch.object(
         distillation, "translate_rows", wraps=distillation.translate_rows

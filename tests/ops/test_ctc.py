@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from fairseq_ext.ops import NO_TOKEN
-from fairseq_ext.ops.ctc import spellings, with_room
+from fairseq_ext.ops.ctc import ctc_posteriors, with_room
 from fairseq_ext.ops.spare import without_fillers
 from tests import twins
 from tests.support import padded
@@ -17,10 +17,10 @@ def test_the_sum_and_its_gradient_match_an_enumeration(seed):
     logits = (4 * torch.randn(6, 8, 7) + 50 * torch.randn(6, 8, 1)).requires_grad_()
     targets, real = padded(rows, value=NO_TOKEN), torch.arange(8) < torch.tensor(lengths)[:, None]
     scores = logits.take_along_dim(F.pad(targets.clamp(min=0), (1, 0))[:, None], dim=2)
-    total, shares = spellings(scores, targets, real)
+    total, shares = ctc_posteriors(scores, targets, real)
 
     cases = zip(logits, lengths, rows[:-1], strict=False)
-    plain = torch.stack([twins.log_sum_of_spellings(x[:n], row) for x, n, row in cases])
+    plain = torch.stack([twins.log_sum_of_alignments(x[:n], row) for x, n, row in cases])
     torch.testing.assert_close(total, F.pad(plain, (0, 1)))
     gradients = (torch.autograd.grad(x.sum(), logits) for x in (scores * shares, plain))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

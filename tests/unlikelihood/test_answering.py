@@ -6,7 +6,7 @@ import torch
 from fairseq_ext.hf import stepping
 from fairseq_ext.hf.decoder import CausalDecoder
 from fairseq_ext.unlikelihood.answering import Stops, answer_prompts, like_sizes
-from fairseq_ext.unlikelihood.search import Search
+from fairseq_ext.unlikelihood.search import GenerationConfig
 from tests.chat import SHAPES, generate, tiny_network
 from tests.support import random_rows
 
@@ -25,7 +25,7 @@ def echo():
 def answers(network, search="greedy", stops=None, max_tokens=9999, prompts=PROMPTS):
     stops = stops or Stops(ENDS, 12)
     draws = torch.rand(len(prompts), stops.length, generator=torch.Generator().manual_seed(0))
-    rule, decoder = Search.parse(search), CausalDecoder(network)
+    rule, decoder = GenerationConfig.parse(search), CausalDecoder(network)
     found = dict(answer_prompts(decoder, prompts, rule, stops, max_tokens, draws))
     return [found[i][0].tolist() for i in range(len(prompts))]
 

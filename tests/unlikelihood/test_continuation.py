@@ -3,7 +3,7 @@ import torch
 
 from fairseq_ext import InputError
 from fairseq_ext.unlikelihood import continuation
-from fairseq_ext.unlikelihood.search import TEXT, Search, sample
+from fairseq_ext.unlikelihood.search import TEXT, GenerationConfig, sample
 from tests import twins
 from tests.support import ADAPTIVE, EOS, LM, PAD, build, random_rows
 
@@ -23,7 +23,7 @@ def model():
     "name", ["greedy", "beam:3", "beam:20", "greedy+block:1", "beam:2+block:2"]
 )
 def test_cached_search_matches_the_uncached_one(model, name):
-    search = Search.parse(name)
+    search = GenerationConfig.parse(name)
     found = continue_text(model.decoder, torch.tensor(PREFIXES), 7, search)
     assert found.tolist() == [
         twins.beam_search(model, prefix, 7, search.beam, search.block) for prefix in PREFIXES
@@ -57,13 +57,13 @@ def test_padding_is_never_chosen_and_end_of_sentence_does_not_stop():
 )
 def test_sampling_follows_the_truncated_distribution(name, counts):
     scores = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(1000, -1)
-    drawn = sample(scores, Search.parse(name), (torch.arange(1000) + 0.5) / 1000)
+    drawn = sample(scores, GenerationConfig.parse(name), (torch.arange(1000) + 0.5) / 1000)
     assert drawn.bincount(minlength=4).tolist() == counts
 
 
 def test_a_wide_nucleus():
     uniforms = (torch.arange(900) + 0.5) / 900
-    drawn = sample(torch.zeros(900, 1000), Search.parse("nucleus:0.8995"), uniforms)
+    drawn = sample(torch.zeros(900, 1000), GenerationConfig.parse("nucleus:0.8995"), uniforms)
     assert len(drawn.unique()) == 900
 
 
@@ -82,7 +82,7 @@ def test_a_wide_nucleus():
 )
 def test_a_bad_search_is_refused(name):
     with pytest.raises(InputError, match="not a search"):
-        Search.parse(name)
+        GenerationConfig.parse(name)
 
 
 def test_a_text_past_the_learned_positions_is_refused():
@@ -99,7 +99,7 @@ def test_stepping_leaves_the_model_as_it_is(flags):
     def state():
         return [(module, type(module), vars(module).get("forward")) for module in model.modules()]
 
-    class Watchful(Search):
+    class Watchful(GenerationConfig):
         def choose(self, *arguments):
             assert state() == before
             return super().choose(*arguments)

@@ -13,7 +13,7 @@ from fairseq_ext.estimates import mean, paired_p
 from fairseq_ext.hf.conversations import Conversation
 from fairseq_ext.hf.template import Template
 from fairseq_ext.unlikelihood.evaluation.frames import frame_examples
-from fairseq_ext.unlikelihood.search import Search, sample
+from fairseq_ext.unlikelihood.search import GenerationConfig, sample
 from tests.chat import (
     END_OF_TURN,
     PAIRS,
@@ -106,12 +106,12 @@ def test_frames_match_a_loop_and_have_the_paired_test(tmp_path):
 def test_a_temperature_divides_the_logits_before_the_draw():
     logits, uniforms = torch.tensor([[0, 1, 2, -torch.inf]]), torch.arange(1000) / 1000
     for text, kept in (("temperature:0.5", 3), ("top-k:2+temperature:0.5", 2)):
-        drawn = sample(logits.expand(1000, -1), Search.parse(text), uniforms)
+        drawn = sample(logits.expand(1000, -1), GenerationConfig.parse(text), uniforms)
         expected = (2 * logits[0, 3 - kept : 3]).softmax(dim=0)
         assert drawn.bincount()[3 - kept :] / 1000 == pytest.approx(expected, abs=2e-3)
     for text in ("greedy+temperature:2", "beam:2+temperature:2", "temperature:0"):
         with pytest.raises(InputError, match="is not a search"):
-            Search.parse(text)
+            GenerationConfig.parse(text)
 
 
 def test_the_paired_test_matches_all_swaps():

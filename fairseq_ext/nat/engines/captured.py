@@ -26,7 +26,7 @@ from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import EOS, PAD, Engine
 from fairseq_ext.runtime.hypothesis import Hypothesis, distinct
 from fairseq_ext.runtime.search import Search
-from fairseq_ext.transformer.twin import WeightState
+from fairseq_ext.transformer.weight_sharing import WeightState
 
 _Result = TypeVar("_Result")
 
@@ -82,7 +82,7 @@ class Captures:
             yield run()
 
 
-class _Piece(NamedTuple):
+class _MicroBatch(NamedTuple):
     """`Decoded` on the host. The arrays are [sentences, candidates, ...]."""
 
     sentences: np.ndarray
@@ -151,7 +151,7 @@ class CapturedSearch(Search):
         pairs = zip(self.read(sentences, copies, outputs, None), scores, strict=True)
         return [one._replace(scores=row[: len(one.tokens)]) for one, row in pairs]
 
-    def _decode_all(self, tokens: np.ndarray, scored: bool) -> Iterator[_Piece]:
+    def _decode_all(self, tokens: np.ndarray, scored: bool) -> Iterator[_MicroBatch]:
         """A sentence that has outgrown its width is decoded again, in a wider graph."""
         whole, plan = self._whole(), self.plan
         tokens, width = self._bucketed(tokens)
@@ -169,11 +169,11 @@ class CapturedSearch(Search):
                 again.append(sentences[~fits])
                 longest = max(longest, int(needs.max()))
                 if fits.any():
-                    piece = _Piece(sentences[fits], *(array[fits] for array in arrays))
-                    self.check(piece.copies, piece.outputs)
-                    if self._teacher and np.isnan(piece.scores).any():
+                    micro_batch = _MicroBatch(sentences[fits], *(array[fits] for array in arrays))
+                    self.check(micro_batch.copies, micro_batch.outputs)
+                    if self._teacher and np.isnan(micro_batch.scores).any():
                         raise overflow("the teacher")
-                    yield piece
+                    yield micro_batch
             waiting, width = np.concatenate(again), min(bucket(longest, _ALIGNMENT), plan.limit)
 
     def _whole(self) -> WholeSearch:
@@ -211,7 +211,7 @@ class CapturedSearch(Search):
 
 
 def _to_host(found: Decoded, sentences: int, candidates: int) -> list[np.ndarray]:
-    """The arrays of a `_Piece`, for the first sentences. Each transfer makes the host wait."""
+    """The arrays of a `_MicroBatch`, for the first sentences. Each transfer makes the host wait."""
     numbers, source = torch.cat(found[:2], dim=1).cpu().numpy(), found.copies.size(1)
     scores = found.scores.cpu().numpy() if found.scores.numel() else numbers[:, :0]
     return [

@@ -28,7 +28,7 @@ from fairseq_ext.nat.student.kernels import Kernels
 from fairseq_ext.nat.teacher import read_outputs, read_sources
 from fairseq_ext.runtime.engine import EOS, PAD
 from fairseq_ext.transformer.direct import DirectDecoder, DirectEncoder
-from fairseq_ext.transformer.twin import twin
+from fairseq_ext.transformer.weight_sharing import share_weights
 
 
 class StockReader:
@@ -110,7 +110,10 @@ class CachedReader:
         self._decoder: TransformerDecoderBase = teacher.decoder
         self._kernels = kernels
         self._encoder_layers, self._decoder_layers = (
-            [twin(layer, partial(_stand_in, kernels)).eval() for layer in side.layers.children()]
+            [
+                share_weights(layer, partial(_stand_in, kernels)).eval()
+                for layer in side.layers.children()
+            ]
             for side in (teacher.encoder, teacher.decoder)
         )
         for layer in self._encoder_layers:

@@ -69,12 +69,12 @@ class WholeSearch:
         copies = self._propose(tokens, probabilities, own, proposals)
         sentences = torch.arange(len(copies), device=tokens.device) // plan.candidates
         (memory,) = teacher.read(tokens)
-        step, pieces, ranks = max(plan.budget // width, 1), [], []
+        step, micro_batches, ranks = max(plan.budget // width, 1), [], []
         for rows, part in zip(sentences.split(step), copies.split(step), strict=True):
-            pieces.append(decode(rows, part))
-            ranks += teacher.rank(tokens, memory, rows, self.merged(pieces[-1][0]))
-        outputs = torch.cat([piece[0] for piece in pieces])
-        return Decoded(copies, outputs, torch.cat(ranks), probabilities, *pieces[0][2:])
+            micro_batches.append(decode(rows, part))
+            ranks += teacher.rank(tokens, memory, rows, self.merged(micro_batches[-1][0]))
+        outputs = torch.cat([micro_batch[0] for micro_batch in micro_batches])
+        return Decoded(copies, outputs, torch.cat(ranks), probabilities, *micro_batches[0][2:])
 
     def difference(self, tokens: Tensor, found: Decoded) -> float:
         """How far a scored result for one sentence is from the plain stages, on the same models.

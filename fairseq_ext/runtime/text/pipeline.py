@@ -6,7 +6,6 @@ from typing import TypedDict
 
 from fairseq_ext.runtime.batching import Row
 from fairseq_ext.runtime.hypothesis import Hypothesis
-from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.numbers import changes_numbers
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.text.sentences import CLAUSE_MARKS, TERMINATORS, Kept, Splitter
@@ -15,6 +14,7 @@ from fairseq_ext.runtime.text.spans import SpanFinder
 from fairseq_ext.runtime.text.spelling import Spelling
 from fairseq_ext.runtime.text.target import Target, Word
 from fairseq_ext.runtime.text.words import has_letters
+from fairseq_ext.runtime.tokenizer import Tokenizer
 
 _Decode = Callable[[list[Row]], list[Hypothesis]]
 
@@ -72,12 +72,12 @@ def _flattened(parts: Sequence[Part]) -> list[Part]:
 class Pipeline:
     """Without `split`, a sentence is cut only where it does not fit the model's limits."""
 
-    def __init__(self, lexicon: Lexicon, search: Search, split: bool) -> None:
-        self._lexicon, self._search, self._split = lexicon, search, split
-        self._spelling = Spelling(lexicon)
+    def __init__(self, tokenizer: Tokenizer, search: Search, split: bool) -> None:
+        self._tokenizer, self._search, self._split = tokenizer, search, split
+        self._spelling = Spelling(tokenizer)
         self._finder = finder = SpanFinder(self._spelling)
-        self._splitter = Splitter(finder, lexicon.languages, split)
-        self._reader = SourceReader(lexicon, self._spelling, finder)
+        self._splitter = Splitter(finder, tokenizer.languages, split)
+        self._reader = SourceReader(tokenizer, self._spelling, finder)
 
     def parse(self, line: str) -> list[Part]:
         """A line without line breaks, as its sentences and the text around them."""
@@ -143,7 +143,7 @@ class Pipeline:
         if found.cut_short and (halves := self._halve(sentence)):
             sentence.target = None
             return halves
-        target = Target(source, found, self._lexicon, self._search)
+        target = Target(source, found, self._tokenizer, self._search)
         if not sentence.hides_numbers and changes_numbers(source.spelled, target.text):
             sentence.hides_numbers, sentence.attempt, sentence.target = True, 0, None
         else:

@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fairseq_ext.runtime.engine import UNK
-from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.text.spans import Role, Span, SpanFinder
 from fairseq_ext.runtime.text.spelling import Spelling
 from fairseq_ext.runtime.text.words import Range, has_letters, is_spaced
+from fairseq_ext.runtime.tokenizer import Tokenizer
 
 # Models copy a lone letter or digit more surely than any other word. These are a word in few
 # languages, and digits are for a span that is a number, or for a model without these letters.
@@ -62,8 +62,8 @@ class Source:
 
 
 class SourceReader:
-    def __init__(self, lexicon: Lexicon, spelling: Spelling, finder: SpanFinder) -> None:
-        self._lexicon, self._spelling, self._finder = lexicon, spelling, finder
+    def __init__(self, tokenizer: Tokenizer, spelling: Spelling, finder: SpanFinder) -> None:
+        self._tokenizer, self._spelling, self._finder = tokenizer, spelling, finder
 
     def read(self, sentence: str, numbers: bool = False, attempt: int = 0) -> Source:
         """Each `attempt` has other stand-ins. With `numbers`, long numbers get stand-ins too."""
@@ -75,9 +75,11 @@ class SourceReader:
         for mark in marks:
             if mark.stand_in:
                 spelled = spelled[: mark.position] + mark.stand_in + spelled[mark.position + 1 :]
-        cut = self._lexicon.cut(spelled)
-        subwords = self._lexicon.fit(cut)
-        return Source(text, marks, spelled, shouted, cut, subwords, self._lexicon.encode(subwords))
+        cut = self._tokenizer.cut(spelled)
+        subwords = self._tokenizer.fit(cut)
+        return Source(
+            text, marks, spelled, shouted, cut, subwords, self._tokenizer.encode(subwords)
+        )
 
     def _take_out(self, sentence: str, spans: list[Span], attempt: int) -> tuple[str, list[Mark]]:
         if not spans:
@@ -123,9 +125,9 @@ class SourceReader:
     def _stand_ins(self) -> list[list[str]]:
         """The letters and the digits that the model can both read and write."""
         letters = _LETTERS.lower() if self._spelling.is_caseless else _LETTERS
-        written = set("".join(self._lexicon.target[UNK + 1 :]))
+        written = set("".join(self._tokenizer.target[UNK + 1 :]))
         return [
-            [c for c in kind if c in written and self._lexicon.knows(c)]
+            [c for c in kind if c in written and self._tokenizer.knows(c)]
             for kind in (letters, _DIGITS)
         ]
 

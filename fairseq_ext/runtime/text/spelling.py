@@ -7,8 +7,8 @@ from itertools import groupby, pairwise
 
 from fairseq_ext.languages import primary
 from fairseq_ext.runtime.engine import UNK
-from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.text.words import Range
+from fairseq_ext.runtime.tokenizer import Tokenizer
 
 APOSTROPHE_ENTITY = r"(?<=\w)&(?:apos|rsquo|#0?39|#x27|#8217);(?=\w)"
 
@@ -24,14 +24,14 @@ _CACHED_WORDS = 50_000
 class Spelling:
     """All that it knows of the source language comes from the model's subwords and dictionary."""
 
-    def __init__(self, lexicon: Lexicon) -> None:
-        self._lexicon = lexicon
-        self._source_lang, self._target_lang = map(primary, lexicon.languages)
-        self.is_caseless = "".join(lexicon.source).islower()
-        single = "'" if lexicon.knows("a'a") or not lexicon.knows("a’a") else "’"
-        self._curls = not lexicon.knows('"') and lexicon.knows("“ ”")
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._source_lang, self._target_lang = map(primary, tokenizer.languages)
+        self.is_caseless = "".join(tokenizer.source).islower()
+        single = "'" if tokenizer.knows("a'a") or not tokenizer.knows("a’a") else "’"
+        self._curls = not tokenizer.knows('"') and tokenizer.knows("“ ”")
         self._quotes = str.maketrans("'‘’‚‛ʼ“”„‟‐‑", f'{single * 6}""""--')
-        hidden = "".join(c for c in _INVISIBLE if not lexicon.knows(c))
+        hidden = "".join(c for c in _INVISIBLE if not tokenizer.knows(c))
         self._hidden = dict.fromkeys(map(ord, hidden))
         self.lacks = lru_cache(_CACHED_WORDS)(self._lacks)
         self._ordinary = lru_cache(_CACHED_WORDS)(self._likeliest_case)
@@ -70,7 +70,7 @@ class Spelling:
         forms = {word, self._lower(word)} if self.is_caseless or word[1:].isupper() else {word}
         # Some subword models would read m² as m2.
         is_rewritten = any(unicodedata.category(c) == "No" for c in word)
-        return is_rewritten or (bool(word) and not any(map(self._lexicon.knows, forms)))
+        return is_rewritten or (bool(word) and not any(map(self._tokenizer.knows, forms)))
 
     def _requote(self, text: str) -> str:
         if text.isascii() and "'" not in text and '"' not in text:
@@ -112,4 +112,4 @@ class Spelling:
         return min(lower, word[0] + lower[1:], word, key=cost)
 
     def _tokens(self, word: str) -> list[int]:
-        return self._lexicon.encode(self._lexicon.fit(self._lexicon.cut(word)))[:-1]
+        return self._tokenizer.encode(self._tokenizer.fit(self._tokenizer.cut(word)))[:-1]

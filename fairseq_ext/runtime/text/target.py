@@ -10,7 +10,6 @@ import numpy as np
 
 from fairseq_ext.runtime.engine import UNK
 from fairseq_ext.runtime.hypothesis import Hypothesis
-from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.text.alignment import Evidence, best_gap, weigh_links
 from fairseq_ext.runtime.text.markup import place_marks, write_gap
@@ -18,6 +17,7 @@ from fairseq_ext.runtime.text.source import UNKNOWN, Mark, Source
 from fairseq_ext.runtime.text.spans import UNNUMBERED
 from fairseq_ext.runtime.text.spelling import Spelling
 from fairseq_ext.runtime.text.words import Range, find_words, is_spaced
+from fairseq_ext.runtime.tokenizer import Tokenizer
 
 _CERTAIN = 1e6
 _PUNCTUATION = frozenset('.,;:!?()"“”„«»。，、；：！？')
@@ -38,12 +38,12 @@ class Target:
     """One output for a source. It is aligned only if that is needed."""
 
     def __init__(
-        self, source: Source, hypothesis: Hypothesis, lexicon: Lexicon, search: Search
+        self, source: Source, hypothesis: Hypothesis, tokenizer: Tokenizer, search: Search
     ) -> None:
         self.source, self.hypothesis = source, hypothesis
-        self._lexicon, self._search = lexicon, search
+        self._tokenizer, self._search = tokenizer, search
         self._tokens = hypothesis.tokens.tolist()[:-1]
-        self.text = lexicon.text(self._tokens, UNKNOWN)
+        self.text = tokenizer.text(self._tokens, UNKNOWN)
 
     @property
     def faults(self) -> int:
@@ -58,11 +58,11 @@ class Target:
 
     @cached_property
     def evidence(self) -> Evidence:
-        source, lexicon = self.source, self._lexicon
-        symbols = [UNKNOWN if t <= UNK else lexicon.target[t] for t in self._tokens]
+        source, tokenizer = self.source, self._tokenizer
+        symbols = [UNKNOWN if t <= UNK else tokenizer.target[t] for t in self._tokens]
         sides = (
-            (self.source_ranges, lexicon.locate(source.subwords, source.spelled)),
-            (self._ranges, lexicon.locate(symbols, self.text)),
+            (self.source_ranges, tokenizer.locate(source.subwords, source.spelled)),
+            (self._ranges, tokenizer.locate(symbols, self.text)),
         )
         read, written = (_overlaps(*side) for side in sides)
         ours, theirs = (

@@ -16,18 +16,18 @@ from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.selection import among, count
 from fairseq_ext.repeats.loops import find_loops
 from fairseq_ext.training.criterion import Log, Result, Sample, log_mean, total
-from fairseq_ext.unlikelihood.anchor import Anchor
 from fairseq_ext.unlikelihood.answering import ANSWER_LENGTH, Stops, answer_prompts
 from fairseq_ext.unlikelihood.chat.rehearsal import repeats_of
+from fairseq_ext.unlikelihood.reference_model import ReferenceModel
 from fairseq_ext.unlikelihood.rollout import Rollout
-from fairseq_ext.unlikelihood.search import GREEDY, TEXT, Rule, Search
+from fairseq_ext.unlikelihood.search import GREEDY, TEXT, GenerationConfig, Rule
 from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
 from fairseq_ext.unlikelihood.token_criterion import TokenCriterion
 
 OPENING_LENGTH = 8
 """By default, so many of an answer's first tokens are sampled."""
 
-_OPENING = Search(top_k=10)
+_OPENING = GenerationConfig(top_k=10)
 _CHECK_EVERY = 16  # Tokens. Deep in a loop, the model has no good alternative left to learn.
 _REHEARSED_NGRAM = 2
 
@@ -151,12 +151,12 @@ class ChatTokenCriterion(TokenCriterion):
 
 
 class ChatCriterion(ChatTokenCriterion, SequenceCriterion):
-    def _load_anchor(self) -> Anchor:
+    def _load_ref_model(self) -> ReferenceModel:
         if self.task.has_adapters and not self.cfg.ul_kl_model:
-            return Anchor(None)
+            return ReferenceModel(None)
         folder = self.task.folder
         path = self.cfg.ul_kl_model or self.cfg.finetune_from_model or folder.path / "model.pt"
-        return Anchor(load_checkpoint(Path(path), folder))
+        return ReferenceModel(load_checkpoint(Path(path), folder))
 
     def _is_sequence_level(self, model: BaseFairseqModel, sample: Sample) -> bool:
         """Without given answers, the model's own are all there is to learn from or to score."""

@@ -43,7 +43,7 @@ from fairseq_ext.unlikelihood.evaluation.table import (
     perplexity,
     signature,
 )
-from fairseq_ext.unlikelihood.search import TEXT, Search
+from fairseq_ext.unlikelihood.search import TEXT, GenerationConfig
 
 _SCORED_TOKENS = 2048
 
@@ -123,7 +123,7 @@ class ChatEvaluation:
         decoder: CausalDecoder,
         template: Template,
         examples: list[Example],
-        search: Search,
+        search: GenerationConfig,
         label: str,
     ) -> list[Answer]:
         prompts, stops = [e.prompt for e in examples], Stops(template.ends, self._length)

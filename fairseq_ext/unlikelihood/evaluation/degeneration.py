@@ -35,7 +35,7 @@ from fairseq_ext.unlikelihood.evaluation.table import (
     repetition_figures,
     signature,
 )
-from fairseq_ext.unlikelihood.search import Search
+from fairseq_ext.unlikelihood.search import GenerationConfig
 
 CONTINUATION_LENGTH, MAX_TOKENS = 100, 8192
 
@@ -90,7 +90,7 @@ class TextEvaluation:
         texts = [one.text for one in read_compared(file, self._total, self._chosen)]
         return [tokens[: self._human.size(1)] for tokens in encode_text(self._folder, texts)]
 
-    def _continue(self, model: LanguageModel, search: Search, label: str) -> Texts:
+    def _continue(self, model: LanguageModel, search: GenerationConfig, label: str) -> Texts:
         uniforms = draws(len(self._human), self._human.size(1), self._settings.seed)
         length = self._prefixes.size(1) + self._human.size(1)
         size = max(self._max_tokens // (length * search.beam), 1)

@@ -14,7 +14,7 @@ from fairseq_ext.hf.conversion import as_stock_model
 from fairseq_ext.hf.pretrained import is_checkpoint, load_pretrained
 from fairseq_ext.unlikelihood.continuation import continue_text
 from fairseq_ext.unlikelihood.output_layer import logits
-from fairseq_ext.unlikelihood.search import TEXT, Search
+from fairseq_ext.unlikelihood.search import TEXT, GenerationConfig
 
 _PROJECTION_ROWS = 256
 
@@ -73,7 +73,7 @@ class LanguageModel:
             raise overflow(self.path)
         return losses, torch.cat(best).view_as(targets).cpu()
 
-    def continue_text(self, prefixes: Tensor, search: Search, uniforms: Tensor) -> Tensor:
+    def continue_text(self, prefixes: Tensor, search: GenerationConfig, uniforms: Tensor) -> Tensor:
         """[batch, time] prefixes and [batch, length] random draws -> [batch, length] tokens."""
         draws = uniforms.to(self.device)
         record = continue_text(self.decoder, self._inputs(prefixes), draws.size(1), search, draws)

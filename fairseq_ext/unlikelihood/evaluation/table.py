@@ -16,7 +16,7 @@ from fairseq_ext.ops import seq_rep
 from fairseq_ext.ops.divergence import frequency_divergence
 from fairseq_ext.ops.repetition import ORDERS, uniq_seq
 from fairseq_ext.repeats.loops import loop_start
-from fairseq_ext.unlikelihood.search import Search
+from fairseq_ext.unlikelihood.search import GenerationConfig
 
 HUMAN = "human"
 
@@ -27,7 +27,7 @@ class Model(NamedTuple):
     """A checkpoint or Hugging Face model, and how it is to decode."""
 
     path: str
-    searches: dict[str, Search]
+    searches: dict[str, GenerationConfig]
 
 
 @dataclass

@@ -37,7 +37,7 @@ from fairseq_ext.unlikelihood.evaluation.table import (
     signature,
 )
 from fairseq_ext.unlikelihood.output_layer import is_stock, logits
-from fairseq_ext.unlikelihood.search import TEXT, Search
+from fairseq_ext.unlikelihood.search import TEXT, GenerationConfig
 
 _LENGTH = 200  # By default, the most tokens of a translation.
 
@@ -129,7 +129,9 @@ class TranslationEvaluation:
     def _padded(self, rows: list[Tensor], left: bool = False) -> Tensor:
         return data_utils.collate_tokens(rows, self._pad, left_pad=left).to(self._placement.device)
 
-    def _translate(self, model: TransformerModelBase, search: Search, label: str) -> list[Answer]:
+    def _translate(
+        self, model: TransformerModelBase, search: GenerationConfig, label: str
+    ) -> list[Answer]:
         stops = Stops((self._eos,), min(self._length, model.decoder.max_positions()))
         uniforms = draws(len(self._sources), stops.length, self._settings.seed)
         found: dict[int, Tensor] = {}

@@ -7,10 +7,10 @@ import torch
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.student_loading import load_student, read_student, student_vocabularies
 from fairseq_ext.nat.teacher_loading import load_teacher
-from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
-from fairseq_ext.runtime.lexicon import Lexicon
 from fairseq_ext.runtime.search import Search
+from fairseq_ext.runtime.tokenizer import Tokenizer
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 
 def open_checkpoint(
@@ -21,14 +21,14 @@ def open_checkpoint(
     device: str | torch.device,
     dtype: torch.dtype | None,
     decoding: Decoding,
-    cutting: Cutting,
-) -> tuple[Lexicon, Search]:
+    tokenizer_config: TokenizerConfig,
+) -> tuple[Tokenizer, Search]:
     check_teacher(decoding, teacher)
     checkpoint = read_student(path)
     words = student_vocabularies(checkpoint, folder)
-    lexicon = words.lexicon(cutting)
+    tokenizer = words.tokenizer(tokenizer_config)
     student = load_student(checkpoint, words).to(device, dtype or torch.float32)
     ranker = None
     if teacher and decoding.needs_teacher:
         ranker = load_teacher(teacher, words, teacher_dict)
-    return lexicon, Engines(student).search(decoding, ranker)
+    return tokenizer, Engines(student).search(decoding, ranker)

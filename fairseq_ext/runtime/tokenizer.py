@@ -11,9 +11,9 @@ from fairseq_ext.extras import require
 from fairseq_ext.files.text import clean_line
 from fairseq_ext.languages import primary
 from fairseq_ext.pieces import is_byte
-from fairseq_ext.runtime.cutting import Cutting
 from fairseq_ext.runtime.engine import EOS, UNK
 from fairseq_ext.runtime.subwords import Subwords
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +36,11 @@ def encode(indices: Mapping[str, int], tokens: Iterable[str]) -> list[int]:
 class Moses:
     """Moses's tokeniser and its inverse, as fairseq's `--tokenizer moses` sets them up."""
 
-    def __init__(self, cutting: Cutting, source_lang: str, target_lang: str) -> None:
+    def __init__(self, config: TokenizerConfig, source_lang: str, target_lang: str) -> None:
         library = require("sacremoses")
         self._tokenizer = library.MosesTokenizer(primary(source_lang))
         self._detokenizer = library.MosesDetokenizer(primary(target_lang))
-        self._dashes, self._escape = not cutting.moses_no_dash_splits, not cutting.moses_no_escape
+        self._dashes, self._escape = not config.moses_no_dash_splits, not config.moses_no_escape
 
     def cut(self, line: str) -> str:
         return self._tokenizer.tokenize(line, self._dashes, return_str=True, escape=self._escape)
@@ -49,16 +49,16 @@ class Moses:
         return self._detokenizer.detokenize(line.split())
 
 
-def moses_mismatch(symbols: list[str], cutting: Cutting) -> str | None:
+def moses_mismatch(symbols: list[str], config: TokenizerConfig) -> str | None:
     """A message, if the source dictionary shows that its text was cut under other flags."""
-    text, is_moses = "\n".join(symbols), cutting.tokenizer == "moses"
+    text, is_moses = "\n".join(symbols), config.tokenizer == "moses"
     has_dashes = "@-@" in text
     has_escapes = bool(re.search("&apos;|&quot;", text))
     if not (is_moses or has_dashes or has_escapes):
         return None
     given = {
-        "--moses-no-dash-splits": cutting.moses_no_dash_splits,
-        "--moses-no-escape": cutting.moses_no_escape,
+        "--moses-no-dash-splits": config.moses_no_dash_splits,
+        "--moses-no-escape": config.moses_no_escape,
     }
     signs = (has_dashes, r"\w-\w"), (has_escapes, "['\"]")
     wanted = {
@@ -71,7 +71,7 @@ def moses_mismatch(symbols: list[str], cutting: Cutting) -> str | None:
     return f"the dictionary has Moses's tokens, and raw text needs exactly {flags}"
 
 
-class Lexicon:
+class Tokenizer:
     """A way to cut text, and the symbols of the two dictionaries in their order."""
 
     def __init__(
@@ -80,16 +80,14 @@ class Lexicon:
         source: list[str],
         target: list[str],
         languages: tuple[str, str],
-        cutting: Cutting | None = None,
+        config: TokenizerConfig | None = None,
     ) -> None:
         self.subwords, self.source, self.target = subwords, source, target
         self.languages = languages
-        self._moses = (
-            Moses(cutting, *languages) if cutting and cutting.tokenizer == "moses" else None
-        )
+        self._moses = Moses(config, *languages) if config and config.tokenizer == "moses" else None
         self._indices = {symbol: index for index, symbol in enumerate(source)}
         subwords.check_dictionary(source)
-        if message := moses_mismatch(source, cutting or Cutting()):
+        if message := moses_mismatch(source, config or TokenizerConfig()):
             logger.warning(message)  # A stored export still opens, and `space` takes cut text.
 
     def cut(self, line: str) -> list[str]:

@@ -15,7 +15,7 @@ def _option(default: object, text: str, **argument: object) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cutting:
+class TokenizerConfig:
     tokenizer: str | None = _option(
         None, "what cut the text into words, before any subwords", choices=("moses", "space")
     )
@@ -36,7 +36,7 @@ class Cutting:
     )
 
     def __post_init__(self) -> None:
-        for option in CUTTING:
+        for option in TOKENIZER_OPTIONS:
             value, choices = getattr(self, option.name), option.metadata.get("choices")
             if choices and value not in (None, *choices):
                 raise InputError(
@@ -67,9 +67,13 @@ class Cutting:
         return Subwords()
 
 
-CUTTING = fields(Cutting)
+TOKENIZER_OPTIONS = fields(TokenizerConfig)
 
 
-def given_cutting(source: object) -> dict[str, Any]:
+def given_tokenizer_options(source: object) -> dict[str, Any]:
     """The options that an object has as attributes."""
-    return {one.name: getattr(source, one.name) for one in CUTTING if hasattr(source, one.name)}
+    return {
+        one.name: getattr(source, one.name)
+        for one in TOKENIZER_OPTIONS
+        if hasattr(source, one.name)
+    }

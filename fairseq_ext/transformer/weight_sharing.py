@@ -13,14 +13,14 @@ Replace = Callable[[str, nn.Module], nn.Module | None]
 """From a submodule's name within its parent, and that submodule, to its stand-in if it has one."""
 
 
-def twin(module: nn.Module, replace: Replace) -> Any:
+def share_weights(module: nn.Module, replace: Replace) -> Any:
     second = copy.copy(module)
     vars(second).pop("forward", None)  # That of --checkpoint-activations would call the first.
     second._modules = {}
     for name, child in module._modules.items():
         stand_in = None if child is None else replace(name, child)
         if stand_in is None and child is not None:
-            stand_in = twin(child, replace)
+            stand_in = share_weights(child, replace)
         second._modules[name] = stand_in
     return second
 

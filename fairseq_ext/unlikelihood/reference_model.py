@@ -14,7 +14,7 @@ from fairseq_ext.unlikelihood.output_layer import logits, plain_weight, with_fea
 from fairseq_ext.unlikelihood.rollout import Rollout
 
 
-class Anchor:
+class ReferenceModel:
     """Being no module, it is never saved, wrapped or put in training mode."""
 
     def __init__(self, start: BaseFairseqModel | None) -> None:
