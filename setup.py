@@ -27,7 +27,6 @@ setup(
     extras_require={
         "ctranslate2": CTRANSLATE2,
         "hf": HF,
-        "onnx": [],  # Its libraries are needed anyway. The name stays for those who ask for it.
         "report": REPORT,
         "triton": ["triton>=3.2"],
         "test": [

@@ -50,11 +50,6 @@ def test_the_gpu_script_rehearses_on_a_cpu(run, aligned, teacher, student):
     assert output.count("$ python") == output.count(" threads, torch ") == 9
 
 
-def test_release(run, aligned, student, text):
-    flags = ["--rounds", 1, "--singles", 2, "--max-tokens", 512, "--engines", "float32"]
-    assert "time / other's" in run("release", ROOT, aligned, student, text / "test.en", *flags)
-
-
 def test_aligner(run, text, tmp_path):
     program = write_lines(tmp_path / "fast_align", ["#!/bin/sh", 'sed "s/.*/0-0 1-1/" "$2"'])
     program.chmod(0o755)

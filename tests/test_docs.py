@@ -1,10 +1,12 @@
 """The manual's commands, run as they are printed, on tiny text and with tiny models."""
 
+import argparse
 import re
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,6 @@ import torch
 from fairseq_ext import Translator, cli
 from tests import twins
 from tests.chat import PAIRS, generate, save_tiny, tiny_network
-from tests.release.surface import command_flags
 from tests.support import ROOT, ext, sizes
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,6 +21,16 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 def blocks(page, language="bash"):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def command_flags(name):
+    with (
+        mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as shown,
+        pytest.raises(SystemExit),
+    ):
+        cli.main([name, "--help"])
+    actions = shown.call_args.args[0]._actions
+    return {flag for action in actions if action.dest != "help" for flag in action.option_strings}
 
 
 def run_page(shell, name, folder, flags, models=None):

@@ -129,8 +129,6 @@ def test_a_stage_is_redone_when_its_command_or_its_inputs_change(shell, tmp_path
         names(FAIL="first")
     assert names(FIRST="--fp16") == "first saved second"  # A stopped training goes on.
 
-    for mark in work.glob("*.done"):  # As release 0b21500 left them.
-        mark.write_text("")
     (tmp_path / "runs").rename(tmp_path / "moved")
     assert names(out="moved") == names(out="moved") == ""
     write_lines(corpus, ["b"])

@@ -1,6 +1,7 @@
 """Mend what fairseq's own upgrade gets wrong in checkpoints of release 0.10 and before.
 
-Those keep their settings in one namespace, `args`.
+Those keep their settings in one namespace, `args`. It also drops the settings that our own
+criterions once had, since fairseq refuses a saved setting that it does not know.
 """
 
 from argparse import Namespace
@@ -12,6 +13,9 @@ from fairseq import checkpoint_utils
 from fairseq.models import ARCH_MODEL_REGISTRY
 from fairseq.models.transformer_lm import TransformerLanguageModel, base_lm_architecture
 from fairseq.registry import REGISTRIES
+from omegaconf import DictConfig, open_dict
+
+_RETIRED = ("ul_triton",)
 
 
 def _upgrade_settings(args: Namespace, weights: dict[str, Any]) -> None:
@@ -37,6 +41,13 @@ def _keep_final_norm(weights: dict[str, Any]) -> None:
         weights["decoder.version"] = torch.tensor([3.0])
 
 
+def _drop_retired(criterion: object) -> None:
+    if isinstance(criterion, DictConfig):
+        with open_dict(criterion):
+            for name in _RETIRED:
+                criterion.pop(name, None)
+
+
 def apply() -> bool:
     stock = checkpoint_utils._upgrade_state_dict
 
@@ -45,7 +56,9 @@ def apply() -> bool:
         if state.get("args") is not None:
             _upgrade_settings(state["args"], state["model"])
             _keep_final_norm(state["model"])
-        return stock(state)
+        state = stock(state)
+        _drop_retired((state.get("cfg") or {}).get("criterion"))
+        return state
 
     checkpoint_utils._upgrade_state_dict = _upgrade_state_dict
     return True

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import digest_files
-from fairseq_ext.runtime.decoding import SETTINGS, Decoding, check_guide, warn_of_numbers
+from fairseq_ext.runtime.decoding import OPTIONS, SETTINGS, Decoding, check_guide, warn_of_numbers
 from fairseq_ext.runtime.engine import Sharing, Traits
 from fairseq_ext.runtime.graphs import EditedGraph, GraphEngine, usual_threads
 from fairseq_ext.runtime.guidance import Guide
@@ -168,13 +168,17 @@ def _read_manifest(folder: Path) -> _Manifest:
         text = {"subwords": SENTENCEPIECE} if version == 1 else dict(manifest["text"])
         if (kind := text.pop("subwords")) and kind not in _KINDS:
             raise KeyError(kind)
+        settings = dict(manifest["decoding"])
+        for name in sorted(settings.keys() - {option.name for option in OPTIONS}):
+            logger.warning("%s has the setting %r, which this release does not know", path, name)
+            del settings[name]
         return _Manifest(
             version,
             (manifest["source_lang"], manifest["target_lang"]),
             manifest["precision"],
             kind,
             TokenizerConfig(**text),
-            Decoding(**manifest["decoding"]),
+            Decoding(**settings),
             dict(manifest["files"]),
         )
 

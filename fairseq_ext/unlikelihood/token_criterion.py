@@ -56,7 +56,6 @@ class TokenConfig(BaseConfig):
     ul_valid_prefixes: int = flag(
         0, "log the seq-rep-4 of this many validation rows' continuations"
     )
-    ul_triton: bool = flag(False, "does nothing: a GPU uses the Triton kernel by default")
 
 
 @register_criterion("unlikelihood_token", dataclass=TokenConfig)

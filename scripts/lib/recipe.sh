@@ -43,8 +43,6 @@ stage() {
         DATA_STAGES+=("$name")
     fi
 
-    # An empty mark is from a release that knew a stage by its name alone.
-    if [[ -e "$done" && ! -s "$done" ]]; then printf '%s\nfinished\n' "$record" >"$done"; fi
     if [[ -e "$done" && "$(sed '$d' "$done")" == "$record" ]]; then
         echo "== $name: done before" >&2
         return

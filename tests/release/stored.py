@@ -1,150 +1,186 @@
-"""What a user stores, and what then comes of it, through the public interfaces alone.
+"""Tiny things as releases stored them, and what those releases made of them.
 
-Run with a release first on PYTHONPATH, `stored.py FOLDER TEXT GPT2` stores things in FOLDER, and
-notes in `observed.json` what that release makes of them. Today's code must make the same of them.
+Each archive beside this file adds to those before it. To write one, copy `tests` and `scripts` into
+an empty folder with that release's `fairseq_ext`, and run there
+
+    python -m tests.release.stored NAME
+
+It uses only what the manual describes. An archive that exists is never written again.
 """
 
-import io
 import json
+import os
 import shutil
 import sys
+import tarfile
+import tempfile
 from pathlib import Path
 from unittest import mock
 
-import fairseq_ext
-from tests.shell import warm_up
-from tests.support import STUDENT, TEACHER, ext, ext_json, lines_of, stock, train
+import torch
+import transformers
 
-NOISE = ["--dropout", 0.1, "--attention-dropout", 0.1, "--activation-dropout", 0.1]
-ADDITIONS = ["--teacher-init", "all", "--nat-rich-inputs", "--nat-glancing", 0.5]
-ADDITIONS += ["--nat-spare-copies", 0.5, "--nat-repeat-alpha", 0.5, "--nat-no-self-mask"]
-UNIFORM = ["--arch", "nat_fertility_iwslt", "--nat-uniform-copy", "--nat-no-positional-attention"]
-UNIFORM += ["--encoder-learned-pos", "--layernorm-embedding", "--activation-fn", "gelu"]
-STUDENTS = {"paper": [], "additions": ADDITIONS, "uniform": UNIFORM}
+from fairseq_ext import Translator
+from scripts.toy_corpus import write_corpora
+from tests.chat import CHAT, import_chat, save_tiny
+from tests.support import LM, STUDENT, TEACHER, ext, lines_of, sizes, stock, train
+
+HERE = Path(__file__).parent.absolute()
+LAST = "checkpoint_last.pt"
 QUIET = ["--disable-validation", "--save-interval", 1000]
-# That release scored continuations with dropout, which was a fault.
-STILL = ["--dropout", 0, "--attention-dropout", 0]
-SEQ = ["--criterion", "unlikelihood_seq", "--ul-prefix-length", 5, "--ul-continuation-length", 20]
-CURE = ["--ul-seq-rate", 1, "--ul-joint", "--ul-candidates", "completion", "--ul-pairwise"]
+SLIM = [*QUIET, "--no-save-optimizer-state"]
+SMALL = [*sizes("encoder", "decoder", width=16), "--lr", 0.01]
+SMALL += ["--max-source-positions", 64, "--max-target-positions", 64]
+RANKER = ["--teacher", f"teacher/{LAST}"]
+SPARE = ["--teacher-init", "all", "--nat-rich-inputs", "--nat-spare-copies", 0.5]
+STUDENTS = {
+    "paper": [],
+    "spare": [*SPARE, "--nat-no-self-mask"],
+    "uniform": ["--nat-uniform-copy", "--nat-no-positional-attention", "--encoder-learned-pos"],
+    "blank": [*SPARE, "--nat-blank", "--nat-shortlist"],
+    "guided": [*SPARE, "--nat-shortlist"],
+}
 DECODINGS = {
-    "argmax": [],
+    "default": [],
     "running": ["--fertility-decoding", "running", "--nat-extra-copies", 0.2, "--unkpen", 1],
-    "average": ["--fertility-decoding", "average", "--nat-remove-repeats", "--lenpen", 0.5],
-    "samples": ["--npd-samples", 6, "--npd-temperature", 1.5, "--seed", 3, "--nbest", 3],
-    "k best": ["--npd-samples", 6, "--npd-k-best", "--nbest", 3],
+    "samples": [*RANKER, "--npd-samples", 4, "--npd-temperature", 1.5, "--seed", 3],
+    "k best": [*RANKER, "--npd-samples", 4, "--npd-k-best", "--nat-remove-repeats"],
+}
+UPDATES = 300
+
+
+def _train_student(name, *flags, out=None, updates=UPDATES):
+    flags = [*STUDENT, *SMALL, *RANKER, *STUDENTS[name], *flags]
+    return train("data", out or name, *flags, updates=updates)
+
+
+def _export(out, student, *flags):
+    ext("export", "data", "--path", f"{student}/{LAST}", *flags, "--out", out)
+
+
+def checkpoint_1():
+    """By 0b21500, with prepared folder 1."""
+    write_corpora(text := Path(tempfile.mkdtemp()), 800)
+    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
+    ext("prepare", "-s", "en", "-t", "xx", *splits, "--out", "data", "--vocab-size", 300)
+    train("data", "teacher", *TEACHER, *SMALL, "--share-all-embeddings", *SLIM, updates=600)
+    ext("distill", "data", *RANKER, "--cpu")
+    ext("align", "data", "--aligner", "builtin")
+    _train_student("paper", *QUIET)
+    _train_student("spare", *SLIM)
+    _train_student("uniform", *SLIM)
+    tales = [x for split in ("train", "valid") for x in (f"--{split}pref", text / "test.txt")]
+    stock("preprocess", "--only-source", *tales, "--destdir", "tales")
+    flags = [*LM, "--criterion", "unlikelihood_token", "--tokens-per-sample", 60, *SLIM]
+    train("tales", "language-model", *flags, updates=20)
+
+
+def checkpoint_2():
+    """By baf07a4, with exports 1 to 3, chat folder 1 and `hf_causal_lm` checkpoint 1."""
+    _train_student("blank", *SLIM)
+    _export("export-1", "paper", "--precision", "int8")
+    _export("export-2", "spare", "--tokenizer", "moses")
+    _export("export-3", "blank", *RANKER, "--npd-samples", 3)
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.move(import_chat(save_tiny(Path("llama")), Path(scratch)), "chat")
+    flags = ["--finetune-from-model", "chat/model.pt", "--lora-rank", 2, "--ul-seq-rate", 0.5]
+    train("chat", "cured", *CHAT, *flags, *QUIET, updates=10)
+    shutil.rmtree("llama")
+
+
+def export_4():
+    """By ee90e2d."""
+    _export("export-4", "blank", *RANKER, "--npd-samples", 3, "--precision", "int8")
+
+
+def checkpoint_3():
+    """With export 5."""
+    _train_student("guided", *SLIM)
+    _export("export-5", "guided", *RANKER, "--verify", 3)
+
+
+ARCHIVES = {
+    "checkpoint-1": checkpoint_1,
+    "checkpoint-2": checkpoint_2,
+    "export-4": export_4,
+    "checkpoint-3": checkpoint_3,
 }
 
 
-def _teacher(folder):
-    return ["--teacher", folder / "teacher" / "checkpoint_last.pt"]
+def unpack(names, folder):
+    for name in names:
+        with tarfile.open(HERE / f"{name}.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
 
 
-def _student(folder, name):
-    return [*STUDENT, *_teacher(folder), *STUDENTS[name], *QUIET]
+def sources():
+    return Path("data/references/test.en").read_text().splitlines()
 
 
-def store(folder, text, gpt2):
-    data = folder / "data"
-    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
-    ext("prepare", "-s", "en", "-t", "xx", *splits, "--out", data, "--vocab-size", 300)
-    train(data, folder / "teacher", *TEACHER, "--share-all-embeddings", *QUIET, updates=100)
-    ext("distill", data, *_teacher(folder), "--cpu")
-    for targets in ("distilled", "references"):
-        ext("align", data, "--aligner", "builtin", "--targets", targets)
-    for name in STUDENTS:  # 40 updates end within an epoch.
-        train(data, folder / name, *_student(folder, name), *NOISE, updates=40)
-    splits = [x for s in ("train", "valid", "test") for x in (f"--{s}", text / "test.txt")]
-    ext("import-hf", gpt2, "--out", folder / "gpt2", *splits)
-
-
-def _losses(data, out, *flags, updates=4):
-    """What each update logs, less its times."""
-    logs = []
-
-    def keep(_, stats, tag=None, step=None):
-        timed = ("wps", "ups", "wall", "train_wall", "gb_free")
-        logs.append({k: float(v) for k, v in stats.items() if k not in timed and v is not None})
-
-    with mock.patch("fairseq.logging.progress_bar.JsonProgressBar.log", keep):
-        train(data, out, *flags, "--log-interval", 1, updates=updates)
-    assert len(logs) == 4
-    return logs
-
-
-def trained(folder, scratch):
-    """The logs of a few updates under each criterion, by run."""
-    data, gpt2, start = folder / "data", folder / "gpt2", folder / "gpt2" / "model.pt"
-    lm = ["--task", "language_modeling", *ext("model-flags", start).split(), *QUIET]
-    lm += ["--finetune-from-model", start, "--tokens-per-sample", 60, "--lr", 1e-3]
-    tune = ["--criterion", "nat_finetune", "--lr", 1e-3]
-    tune += ["--finetune-from-model", folder / "additions" / "checkpoint_last.pt"]
-    additions = [*_student(folder, "additions"), *NOISE, "--nat-spare-copies", 0]
-    runs = {
-        "token": [gpt2, *lm, "--criterion", "unlikelihood_token"],
-        "sequence": [gpt2, *lm, *STILL, *SEQ, "--ul-ngram", 2],
-        "detours": [gpt2, *lm, *STILL, *SEQ, *CURE, "--ul-ngram", 2, "--ul-kl-weight", 1],
-        "fertility": [data, *additions],
-        "references": [data, *_student(folder, "paper"), "--train-targets", "references"],
-        "stock options": [
-            *(data, *_student(folder, "paper"), *NOISE, "--encoder-layers", 2),
-            *("--quant-noise-pq", 0.1, "--encoder-layerdrop", 0.3, "--checkpoint-activations"),
-        ],
-        "fine-tuning": [data, *additions, *tune],
-    }
-    logs = {name: _losses(first, scratch / name, *rest) for name, (first, *rest) in runs.items()}
-    for name in STUDENTS:
-        out = shutil.copytree(folder / name, scratch / f"resumed {name}")
-        logs[out.name] = _losses(data, out, *_student(folder, name), *NOISE, updates=44)
-    return logs
-
-
-def decoded(folder):
-    """By student and decoding: each hypothesis's text, alignment and score."""
-    found = {}
-    for name in STUDENTS:
-        model = [folder / "data", "--path", folder / name / "checkpoint_last.pt", *_teacher(folder)]
-        for decoding, flags in DECODINGS.items():
-            output = stock("generate", *model, *STUDENT[:2], *flags, "--print-alignment")
-            lines = [line for sentence in lines_of(output).values() for line in sentence]
-            found[f"{name}, {decoding}"] = {
-                "texts": [words for _, words in lines],
-                "alignments": list(lines_of(output, "A").values()),
-                "scores": [float(score) for score, _ in lines],
-            }
-    return found
-
-
-def printed(folder):
-    """What the plugin's own commands and `Translator` give."""
-    data, gpt2 = folder / "data", folder / "gpt2"
-    source, path = data / "references" / "test.en", folder / "additions" / "checkpoint_last.pt"
-    model, lines = [data, "--path", path, "--cpu"], source.read_text().splitlines()
-    npd = [*_teacher(folder), "--npd-samples", 4]
-    table = ext_json("evaluate-mt", *model, *npd)["rows"]
-    searches = ["--search", "greedy", "--search", "beam:3", "--search", "top-k:3"]
-    small = ["--prefixes", 3, "--blocks", 2, "--continuation-length", 12, "--cpu"]
-    rows = ext_json("evaluate-lm", gpt2, "--path", gpt2 / "model.pt", *searches, *small)["rows"]
-    with mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(source.read_bytes()))):
-        translations = ext("translate", *model, *npd)
+def _decoded(name, flags):
+    given = ["data", "--path", f"{name}/{LAST}", *STUDENT[:2], *flags, "--print-alignment"]
+    output = stock("generate", *given)
+    lines = [found[0] for found in lines_of(output).values()]
     return {
-        "translate": translations,
-        "onnx": ext("translate", *model, "--input", source, "--nat-onnx", "float32"),
-        "Translator": fairseq_ext.Translator(data, path, unkpen=2.0).translate(lines),
-        "explain": ext("explain", *model, *npd, "--text", lines[0]).split("\n\n")[0],
-        "evaluate-mt": [[row["system"], row["bleu"], row["translations"]] for row in table],
-        "evaluate-lm": [row["continuations"] for row in rows],
-        "model-flags": [ext("model-flags", given) for given in (path, gpt2 / "model.pt")],
+        "texts": [words for _, words in lines],
+        "alignments": list(lines_of(output, "A").values()),
+        "numbers": [float(score) for score, _ in lines],
     }
+
+
+def _resumed(name, scratch):
+    """The losses of the next three updates."""
+    logs = []
+    with mock.patch(
+        "fairseq.logging.progress_bar.JsonProgressBar.log", lambda _, x, **__: logs.append(x)
+    ):
+        out = shutil.copytree(name, scratch / name)
+        _train_student(name, *QUIET, "--log-interval", 1, out=out, updates=UPDATES + 3)
+    return {"numbers": [float(log[key]) for log in logs for key in ("loss", "gnorm")]}
+
+
+def _validated(name):
+    logs = []
+    with mock.patch(
+        "fairseq.logging.progress_bar.JsonProgressBar.print", lambda _, x, **__: logs.append(x)
+    ):
+        flags = ["--path", f"{name}/{LAST}", *LM[:2], "--tokens-per-sample", 60]
+        stock("validate", "tales", *flags, "--batch-size", 8, "--log-format", "json")
+    return {"numbers": [float(logs[0][key]) for key in ("loss", "nll_loss")]}
+
+
+@torch.no_grad()
+def _logits(path, scratch):
+    ext("export-hf", "chat", "--path", path, "--out", scratch / "merged")
+    network = transformers.AutoModelForCausalLM.from_pretrained(scratch / "merged")
+    return {"numbers": network(torch.arange(9)[None]).logits[0, -1, :20].tolist()}
+
+
+def observe(name):
+    """What comes of one stored folder, by the way that it is used."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if name in STUDENTS:
+            found = {way: _decoded(name, flags) for way, flags in DECODINGS.items()}
+            return found | ({"resumed": _resumed(name, Path(scratch))} if name == "paper" else {})
+        if name.startswith("export"):
+            return {"translated": {"texts": Translator(name).translate(sources(), max_tokens=1)}}
+        if name == "language-model":
+            return {"validated": _validated(name)}
+        if name in ("chat", "cured"):
+            path = f"cured/{LAST}" if name == "cured" else "chat/model.pt"
+            return {"exported": _logits(path, Path(scratch))}
+    return None
 
 
 if __name__ == "__main__":
-    folder, text, gpt2 = map(Path, sys.argv[1:])
-    warm_up()
-    store(folder, text, gpt2)
-    observed = {
-        "code": fairseq_ext.__file__,
-        "trained": trained(folder, folder / "scratch"),
-        "decoded": decoded(folder),
-        "printed": printed(folder),
-    }
-    (folder / "observed.json").write_text(json.dumps(observed))
+    (wanted,), names = sys.argv[1:], list(ARCHIVES)
+    os.chdir(tempfile.mkdtemp())
+    unpack(names[: names.index(wanted)], ".")
+    before = set(os.listdir())
+    ARCHIVES[wanted]()
+    for folder in set(os.listdir()) - before:
+        if observed := observe(folder):
+            Path(f"{folder}.json").write_text(json.dumps(observed))
+    with tarfile.open(HERE / f"{wanted}.tar.xz", "x:xz") as archive:
+        for entry in sorted(set(os.listdir()) - before):
+            archive.add(entry)

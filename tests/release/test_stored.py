@@ -1,55 +1,70 @@
-"""What release 0b21500 stored opens, resumes and decodes as it did under that release."""
+"""What releases stored opens, resumes and decodes as it did under them."""
 
 import json
-import shutil
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
+import torch
 
+from fairseq_ext import InputError, Translator
+from fairseq_ext.nat.student import model
+from fairseq_ext.runtime import exported
 from tests.release import stored
-from tests.release.code import release_code
-from tests.support import ROOT
 
-RELEASE = "0b21500"
-pytestmark = pytest.mark.slow
+EXPORTS = [f"export-{number}" for number in range(1, exported.FORMAT + 1)]
+INT8 = ("export-1", "export-4")
 
 
 @pytest.fixture(scope="module")
-def folder(text, tiny_gpt2, tmp_path_factory):
-    """Made by the release's own code, which comes from git, under today's test helpers."""
-    code = release_code(RELEASE, tmp_path_factory.mktemp("release"))
-    folder = tmp_path_factory.mktemp("stored")
-    shutil.copytree(ROOT / "tests", code / "tests")
-    command = [sys.executable, "-m", stored.__name__, folder, text, tiny_gpt2]
-    subprocess.run(command, cwd=code, check=True)
-    assert json.loads((folder / "observed.json").read_text())["code"].startswith(str(code))
+def unpacked(tmp_path_factory):
+    stored.unpack(stored.ARCHIVES, folder := tmp_path_factory.mktemp("stored"))
     return folder
 
 
-@pytest.fixture(scope="module")
-def released(folder):
-    return json.loads((folder / "observed.json").read_text())
+@pytest.fixture(autouse=True)
+def within(unpacked, monkeypatch):
+    monkeypatch.chdir(unpacked)
 
 
-def test_each_criterion_logs_the_same_in_new_and_resumed_runs(folder, released, tmp_path):
-    found = stored.trained(folder, tmp_path)
-    assert any(log.get("seq_loss") for log in found["sequence"])
-    same = dict(released["trained"])
-    before = same.pop("resumed additions")  # It goes on with a blank, and so with another loss.
-    assert [log["lr"] for log in found["resumed additions"]] == [log["lr"] for log in before]
-    for run, logs in same.items():
-        for ours, theirs in zip(found[run], logs, strict=True):
-            # The logs are rounded to three places.
-            assert {key: ours[key] for key in theirs} == pytest.approx(theirs, 1e-3, 1.1e-3), run
+def test_every_format_has_a_sample():
+    saved = (torch.load(f"{name}/{stored.LAST}", weights_only=True) for name in stored.STUDENTS)
+    assert {one["cfg"]["model"].nat_format for one in saved} == {*range(1, model.FORMAT + 1)}
+    manifests = (json.loads(Path(name, exported.MANIFEST).read_text()) for name in EXPORTS)
+    assert [f"export-{manifest['format']}" for manifest in manifests] == EXPORTS
 
 
-def test_each_student_decodes_the_same(folder, released):
-    found = stored.decoded(folder)
-    for name, theirs in released["decoded"].items():
-        assert len(set(theirs["scores"])) > 5, name
-        assert found[name] == theirs | {"scores": pytest.approx(theirs["scores"], abs=1e-4)}, name
+@pytest.mark.parametrize("name", [*stored.STUDENTS, *EXPORTS, "language-model", "chat", "cured"])
+def test_it_gives_what_it_gave(name):
+    found, released = stored.observe(name), json.loads(Path(f"{name}.json").read_text())
+    assert found.keys() == released.keys()
+    for way, theirs in released.items():
+        ours = found[way]
+        assert len(set(theirs.get("texts") or theirs["numbers"])) > 1
+        if name in INT8:  # Processors round differently, and int8 magnifies that.
+            assert sum(map(str.__ne__, ours.pop("texts"), theirs.pop("texts"))) <= 2
+        if "numbers" in theirs:  # Logs have three places.
+            theirs["numbers"] = pytest.approx(theirs["numbers"], rel=1e-3, abs=1.1e-3)
+        assert ours == theirs, way
 
 
-def test_the_commands_print_the_same(folder, released):
-    assert stored.printed(folder) == released["printed"]
+@pytest.mark.parametrize("name", EXPORTS)
+def test_an_export_has_details_in_any_batch_and_through_links(name, tmp_path):
+    for file in Path(name).iterdir():  # Model caches keep their files so.
+        (tmp_path / file.name).symlink_to(file.absolute())
+    translator, lines = Translator(tmp_path), stored.sources()
+    found = list(translator.details(lines))
+    assert [line["translation"] for line in found] == translator.translate(lines, max_tokens=1)
+    assert all(line["sentences"][0]["alignment"] for line in found)
+    (tagged,) = translator.translate(["the <b>fox</b> met the owl ."])
+    assert 0 <= tagged.index("<b>") < tagged.index("</b>") - 3
+
+
+def test_an_export_without_logits_has_the_details_of_its_checkpoint():
+    translators = Translator("export-3", npd_samples=0), Translator("data", f"blank/{stored.LAST}")
+    ours, theirs = ([x["sentences"][0] for x in t.details(stored.sources())] for t in translators)
+    assert ours == [one | {"score": pytest.approx(one["score"], abs=1e-4)} for one in theirs]
+
+
+def test_an_export_without_a_kv_cache_cannot_verify():
+    with pytest.raises(InputError, match="too old for --verify; export again"):
+        Translator("export-4", verify=3)

@@ -112,7 +112,6 @@ def test_any_harmed_file_is_named(copy, harm):
         ({"decoding": {"npd_samples": "many"}}, "is damaged.*--npd-samples"),
         ({"decoding": {"lenpen": None}}, "is damaged"),
         ({"decoding": {"nat_remove_repeats": "false"}}, "is damaged.*--nat-remove-repeats"),
-        ({"decoding": {"beam": 4}}, "is damaged.*beam"),
     ],
 )
 def test_a_newer_or_wrong_manifest_is_named(copy, change, message):
@@ -120,6 +119,14 @@ def test_a_newer_or_wrong_manifest_is_named(copy, change, message):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(InputError, match=rf"export\.json .*{message}"):
         Translator(copy)
+
+
+def test_a_setting_that_is_gone_is_named_and_passed_over(copy, exported, lines, caplog):
+    manifest = json.loads((copy / "export.json").read_text())
+    manifest["decoding"]["beam"] = 4
+    (copy / "export.json").write_text(json.dumps(manifest))
+    assert Translator(copy).translate(lines) == Translator(exported).translate(lines)
+    assert "has the setting 'beam', which this release does not know" in caplog.text
 
 
 def test_the_settings_can_be_edited_on_windows(copy, exported, lines):
