@@ -17,7 +17,7 @@ stage shallow fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/shall
     --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 2e-3 \
     --lr-scheduler polynomial_decay --warmup-updates 150 --total-num-update "$UPDATES" --max-update "$UPDATES"
 
-TIMING=(--singles 100 --max-tokens 256 1024 --npd 10 --rounds 5 --only int8) # Each side is fastest in int8.
+TIMING=(--singles 100 --max-tokens 256 1024 4096 --npd 10 --rounds 5 --only int8) # Each side is fastest in int8.
 if [[ -n "${SMOKE:-}" ]]; then TIMING=(--singles 1 --batched 1 --rounds 1 --npd --only '^(fast student|shallow student, greedy), (ONNX, )?int8[^,]*(, linked.*)?$'); fi
 python "$ROOT/benchmarks/translation.py" "$DATA" "$TEACHER" "$WORK/student/checkpoint_last.pt" \
     --fast "$WORK/fast/checkpoint_last.pt" --shallow "$WORK/shallow/checkpoint_last.pt" \

@@ -82,7 +82,7 @@ def test_the_trainer_takes_the_penalty_of_the_chat_task(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_translation_page(shell, text, tmp_path):
+def test_the_translation_page(shell, text, tmp_path, monkeypatch):
     for split in ("train", "valid", "test"):
         for old, new in (("en", "en"), ("xx", "de")):
             shutil.copy(text / f"test.{old}", tmp_path / f"{split}.{new}")
@@ -98,6 +98,10 @@ def test_the_translation_page(shell, text, tmp_path):
         "0-0 1-1",
     ):
         assert mark in output
+
+    monkeypatch.chdir(tmp_path)
+    exec(blocks(ROOT / "docs" / "translation.md", "python")[0], names := {})
+    assert len(names["translations"]) == 1 and names["results"][0].hypotheses[0]
 
     assert shell("".join(blocks(ROOT / "docs" / "export.md")), tmp_path).count("\n") == 1
     assert len((tmp_path / "test.out").read_text().splitlines()) == 13
