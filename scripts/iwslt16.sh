@@ -3,7 +3,7 @@
 #   scripts/iwslt16.sh DIR [en-de|de-en]
 # DIR holds {train,valid,test}.{en,de}[.gz|.bz2|.xz], or else 2016-01.tgz from
 # https://wit3.fbk.eu/2016-01. That archive has no lasting address, so it is not downloaded.
-TEXT=${1:?usage: $0 DIR [en-de|de-en]} CORPUS=iwslt16
+TEXT=${1:?usage: $0 DIR [en-de|de-en]} CORPUS=iwslt16 SAMPLES=(10 100)
 source "$(dirname "$0")/lib/direction.sh" en de "${2:-}"
 source "$(dirname "$0")/lib/recipe.sh" "$CORPUS-$DIRECTION"
 

@@ -2,7 +2,7 @@
 # WMT14 English-German, validated on newstest2013 and tested on newstest2014. It needs a GPU.
 #   scripts/wmt14.sh DIR [en-de|de-en]
 # DIR holds {train,valid,test}.{en,de}[.gz|.bz2|.xz]; what is missing is downloaded into it.
-TEXT=${1:?usage: $0 DIR [en-de|de-en]} CORPUS=wmt14
+TEXT=${1:?usage: $0 DIR [en-de|de-en]} CORPUS=wmt14 SAMPLES=(10 100)
 source "$(dirname "$0")/lib/direction.sh" en de "${2:-}"
 source "$(dirname "$0")/lib/recipe.sh" "$CORPUS-$DIRECTION"
 

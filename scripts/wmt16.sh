@@ -2,7 +2,7 @@
 # WMT16 English-Romanian, validated on newsdev2016 and tested on newstest2016. It needs a GPU.
 #   scripts/wmt16.sh DIR [en-ro|ro-en]
 # DIR holds {train,valid,test}.{en,ro}[.gz|.bz2|.xz]; what is missing is downloaded into it.
-TEXT=${1:?usage: $0 DIR [en-ro|ro-en]} CORPUS=wmt16
+TEXT=${1:?usage: $0 DIR [en-ro|ro-en]} CORPUS=wmt16 SAMPLES=(10 100)
 source "$(dirname "$0")/lib/direction.sh" en ro "${2:-}"
 source "$(dirname "$0")/lib/recipe.sh" "$CORPUS-$DIRECTION"
 

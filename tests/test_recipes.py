@@ -130,9 +130,9 @@ def test_a_stage_is_redone_when_its_command_or_its_inputs_change(shell, tmp_path
     assert names(FIRST="--fp16") == "first saved second"  # A stopped training goes on.
 
     (tmp_path / "runs").rename(tmp_path / "moved")
-    assert names(out="moved") == names(out="moved") == ""
+    assert names(out="moved", FIRST="--fp16") == ""
     write_lines(corpus, ["b"])
-    assert names(out="moved") == "prepare first second other"
+    assert names(out="moved", FIRST="--fp16") == "prepare first second other"
 
 
 def test_multi30k_and_a_rerun_that_trains_nothing(recipe, text, corpus, tmp_path):

@@ -1,7 +1,6 @@
 # The translation recipe of Gu et al. (2018), from the text to the table. Source it after a corpus's settings.
 # Those are the authors' own, for one GPU. Their peak rate is 1 / sqrt(width * warm-up).
 source "$ROOT/scripts/lib/papers.sh"
-SAMPLES=(10 100)
 
 # What we add to the paper's method. PAPER=1 leaves it out.
 DISTILL=(--beam 4)
