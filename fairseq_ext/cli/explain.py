@@ -32,10 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    decoding, tokenizer_config = (
-        Decoding(**given_options(args)),
-        TokenizerConfig(**given_tokenizer_options(args)),
-    )
+    decoding = Decoding(**given_options(args))
+    tokenizer_config = TokenizerConfig(**given_tokenizer_options(args))
     tokenizer, search = open_checkpoint(
         args.folder,
         args.path,

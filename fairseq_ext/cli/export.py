@@ -48,9 +48,8 @@ def run(args: Namespace) -> None:
 
 def _export_checkpoint(args: Namespace) -> None:
     others = [name for name in ("precision", "teacher", "teacher_dict") if getattr(args, name)]
-    if flags := ", ".join(
-        map(flag_of, (*others, *given_options(args), *given_tokenizer_options(args)))
-    ):
+    given = *others, *given_options(args), *given_tokenizer_options(args)
+    if flags := ", ".join(map(flag_of, given)):
         raise InputError(f"a checkpoint cannot store {flags}; leave that or --checkpoint out")
     checkpoint = average(map(Checkpoint, args.path))
     settings = {}
@@ -66,10 +65,8 @@ def _export_checkpoint(args: Namespace) -> None:
 def _export_folder(args: Namespace) -> None:
     if not args.folder:
         raise InputError("give DIR, the folder with the student's dictionaries, before --path")
-    decoding, tokenizer_config = (
-        Decoding(**given_options(args)),
-        TokenizerConfig(**given_tokenizer_options(args)),
-    )
+    decoding = Decoding(**given_options(args))
+    tokenizer_config = TokenizerConfig(**given_tokenizer_options(args))
     check_teacher(decoding, args.teacher)
     checkpoint = average(map(read_student, args.path))
     words = student_vocabularies(checkpoint, args.folder)

@@ -29,18 +29,13 @@ class Vocabularies:
         model = self.path / SENTENCEPIECE
         return model if model.is_file() else None
 
-    def tokenizer(self, tokenizer_config: TokenizerConfig | None = None) -> Tokenizer:
-        tokenizer_config, languages = (
-            tokenizer_config or TokenizerConfig(),
-            (self.source_lang, self.target_lang),
-        )
+    def tokenizer(self, config: TokenizerConfig | None = None) -> Tokenizer:
+        config, languages = config or TokenizerConfig(), (self.source_lang, self.target_lang)
         symbols = self.source_dictionary.symbols, self.target_dictionary.symbols
-        subwords = tokenizer_config.subwords(self.path, self.subword_scheme)
-        if tokenizer_config.tokenizer != "space" and (
-            message := moses_mismatch(symbols[0], tokenizer_config)
-        ):
+        subwords = config.subwords(self.path, self.subword_scheme)
+        if config.tokenizer != "space" and (message := moses_mismatch(symbols[0], config)):
             raise InputError(message)
-        return Tokenizer(subwords, *symbols, languages, tokenizer_config)
+        return Tokenizer(subwords, *symbols, languages, config)
 
     @cached_property
     def subword_scheme(self) -> str | None:

@@ -99,7 +99,7 @@ class Guide(NamedTuple):
         size, is_free = self.ngrams.size, ~is_barred
         past = _shifted(xp, before * size + near[1], EOS * size + EOS)
         contexts = xp.where(is_new, past % size * size + candidates, past)
-        contexts = _shifted(xp, contexts * is_free, EOS * size + EOS)[:, None]
+        contexts = _shifted(xp, contexts * is_free, EOS * size + EOS)[:, None]  # 0 if barred.
         writes = is_token & is_free & (contexts > 0) & (candidates != previous[:, None])
         gains = self._gains(xp, weight, contexts, candidates, writes)
         return xp.where(is_barred, -np.inf, scores) + gains

@@ -18,7 +18,8 @@ def perfect_hash(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The [buckets] moduli and the [slots] indices of distinct [keys], for `index_of`."""
     counts = range(len(keys) + 1, len(keys) + 7)  # One that suits the keys' pattern crowds them.
     count = min(counts, key=lambda n: np.bincount(keys % n, minlength=1).max())
-    sizes, order = np.bincount(keys % count, minlength=count), np.argsort(keys % count)
+    buckets = keys % count
+    sizes, order = np.bincount(buckets, minlength=count), np.argsort(buckets)
     starts, random = sizes.cumsum() - sizes, np.random.default_rng(0)
     moduli, indices = np.ones(count, np.int32), np.full(2 * count + 256, _EMPTY, np.int32)
     claims = indices.copy()

@@ -56,8 +56,8 @@ class NgramModel(NamedTuple):
             own = (counts[order] - DISCOUNT) / counts[context]
             shares -= np.bincount(context, own, len(keys))
             probabilities[order] = own + shares[context] * probabilities[shorter]
-        logs = (np.log(x).astype(np.float32) for x in (probabilities, shares))
-        return cls(size, keys, next(logs), next(logs), *perfect_hash(keys))
+        log_probs, backoffs = (np.log(x).astype(np.float32) for x in (probabilities, shares))
+        return cls(size, keys, log_probs, backoffs, *perfect_hash(keys))
 
     def log_prob(self, xp: ModuleType, context: Array, token: Array) -> Array:
         """Of each token after two others, which are given by their key. The shapes broadcast."""

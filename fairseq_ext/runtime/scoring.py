@@ -40,9 +40,8 @@ def mean_log_prob(teacher: Engine, sources: Sequence[Row], outputs: Sequence[Row
         for source, output in zip(sources, outputs, strict=True)
         if len(source) <= limits.source_limit and len(output) <= limits.target_limit
     ]
-    for micro_batch, _ in micro_batches(
-        np.array([max(map(len, pair)) for pair in pairs]), CPU_MICRO_BATCH
-    ):
+    lengths = np.array([max(map(len, pair)) for pair in pairs])
+    for micro_batch, _ in micro_batches(lengths, CPU_MICRO_BATCH):
         read, written = zip(*(pairs[i] for i in micro_batch), strict=True)
         encoded = read_sources(teacher, padded(read))
         for scores in teacher_scores(teacher, encoded, np.arange(len(micro_batch)), written):

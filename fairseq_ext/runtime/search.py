@@ -264,9 +264,7 @@ class Search:
             groups.setdefault(width, []).append(row)
         found = []
         for width, rows in groups.items():
-            count = -(
-                -len(rows) // max(self._budget // width, 1)
-            )  # Of micro-batches, all of like size.
+            count = -(-len(rows) // max(self._budget // width, 1))  # They are all of like size.
             found += [(np.array(rows[start::count]), width) for start in range(count)]
         return found
 
@@ -299,9 +297,8 @@ class Search:
         """The same hypotheses, with the teacher's scores."""
         encoded = read_sources(teacher, tokens)
         sentences, ranked = np.array([one.sentence for one in found]), list(found)
-        for micro_batch, width in self._micro_batches(
-            sentences, np.array([len(one.tokens) for one in found])
-        ):
+        lengths = np.array([len(one.tokens) for one in found])
+        for micro_batch, width in self._micro_batches(sentences, lengths):
             rows = [found[i].tokens for i in micro_batch]
             scores = teacher_scores(teacher, encoded, sentences[micro_batch], rows, width)
             for i, row in zip(micro_batch, scores, strict=True):

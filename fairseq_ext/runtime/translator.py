@@ -67,16 +67,10 @@ class Translator:
         )
         if path is not None:
             paths = (Path(given) if given else None for given in (teacher, teacher_dict))
-            self._tokenizer, self._search = require(
-                "fairseq_ext.nat.translator_loading"
-            ).open_checkpoint(
-                Path(folder),
-                Path(path),
-                *paths,
-                device,
-                dtype,
-                Decoding(**decoding),
-                tokenizer_config,
+            loading = require("fairseq_ext.nat.translator_loading")
+            settings = device, dtype, Decoding(**decoding), tokenizer_config
+            self._tokenizer, self._search = loading.open_checkpoint(
+                Path(folder), Path(path), *paths, *settings
             )
         elif teacher or teacher_dict:
             raise InputError(
