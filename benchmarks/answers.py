@@ -6,12 +6,16 @@ from pathlib import Path
 import torch
 from harness import parser, race, report
 
+from fairseq_ext.generate.generation import generate_all
+from fairseq_ext.generate.loop import Stops
+from fairseq_ext.generate.rules import GREEDY
 from fairseq_ext.hf.conversations import read_conversations
-from fairseq_ext.hf.decoder import CausalDecoder
 from fairseq_ext.hf.pretrained import load_pretrained
 from fairseq_ext.hf.template import Template
-from fairseq_ext.unlikelihood.answering import CACHE_POSITIONS, Stops, answer_prompts, padded
-from fairseq_ext.unlikelihood.search import GREEDY, TEXT
+from fairseq_ext.models.hugging_face import HuggingFaceModel
+from fairseq_ext.models.protocol import Prompt
+from fairseq_ext.ops import NO_TOKEN
+from fairseq_ext.ops.padding import padded
 
 arguments = parser(__doc__, rounds=1)
 arguments.add_argument("model")
@@ -21,22 +25,21 @@ arguments.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 64], h
 args = arguments.parse_args()
 
 network, tokenizer = load_pretrained(args.model)
-template, decoder = Template.of(network, tokenizer), CausalDecoder(network).to(args.device)
+template, model = Template.of(network, tokenizer), HuggingFaceModel(network).to(args.device)
 prompts = sorted((template.encode(one).prompt for one in read_conversations(args.prompts)), key=len)
 texts: dict[str, list[str]] = {}
 
 
 def ours() -> None:
-    stops = Stops(template.ends, args.length)
-    found = dict(answer_prompts(decoder, prompts, GREEDY, stops, CACHE_POSITIONS))
-    texts["ours"] = [template.text(found[i][TEXT].tolist()) for i in range(len(prompts))]
+    found = generate_all(model, [*map(Prompt, prompts)], GREEDY, Stops(args.length, template.ends))
+    texts["ours"] = [template.text(one.tokens.tolist()) for one in found]
 
 
 @torch.inference_mode()
 def theirs(name: str, size: int) -> None:
     texts[name] = []
     for start in range(0, len(prompts), size):
-        given = padded(prompts[start : start + size], left=True).to(args.device)
+        given = padded(prompts[start : start + size], NO_TOKEN, left=True).to(args.device)
         found = network.generate(
             given.clamp(min=0),
             attention_mask=(given >= 0).long(),

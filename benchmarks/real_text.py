@@ -14,7 +14,8 @@ from tabulate import tabulate
 from fairseq_ext import Translator
 from fairseq_ext.cli import options
 from fairseq_ext.files.text import read_lines
-from fairseq_ext.runtime.decoding import given_options
+from fairseq_ext.flags import given_flags
+from fairseq_ext.runtime.decoding import Decoding
 
 NOUNS = dict(
     pair.split(":")
@@ -38,7 +39,9 @@ arguments.add_argument("--path", type=Path, help="a student's checkpoint")
 options.add_decoding(arguments)
 args = arguments.parse_args()
 
-translate = Translator(args.model, args.path, teacher=args.teacher, **given_options(args)).translate
+translate = Translator(
+    args.model, args.path, teacher=args.teacher, **given_flags(Decoding, args)
+).translate
 sources, references = list(read_lines(args.sources)), list(read_lines(args.references))
 plain, rng = translate(sources), random.Random(0)
 

@@ -25,8 +25,8 @@ from harness import parser, race, report
 from fairseq_ext import cli
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.evaluate.quality import TranslationTest
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.evaluation import TranslationTest
 from fairseq_ext.nat.generator import BeamSearch
 from fairseq_ext.nat.pair_dataset import load_pairs
 from fairseq_ext.nat.statistics import teach_shortlist
@@ -34,15 +34,15 @@ from fairseq_ext.nat.student.shortlist import Shortlist
 from fairseq_ext.nat.student_loading import load_student, read_student
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.ops.products import has_bfloat16
-from fairseq_ext.runtime.batching import Row, translate_rows
+from fairseq_ext.runtime.batching import Output, Row, translate_rows
 from fairseq_ext.runtime.decoding import PRECISIONS, Decoding
 from fairseq_ext.runtime.engine import PAD
-from fairseq_ext.runtime.exported import open_export
+from fairseq_ext.runtime.exported import load_export
 
 if has_ctranslate2 := bool(find_spec("ctranslate2")):
     import ctranslate2
 
-Engine = Callable[[list[Row], int], list[list[int]]]
+Engine = Callable[[list[Row], int], list[Output]]
 """From sources and the tokens a batch to outputs. With 1 token, each sentence is a batch."""
 
 arguments = parser(__doc__, rounds=3)
@@ -98,7 +98,7 @@ def graphs(kind: str, path: Path = args.student, **flags: Any) -> Engine:
     """An export, or the same graphs through --nat-onnx if the folder has no subword model."""
     if not folder.sentencepiece:
         return student(path, nat_onnx=kind, **flags)
-    return partial(translate_rows, open_export(export(kind, path), DECODING | flags)[1])
+    return partial(translate_rows, load_export(export(kind, path), DECODING | flags)[1])
 
 
 def batch_a_thread(kind: str, **flags: Any) -> Engine:
@@ -152,7 +152,7 @@ def tuned(path: Path, compute_type: str, beam: int, workers: int = 1, short: str
     engine = ctranslate2.Translator(converted, args.device, compute_type=compute_type, **share)
     symbols, target = folder.source_dictionary.symbols, folder.target_dictionary
 
-    def translate(rows: list[Row], max_tokens: int) -> list[list[int]]:
+    def translate(rows: list[Row], max_tokens: int) -> list[Output]:
         pieces = [[symbols[token] for token in row[:-1]] for row in rows]
         found = engine.translate_batch(
             pieces,
@@ -161,7 +161,7 @@ def tuned(path: Path, compute_type: str, beam: int, workers: int = 1, short: str
             max_batch_size=max_tokens,
             use_vmap=bool(short),
         )
-        return [[*map(target.index, one.hypotheses[0]), target.eos()] for one in found]
+        return [Output([*map(target.index, one.hypotheses[0]), target.eos()]) for one in found]
 
     return translate
 
@@ -230,7 +230,7 @@ for name in engines:
     table.append(
         {
             "engine": name,
-            "BLEU": test.score(engines[name](sources, size)).bleu,
+            "BLEU": test.score([one.tokens for one in engines[name](sources, size)]).bleu,
             "ms, one sentence": 1000 * singles[name][0] / len(sources[: args.singles]),
             "sentences/s, batches": len(timed) / seconds,
             "MB, batches": peak,

@@ -16,7 +16,7 @@ from fairseq_ext.errors import InputError
 
 if TYPE_CHECKING:
     from fairseq_ext import ops
-    from fairseq_ext.runtime.translator import Translator
+    from fairseq_ext.translator import Translator
 
 __all__ = ["InputError", "Translator", "ops"]
 
@@ -25,7 +25,7 @@ def __getattr__(name: str) -> object:
     if name == "ops":
         return import_module("fairseq_ext.ops")
     if name == "Translator":
-        return import_module("fairseq_ext.runtime.translator").Translator
+        return import_module("fairseq_ext.translator").Translator
     raise AttributeError(f"module 'fairseq_ext' has no attribute '{name}'")
 
 

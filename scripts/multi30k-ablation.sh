@@ -81,9 +81,4 @@ for run in paper references uniform-copy no-positional-attention no-self-mask no
     beam-targets; do
     PATHS+=(--path "$WORK/$run/checkpoint_last.pt")
 done
-{
-    fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --bootstrap "${PATHS[@]}" --nat-bf16 \
-        --fertility-decoding argmax
-    fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --bootstrap "${PATHS[@]}" --nat-bf16 \
-        --fertility-decoding running --nat-remove-repeats
-} | tee "$WORK/results.txt"
+fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --bootstrap "${PATHS[@]}" | tee "$WORK/results.txt"

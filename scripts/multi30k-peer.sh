@@ -5,7 +5,7 @@ TEXT=${1:?usage: $0 DIR [TEACHER]} UPDATES=${UPDATES:-1000} SPLIT=${SPLIT:-test}
 source "$(dirname "$0")/lib/recipe.sh" "multi30k${PAPER:+-paper}"
 source "$ROOT/scripts/lib/after_multi30k.sh" "${2:-}"
 
-ADDITIONS=(--nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank --nat-no-self-mask)
+ADDITIONS=(--nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-no-self-mask)
 if [[ -n "${PAPER:-}" ]]; then ADDITIONS=(--nat-random-positional-start); fi
 BOTH=(
     --encoder-layers 3 --encoder-embed-dim 256 --encoder-ffn-embed-dim 1024 --encoder-attention-heads 4

@@ -9,7 +9,7 @@ source "$(dirname "$0")/lib/recipe.sh" "multi30k${PAPER:+-paper}"
 
 # What we add to the paper's method. PAPER=1 leaves it out.
 DISTILL=(--beam 4)
-ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank
+ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5
     --nat-no-self-mask --nat-shortlist)
 SMOOTHING=(--label-smoothing 0.1)
 if python -c "import ctranslate2" 2>/dev/null; then DISTILL+=(--ctranslate2 int8 --max-tokens 1024); fi

@@ -16,7 +16,7 @@ STUDENT=(--user-dir "$PLUGIN" --task translation_distill --criterion nat_fertili
     --encoder-layers 2 --encoder-embed-dim 64 --encoder-ffn-embed-dim 256 --dropout 0 --max-tokens 1024
     --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 5e-3
     --lr-scheduler polynomial_decay --warmup-updates 50 --total-num-update "$UPDATES" --max-update "$UPDATES")
-stage blank fairseq-train "$DATA" --save-dir "$WORK/blank" "${STUDENT[@]}" --nat-blank
+stage blank fairseq-train "$DATA" --save-dir "$WORK/blank" "${STUDENT[@]}"
 
 fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --fertility-decoding running --show 3 \
     --path "$WORK/blank/checkpoint_last.pt" | tee "$WORK/results.txt"

@@ -6,7 +6,7 @@ source "$(dirname "$0")/lib/recipe.sh" toy-translation
 smoke_pairs en xx
 
 # What we add to the paper's method. PAPER=1 leaves it out.
-ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank)
+ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
 if [[ -n "${PAPER:-}" ]]; then ADDITIONS=(--nat-random-positional-start); fi
 
 stage prepare fairseq-ext prepare -s en -t xx --out "$DATA" --vocab-size 600 \

@@ -10,7 +10,7 @@ import sentencepiece
 
 from fairseq_ext import Translator
 from fairseq_ext.runtime.decoding import Decoding
-from fairseq_ext.runtime.engine import EOS, PAD, Sharing, Traits
+from fairseq_ext.runtime.engine import EOS, PAD, Engine, Sharing, Traits
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.subwords import SentencePieces
 from fairseq_ext.runtime.tokenizer import Tokenizer
@@ -36,10 +36,10 @@ def _subword_model():
     return model.getvalue()
 
 
-class MockEngine:
+class MockEngine(Engine):
     """`model` maps a list of subwords to a list of subwords. The copies are spread evenly."""
 
-    on_cpu, sharing, guide = True, Sharing.ANY, None
+    sharing, guide = Sharing.ANY, None
 
     def __init__(self, model, symbols, limits):
         self.traits, self.sources = Traits(*limits, rules=("argmax",)), []
@@ -74,7 +74,7 @@ def mock_translator(model=list, languages=("en", "de"), limits=(999, 999), witho
     symbols += [piece for piece in subwords.vocabulary() if piece not in without]
     engine = MockEngine(model, symbols, limits)
     opened = Tokenizer(subwords, symbols, symbols, languages), Search(Decoding(), engine)
-    with mock.patch("fairseq_ext.runtime.translator.open_export", return_value=opened):
+    with mock.patch("fairseq_ext.translator.load_export", return_value=opened):
         translator = Translator("mock", **options)
     translator.read = engine.sources
     return translator

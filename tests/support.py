@@ -165,6 +165,7 @@ def build(*flags, seed=0, teacher=None):
         args.nat_format = 1
     symbols = dictionary()
     task = SimpleNamespace(
+        dictionary=symbols,
         source_dictionary=symbols,
         target_dictionary=symbols,
         supports_fertilities=True,

@@ -125,8 +125,8 @@ def test_hydra_and_the_hub_interface(aligned, tmp_path, monkeypatch):
         options = {"fertility_decoding": "average", "unkpen": unkpen}
         translator = Translator("data", "student/checkpoint_last.pt", **options)
         tokenizer = translator._tokenizer  # The hub neither respells nor replaces unknown words.
-        rows = translator._search.best_rows([tokenizer.encode(tokenizer.cut("A dog runs."))])
-        assert names[name] == list(map(tokenizer.text, rows))
+        rows = translator._search.translate([tokenizer.encode(tokenizer.cut("A dog runs."))])
+        assert names[name] == [tokenizer.text(row.tokens) for row in rows]
     assert names["usual"] != names["known"]
 
 

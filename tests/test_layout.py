@@ -11,13 +11,15 @@ from fairseq_ext import ops
 from tests.support import PLUGIN, ROOT
 
 LAYERS = [
-    {"bleu", "errors", "extras", "estimates", "languages", "loading", "pieces"}
-    | {"gpu", "repeats"},
+    {"errors", "extras", "estimates", "languages", "loading", "pieces"},
+    {"bleu", "flags", "gpu", "repeats"},
     {"files", "ops", "compat"},
     {"runtime"},
     {"data", "checkpoints", "training", "transformer"},
-    {"align", "hf"},
+    {"align", "models"},
+    {"generate", "hf"},
     {"nat", "unlikelihood"},
+    {"evaluate", "translator"},
     {"cli"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -41,7 +43,9 @@ def loaded_by(code):
 @pytest.mark.parametrize("package", sorted(p.parent.name for p in PLUGIN.glob("*/__init__.py")))
 def test_imports_run_downwards_and_never_between_the_wings(package):
     source = "".join(file.read_text() for file in (PLUGIN / package).rglob("*.py"))
-    imported = set(re.findall(r"^\s*(?:from|import) fairseq_ext\.(\w+)", source, re.MULTILINE))
+    imported = set(
+        re.findall(r"(?:^\s*from |^\s*import |\(\")fairseq_ext\.(\w+)", source, re.MULTILINE)
+    )
     assert not {name for name in imported - {package} if LEVEL[name] >= LEVEL[package]}
 
 
@@ -82,6 +86,9 @@ def test_ops_imports_no_fairseq():
         "import fairseq_ext.nat.student.decoder, fairseq",
         "import fairseq_ext.data.folder, fairseq",
         "import fairseq_ext.hf.model, fairseq",
+        "import fairseq_ext.generate.scoring, fairseq",
+        "import fairseq_ext.models.protocol, fairseq",
+        "import fairseq_ext.evaluate.driver, fairseq",
     ],
 )
 def test_the_plugin_registers_in_any_order_of_imports(start):

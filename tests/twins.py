@@ -81,7 +81,7 @@ def next_logits(model, tokens, source=None):
 
 def allowed_next(model, tokens, block=0, source=None):
     scores = next_logits(model, tokens, source).detach().clone()
-    scores[model.decoder.padding_idx] = -math.inf
+    scores[model.decoder.dictionary.pad()] = -math.inf
     for start in range(len(tokens) - block + 1 if block else 0):
         if tokens[start : start + block - 1] == tokens[len(tokens) - block + 1 :]:
             scores[tokens[start + block - 1]] = -math.inf

@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.errors import InputError
+from fairseq_ext.flags import flag_of
 
 # These belong to the task, but the model reads them.
 _TASK_FLAGS = ("add_bos_token", "max_source_positions", "max_target_positions")
@@ -30,7 +31,7 @@ def model_flags(checkpoint: Checkpoint) -> list[str]:
         saved = Namespace(**OmegaConf.to_container(saved))  # type: ignore[arg-type]
     ARCH_CONFIG_REGISTRY[name](saved)
     options = {action.dest: action.option_strings[0] for action in parser._actions}
-    options |= {dest: f"--{dest.replace('_', '-')}" for dest in _TASK_FLAGS}
+    options |= {dest: flag_of(dest) for dest in _TASK_FLAGS}
 
     defaults, base = _defaults(name, parser), ARCH_MODEL_NAME_REGISTRY[name]
     # No flag turns off what an architecture turns on, but older releases and Hydra could.

@@ -24,12 +24,12 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import find_text
+from fairseq_ext.generate.generation import ANSWER_LENGTH
 from fairseq_ext.hf.conversations import Conversation, read_conversations
 from fairseq_ext.hf.model import ARCHITECTURE
 from fairseq_ext.hf.model_files import fingerprint
 from fairseq_ext.hf.template import Template
 from fairseq_ext.ops.loops import RULE_NGRAM
-from fairseq_ext.unlikelihood.answering import ANSWER_LENGTH
 
 logger = logging.getLogger(__name__)
 

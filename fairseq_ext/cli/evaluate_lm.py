@@ -8,8 +8,17 @@ from pathlib import Path
 from fairseq_ext.cli import options
 from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError
+from fairseq_ext.evaluate.driver import Data, evaluate
+from fairseq_ext.evaluate.formats import as_json, as_text
+from fairseq_ext.evaluate.frames import FRAMES
+from fairseq_ext.evaluate.prompts import Prompts
+from fairseq_ext.evaluate.report import Report
+from fairseq_ext.evaluate.running_text import RunningText
+from fairseq_ext.evaluate.table import Model, Settings
+from fairseq_ext.evaluate.translations import Translations
 from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import find_text
+from fairseq_ext.generate.rules import SEARCH_HELP, GenerationConfig
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import fast_paths
 from fairseq_ext.hf.chat_folder import ChatFolder, is_chat_folder
@@ -17,14 +26,6 @@ from fairseq_ext.hf.conversations import read_conversations
 from fairseq_ext.hf.pretrained import is_checkpoint, load_config
 from fairseq_ext.hf.records import has_log_name
 from fairseq_ext.runtime.decoding import PLAIN_GPU_HELP
-from fairseq_ext.unlikelihood.evaluation.chat import ChatEvaluation
-from fairseq_ext.unlikelihood.evaluation.degeneration import TextEvaluation
-from fairseq_ext.unlikelihood.evaluation.formats import as_json, as_text
-from fairseq_ext.unlikelihood.evaluation.frames import FRAMES
-from fairseq_ext.unlikelihood.evaluation.report import Report
-from fairseq_ext.unlikelihood.evaluation.table import Model, Settings
-from fairseq_ext.unlikelihood.evaluation.translation import TranslationEvaluation
-from fairseq_ext.unlikelihood.search import SEARCH_HELP, GenerationConfig
 
 _ALL = ("greedy", "beam:10", "top-k:3", "top-k:50", "nucleus:0.3", "nucleus:0.9", "greedy+block:4")
 
@@ -55,7 +56,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         ("--prefixes", None, "continue only this many prefixes or prompts, evenly spaced"),
         ("--tokens-per-sample", None, "block size (default: the first checkpoint's own)"),
         ("--blocks", None, "score only this many blocks, evenly spaced"),
-        ("--max-tokens", None, "tokens a batch: 8192, or 32768 for texts that end"),
+        ("--max-tokens", None, "tokens a decoding batch: 8192, or 32768 for texts that end"),
     ):
         add(name, type=options.positive, metavar="N", default=default, help=text)
     text = f"for chat models: right answers of each kind of structured text to check ({FRAMES})"
@@ -64,6 +65,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     modes = ("none", "complete", "complete_doc", "eos")
     add("--sample-break-mode", choices=modes, default="none", help="as in fairseq-eval-lm")
     add("--seed", type=int, default=1, help="for searches that sample (1)")
+    add("--bootstrap", action="store_true", help="also print intervals and p-values")
     add("--html", type=Path, metavar="FILE", help="also write a self-contained page")
     options.add_output(parser)
     options.add_placement(parser)
@@ -86,7 +88,7 @@ def _models(args: Namespace) -> list[Model]:
     return [Model(str(path), searches if n else with_rivals) for n, path in enumerate(paths)]
 
 
-def _evaluation(args: Namespace) -> ChatEvaluation | TextEvaluation | TranslationEvaluation:
+def _data(args: Namespace, paths: list[str]) -> Data:
     settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
     data, placement = args.folder, options.placement(args)
     if args.prompts and not is_chat_folder(data):
@@ -98,13 +100,13 @@ def _evaluation(args: Namespace) -> ChatEvaluation | TextEvaluation | Translatio
             folder.template.check_variables(kwargs)
         if folder and not args.prompts:
             prompts = folder.conversations(args.split, kwargs)
-            return ChatEvaluation(folder, prompts, settings, placement)
+            return Prompts(folder, prompts, paths, settings, placement)
         file = find_text(args.prompts or data)
         settings.split = file.name
-        return ChatEvaluation(folder, read_conversations(file, kwargs), settings, placement)
+        return Prompts(folder, read_conversations(file, kwargs), paths, settings, placement)
     if args.source_lang or (any(data.glob("dict.*.txt")) and not (data / "dict.txt").exists()):
-        return TranslationEvaluation(options.folder(args), settings, placement)
-    return TextEvaluation(TextFolder(data), settings, placement)
+        return Translations(options.folder(args), settings, placement)
+    return RunningText(TextFolder(data), settings, placement)
 
 
 def run(args: Namespace) -> None:
@@ -116,12 +118,12 @@ def run(args: Namespace) -> None:
         raise InputError(f"--against {args.against}: there are only {count} rows")
     if args.html and args.html.is_dir():
         raise InputError(f"--html {args.html} is a folder; name a file")
-    evaluation, report = _evaluation(args), Report() if args.html else None
+    data, report = _data(args, [one.path for one in models]), Report() if args.html else None
     with fast_paths(not args.plain_gpu), without_cudnn_attention():
-        table = evaluation.table(models, files)
+        table = evaluate(data, models, files)
     if count > 1:
         table.test_against(table.systems[args.against - 1])
-    print(json.dumps(as_json(table)) if args.json else as_text(table, args.show))
+    print(json.dumps(as_json(table)) if args.json else as_text(table, args.show, args.bootstrap))
     if report:
         with staged(args.html.resolve()) as draft:
             draft.write_text(report.render(table), "utf-8")

@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from fairseq.models.transformer import TransformerModelBase
 from tabulate import tabulate
 
 from fairseq_ext.bleu import TOKENIZER_HELP, TOKENIZERS
@@ -14,17 +13,19 @@ from fairseq_ext.cli import options
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
+from fairseq_ext.evaluate.formats import fitted
+from fairseq_ext.evaluate.quality import Score, TranslationTest
 from fairseq_ext.files.naming import short_names
 from fairseq_ext.files.text import printable
+from fairseq_ext.flags import given_flags
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.engines.eager import EagerEngine
-from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
-from fairseq_ext.nat.evaluation import Score, TranslationTest
+from fairseq_ext.nat.engines.stages import StudentStages
 from fairseq_ext.nat.generator import BeamSearch
 from fairseq_ext.nat.student_loading import load_student, read_student
+from fairseq_ext.nat.teacher import Teacher
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.runtime.batching import System
-from fairseq_ext.runtime.decoding import Decoding, check_teacher, given_options
+from fairseq_ext.runtime.decoding import Decoding, check_teacher
 
 _SEVERAL = "fertility_decoding", "ngram_weight", "verify", "npd_samples"
 
@@ -56,7 +57,9 @@ def _decodings(args: Namespace, is_guided: bool) -> list[Decoding]:
     """One for each rule. Then, with the first rule and weight: one for each further weight, each
     slack and each number of samples. Plain one pass follows a guided one unless a weight is given.
     """
-    given = given_options(Namespace(**{k: x for k, x in vars(args).items() if k not in _SEVERAL}))
+    given = given_flags(
+        Decoding, Namespace(**{k: x for k, x in vars(args).items() if k not in _SEVERAL})
+    )
     rules, weights, slacks, counts = (getattr(args, name, []) for name in _SEVERAL)
     rules, weights = rules or ["auto"], weights or [None, *[0.0] * is_guided]
     first = Decoding(**given, fertility_decoding=rules[0], ngram_weight=weights[0])
@@ -79,9 +82,7 @@ def _name(decoding: Decoding, is_guided: bool) -> str:
     return f"{name}, guided" if weight is None else f"{name}, guided, weight {weight:g}"
 
 
-def _systems(
-    args: Namespace, folder: PreparedFolder, ranker: TransformerModelBase | None
-) -> dict[str, System]:
+def _systems(args: Namespace, folder: PreparedFolder, ranker: Teacher | None) -> dict[str, System]:
     placement, systems = options.placement(args), dict[str, System]()
     for decoding in _decodings(args, is_guided=False):
         check_teacher(decoding, ranker)
@@ -126,20 +127,20 @@ def _table(scores: dict[str, Score], split: str, numbers: int) -> str:
         }
         for name, score in scores.items()
     ]
-    columns = {key: [row[key] for row in rows] for key in rows[0]}
-    shown = {key: cells for key, cells in columns.items() if any(c is not None for c in cells)}
-    return tabulate(shown, "keys", disable_numparse=True)
+    shown = [key for key in rows[0] if any(row[key] is not None for row in rows)]
+    return fitted(
+        [shown, *(["" if row[k] is None else str(row[k]) for k in shown] for row in rows)]
+    )
 
 
 def run(args: Namespace) -> None:
     if args.greedy and not args.teacher:
         raise InputError("--greedy needs a --teacher")
     folder = options.folder(args)
-    ranker = judge = None
+    ranker = None
     if args.teacher:
         ranker = load_teacher(args.teacher, folder, args.teacher_dict).to(*options.placement(args))
-        judge = EagerEngine(TeacherStages(ranker))
-    scoring = args.bleu_tokenizer, args.references, args.detokenize, judge
+    scoring = args.bleu_tokenizer, args.references, args.detokenize, ranker
     test = TranslationTest(folder, args.split, args.max_tokens, *scoring)
     others = {str(file): test.compare(file, "nat_remove_repeats" in args) for file in args.compare}
     systems = _systems(args, folder, ranker)

@@ -11,12 +11,13 @@ from tabulate import tabulate
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import check_text, printable, read_lines
-from fairseq_ext.nat.translator_loading import open_checkpoint
-from fairseq_ext.runtime.batching import CutShort
-from fairseq_ext.runtime.decoding import Decoding, given_options
+from fairseq_ext.flags import given_flags
+from fairseq_ext.nat.translator_loading import load_search
+from fairseq_ext.runtime.batching import CUT_SHORT
+from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import UNK
 from fairseq_ext.runtime.tokenizer import describe_unknown
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig, given_tokenizer_options
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +33,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    decoding = Decoding(**given_options(args))
-    tokenizer_config = TokenizerConfig(**given_tokenizer_options(args))
-    tokenizer, search = open_checkpoint(
+    decoding = Decoding(**given_flags(Decoding, args))
+    tokenizer_config = TokenizerConfig(**given_flags(TokenizerConfig, args))
+    tokenizer, search = load_search(
         args.folder,
         args.path,
         args.teacher,
@@ -56,7 +57,7 @@ def run(args: Namespace) -> None:
         logger.warning(describe_unknown(tokens.count(UNK), len(pieces), "the sentence"))
     (found,) = search.hypotheses([tokens])
     if found[0].cut_short:
-        logger.warning("%s; split the sentence", CutShort.MEANING)
+        logger.warning("%s; split the sentence", CUT_SHORT)
     fertilities = [np.bincount(one.copied).tolist() for one in found]
 
     output, rows = (printable(tokenizer.target[token]) for token in found[0].tokens), []

@@ -8,6 +8,7 @@ from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
+from fairseq_ext.flags import flag_of, given_flags
 from fairseq_ext.nat.statistics import complete
 from fairseq_ext.nat.student.model import FORMAT
 from fairseq_ext.nat.student_loading import (
@@ -17,15 +18,8 @@ from fairseq_ext.nat.student_loading import (
     student_vocabularies,
 )
 from fairseq_ext.nat.teacher_loading import load_teacher
-from fairseq_ext.runtime.decoding import (
-    PRECISIONS,
-    SETTINGS,
-    Decoding,
-    check_teacher,
-    flag_of,
-    given_options,
-)
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig, given_tokenizer_options
+from fairseq_ext.runtime.decoding import PRECISIONS, SETTINGS, Decoding, check_teacher
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -48,7 +42,7 @@ def run(args: Namespace) -> None:
 
 def _export_checkpoint(args: Namespace) -> None:
     others = [name for name in ("precision", "teacher", "teacher_dict") if getattr(args, name)]
-    given = *others, *given_options(args), *given_tokenizer_options(args)
+    given = *others, *given_flags(Decoding, args), *given_flags(TokenizerConfig, args)
     if flags := ", ".join(map(flag_of, given)):
         raise InputError(f"a checkpoint cannot store {flags}; leave that or --checkpoint out")
     checkpoint = average(map(Checkpoint, args.path))
@@ -65,8 +59,8 @@ def _export_checkpoint(args: Namespace) -> None:
 def _export_folder(args: Namespace) -> None:
     if not args.folder:
         raise InputError("give DIR, the folder with the student's dictionaries, before --path")
-    decoding = Decoding(**given_options(args))
-    tokenizer_config = TokenizerConfig(**given_tokenizer_options(args))
+    decoding = Decoding(**given_flags(Decoding, args))
+    tokenizer_config = TokenizerConfig(**given_flags(TokenizerConfig, args))
     check_teacher(decoding, args.teacher)
     checkpoint = average(map(read_student, args.path))
     words = student_vocabularies(checkpoint, args.folder)

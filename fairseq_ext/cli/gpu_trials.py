@@ -11,7 +11,12 @@ import torch
 
 from fairseq_ext import ops
 from fairseq_ext.checkpoints.untrained import untrained
+from fairseq_ext.generate.captured import step_path
+from fairseq_ext.generate.generation import generate
+from fairseq_ext.generate.loop import Stops
+from fairseq_ext.generate.rules import GenerationConfig, Rule
 from fairseq_ext.gpu.guard import TOLERANCES, FastPath, Finding, difference, fast_paths, worst
+from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.teacher import TeacherReading
 from fairseq_ext.ops.ctc import TRITON_CTC, ctc_posteriors
@@ -19,10 +24,7 @@ from fairseq_ext.ops.unlikelihood import TRITON_LOSS
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import EOS, UNK
 from fairseq_ext.runtime.ngrams import ngram_keys
-from fairseq_ext.unlikelihood.captured import step_path
-from fairseq_ext.unlikelihood.continuation import continue_text
 from fairseq_ext.unlikelihood.detour import Detours
-from fairseq_ext.unlikelihood.search import GenerationConfig
 
 
 class Sizes(NamedTuple):
@@ -119,15 +121,15 @@ def _losses(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
 def _continuations(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
     flags = "--task language_modeling --arch transformer_lm"
     flags += f" --decoder-input-dim {sizes.width} --decoder-output-dim {sizes.width}"
-    decoder = _model(sizes, dtype, flags, "decoder").decoder
+    model = FairseqModel(_model(sizes, dtype, flags, "decoder"))
     prefixes = _tokens(sizes, sizes.batch, sizes.time // 16)
-    rules: dict[str, Any] = {
+    rules: dict[str, Rule] = {
         name: GenerationConfig.parse(name) for name in ("greedy", "beam:4", "nucleus:0.9")
     }
     rules["detours"] = Detours(3, 0.5, False, (), ())
     for name, rule in rules.items():
-        job = partial(continue_text, decoder, prefixes, sizes.time // 8, rule)
-        yield Trial(f"continuation, {name}", step_path(decoder), job)
+        job = partial(generate, model, prefixes, rule, Stops(sizes.time // 8))
+        yield Trial(f"continuation, {name}", step_path(model), job)
 
 
 def _translations(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
@@ -145,7 +147,7 @@ def _translations(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
     ways: dict[str, Any] = {"one pass": {"ngram_weight": 0}, "guided pass": {}}
     for name, options in (ways | {"NPD 10": {"npd_samples": 10}}).items():
         search: Any = Engines(student).search(Decoding(**options), teacher)
-        yield Trial(name, search.path, partial(search.best_rows, sources[:1].tolist()))
+        yield Trial(name, search.path, partial(search.translate, sources[:1].tolist()))
 
     reading = TeacherReading(teacher)
 

@@ -1,13 +1,14 @@
 """`fairseq-ext import-hf`."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli.options import SPLITS, add_template_kwargs
+from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import find_text
 from fairseq_ext.hf import conversion, wrapping
 from fairseq_ext.hf.pretrained import load_config
-from fairseq_ext.hf.records import has_log_name
+from fairseq_ext.hf.records import holds_records
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,13 +19,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     for split in SPLITS:
         text = "JSON, CSV or text; plain, .gz, .bz2 or .xz"
         parser.add_argument(f"--{split}", type=Path, metavar="FILE", help=text)
+    text = "whether the files are running text, not prompts (default: for a GPT-2 and plain text)"
+    parser.add_argument("--running-text", action=BooleanOptionalAction, help=text)
     add_template_kwargs(parser)
 
 
 def run(args: Namespace) -> None:
     texts = {split: find_text(getattr(args, split)) for split in SPLITS if getattr(args, split)}
-    is_gpt2 = load_config(args.model).model_type == "gpt2"
-    if is_gpt2 and not (args.chat_template_kwargs or any(map(has_log_name, texts.values()))):
+    converts = load_config(args.model).model_type == "gpt2" and not args.chat_template_kwargs
+    is_running = args.running_text
+    if is_running is None:
+        is_running = converts and not any(map(holds_records, texts.values()))
+    if is_running and not converts:
+        raise InputError("--running-text needs a GPT-2, and takes no --chat-template-kwargs")
+    if is_running:
         conversion.import_model(args.model, texts, args.out)
     else:
         wrapping.import_model(args.model, texts, args.out, args.chat_template_kwargs)

@@ -1,15 +1,16 @@
 """Arguments that several commands share. Importing this needs neither torch nor fairseq."""
 
 import json
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import Field
+from dataclasses import Field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fairseq_ext.extras import require
-from fairseq_ext.runtime.decoding import OPTIONS, TEACHER_DICT_HELP, flag_of
+from fairseq_ext.flags import add_flags
+from fairseq_ext.runtime.decoding import OPTIONS, TEACHER_DICT_HELP
 
 if TYPE_CHECKING:
     from fairseq_ext.checkpoints.placement import Placement
@@ -52,26 +53,12 @@ def add_decoding(
     """The teacher and the decoding flags. One that is not given stays out of the result."""
     parser.add_argument("--teacher", type=Path, metavar="T.pt", help="a stock Transformer")
     add_teacher_dict(parser)
-    for option in options:
-        text, kind = option.metadata["help"], dict[str, Any]()
-        if option.type is bool:
-            kind["action"] = "store_true"
-        elif "choices" in option.metadata:
-            kind["choices"] = option.metadata["choices"]
-        else:
-            number, name = (int, "N") if option.type is int else (float, "R")
-            kind |= {"type": number, "metavar": option.metadata.get("metavar", name)}
-        if option.name in several:
-            kind["nargs"] = "+"
-        if option.default:
-            text += f" ({option.default})"
-        parser.add_argument(flag_of(option.name), default=SUPPRESS, help=text, **kind)
+    add_flags(parser, options, several=several)
 
 
 def add_tokenizer(parser: ArgumentParser) -> None:
     """How raw text is cut into the model's tokens. A flag that is not given stays out."""
-    for option in require("fairseq_ext.runtime.tokenizer_config").TOKENIZER_OPTIONS:
-        parser.add_argument(flag_of(option.name), default=SUPPRESS, **option.metadata)
+    add_flags(parser, fields(require("fairseq_ext.runtime.tokenizer_config").TokenizerConfig))
 
 
 def add_max_tokens(parser: ArgumentParser, default: int) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import TextFile, printable
-from fairseq_ext.runtime.decoding import given_options
-from fairseq_ext.runtime.tokenizer_config import given_tokenizer_options
-from fairseq_ext.runtime.translator import Translator
+from fairseq_ext.flags import given_flags
+from fairseq_ext.runtime.decoding import Decoding
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+from fairseq_ext.translator import Translator
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -54,8 +55,8 @@ def run(args: Namespace) -> None:
         teacher_dict=args.teacher_dict,
         split=not args.no_split,
         **options.placement(args)._asdict() if args.path else {},
-        **given_options(args),
-        **given_tokenizer_options(args),
+        **given_flags(Decoding, args),
+        **given_flags(TokenizerConfig, args),
     )
     names = "max_tokens", "buffer_size", "workers"
     sizes = {name: getattr(args, name) for name in names if getattr(args, name)}

@@ -21,6 +21,7 @@ _REPAIRS = (
     "hyphenated_languages",
     "validation_bleu",
     "mbart_task",
+    "before_saving",
 )
 
 

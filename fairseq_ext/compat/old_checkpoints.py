@@ -1,7 +1,7 @@
 """Mend what fairseq's own upgrade gets wrong in checkpoints of release 0.10 and before.
 
-Those keep their settings in one namespace, `args`. It also drops the settings that our own
-criterions once had, since fairseq refuses a saved setting that it does not know.
+Those keep their settings in one namespace, `args`. It also brings our own criterions' saved
+settings and class names up to date, since fairseq refuses any that it does not know.
 """
 
 from argparse import Namespace
@@ -16,6 +16,7 @@ from fairseq.registry import REGISTRIES
 from omegaconf import DictConfig, open_dict
 
 _RETIRED = ("ul_triton",)
+_RENAMED = {"ChatCriterion": "SequenceCriterion", "ChatTokenCriterion": "TokenCriterion"}
 
 
 def _upgrade_settings(args: Namespace, weights: dict[str, Any]) -> None:
@@ -58,6 +59,8 @@ def apply() -> bool:
             _keep_final_norm(state["model"])
         state = stock(state)
         _drop_retired((state.get("cfg") or {}).get("criterion"))
+        for entry in state["optimizer_history"]:
+            entry["criterion_name"] = _RENAMED.get(entry["criterion_name"], entry["criterion_name"])
         return state
 
     checkpoint_utils._upgrade_state_dict = _upgrade_state_dict

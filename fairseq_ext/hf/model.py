@@ -15,11 +15,12 @@ from torch import Tensor
 from fairseq_ext.checkpoints.reading import Checkpoint, single_precision
 from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.extras import require
+from fairseq_ext.flags import flag
 from fairseq_ext.hf.chat_folder import ChatFolder
-from fairseq_ext.hf.decoder import CausalDecoder
 from fairseq_ext.hf.pretrained import load_model
 from fairseq_ext.hf.text_layers import idle_parts
-from fairseq_ext.training.criterion import check_range, flag
+from fairseq_ext.models.hugging_face import HuggingFaceModel
+from fairseq_ext.training.criterion import check_range
 
 ARCHITECTURE = "hf_causal_lm"
 FORMAT = 2
@@ -55,7 +56,7 @@ class CausalModel(FairseqLanguageModel):
         ):
             raise InputError("the other --lora flags need --lora-rank")
         folder.check_model()
-        super().__init__(CausalDecoder(load_model(folder.model_path)))
+        super().__init__(HuggingFaceModel(load_model(folder.model_path)))
         network, self._folder = self.decoder.network, folder
         self._idle = idle_parts(network)
         self._peft = []  # It holds the network too, which would be a submodule twice.

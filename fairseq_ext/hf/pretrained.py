@@ -107,11 +107,6 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
     return load_model(name), load_tokenizer(name)
 
 
-def max_positions(config: Any) -> int:
-    """The most tokens of a prompt and its answer."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31 - 1
-
-
 def is_checkpoint(name: str | Path) -> bool:
     """Whether a model's name means a fairseq checkpoint, and not a Hugging Face model."""
     return Path(name).is_file() or str(name).endswith(".pt")

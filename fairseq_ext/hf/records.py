@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,13 @@ class Record(NamedTuple):
 
 def has_log_name(path: Path) -> bool:
     return bool(_suffixes(path) & (_JSON | _TABLE))
+
+
+def holds_records(path: Path) -> bool:
+    """Whether it is JSON or a table, and not plain text."""
+    with suppress(InputError, StopIteration):
+        return has_log_name(path) or isinstance(next(read_records(path)).value, dict)
+    return False
 
 
 def _suffixes(path: Path) -> set[str]:

@@ -12,7 +12,8 @@ from fairseq_ext.extras import require
 from fairseq_ext.files.text import printable
 from fairseq_ext.hf.conversations import Conversation
 from fairseq_ext.hf.messages import Message, arguments_of, as_object, as_text, said, with_arguments
-from fairseq_ext.hf.pretrained import load_config, load_settings, load_tokenizer, max_positions
+from fairseq_ext.hf.pretrained import load_config, load_settings, load_tokenizer
+from fairseq_ext.models.hugging_face import max_positions
 
 _PROBE = "Yes"
 

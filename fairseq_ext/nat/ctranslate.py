@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from ctranslate2.converters import fairseq as converter
 from ctranslate2.specs import Activation, TransformerSpec
-from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.nat.engines.eager import EagerEngine
-from fairseq_ext.nat.engines.stages import TeacherStages
-from fairseq_ext.runtime.batching import CutShort, Row, longest_output
+from fairseq_ext.generate.scoring import score
+from fairseq_ext.models.fairseq import FairseqModel
+from fairseq_ext.models.protocol import Prompt
+from fairseq_ext.nat.teacher import Teacher
+from fairseq_ext.runtime.batching import Output, Row, longest_output
 from fairseq_ext.runtime.engine import BOS, EOS, PAD, UNK
 
 _ACTIVATIONS = {
@@ -25,7 +26,7 @@ _ACTIVATIONS = {
 }
 
 
-def _convert(teacher: TransformerModelBase, out: Path) -> None:
+def _convert(teacher: Teacher, out: Path) -> None:
     """Fill an empty folder, from a frozen teacher on the CPU. A token's name there is its number.
 
     The library's own converter would read the checkpoint again, and needs its task and its data.
@@ -63,14 +64,14 @@ class TranslatorSearch:
 
     def __init__(
         self,
-        teacher: TransformerModelBase,
+        teacher: Teacher,
         device: torch.device,
         precision: str,
         beam: int,
         lenpen: float,
     ) -> None:
-        self._traits = TeacherStages(teacher).traits
-        self.source_limit, self._beam, self._lenpen = self._traits.source_limit, beam, lenpen
+        self.source_limit, self._target_limit = teacher.max_positions()
+        self._beam, self._lenpen = beam, lenpen
         try:
             self._start(teacher, device, precision)
             self._engine.translate_batch([_names([UNK, EOS])], max_decoding_length=1)
@@ -79,7 +80,7 @@ class TranslatorSearch:
                 raise
             raise NoGpuError(str(error).strip().partition("\n")[0]) from error
 
-    def _start(self, teacher: TransformerModelBase, device: torch.device, precision: str) -> None:
+    def _start(self, teacher: Teacher, device: torch.device, precision: str) -> None:
         if precision not in (offered := ctranslate2.get_supported_compute_types(device.type)):
             raise InputError(
                 f"CTranslate2 has no {precision} on this {device.type.upper()}, only "
@@ -97,8 +98,8 @@ class TranslatorSearch:
                 intra_threads=threads // self.workers,
             )
 
-    def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
-        most = longest_output(max(map(len, sources)), self._traits.target_limit)
+    def translate(self, sources: Sequence[Row]) -> list[Output]:
+        most = longest_output(max(map(len, sources)), self._target_limit)
         found = self._engine.translate_batch(
             list(map(_names, sources)),
             beam_size=self._beam,
@@ -108,22 +109,17 @@ class TranslatorSearch:
             suppress_sequences=[[str(PAD)]],
         )
         rows = ([*map(int, one.hypotheses[0]), EOS] for one in found)
-        return [CutShort(row) if len(row) > most else row for row in rows]
+        return [Output(row, len(row) > most) for row in rows]
 
 
-def _convert_checked(teacher: TransformerModelBase, out: Path) -> None:
+def _convert_checked(teacher: Teacher, out: Path) -> None:
     """CTranslate2 lacks some of fairseq's options, so both must score a sentence alike."""
-    engine = EagerEngine(TeacherStages(teacher))
-    length = min(5, engine.traits.source_limit, engine.traits.target_limit)
-    row = np.array([[UNK + 1, UNK, UNK + 1, UNK + 1, EOS][-length:]])
-    given = {"tokens": row, "rows": np.zeros(1, np.int64), "outputs": row}
-    (expected,) = engine.run("rank", memory=engine.run("read", tokens=row)[0], **given)
+    row = [UNK + 1, UNK, UNK + 1, UNK + 1, EOS][-min(5, *teacher.max_positions()) :]
+    (expected,) = score(FairseqModel(teacher), [Prompt([EOS], row)], [row], "the teacher")
     try:
         _convert(teacher, out)
-        (found,) = ctranslate2.Translator(str(out)).score_batch(
-            [_names(row[0])], [_names(row[0, :-1])]
-        )
-        np.testing.assert_allclose(found.log_probs, expected[0], atol=1e-3, rtol=1e-3)
+        (found,) = ctranslate2.Translator(str(out)).score_batch([_names(row)], [_names(row[:-1])])
+        np.testing.assert_allclose(found.log_probs, -expected.losses, atol=1e-3, rtol=1e-3)
     except Exception as error:  # A part that it does not know can raise any.
         raise InputError(
             "CTranslate2 cannot compute what this teacher does; leave out --ctranslate2"

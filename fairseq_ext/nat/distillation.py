@@ -11,7 +11,7 @@ from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.data.storage import read_rows, write_rows
 from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import name_lines
-from fairseq_ext.runtime.batching import CutShort, System, translate_rows
+from fairseq_ext.runtime.batching import CUT_SHORT, Output, System, translate_rows
 from fairseq_ext.runtime.engine import EOS
 
 logger = logging.getLogger(__name__)
@@ -56,8 +56,8 @@ def _distill_split(
     with tqdm(desc=split, total=sum(len(chunks[p]) for p in mine), unit=" sentences") as bar:
         for path in mine:
             window = [sources[i] for i in chunks[path]]
-            rows = translate_rows(search, window, max_tokens, bar.update, workers)
-            _replace_unfinished(rows, chunks[path], folder, split)
+            outputs = translate_rows(search, window, max_tokens, bar.update, workers)
+            rows = _targets(outputs, chunks[path], folder, split)
             with staged(path) as draft:
                 draft.mkdir()
                 write_rows(draft / "rows", rows, len(folder.target_dictionary))
@@ -73,16 +73,18 @@ def _distill_split(
         shutil.rmtree(scratch)
 
 
-def _replace_unfinished(
-    rows: list[list[int]], lines: range, folder: PreparedFolder, split: str
-) -> None:
+def _targets(
+    outputs: list[Output], lines: range, folder: PreparedFolder, split: str
+) -> list[list[int]]:
     """A translation that reaches the teacher's limit loops or lacks its end, so it is no target."""
-    cut = {place: lines[place] for place, row in enumerate(rows) if isinstance(row, CutShort)}
+    rows = [one.tokens for one in outputs]
+    cut = {place: lines[place] for place, one in enumerate(outputs) if one.cut_short}
     if not cut:
-        return
+        return rows
     references = folder.targets(split, REFERENCES) if folder.has_references(split) else None
     for place, line in cut.items():
         rows[place] = [EOS] if references is None else references[line].tolist()
     remedy = "training leaves it out" if references is None else "the reference takes its place"
     names = name_lines([line + 1 for line in cut.values()])
-    logger.warning("%s, %s: %s; %s", split, names, CutShort.MEANING, remedy)
+    logger.warning("%s, %s: %s; %s", split, names, CUT_SHORT, remedy)
+    return rows

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import onnx
 import onnxruntime
-from fairseq.models.transformer import TransformerModelBase
 from onnx.external_data_helper import set_external_data
 
 from fairseq_ext.data.vocabularies import Vocabularies
@@ -16,6 +15,7 @@ from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.engines.tracing import trace
 from fairseq_ext.nat.statistics import complete
 from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.nat.teacher import Teacher
 from fairseq_ext.runtime import exported
 from fairseq_ext.runtime.decoding import Decoding, check_guide, warn_of_numbers
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
@@ -30,7 +30,7 @@ _Places = dict[bytes, tuple[str, int]]
 
 def export_student(
     student: FertilityTransformer,
-    teacher: TransformerModelBase | None,
+    teacher: Teacher | None,
     words: Vocabularies,
     tokenizer_config: TokenizerConfig,
     decoding: Decoding,

@@ -11,6 +11,7 @@ from fairseq.tasks import FairseqTask
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.flags import flag
 from fairseq_ext.nat.student.decoder import FertilityDecoder
 from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.model import FertilityTransformer
@@ -33,7 +34,6 @@ from fairseq_ext.training.criterion import (
     Result,
     Sample,
     check_range,
-    flag,
     log_mean,
     total,
 )
@@ -70,7 +70,6 @@ class FertilityCriterion(BaseCriterion):
     """The decoder is fed the aligner's fertilities, and the predictor learns them."""
 
     cfg: FertilityConfig
-    needs_fertilities = True
 
     def __init__(self, cfg: FertilityConfig, task: FairseqTask) -> None:
         super().__init__(cfg, task)

@@ -11,6 +11,7 @@ from fairseq.tasks import FairseqTask
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.flags import flag
 from fairseq_ext.nat.fertility_criterion import (
     FertilityConfig,
     FertilityCriterion,
@@ -20,7 +21,7 @@ from fairseq_ext.nat.fertility_criterion import (
 )
 from fairseq_ext.nat.student.decoder import FertilityDecoder
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.teacher import TeacherReading, teacher_log_probs
+from fairseq_ext.nat.teacher import TeacherReading, log_probs
 from fairseq_ext.ops.chunks import CPU_ROWS, GPU_BYTES
 from fairseq_ext.ops.fertility import (
     average_fertilities,
@@ -31,7 +32,7 @@ from fairseq_ext.ops.fertility import (
 from fairseq_ext.ops.reward import expected_score, reinforce
 from fairseq_ext.ops.selection import Selection, count
 from fairseq_ext.ops.spare import is_filler, without_fillers
-from fairseq_ext.training.criterion import Log, Sample, check_range, flag, log_mean, total
+from fairseq_ext.training.criterion import Log, Sample, check_range, log_mean, total
 from fairseq_ext.training.modes import evaluating
 
 _Read = Callable[[Tensor], Tensor]
@@ -88,7 +89,7 @@ class FinetuneCriterion(FertilityCriterion):
         return kd_weight * kd - cfg.nat_lambda * (rl + bp), log
 
     def _limit(self, decoder: FertilityDecoder) -> int:
-        return min(decoder.max_positions(), self.task.teacher.max_decoder_positions())
+        return min(decoder.max_positions(), self._reading.teacher.max_length - 1)
 
     def _reward(
         self, decoder: FertilityDecoder, read: _Read, pairs: Pairs, copies: Tensor, width: int
@@ -103,7 +104,7 @@ class FinetuneCriterion(FertilityCriterion):
             real = real & ~is_filler(outputs, decoder.dictionary.bos())
             outputs = without_fillers(outputs, decoder.dictionary.bos(), self.padding_idx)
         torch.clear_autocast_cache()  # The output layer was just cast without a gradient.
-        teacher, written = self.task.teacher, Selection(real)
+        teacher, written = self._reading.teacher, Selection(real)
         # Each token's features go back to the position that it was written at.
         places = (real.long().cumsum(dim=1) - 1).clamp(min=0)[..., None]
         seen = written.rows(read(outputs).take_along_dim(places, dim=1))
@@ -111,7 +112,7 @@ class FinetuneCriterion(FertilityCriterion):
         words = slice(1 if decoder.variant.blank else 0, None)  # The teacher knows no blank.
 
         def scores(rows: slice) -> Tensor:
-            return teacher_log_probs(teacher, seen[None, rows])[0, :, words].mul_(counted[rows])
+            return log_probs(teacher, seen[rows])[:, words].mul_(counted[rows])
 
         weight = decoder.output_projection.weight[words]
         summed, each = expected_score(written.rows(features), weight, scores)

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from fairseq.data import Dictionary, data_utils
-from fairseq.models.transformer import TransformerModelBase
 from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor
 
 from fairseq_ext.errors import InputError, overflow
 from fairseq_ext.files.text import printable
 from fairseq_ext.gpu.attention import without_cudnn_attention
-from fairseq_ext.runtime.batching import GROWTH, ROOM, CutShort, Row, longest_output
+from fairseq_ext.nat.teacher import Teacher
+from fairseq_ext.runtime.batching import CUT_SHORT, GROWTH, ROOM, Output, Row, longest_output
 from fairseq_ext.runtime.engine import EOS, PAD
 from fairseq_ext.runtime.hypothesis import Hypothesis
 from fairseq_ext.runtime.search import Search
@@ -47,7 +47,7 @@ class StudentGenerator:
             # fairseq-interactive gives no numbers.
             number = f"S-{int(sample['id'][row])}" if "id" in sample else "a line"
             start = printable(self._words.string(sources[row][:_SHOWN_TOKENS]))
-            logger.warning("%s (%s ...): %s; split it", number, start, CutShort.MEANING)
+            logger.warning("%s (%s ...): %s; split it", number, start, CUT_SHORT)
         return [list(map(self._convert, found)) for found in ranked]
 
     def _convert(self, hypothesis: Hypothesis) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class BeamSearch:
 
     def __init__(
         self,
-        teachers: list[TransformerModelBase],
+        teachers: list[Teacher],
         dictionary: Dictionary,
         beam: int,
         lenpen: float = 1.0,
@@ -92,7 +92,7 @@ class BeamSearch:
 
     @torch.inference_mode()
     @without_cudnn_attention()
-    def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
+    def translate(self, sources: Sequence[Row]) -> list[Output]:
         tokens = data_utils.collate_tokens(list(map(torch.as_tensor, sources)), PAD, left_pad=True)
         tokens = tokens.to(next(self._teachers[0].parameters()).device)
         net_input = {"src_tokens": tokens, "src_lengths": (tokens != PAD).sum(dim=1)}
@@ -101,7 +101,7 @@ class BeamSearch:
             raise overflow("the teacher")
         most = longest_output(tokens.size(1), self._generator.max_len)
         rows = (ranked[0]["tokens"].tolist() for ranked in found)
-        return [CutShort(row) if len(row) > most else row for row in rows]
+        return [Output(row, len(row) > most) for row in rows]
 
 
 def _watch_half(_: object, __: object, logits: Tensor) -> None:

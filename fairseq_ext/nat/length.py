@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from fairseq_ext.nat.engines.stages import StudentStages
+from fairseq_ext.nat.pair_dataset import PairDataset
 from fairseq_ext.nat.student.decoder import Choices
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops.spare import is_filler
-from fairseq_ext.runtime.batching import Row, micro_batches, padded
+from fairseq_ext.runtime.batching import Row, by_length, padded
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import BOS, PAD, UNK
 from fairseq_ext.runtime.guidance import WEIGHT
@@ -32,6 +33,14 @@ _BONUSES = [step / 2 for step in range(-2, 7)]
 _LEAST_GAIN = 0.005
 """The share of the length that a unit of penalty must mend. A student that is sure of its blanks,
 as between digits, would otherwise be pushed into errors for the last few tokens."""
+
+
+def fit_length(student: FertilityTransformer, pairs: PairDataset) -> None:
+    """Decode a sample of the training text, and store what gives it the right length."""
+    if student.decoder.variant.blank:
+        sample = pairs.sample(student.max_positions())
+        fit_penalty(student, *sample)
+        fit_bonus(student, *sample)
 
 
 def fit_penalty(student: FertilityTransformer, sources: Sequence[Row], wanted: np.ndarray) -> None:
@@ -81,7 +90,7 @@ def _decoded(
     stages = StudentStages(student)
     traits = stages.traits
     rule = traits.rules.index(Decoding().suiting(traits).fertility_decoding)
-    for lines, _ in micro_batches(np.array(list(map(len, sources))), _TOKENS):
+    for lines, _ in by_length(list(map(len, sources)), _TOKENS):
         tokens = torch.from_numpy(padded([sources[i] for i in lines])).to(
             student.decoder.bans.device
         )
@@ -89,7 +98,7 @@ def _decoded(
         sizes = copies.sum(dim=1).cpu().numpy()
         # An untrained predictor asks for some 25 copies a token, which no penalty can mend.
         (sane,) = np.nonzero(sizes <= _MOST_ROOM * wanted[lines])
-        for micro_batch, width in micro_batches(sizes[sane], _TOKENS):
+        for micro_batch, width in by_length(sizes[sane], _TOKENS):
             rows = torch.from_numpy(sane[micro_batch]).to(copies.device)
             found = stages.decode_all(
                 tokens, encoded[0], encoded[1], rows, copies[rows], width, 0.0

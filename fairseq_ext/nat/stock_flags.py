@@ -5,7 +5,7 @@ import logging
 from fairseq.dataclass.configs import GenerationConfig
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.runtime.decoding import flag_of
+from fairseq_ext.flags import flag_of
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any, Optional, TypeAlias
 
 import sacrebleu
 from fairseq import utils
-from fairseq.criterions import FairseqCriterion
+from fairseq.criterions import CRITERION_REGISTRY
 from fairseq.dataclass import ChoiceEnum
 from fairseq.models import BaseFairseqModel
-from fairseq.models.transformer import TransformerModel, TransformerModelBase
+from fairseq.models.transformer import TransformerModel
 from fairseq.sequence_generator import SequenceGenerator
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
@@ -24,14 +24,17 @@ from fairseq_ext.data.dictionaries import check_shared_dictionaries
 from fairseq_ext.data.folder import REFERENCES, TARGET_CHOICES, PreparedFolder
 from fairseq_ext.data.storage import joined_rows
 from fairseq_ext.errors import InputError
+from fairseq_ext.flags import flag, flag_of, given_flags
 from fairseq_ext.nat.engines.choice import Engines
+from fairseq_ext.nat.fertility_criterion import FertilityCriterion
 from fairseq_ext.nat.generator import StudentGenerator
-from fairseq_ext.nat.length import fit_bonus, fit_penalty
+from fairseq_ext.nat.length import fit_length
 from fairseq_ext.nat.pair_dataset import load_pairs
 from fairseq_ext.nat.statistics import count_text
 from fairseq_ext.nat.stock_flags import check_stock_flags
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.nat.student_loading import bind_dictionaries, load_student, read_student
+from fairseq_ext.nat.teacher import Teacher
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.nat.teacher_start import start_from_student, start_from_teacher
 from fairseq_ext.nat.validation import ValidationBleu
@@ -40,10 +43,8 @@ from fairseq_ext.runtime.decoding import (
     TEACHER_DICT_HELP,
     Decoding,
     check_teacher,
-    given_options,
 )
 from fairseq_ext.runtime.tokenizer import describe_unknown
-from fairseq_ext.training.criterion import flag
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +80,7 @@ class TranslationDistillConfig(_DecodingConfig):
     )
     eval_bleu_tokenizer: _Tokenizer = flag("auto", TOKENIZER_HELP)
     seed: int = II("common.seed")
+    criterion: str = II("criterion._name")
 
 
 @register_task("translation_distill", dataclass=TranslationDistillConfig)
@@ -90,7 +92,6 @@ class TranslationDistillTask(TranslationTask):
     def __init__(self, cfg: TranslationDistillConfig, folder: PreparedFolder) -> None:
         super().__init__(cfg, folder.source_dictionary, folder.target_dictionary)
         self.folder = folder
-        self._needs_fertilities = False
         self._engines: Engines | None = None
         self._idle_flags: set[str] = set()
         self._student: FertilityTransformer | None = None  # The one in training.
@@ -98,10 +99,10 @@ class TranslationDistillTask(TranslationTask):
 
     @classmethod
     def setup_task(cls, cfg: TranslationDistillConfig, **kwargs: Any) -> "TranslationDistillTask":
-        check_teacher(Decoding(**given_options(cfg)), cfg.teacher)
+        check_teacher(Decoding(**given_flags(Decoding, cfg)), cfg.teacher)
         for name in ("load_alignments", "truncate_source", "num_batch_buckets"):
             if getattr(cfg, name):
-                raise InputError(f"translation_distill does not support --{name.replace('_', '-')}")
+                raise InputError(f"translation_distill does not support {flag_of(name)}")
         folder = PreparedFolder(
             Path(utils.split_paths(cfg.data)[0]), cfg.source_lang, cfg.target_lang
         )
@@ -109,7 +110,7 @@ class TranslationDistillTask(TranslationTask):
         return cls(cfg, folder)
 
     @cached_property
-    def teacher(self) -> TransformerModelBase | None:
+    def teacher(self) -> Teacher | None:
         if not self.cfg.teacher:
             return None
         dictionary = Path(self.cfg.teacher_dict) if self.cfg.teacher_dict else None
@@ -151,24 +152,17 @@ class TranslationDistillTask(TranslationTask):
         self._fitted = False
 
     def begin_valid_epoch(self, epoch: int, model: BaseFairseqModel) -> None:
-        self._fit_length()
+        self.before_saving()
 
-    def state_dict(self) -> dict[str, Any]:
-        """fairseq asks for this as it saves. The weights that it holds by then are no copies."""
-        self._fit_length()
-        return super().state_dict()
-
-    def _fit_length(self) -> None:
-        if self._student and self._student.decoder.variant.blank and not self._fitted:
-            sample = self.dataset(self.cfg.train_subset).sample(self._student.max_positions())
-            fit_penalty(self._student, *sample)
-            fit_bonus(self._student, *sample)
+    def before_saving(self) -> None:
+        """`compat.before_saving` calls this."""
+        if self._student and not self._fitted:
+            fit_length(self._student, self.dataset(self.cfg.train_subset))
         self._fitted = True
 
-    def build_criterion(self, *args: Any, **kwargs: Any) -> FairseqCriterion:
-        criterion = super().build_criterion(*args, **kwargs)
-        self._needs_fertilities = getattr(criterion, "needs_fertilities", False)
-        return criterion
+    @property
+    def _needs_fertilities(self) -> bool:
+        return issubclass(CRITERION_REGISTRY[self.cfg.criterion], FertilityCriterion)
 
     @cached_property
     def _training_folders(self) -> list[PreparedFolder]:
@@ -231,7 +225,7 @@ class TranslationDistillTask(TranslationTask):
             raise InputError(
                 "translation_distill does not support --replace-unk; --unkpen keeps <unk> out"
             )
-        decoding = Decoding(**given_options(args, self.cfg))
+        decoding = Decoding(**given_flags(Decoding, args, self.cfg))
         if not any(isinstance(model, FertilityTransformer) for model in models):
             if given := decoding.needs_teacher or (decoding.ngram_weight and "--ngram-weight"):
                 raise InputError(f"{given} needs a nat_fertility model in --path")

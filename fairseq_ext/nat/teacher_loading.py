@@ -4,20 +4,17 @@ from itertools import zip_longest
 from pathlib import Path
 
 from fairseq import utils
-from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
-from fairseq_ext.nat.teacher import build_teacher
+from fairseq_ext.nat.teacher import Teacher, build_teacher
 from fairseq_ext.nat.teacher_check import translates
 
 
-def load_teacher(
-    path: Path, folder: Vocabularies, dictionary: Path | None = None
-) -> TransformerModelBase:
+def load_teacher(path: Path, folder: Vocabularies, dictionary: Path | None = None) -> Teacher:
     """A frozen teacher in evaluation mode, on the CPU."""
     checkpoint = Checkpoint(path)
     languages = folder.source_lang, folder.target_lang
@@ -44,7 +41,7 @@ def load_teacher(
     return teacher
 
 
-def _check_on_pairs(teacher: TransformerModelBase, path: Path, words: Vocabularies) -> None:
+def _check_on_pairs(teacher: Teacher, path: Path, words: Vocabularies) -> None:
     """With the same words in another order, a teacher would load, and write rubbish."""
     remedy = "give the dictionary that it was trained with as --teacher-dict"
     try:

@@ -11,8 +11,8 @@ from fairseq.models.transformer import TransformerModelBase
 from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.flags import flag_of
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.runtime.decoding import flag_of
 
 logger = logging.getLogger(__name__)
 

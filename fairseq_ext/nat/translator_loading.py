@@ -13,7 +13,7 @@ from fairseq_ext.runtime.tokenizer import Tokenizer
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 
-def open_checkpoint(
+def load_search(
     folder: Path,
     path: Path,
     teacher: Path | None,

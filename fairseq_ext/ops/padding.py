@@ -1,6 +1,16 @@
 """Rows of differing length in one tensor."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+def padded(rows: Sequence[Sequence[int]], pad: int, left: bool = False) -> Tensor:
+    """[rows, longest]"""
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return pad_sequence(tensors, True, pad, "left" if left else "right")
 
 
 def right_padded(padding: Tensor) -> Tensor:

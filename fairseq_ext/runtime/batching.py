@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from itertools import groupby
-from typing import Any, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -19,10 +18,14 @@ GROWTH, ROOM = 1.2, 200
 _STEP = 4  # Where only rows of one shape share a call, lengths are rounded up to a multiple.
 
 
-class CutShort(list[int]):
-    """A translation that has filled all the room that its model has."""
+CUT_SHORT = "the output has reached the model's limit, and may lack the end of the source"
 
-    MEANING = "the output has reached the model's limit, and may lack the end of the source"
+
+class Output(NamedTuple):
+    tokens: list[int]
+    """With end-of-sentence."""
+    cut_short: bool = False
+    """Whether it has filled all the room that its model has."""
 
 
 class System(Protocol):
@@ -30,8 +33,8 @@ class System(Protocol):
 
     source_limit: int
 
-    def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
-        """The best translation of each source of one batch. Some may be `CutShort`."""
+    def translate(self, sources: Sequence[Row]) -> list[Output]:
+        """The best translation of each source of one batch."""
 
 
 def padded(rows: Sequence[Row], width: int | None = None) -> np.ndarray:
@@ -51,22 +54,22 @@ def longest_output(source: int, limit: int) -> int:
     return min(int(GROWTH * source + ROOM), limit - 1)
 
 
-def select(encoded: dict[str, Any], sentences: np.ndarray) -> dict[str, Any]:
-    """The rows of each array that these sentences need, and in `rows` each one's place there."""
-    if len(encoded["tokens"]) == 1:
-        return encoded | {"rows": sentences}
-    used, rows = np.unique(sentences, return_inverse=True)
-    return {name: values[used] for name, values in encoded.items()} | {"rows": rows}
+def by_length(
+    lengths: Sequence[int] | np.ndarray, budget: int, most_padding: int | None = None
+) -> Iterator[tuple[np.ndarray, int]]:
+    """Batches of rows of like length, the longest first, each with its longest length.
 
-
-def micro_batches(lengths: np.ndarray, budget: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Groups of rows of like length that fit the budget, each with its longest length."""
-    order, start = np.argsort(-lengths, kind="stable"), 0
+    Padded, a batch has at most `budget` tokens, unless it is one row.
+    """
+    sizes = np.asarray(lengths, np.int64)
+    order, start = np.argsort(-sizes, kind="stable"), 0
     while start < len(order):
-        width = int(lengths[order[start]])
-        count = max(budget // width, 1)
-        yield order[start : start + count], width
-        start += count
+        width = int(sizes[order[start]])
+        rows = order[start : start + max(budget // max(width, 1), 1)]
+        if most_padding is not None:
+            rows = rows[(width - sizes[rows]).cumsum() <= most_padding]
+        yield rows, width
+        start += len(rows)
 
 
 def in_batches(
@@ -81,14 +84,14 @@ def in_batches(
 
     The lengths within a batch all have the same `group`.
     """
-    batches, lengths = list[list[int]](), list(map(len, sources))
-    order = sorted(range(len(sources)), key=lengths.__getitem__)
-    for _, members in groupby(order, lambda i: group(lengths[i])):
-        batches.append([])
-        for i in members:
-            if batches[-1] and (len(batches[-1]) + 1) * lengths[i] > max_tokens:
-                batches.append([])
-            batches[-1].append(i)
+    groups: dict[object, list[int]] = {}
+    for i, source in enumerate(sources):
+        groups.setdefault(group(len(source)), []).append(i)
+    batches = [
+        [members[row] for row in rows.tolist()]
+        for members in groups.values()
+        for rows, _ in by_length([len(sources[i]) for i in members], max_tokens)
+    ]
     found: dict[int, _Result] = {}
 
     def run(batch: list[int]) -> int:
@@ -107,14 +110,14 @@ def translate_rows(
     max_tokens: int,
     progress: Callable[[int], object] = lambda _: None,
     workers: int = 1,
-) -> list[list[int]]:
-    """The best translation of each source, with its end-of-sentence.
+) -> list[Output]:
+    """The best translation of each source.
 
     A source that is empty, or too long for the model, gets an empty translation.
     """
     usable = {i: row for i, row in enumerate(sources) if 1 < len(row) <= system.source_limit}
     progress(len(sources) - len(usable))
     group = getattr(system, "source_width", lambda _: None)
-    rows = in_batches(system.best_rows, [*usable.values()], max_tokens, workers, progress, group)
+    rows = in_batches(system.translate, [*usable.values()], max_tokens, workers, progress, group)
     found = dict(zip(usable, rows, strict=True))
-    return [found.get(i, [EOS]) for i in range(len(sources))]
+    return [found.get(i) or Output([EOS]) for i in range(len(sources))]

@@ -7,10 +7,11 @@ export's settings all come from these fields.
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import Field, dataclass, fields, replace
 from typing import Any, Optional
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.flags import check_flags, flag
 from fairseq_ext.runtime.engine import Traits
 
 logger = logging.getLogger(__name__)
@@ -26,15 +27,9 @@ _RULES = ("auto", "argmax", "average", "running")
 
 
 def _option(
-    default: object,
-    text: str,
-    demand: str,
-    valid: Callable[[Any], bool],
-    **more: object,
+    default: object, text: str, demand: str, valid: Callable[[Any], bool], **more: object
 ) -> Any:
-    """`more` may hold `choices` or `metavar`; `stock`, if fairseq has the flag; and `engine`, if it
-    only says how a checkpoint is run, and so is no setting of an export."""
-    return field(default=default, metadata={"help": text, "demand": demand, "valid": valid, **more})
+    return flag(default, text, demand=demand, valid=valid, **more)
 
 
 def _switch(text: str, **more: object) -> Any:
@@ -47,13 +42,14 @@ def _is_number(value: float) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """Each field is named after its flag of `fairseq-generate`."""
+    """Each field is named after its flag of `fairseq-generate`.
 
-    fertility_decoding: str = _option(
+    A `stock` one is fairseq's own. An `engine` one is for checkpoints, so no export stores it.
+    """
+
+    fertility_decoding: str = flag(
         "auto",
         "how fertilities are chosen; auto is running for a student with a blank, and else argmax",
-        f"one of {', '.join(_RULES)}",
-        lambda rule: rule in _RULES,
         choices=_RULES,
     )
     nat_remove_repeats: bool = _switch("drop each output token that repeats the one before")
@@ -80,11 +76,9 @@ class Decoding:
     nat_bf16: bool = _switch(
         "decode in bfloat16, on a CPU that has those instructions", engine=True
     )
-    nat_onnx: Optional[str] = _option(
+    nat_onnx: Optional[str] = flag(
         None,
         "decode on a CPU with ONNX Runtime, in float32 or int8",
-        " or ".join(PRECISIONS),
-        lambda precision: precision in (None, *PRECISIONS),
         choices=PRECISIONS,
         engine=True,
     )
@@ -117,10 +111,7 @@ class Decoding:
     )
 
     def __post_init__(self) -> None:
-        for option in OPTIONS:
-            value, demand = getattr(self, option.name), option.metadata["demand"]
-            if not option.metadata["valid"](value):
-                raise InputError(f"{flag_of(option.name)} must be {demand}, got {value}")
+        check_flags(self)
         if self.nat_onnx and self.nat_bf16:
             raise InputError("--nat-onnx has no bfloat16; leave out --nat-bf16")
 
@@ -144,19 +135,6 @@ class Decoding:
 OPTIONS: tuple[Field[Any], ...] = fields(Decoding)
 SETTINGS = tuple(option for option in OPTIONS if not option.metadata.get("engine"))
 """The options that an export stores."""
-
-
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def given_options(*sources: object) -> dict[str, Any]:
-    """From objects with attributes. The first that has an option decides it."""
-    names = [option.name for option in OPTIONS]
-    found = {n: getattr(s, n) for s in reversed(sources) for n in names if hasattr(s, n)}
-    if "fertility_decoding" in found:  # fairseq gives a member of an enumeration.
-        found["fertility_decoding"] = str(found["fertility_decoding"])
-    return found
 
 
 def check_teacher(decoding: Decoding, teacher: object) -> None:

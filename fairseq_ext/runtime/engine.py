@@ -3,9 +3,12 @@
 `nat/engines/stages.py` defines the stages, with their shapes. An export has a graph for each.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 if TYPE_CHECKING:
     from fairseq_ext.runtime.guidance import Guide
@@ -62,18 +65,109 @@ class Sharing(Enum):
     """Int8 with scales that are taken from the whole batch."""
 
 
-class Engine(Protocol):
-    """Runs a student or a teacher. It may be called from several threads at once."""
+Opaque: TypeAlias = Any
+"""An array or a tensor."""
+Decode = Literal["decode", "decode_logits", "decode_top", "decode_scored"]
+
+
+class Encoding(NamedTuple):
+    """What a student makes of [sentences, source] tokens."""
+
+    tokens: np.ndarray
+    states: Opaque
+    embeddings: Opaque
+    probabilities: np.ndarray
+    copies: np.ndarray
+
+
+class Reading(NamedTuple):
+    """What a teacher makes of them."""
+
+    tokens: np.ndarray
+    memory: Opaque
+
+
+class Verdicts(NamedTuple):
+    scores: np.ndarray
+    best: np.ndarray
+    best_scores: np.ndarray
+    present: Opaque
+
+
+class Engine(ABC):
+    """Runs a student or a teacher. It may be called from several threads at once.
+
+    `sentences` is always [batch]: for each row of a call, the source that it belongs to.
+    """
 
     traits: Traits
     sharing: Sharing
 
     @property
-    def on_cpu(self) -> bool: ...
+    def on_cpu(self) -> bool:
+        return True
 
     @property
+    @abstractmethod
     def guide(self) -> "Guide | None":
         """A student's n-grams, if it has any."""
 
-    def run(self, stage: str, **inputs: Any) -> list[Any]:
-        """From numpy arrays and Python numbers to the arrays that `OUTPUTS` names."""
+    @abstractmethod
+    def run(self, stage: str, **inputs: object) -> list[Any]:
+        """From arrays and Python numbers to the arrays that `OUTPUTS` names."""
+
+    def encode(self, tokens: np.ndarray, rule: int, spare: float, limit: int) -> Encoding:
+        found = self.run("encode", tokens=tokens, rule=rule, spare=spare, limit=limit)
+        return Encoding(tokens, *found)
+
+    def draw(self, encoding: Encoding, uniforms: np.ndarray, temperature: float) -> np.ndarray:
+        given = {"probabilities": encoding.probabilities, "uniforms": uniforms}
+        return self.run("draw", **given, temperature=temperature)[0]
+
+    def fit(
+        self, encoding: Encoding, fertilities: np.ndarray, spare: float, limit: int
+    ) -> np.ndarray:
+        given = {"tokens": encoding.tokens, "probabilities": encoding.probabilities}
+        return self.run("fit", **given, fertilities=fertilities, spare=spare, limit=limit)[0]
+
+    def decode(
+        self,
+        stage: Decode,
+        encoding: Encoding,
+        sentences: np.ndarray,
+        copies: np.ndarray,
+        width: int,
+        unkpen: float,
+    ) -> list[np.ndarray]:
+        tokens, states, embeddings, *_ = encoding
+        given = _select(sentences, tokens=tokens, states=states, embeddings=embeddings)
+        return self.run(stage, **given, copies=copies, width=width, unkpen=unkpen)
+
+    def read(self, tokens: np.ndarray) -> Reading:
+        return Reading(tokens, *self.run("read", tokens=tokens))
+
+    def rank(self, reading: Reading, sentences: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """Its graph is that of `verify`, so it is given all places and no past."""
+        places = np.arange(outputs.shape[1]) + np.zeros_like(outputs)
+        given = _select(sentences, **reading._asdict()) | {"outputs": outputs, "places": places}
+        return self.run("rank", **given, past=reading.memory[:, :0][sentences], unkpen=0.0)[0]
+
+    def verify(
+        self,
+        reading: Reading,
+        sentences: np.ndarray,
+        outputs: np.ndarray,
+        places: np.ndarray,
+        past: Opaque,
+        unkpen: float,
+    ) -> Verdicts:
+        given = _select(sentences, **reading._asdict()) | {"outputs": outputs, "places": places}
+        return Verdicts(*self.run("verify", **given, past=past, unkpen=unkpen))
+
+
+def _select(sentences: np.ndarray, **arrays: Opaque) -> dict[str, Opaque]:
+    """The rows of each array that these sentences need, and in `rows` each one's place there."""
+    if len(arrays["tokens"]) == 1:
+        return arrays | {"rows": sentences}
+    used, rows = np.unique(sentences, return_inverse=True)
+    return {name: values[used] for name, values in arrays.items()} | {"rows": rows}

@@ -1,4 +1,4 @@
-"""The folder that `fairseq-ext export` writes: its format, and opening it."""
+"""The folder that `fairseq-ext export` writes: its format, and loading it."""
 
 import json
 import logging
@@ -93,7 +93,7 @@ class _Manifest(NamedTuple):
         return Sharing.NONE if self.format < 4 else Sharing.SAME_SHAPE
 
 
-def open_export(folder: Path, overrides: dict[str, Any]) -> tuple[Tokenizer, Search]:
+def load_export(folder: Path, overrides: dict[str, Any]) -> tuple[Tokenizer, Search]:
     """Check every file, and build the search of the stored settings with these changes."""
     manifest = _read_manifest(folder)
     decoding, digests = replace(manifest.decoding, **overrides), manifest.digests

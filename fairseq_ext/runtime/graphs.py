@@ -11,7 +11,7 @@ import numpy as np
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.runtime.engine import OUTPUTS, SERVED_BY, TRACED_AS, Sharing, Traits
+from fairseq_ext.runtime.engine import OUTPUTS, SERVED_BY, TRACED_AS, Engine, Sharing, Traits
 from fairseq_ext.runtime.guidance import Guide
 
 _OLDEST = (1, 21, 1)
@@ -53,10 +53,8 @@ class EditedGraph(NamedTuple):
         return None
 
 
-class GraphEngine:
+class GraphEngine(Engine):
     """`find` gives a stage's graph. It is asked once, when needed."""
-
-    on_cpu = True
 
     def __init__(
         self,
@@ -72,9 +70,13 @@ class GraphEngine:
             oldest = ".".join(map(str, _OLDEST))
             raise InputError(f"this needs onnxruntime {oldest} or later, not {version}; upgrade it")
         self.traits, self._find, self._threads = traits, find, threads
-        self.sharing, self.guide = sharing, guide
+        self.sharing, self._guide = sharing, guide
         self._sessions: dict[str, _Session] = {}
         self._lock = threading.Lock()
+
+    @property
+    def guide(self) -> Guide | None:
+        return self._guide
 
     def run(self, stage: str, **inputs: Any) -> list[Any]:
         """The graph of an older export lacks the later outputs, and they are left out."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fairseq_ext.runtime.batching import CutShort
+from fairseq_ext.runtime.batching import Output
 
 
 class Hypothesis(NamedTuple):
@@ -29,8 +29,8 @@ class Hypothesis(NamedTuple):
         """[target], the source position that each token was copied from."""
         return np.arange(len(self.copies)).repeat(self.copies)[self.places]
 
-    def row(self) -> list[int]:
-        return (CutShort if self.cut_short else list)(self.tokens.tolist())
+    def output(self) -> Output:
+        return Output(self.tokens.tolist(), self.cut_short)
 
 
 def distinct(found: list[Hypothesis]) -> list[Hypothesis]:

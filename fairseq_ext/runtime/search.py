@@ -4,18 +4,26 @@ NPD decodes several fertility sequences for a sentence, and lets the teacher cho
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from fairseq_ext.errors import overflow
-from fairseq_ext.runtime.batching import Row, micro_batches, padded, rounded_up, select
+from fairseq_ext.runtime.batching import Output, Row, by_length, padded, rounded_up
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
-from fairseq_ext.runtime.engine import BOS, CPU_MICRO_BATCH, PAD, UNK, Engine, Sharing
+from fairseq_ext.runtime.engine import (
+    BOS,
+    CPU_MICRO_BATCH,
+    PAD,
+    UNK,
+    Decode,
+    Encoding,
+    Engine,
+    Sharing,
+)
 from fairseq_ext.runtime.guidance import WEIGHT
 from fairseq_ext.runtime.hypothesis import Hypothesis, distinct, first_of_each
-from fairseq_ext.runtime.scoring import read_sources, teacher_scores
 from fairseq_ext.runtime.verification import Verifier
 
 _Result = TypeVar("_Result")
@@ -62,7 +70,6 @@ class Search:
             temperature=float(decoding.npd_temperature),
             budget=int(decoding.npd_max_tokens),
         )
-        self._room = {"spare": self.plan.spare, "limit": self.plan.limit}
 
     @property
     def is_ranked(self) -> bool:
@@ -73,8 +80,8 @@ class Search:
     def _budget(self) -> int:
         return min(self.plan.budget, CPU_MICRO_BATCH) if self._student.on_cpu else self.plan.budget
 
-    def best_rows(self, sources: Sequence[Row]) -> list[list[int]]:
-        return [one.row() for one in self.best(sources)]
+    def translate(self, sources: Sequence[Row]) -> list[Output]:
+        return [one.output() for one in self.best(sources)]
 
     def best(self, sources: Sequence[Row]) -> list[Hypothesis]:
         """The first of each source's `hypotheses`, which one pass does not score."""
@@ -154,35 +161,28 @@ class Search:
 
     def _logits(self, sources: np.ndarray, copies: np.ndarray) -> Iterator[list[np.ndarray]]:
         """`decode_logits` for some rows at a time, with the first one's shortlist and `copies`."""
-        width, run = int(copies.sum()), self._student.run
-        for rows, _ in micro_batches(np.full(len(sources), width), self._budget):
-            encoded = run("encode", tokens=sources[rows], rule=self.plan.rule, **self._room)
-            yield run(
-                "decode_logits",
-                tokens=np.tile(sources[0], (len(rows), 1)),
-                states=encoded[0],
-                embeddings=encoded[1],
-                rows=np.arange(len(rows)),
-                copies=np.tile(copies, (len(rows), 1)),
-                width=width,
-                unkpen=self.plan.unkpen,
-            )
+        width, unkpen = int(copies.sum()), self.plan.unkpen
+        for rows, _ in by_length(np.full(len(sources), width), self._budget):
+            first, same = (np.tile(row, (len(rows), 1)) for row in (sources[0], copies))
+            given = self._encode(sources[rows])._replace(tokens=first), np.arange(len(rows))
+            yield self._student.decode("decode_logits", *given, same, width, unkpen)
+
+    def _encode(self, tokens: np.ndarray) -> Encoding:
+        return self._student.encode(tokens, self.plan.rule, self.plan.spare, self.plan.limit)
 
     def _search(self, tokens: np.ndarray, scored: bool) -> list[list[Hypothesis]]:
-        states, embeddings, probabilities, copies = self._student.run(
-            "encode", tokens=tokens, rule=self.plan.rule, **self._room
-        )
-        if not np.isfinite(probabilities).all():
+        encoding = self._encode(tokens)
+        if not np.isfinite(encoding.probabilities).all():
             raise overflow("the student")
-        encoded = {"tokens": tokens, "states": states, "embeddings": embeddings}
         if not self._teacher:
-            return [[one] for one in self._decode(encoded, np.arange(len(tokens)), copies, scored)]
+            found = self._decode(encoding, np.arange(len(tokens)), encoding.copies, scored)
+            return [[one] for one in found]
 
-        candidates = self._propose(tokens, probabilities, copies)
+        candidates = self._propose(encoding)
         sentences = np.arange(len(tokens)).repeat(candidates.shape[1])
         copies = candidates.reshape(len(sentences), -1)
         new = first_of_each(zip(sentences.tolist(), copies, strict=True))
-        found = distinct(self._decode(encoded, sentences[new], copies[new], scored=False))
+        found = distinct(self._decode(encoding, sentences[new], copies[new], scored=False))
         return self.best_first(self._rank(self._teacher, tokens, found), len(tokens))
 
     def best_first(self, found: list[Hypothesis], sentences: int) -> list[list[Hypothesis]]:
@@ -230,24 +230,17 @@ class Search:
         """The summed log-probability over length ** `lenpen`."""
         return float(hypothesis.scores.sum()) / len(hypothesis.scores) ** self._decoding.lenpen
 
-    def _propose(
-        self, tokens: np.ndarray, probabilities: np.ndarray, own: np.ndarray
-    ) -> np.ndarray:
-        """The copies to try, [batch, candidates, source]. `own` has those of the rule."""
-        count, run = self.plan.candidates, self._student.run
-
-        def fit(fertilities: np.ndarray) -> np.ndarray:
-            given = {"probabilities": probabilities, "fertilities": fertilities}
-            return run("fit", tokens=tokens, **given, **self._room)[0]
-
-        if self.plan.k_best:
-            return fit(likeliest_sequences(probabilities, count))
-        uniforms = uniform_draws(tokens, count - 1, int(self._decoding.seed))
-        temperature, found = self.plan.temperature, [own[:, None]]
-        for start in range(0, count - 1, _DRAWS):
-            part = uniforms[:, start : start + _DRAWS]
-            drawn = run("draw", probabilities=probabilities, uniforms=part, temperature=temperature)
-            found.append(fit(drawn[0]))
+    def _propose(self, encoding: Encoding) -> np.ndarray:
+        """The copies to try, [batch, candidates, source]."""
+        plan, student = self.plan, self._student
+        if plan.k_best:
+            likeliest = likeliest_sequences(encoding.probabilities, plan.candidates)
+            return student.fit(encoding, likeliest, plan.spare, plan.limit)
+        uniforms = uniform_draws(encoding.tokens, plan.candidates - 1, int(self._decoding.seed))
+        found = [encoding.copies[:, None]]
+        for start in range(0, plan.candidates - 1, _DRAWS):
+            drawn = student.draw(encoding, uniforms[:, start : start + _DRAWS], plan.temperature)
+            found.append(student.fit(encoding, drawn, plan.spare, plan.limit))
         return np.concatenate(found, axis=1)
 
     def _micro_batches(
@@ -255,7 +248,7 @@ class Search:
     ) -> Iterable[tuple[np.ndarray, int]]:
         """The rows that share a call, and their width, from [rows] sentences and lengths."""
         if self._student.sharing is not Sharing.SAME_SHAPE:
-            return micro_batches(lengths, self._budget)
+            return by_length(lengths, self._budget)
         own, longest, groups = sentences.tolist(), dict[int, int](), dict[int, list[int]]()
         for sentence, length in zip(own, lengths.tolist(), strict=True):
             longest[sentence] = max(length, longest.get(sentence, 0))
@@ -269,20 +262,19 @@ class Search:
         return found
 
     def _decode(
-        self, encoded: dict[str, Any], sentences: np.ndarray, copies: np.ndarray, scored: bool
+        self, encoding: Encoding, sentences: np.ndarray, copies: np.ndarray, scored: bool
     ) -> list[Hypothesis]:
         """One hypothesis for each of [rows] sentences and [rows, source] copies."""
         weight, lengths = self.plan.ngram_weight, copies.sum(axis=1)
         guide = self._student.guide if weight else None
-        stage = "decode_scored" if scored else "decode_top" if guide else "decode"
+        stage: Decode = "decode_scored" if scored else "decode_top" if guide else "decode"
         parts = []
         for micro_batch, width in self._micro_batches(sentences, lengths):
-            given = {"copies": copies[micro_batch], "width": width, "unkpen": self.plan.unkpen}
-            given |= select(encoded, sentences[micro_batch])
-            parts.append((micro_batch, self._student.run(stage, **given)))
+            given = sentences[micro_batch], copies[micro_batch], width, self.plan.unkpen
+            parts.append((micro_batch, self._student.decode(stage, encoding, *given)))
         chosen = _gathered(parts, len(copies)) if len(copies) > 1 else parts[0][1]
         if guide:
-            arrays = encoded["tokens"][sentences], *chosen
+            arrays = encoding.tokens[sentences], *chosen
             starts = range(0, len(copies), step := max(self.plan.budget // lengths.max(), 1))
             paths = [guide.search(np, weight, *(x[i : i + step] for x in arrays)) for i in starts]
             chosen = list(map(np.concatenate, zip(*paths, strict=True)))
@@ -295,14 +287,16 @@ class Search:
         self, teacher: Engine, tokens: np.ndarray, found: list[Hypothesis]
     ) -> list[Hypothesis]:
         """The same hypotheses, with the teacher's scores."""
-        encoded = read_sources(teacher, tokens)
+        reading = teacher.read(tokens)
         sentences, ranked = np.array([one.sentence for one in found]), list(found)
         lengths = np.array([len(one.tokens) for one in found])
         for micro_batch, width in self._micro_batches(sentences, lengths):
-            rows = [found[i].tokens for i in micro_batch]
-            scores = teacher_scores(teacher, encoded, sentences[micro_batch], rows, width)
+            outputs = padded([found[i].tokens for i in micro_batch], width)
+            scores = teacher.rank(reading, sentences[micro_batch], outputs)
+            if np.isnan(scores[outputs != PAD]).any():
+                raise overflow("the teacher")
             for i, row in zip(micro_batch, scores, strict=True):
-                ranked[i] = found[i]._replace(scores=row)
+                ranked[i] = found[i]._replace(scores=row[: lengths[i]])
         return ranked
 
 

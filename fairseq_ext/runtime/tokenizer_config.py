@@ -1,47 +1,33 @@
 """How a model's training text was cut into tokens. The names are those of fairseq's flags."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.runtime.decoding import flag_of
+from fairseq_ext.flags import check_flags, flag
 from fairseq_ext.runtime.subwords import SENTENCEPIECE, MergeCodes, SentencePieces, Subwords
-
-
-def _option(default: object, text: str, **argument: object) -> Any:
-    return field(default=default, metadata={"help": text, **argument})
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig:
-    tokenizer: str | None = _option(
+    tokenizer: str | None = flag(
         None, "what cut the text into words, before any subwords", choices=("moses", "space")
     )
-    moses_no_dash_splits: bool = _option(
-        False, "hyphens were not split off as @-@", action="store_true"
-    )
-    moses_no_escape: bool = _option(
-        False, "quotes and the like were not escaped as &quot;", action="store_true"
-    )
-    bpe: str | None = _option(
+    moses_no_dash_splits: bool = flag(False, "hyphens were not split off as @-@")
+    moses_no_escape: bool = flag(False, "quotes and the like were not escaped as &quot;")
+    bpe: str | None = flag(
         None, "what cut it into subwords", choices=("sentencepiece", "subword_nmt", "fastbpe")
     )
-    bpe_codes: str | PathLike[str] | None = _option(
+    bpe_codes: str | PathLike[str] | None = flag(
         None, "the merges of subword_nmt or fastbpe", metavar="FILE"
     )
-    sentencepiece_model: str | PathLike[str] | None = _option(
+    sentencepiece_model: str | PathLike[str] | None = flag(
         None, f"default: the folder's {SENTENCEPIECE}", metavar="FILE"
     )
 
     def __post_init__(self) -> None:
-        for option in TOKENIZER_OPTIONS:
-            value, choices = getattr(self, option.name), option.metadata.get("choices")
-            if choices and value not in (None, *choices):
-                raise InputError(
-                    f"{flag_of(option.name)} must be one of {', '.join(choices)}, got {value}"
-                )
+        check_flags(self)
         if self.bpe_codes and (self.bpe == "sentencepiece" or self.sentencepiece_model):
             raise InputError("--bpe-codes is for subword_nmt or fastbpe, not for sentencepiece")
         if self.bpe in ("subword_nmt", "fastbpe") and not self.bpe_codes:
@@ -65,15 +51,3 @@ class TokenizerConfig:
                 "space, as its training text was cut"
             )
         return Subwords()
-
-
-TOKENIZER_OPTIONS = fields(TokenizerConfig)
-
-
-def given_tokenizer_options(source: object) -> dict[str, Any]:
-    """The options that an object has as attributes."""
-    return {
-        one.name: getattr(source, one.name)
-        for one in TOKENIZER_OPTIONS
-        if hasattr(source, one.name)
-    }

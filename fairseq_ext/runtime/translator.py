@@ -4,25 +4,17 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import partial
-from os import PathLike
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TypedDict
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.extras import require
 from fairseq_ext.files.read_ahead import read_ahead
 from fairseq_ext.files.text import check_text
 from fairseq_ext.runtime.batching import in_batches
-from fairseq_ext.runtime.decoding import Decoding
-from fairseq_ext.runtime.exported import open_export
+from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.text.pipeline import Part, Pipeline, Sentence, SentenceDetails
 from fairseq_ext.runtime.text.sentences import Kept
-from fairseq_ext.runtime.tokenizer_config import TOKENIZER_OPTIONS, TokenizerConfig
+from fairseq_ext.runtime.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    import torch
-
-_Path = str | PathLike[str]
 _LINE_BREAK = re.compile(r"(\r?\n)")
 _STRAY_BREAK = re.compile(r"[\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
@@ -32,64 +24,12 @@ class LineDetails(TypedDict):
     sentences: list[SentenceDetails]
 
 
-class Translator:
-    """Translates with an exported model, or with a `nat_fertility` checkpoint.
+class TextTranslator:
+    """`fairseq_ext.Translator` loads its two parts."""
 
-    Args:
-        folder: one from `fairseq-ext export`. With `path`, one that holds `sentencepiece.model`,
-            and `dict.txt` or each language's `dict.LANG.txt`.
-        path: the student's checkpoint. It and the four arguments below need PyTorch and fairseq.
-        teacher: a stock Transformer's checkpoint, for noisy parallel decoding and `verify`.
-        teacher_dict: its dictionary, if that is neither beside it nor in its data folder.
-        device: where a checkpoint runs.
-        dtype: a checkpoint's precision; by default `torch.float32`.
-        split: whether a line may hold several sentences. `False` is `--no-split`.
-        decoding: flags of `fairseq-generate`, such as `verify=3` or `npd_samples=10`. They
-            override an export's own settings. A checkpoint also takes those that say how its text
-            was cut, such as `tokenizer="moses"` and `bpe_codes="codes"`, in place of
-            `sentencepiece.model`.
-    """
-
-    def __init__(
-        self,
-        folder: _Path,
-        path: _Path | None = None,
-        *,
-        teacher: _Path | None = None,
-        teacher_dict: _Path | None = None,
-        device: "str | torch.device" = "cpu",
-        dtype: "torch.dtype | None" = None,
-        split: bool = True,
-        **decoding: Any,
-    ) -> None:
-        tokenizer_config = TokenizerConfig(
-            **{o.name: decoding.pop(o.name) for o in TOKENIZER_OPTIONS if o.name in decoding}
-        )
-        if path is not None:
-            paths = (Path(given) if given else None for given in (teacher, teacher_dict))
-            loading = require("fairseq_ext.nat.translator_loading")
-            settings = device, dtype, Decoding(**decoding), tokenizer_config
-            self._tokenizer, self._search = loading.open_checkpoint(
-                Path(folder), Path(path), *paths, *settings
-            )
-        elif teacher or teacher_dict:
-            raise InputError(
-                "--teacher goes with the --path of a checkpoint; an exported model has the teacher "
-                "that it was exported with"
-            )
-        elif tokenizer_config != TokenizerConfig():
-            raise InputError(
-                "an exported model cuts text as it was told at its export; give --tokenizer, --bpe "
-                "and their like to `fairseq-ext export`"
-            )
-        elif str(device) != "cpu" or str(dtype) not in ("None", "torch.float32"):
-            raise InputError(
-                "an exported model runs on the CPU, in the --precision that it was exported with; "
-                "for another device or --fp16, give the --path of a checkpoint"
-            )
-        else:
-            self._tokenizer, self._search = open_export(Path(folder), decoding)
-        self._pipeline = Pipeline(self._tokenizer, self._search, split)
+    def __init__(self, tokenizer: Tokenizer, search: Search, split: bool) -> None:
+        self._tokenizer, self._search = tokenizer, search
+        self._pipeline = Pipeline(tokenizer, search, split)
 
     def translate(
         self, lines: Iterable[str], *, max_tokens: int = 2048, workers: int = 1

@@ -7,15 +7,13 @@ of the teacher's greedy search.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from fairseq_ext.errors import overflow
-from fairseq_ext.runtime.batching import longest_output, padded, rounded_up, select
-from fairseq_ext.runtime.engine import EOS, PAD, UNK, Engine, Sharing
+from fairseq_ext.runtime.batching import longest_output, padded, rounded_up
+from fairseq_ext.runtime.engine import EOS, PAD, UNK, Engine, Opaque, Reading, Sharing
 from fairseq_ext.runtime.hypothesis import Hypothesis
-from fairseq_ext.runtime.scoring import read_sources
 
 _CPU_WINDOW, _GPU_WINDOW = 12, 64
 """The most tokens of a draft that one pass scores. Those after a rejected one are wasted."""
@@ -91,10 +89,10 @@ class Verifier:
             _Sentence(row, draft, longest_output(length, limit))
             for row, (draft, length) in enumerate(zip(drafts, lengths, strict=True))
         ]
-        encoded = read_sources(self._teacher, tokens)
+        reading = self._teacher.read(tokens)
         window = _CPU_WINDOW if self._teacher.on_cpu else _GPU_WINDOW
         # [sentences, time, width]: the text's keys and values. It starts as any finite numbers.
-        kv_cache = encoded["memory"][:, :1]
+        kv_cache = reading.memory[:, :1]
         while waiting:
             size = rounded_up(max(len(one.text) for one in waiting), _CACHE_STEP) + window
             if kv_cache.shape[1] < size:
@@ -103,7 +101,7 @@ class Verifier:
                 for row, one in enumerate(waiting):
                     one.cache_row = row
             for group, width, cached in self._groups(waiting, window, budget):
-                self._check(encoded, kv_cache, group, width, cached)
+                self._check(reading, kv_cache, group, width, cached)
             waiting = [one for one in waiting if not one.is_finished]
         return [one.result() for one in sentences]
 
@@ -125,25 +123,16 @@ class Verifier:
                 yield group[start : start + count], width, cached
 
     def _check(
-        self,
-        encoded: dict[str, Any],
-        kv_cache: Any,
-        group: list[_Sentence],
-        width: int,
-        cached: int,
+        self, reading: Reading, kv_cache: Opaque, group: list[_Sentence], width: int, cached: int
     ) -> None:
         """One pass of the teacher."""
         proposals = [one.proposal(width) for one in group]
         texts = [one.text + proposal for one, proposal in zip(group, proposals, strict=True)]
         rows, cache_rows, starts = np.array([(s.row, s.cache_row, len(s.text)) for s in group]).T
         places = starts[:, None] + np.arange(width)
-        *verdicts, present = self._teacher.run(
-            "verify",
-            **select(encoded, rows),
-            outputs=padded(texts, cached + width),
-            places=places,
-            past=kv_cache[:, :cached][cache_rows],
-            unkpen=self._unkpen,
+        outputs, past = padded(texts, cached + width), kv_cache[:, :cached][cache_rows]
+        *verdicts, present = self._teacher.verify(
+            reading, rows, outputs, places, past, self._unkpen
         )
         kv_cache[cache_rows[:, None], places] = present
         for one, *own in zip(group, proposals, *(x.tolist() for x in verdicts), strict=True):

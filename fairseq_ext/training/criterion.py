@@ -1,7 +1,7 @@
 """What all the criterions share."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from omegaconf import II
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.flags import flag, flag_of
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import fast_paths
 from fairseq_ext.runtime.decoding import PLAIN_GPU_HELP
@@ -26,16 +27,18 @@ Log = dict[str, Any]
 Result = tuple[Tensor, int | Tensor, Log]
 
 
-def flag(default: Any, text: str, **metadata: Any) -> Any:
-    """A config field, which fairseq turns into a command-line flag."""
-    return field(default=default, metadata={"help": text, **metadata})
+def fill_defaults(cfg: FairseqDataclass, **defaults: object) -> None:
+    """Of the flags whose default depends on the task, and which are None until then."""
+    for name, value in defaults.items():
+        if getattr(cfg, name, value) is None:
+            setattr(cfg, name, value)
 
 
 def check_range(cfg: FairseqDataclass, name: str, low: float, high: float = math.inf) -> None:
     value = getattr(cfg, name)
     if value is not None and not low <= value <= high:
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-        raise InputError(f"--{name.replace('_', '-')} must be {bounds}, got {value}")
+        raise InputError(f"{flag_of(name)} must be {bounds}, got {value}")
 
 
 def total(logs: list[Log], key: str) -> float:

@@ -1,3 +1,3 @@
-"""Running a stock Transformer's layers in a form that a CUDA graph can capture."""
+"""Running a stock Transformer's own layers for inference, with a KV cache and on chosen kernels."""
 
 import fairseq  # noqa: F401  # See `fairseq_ext.loading`.

@@ -1,78 +1,71 @@
-"""Stand-ins for a stock layer's attention and products, with few kernels and no dropout.
+"""The KV cache of fairseq's layers, and the attention that uses it.
 
-The layer hands its masks, its `encoder_out` and its `incremental_state` to the attention as they
-came. So those are prepared once for all layers: a mask is additive and [batch or 1, 1, time or 1,
-keys], and `encoder_out` holds the layer's keys and values. States are [time, batch, width].
+fairseq's own cache takes one token at a time, even of a prompt, and is copied at every step.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from fairseq.modules import MultiheadAttention
 from torch import Tensor, nn
 
-from fairseq_ext.gpu.attention import attend
+from fairseq_ext.transformer.kernels import Kernels
+
+_NEVER = 2**30
 
 
-class Product(nn.Module):
-    """Linear layers side by side, on a copy of their weights in `dtype`. `refresh` renews that."""
+@dataclass
+class KVCache:
+    """For one call of a decoder, on tokens at [batch or 1, new] consecutive `places`.
 
-    def __init__(self, dtype: torch.dtype, *layers: nn.Linear) -> None:
-        super().__init__()
-        if any(type(layer) is not nn.Linear for layer in layers):
-            raise NotImplementedError("the attention's projections are not plain linear layers")
-        self._layers, outputs = layers, sum(layer.out_features for layer in layers)
-        self.weight = layers[0].weight.new_empty(outputs, layers[0].in_features, dtype=dtype)
-        self.bias = None if layers[0].bias is None else self.weight.new_empty(outputs)
+    `past` has each layer's keys and then its values, all [batch, cached, width]. They count up to a
+    row's first place, and the rest must be finite. The new ones are kept in `present`. With
+    `in_place` they are also written into `past`, and all rows share their places. Without it
+    nothing is changed, as an ONNX graph requires.
+    """
 
-    @torch.no_grad()
-    def refresh(self) -> None:
-        torch.cat([layer.weight for layer in self._layers], out=self.weight)
-        if self.bias is not None:
-            torch.cat([layer.bias for layer in self._layers], out=self.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
-
-
-def single_product(dtype: torch.dtype, layer: nn.Linear) -> nn.Module:
-    """Autocast would cast the weight at every call."""
-    return layer if layer.weight.dtype == dtype else Product(dtype, layer)
-
-
-def additive(hidden: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-
-
-class Cache(NamedTuple):
-    pairs: Tensor
-    """Keys and values: [2, batch, heads, capacity, head width]"""
     places: Tensor
-    """[time], where the new ones go"""
+    past: Sequence[Tensor] = ()
+    in_place: bool = False
+    present: list[Tensor] = field(default_factory=list)
+
+    def extend(self, new: Tensor) -> Tensor:
+        """From the next layer's [batch, new, width] keys or values to all that it attends to."""
+        self.present.append(new)
+        if not self.past:
+            return new
+        past = self.past[len(self.present) - 1]
+        if self.in_place:
+            return past.index_copy_(1, self.places[0], new.to(past.dtype))
+        return torch.cat([past, new], dim=1)
+
+    def visible(self) -> Tensor:
+        """[batch or 1, new, keys]: which of the results of `extend` each new token may see."""
+        keys = places = self.places
+        if self.past:
+            keys = torch.arange(self.past[0].size(1), device=places.device)[None]
+        if self.past and not self.in_place:
+            keys = torch.cat([torch.where(keys < places[:, :1], keys, _NEVER), places], dim=1)
+        return keys[:, None] <= places[..., None]
 
 
-class _Attention(nn.Module):
-    def __init__(self, stock: MultiheadAttention, dtype: torch.dtype) -> None:
+class Attention(nn.Module):
+    """Takes the place of a stock layer's attention. States are [batch, time, width].
+
+    The layer hands on its masks, `encoder_out` and `incremental_state` as they came. Here those are
+    from `Kernels.mask`, the source's keys and values, and a `KVCache`.
+    """
+
+    def __init__(self, stock: MultiheadAttention, kernels: Kernels) -> None:
         super().__init__()
-        if stock.bias_k is not None or stock.add_zero_attn:
-            raise NotImplementedError("the attention has keys of its own")
-        self.heads, self.head_width = stock.num_heads, stock.head_dim
-        self.out_proj = single_product(dtype, stock.out_proj)
+        self.projections = stock.q_proj, stock.k_proj, stock.v_proj, stock.out_proj
+        self._heads, self._kernels = stock.num_heads, kernels
 
-    def _split(self, x: Tensor) -> Tensor:
-        """[time, batch, parts * width] -> [parts, batch, heads, time, head width]"""
-        return x.unflatten(2, (-1, self.heads, self.head_width)).permute(2, 1, 3, 0, 4)
-
-    def _mix(self, queries: Tensor, pairs: Tensor, mask: Tensor | None) -> tuple[Tensor, None]:
-        mixed = attend(queries, pairs[0], pairs[1], mask)
-        return self.out_proj(mixed.permute(2, 0, 1, 3).flatten(2).contiguous()), None
-
-
-class SelfAttention(_Attention):
-    def __init__(self, stock: MultiheadAttention, dtype: torch.dtype) -> None:
-        super().__init__(stock, dtype)
-        self.project = Product(dtype, stock.q_proj, stock.k_proj, stock.v_proj)
+    @staticmethod
+    def suits(stock: MultiheadAttention) -> bool:
+        is_plain = type(stock) is MultiheadAttention and type(stock.q_proj) is nn.Linear
+        return is_plain and stock.bias_k is None and not stock.add_zero_attn
 
     def _get_input_buffer(self, _: object) -> None:
         """A stock layer asks for fairseq's cache."""
@@ -80,29 +73,17 @@ class SelfAttention(_Attention):
     def forward(
         self,
         query: Tensor,
-        key_padding_mask: Tensor | None,
-        attn_mask: Tensor | None,
-        incremental_state: Cache | None = None,
+        key: Tensor | list[Tensor],
+        key_padding_mask: Tensor,
+        incremental_state: KVCache | None = None,
         **_: object,
     ) -> tuple[Tensor, None]:
-        parts = self._split(self.project(query))
-        pairs, cache = parts[1:], incremental_state
-        if cache is not None:
-            pairs = cache.pairs.index_copy_(3, cache.places, pairs)
-        return self._mix(parts[0], pairs, key_padding_mask if attn_mask is None else attn_mask)
-
-
-class SourceAttention(_Attention):
-    def __init__(self, stock: MultiheadAttention, dtype: torch.dtype) -> None:
-        super().__init__(stock, dtype)
-        self.q_proj = single_product(dtype, stock.q_proj)
-        self.project = Product(dtype, stock.k_proj, stock.v_proj)
-
-    def pairs(self, memory: Tensor) -> Tensor:
-        """[source, batch, encoder width] -> [2, batch, heads, source, head width]"""
-        return self._split(self.project(memory))
-
-    def forward(
-        self, query: Tensor, key: Tensor, key_padding_mask: Tensor, **_: object
-    ) -> tuple[Tensor, None]:
-        return self._mix(self._split(self.q_proj(query))[0], key, key_padding_mask)
+        kernels, (*inputs, output) = self._kernels, self.projections
+        if isinstance(key, list):
+            query, pair = kernels.linear(query, inputs[0]), key
+        else:
+            query, *pair = kernels.linears(query, *inputs)
+            if incremental_state is not None:
+                pair = [incremental_state.extend(part) for part in pair]
+        mixed = kernels.attend(query, pair[0], pair[1], key_padding_mask, self._heads, 0.0)
+        return kernels.linear(mixed, output), None

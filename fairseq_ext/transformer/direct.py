@@ -1,157 +1,138 @@
-"""A stock encoder's and decoder's own layers, called directly, for inference.
+"""A stock encoder's and decoder's own layers, called directly, without dropout.
 
-The stock `forward` reads values back to the host, to see whether a batch has padding. These do not.
-Rows must be padded on the right.
+The stock `forward` reads values back to the host, to see whether a batch has padding. These do not,
+so a CUDA graph can capture them and the ONNX tracer can follow them.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
-import torch
 from fairseq.models.transformer import TransformerDecoderBase, TransformerEncoderBase
-from fairseq.modules import AdaptiveInput, MultiheadAttention
+from fairseq.modules import AdaptiveInput, MultiheadAttention, SinusoidalPositionalEmbedding
+from fairseq.modules.transformer_layer import (
+    TransformerDecoderLayerBase,
+    TransformerEncoderLayerBase,
+)
 from torch import Tensor, nn
 
-from fairseq_ext.transformer.attention import (
-    Cache,
-    Product,
-    SelfAttention,
-    SourceAttention,
-    additive,
-    single_product,
-)
+from fairseq_ext.transformer.attention import Attention, KVCache
+from fairseq_ext.transformer.embedding import AllClusters, embed, embed_places, maybe
+from fairseq_ext.transformer.kernels import Kernels
 from fairseq_ext.transformer.weight_sharing import share_weights
 
-Memory = dict[str, list[Tensor]]
-"""A stock encoder's output."""
+
+class Memory(NamedTuple):
+    """What a decoder needs of a batch of sources."""
+
+    states: Tensor
+    """[batch, source, any]"""
+    real: Tensor
+    """[batch, source], false at padding"""
+
+    def select(self, rows: Tensor) -> "Memory":
+        return Memory(self.states.index_select(0, rows), self.real.index_select(0, rows))
 
 
-class _AllClusters(nn.Module):
-    """Adaptive input that looks each token up in every cluster, in place of sorting them."""
-
-    def __init__(self, stock: AdaptiveInput) -> None:
+class _Linear(nn.Module):
+    def __init__(self, stock: nn.Linear, kernels: Kernels) -> None:
         super().__init__()
-        self.clusters, self._ends = stock.embeddings, stock.cutoff
+        self._layers, self._kernels = (stock,), kernels  # No submodule, so `eval` leaves it alone.
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = None
-        for cluster, start, end in zip(self.clusters, [0, *self._ends], self._ends, strict=False):
-            found = cluster(tokens.clamp(start, end - 1) - start)
-            x = found if x is None else torch.where(tokens[..., None] >= start, found, x)
-        assert x is not None
-        return x
+    def forward(self, x: Tensor) -> Tensor:
+        return self._kernels.linear(x, *self._layers)
+
+
+def _stand_in(kernels: Kernels, _: str, module: nn.Module) -> nn.Module | None:
+    if isinstance(module, MultiheadAttention):
+        return Attention(module, kernels)
+    if isinstance(module, AdaptiveInput):
+        return AllClusters(share_weights(module, partial(_stand_in, kernels)))
+    return _Linear(module, kernels) if type(module) is nn.Linear else None
 
 
 class _Direct:
-    """`length` is the most positions of a row, and `dtype` the precision of the products."""
-
-    _STOCK: Any
-    _METHODS: tuple[str, ...]
+    _STOCK: ClassVar[type[nn.Module]]
+    _LAYER: ClassVar[type[nn.Module]]
+    _METHODS: ClassVar[tuple[str, ...]]
 
     @classmethod
     def suits(cls, stock: nn.Module) -> bool:
-        same = all(getattr(type(stock), m, None) is getattr(cls._STOCK, m) for m in cls._METHODS)
-        return same and not getattr(stock, "cross_self_attention", False)
+        attentions = (one for one in stock.modules() if isinstance(one, MultiheadAttention))
+        return (
+            all(getattr(type(stock), m, None) is getattr(cls._STOCK, m) for m in cls._METHODS)
+            and all(type(x).forward is cls._LAYER.forward for x in _layers_of(stock))
+            and all(map(Attention.suits, attentions))
+            and not getattr(stock, "cross_self_attention", False)
+        )
 
-    def __init__(self, stock: nn.Module, length: int, dtype: torch.dtype) -> None:
+    def __init__(self, stock: nn.Module, kernels: Kernels) -> None:
         if not self.suits(stock):
             kind = type(stock).__name__
             raise NotImplementedError(f"this {kind} is not fairseq's plain Transformer")
+        self.module = share_weights(stock, partial(_stand_in, kernels)).eval()
+        self._kernels, self._layers = kernels, _layers_of(self.module)
+        for layer in self._layers:
+            layer.can_use_fastpath = False
 
-        def replace(name: str, module: nn.Module) -> nn.Module | None:
-            if isinstance(module, MultiheadAttention):
-                return (SelfAttention if name == "self_attn" else SourceAttention)(module, dtype)
-            if isinstance(module, AdaptiveInput):
-                return _AllClusters(share_weights(module, replace))
-            return single_product(dtype, module) if type(module) is nn.Linear else None
 
-        self.module, self.dtype = share_weights(stock, replace), dtype
-        for module in self.module.modules():
-            if type(module) is not nn.Linear:  # Those may be the first model's own.
-                module.training = module.can_use_fastpath = False
-        self.padding_idx: int = self.module.padding_idx
-        self.dictionary, self._layers = self.module.dictionary, list(self.module.layers.children())
-        self._products = [module for module in self.module.modules() if isinstance(module, Product)]
-        device = next(stock.parameters()).device
-        self._words = torch.full((1, length), self.padding_idx + 1, device=device)
-        self._positions: Tensor | None = None
-        self.refresh()
-
-    @torch.no_grad()
-    def refresh(self) -> None:
-        """Renew, in place, what was copied from the weights."""
-        for product in self._products:
-            product.refresh()
-        if self.module.embed_positions is not None:
-            table = self.module.embed_positions(self._words)[0]
-            self._positions = table if self._positions is None else self._positions.copy_(table)
-
-    def _words_of(self, tokens: Tensor) -> Tensor:
-        """[batch, time] -> [time, batch, width]"""
-        return self.module.embed_scale * self.module.embed_tokens(tokens.T.contiguous())
-
-    def _placed(self, x: Tensor, places: Tensor | slice) -> Tensor:
-        if self._positions is not None:
-            x = x + self._positions[places][:, None]
-        return _maybe(self.module.layernorm_embedding, x)
+def _layers_of(side: TransformerEncoderBase | TransformerDecoderBase) -> list[Any]:
+    return list(side.layers.children())  # Under LayerDrop, iterating the list would skip some.
 
 
 class DirectEncoder(_Direct):
-    _STOCK = TransformerEncoderBase
+    _STOCK, _LAYER = TransformerEncoderBase, TransformerEncoderLayerBase
     _METHODS = "forward", "forward_scriptable", "forward_embedding"
 
     def __call__(self, tokens: Tensor) -> Memory:
-        padding, module = tokens == self.padding_idx, self.module
-        x = _maybe(module.quant_noise, self._placed(self._words_of(tokens), slice(tokens.size(1))))
-        mask = additive(padding[:, None, None], self.dtype)
+        """`tokens` is [batch, source], padded on either side."""
+        real, (x, _) = tokens != self.module.padding_idx, embed(self.module, tokens)
+        mask = self._kernels.mask(real[:, None, None], real)
         for layer in self._layers:
             x = layer(x, mask)
             x = x[0] if isinstance(x, tuple) else x
-        return {"encoder_out": [_maybe(module.layer_norm, x)], "encoder_padding_mask": [padding]}
+        return Memory(maybe(self.module.layer_norm, x), real)
 
 
 class DirectDecoder(_Direct):
-    _STOCK = TransformerDecoderBase
+    _STOCK, _LAYER = TransformerDecoderBase, TransformerDecoderLayerBase
     _METHODS = "forward", "extract_features", "extract_features_scriptable"
 
-    def __call__(
-        self, tokens: Tensor, encoder_out: Memory, features_only: bool = True
-    ) -> tuple[Tensor, None]:
-        """The stock call, for [batch, time, width] features."""
-        places = torch.arange(tokens.size(1), device=tokens.device)
-        return self.features(tokens, places, self.read(encoder_out)), None
+    def __init__(self, stock: TransformerDecoderBase, kernels: Kernels, positions: int) -> None:
+        """A row may have so many `positions`."""
+        super().__init__(stock, kernels)
+        self._first, self._last = stock.padding_idx + 1, positions - 1
+        self.cache_parts, self.width = 2 * len(self._layers), stock.embed_dim
+        if isinstance(stock.embed_positions, SinusoidalPositionalEmbedding):
+            # The stock table is replaced as it grows, and a graph would go on reading the old one.
+            self.module.embed_positions = SinusoidalPositionalEmbedding(
+                self.width, stock.padding_idx, self._first + positions
+            )
 
-    def read(self, memory: Memory) -> list[Tensor]:
-        """What the layers need of the sources: a mask, then each layer's keys and values."""
-        mask = additive(memory["encoder_padding_mask"][0][:, None, None], self.dtype)
-        states = memory["encoder_out"][0].contiguous()
-        return [mask, *(layer.encoder_attn.pairs(states) for layer in self._layers)]
+    def read(self, memory: Memory) -> Memory:
+        """With every layer's keys and values in place of the states, so they are computed once."""
+        attentions = [one.encoder_attn for one in self._layers if one.encoder_attn is not None]
+        layers = [layer for attention in attentions for layer in attention.projections[1:3]]
+        return memory._replace(states=self._kernels.linear(memory.states, *layers))
 
-    def new_cache(self, batch: int, capacity: int) -> Tensor:
-        """[layers, 2, batch, heads, capacity, head width]"""
-        heads, width = self._layers[0].self_attn.heads, self._layers[0].self_attn.head_width
-        shape = len(self._layers), 2, batch, heads, capacity, width
-        return self._words.new_zeros(shape, dtype=self.dtype)
+    def split(self, pairs: Tensor) -> list[Tensor]:
+        """[batch, time, cache parts * width] -> each layer's keys and values"""
+        return list(pairs.split([self.width] * self.cache_parts, dim=2))
 
-    def features(
-        self, tokens: Tensor, places: Tensor, sources: Sequence[Tensor], cache: Tensor | None = None
-    ) -> Tensor:
-        """[batch, time] tokens at [time] places -> [batch, time, width].
+    def __call__(self, tokens: Tensor, memory: Memory | None, cache: KVCache) -> Tensor:
+        """[batch, new] tokens at the cache's places -> [batch, new, width] features.
 
-        `sources` is from `read`, or empty. The tokens attend to those before them in `cache`, and
-        are added to it.
+        `memory` is from `read`.
         """
-        module = self.module
-        x = _maybe(module.project_in_dim, _maybe(module.quant_noise, self._words_of(tokens)))
-        x = self._placed(x, places)
-        keys = places if cache is None else torch.arange(cache.size(4), device=places.device)
-        mask = additive(keys > places[:, None], self.dtype)[None, None]
+        module, kernels = self.module, self._kernels
+        x = module.embed_scale * module.embed_tokens(tokens)
+        x = maybe(module.project_in_dim, maybe(module.quant_noise, x))
+        if module.embed_positions is not None:
+            x = x + embed_places(module, cache.places.clamp(max=self._last) + self._first)
+        x = maybe(module.layernorm_embedding, x)
+        own = kernels.mask(cache.visible()[:, None], tokens)
+        pairs = [] if memory is None else self.split(memory.states)
+        source = None if memory is None else kernels.mask(memory.real[:, None, None], tokens)
         for i, layer in enumerate(self._layers):
-            source = (sources[i + 1], sources[0]) if sources else (None, None)
-            state = None if cache is None else Cache(cache[i], places)
-            x = layer(x, *source, state, self_attn_mask=mask)[0]
-        return _maybe(module.project_out_dim, _maybe(module.layer_norm, x).transpose(0, 1))
-
-
-def _maybe(module: nn.Module | None, x: Tensor) -> Tensor:
-    return x if module is None else module(x)
+            pair = pairs[2 * i : 2 * i + 2] or None
+            x = layer(x, pair, source, cache, self_attn_padding_mask=own)[0]
+        return maybe(module.project_out_dim, maybe(module.layer_norm, x))

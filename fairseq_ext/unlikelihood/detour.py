@@ -9,13 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fairseq_ext.generate.rules import Choice, Generated, Progress, block_ngrams
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.selection import token_ids
-from fairseq_ext.unlikelihood.search import OWN, TEXT, Choice, Progress, block_ngrams
-
-UNWANTED, OTHER = 2, 3
-"""The record's further lines: greedy search's unwanted choices, and `NO_TOKEN` at the other steps;
-and the best token that is not unwanted."""
 
 
 @dataclass(frozen=True)
@@ -29,18 +25,18 @@ class Detours:
     never: tuple[int, ...]
     always: tuple[int, ...]
 
-    beam, lines, samples = 1, 4, True
+    beam, takes_notes, samples = 1, True, True
 
     def choose(self, scores: Tensor, progress: Progress, padding_idx: int) -> Choice:
         never, always = (token_ids(tokens, scores.device) for tokens in (self.never, self.always))
         scores[:, padding_idx].fill_(-torch.inf)
         first, spared = scores.argmax(dim=1), scores.index_select(1, never)
-        seen = progress.record[:, TEXT if self.count_prefix else OWN]
+        seen = progress.text if self.count_prefix else progress.own
         block_ngrams(scores, seen, self.n, padding_idx)
         scores.index_copy_(1, never, spared).index_fill_(1, always, -torch.inf)
         best, other = scores.max(dim=1)
         unwanted = scores.gather(1, first[:, None])[:, 0] == -torch.inf
         leave = unwanted & (best > -torch.inf) & (progress.uniforms < self.probability)
         chosen = torch.where(leave, other, first)
-        lines = chosen, chosen, first.masked_fill(~unwanted, NO_TOKEN), other
-        return Choice(torch.stack(lines, dim=1), progress.totals)
+        noted = Generated(chosen, first.masked_fill(~unwanted, NO_TOKEN), other)
+        return Choice(noted, progress.totals)

@@ -1,12 +1,8 @@
 """`unlikelihood_seq`: a penalty on the repeats in the model's own continuations."""
 
-import logging
-import random
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar, Optional
+from typing import Any, Optional
 
-import numpy as np
 import torch
 from fairseq.criterions import register_criterion
 from fairseq.dataclass import ChoiceEnum
@@ -15,25 +11,30 @@ from fairseq.tasks import FairseqTask
 from omegaconf import II
 from torch import Tensor
 
-from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.errors import InputError
+from fairseq_ext.flags import flag
+from fairseq_ext.generate.rules import GREEDY
+from fairseq_ext.models.training import autoregressive, with_features
 from fairseq_ext.ops import NO_TOKEN, loop_mask, repeat_mask
 from fairseq_ext.ops.candidates import onsets
-from fairseq_ext.ops.loops import RULE_NGRAM, Tokenizer
+from fairseq_ext.ops.loops import RULE_NGRAM
 from fairseq_ext.ops.pairwise import leads, pairwise_penalty
 from fairseq_ext.ops.selection import Selection, among
-from fairseq_ext.training.criterion import Log, Result, Sample, check_range, flag, log_mean, total
+from fairseq_ext.training.criterion import (
+    Log,
+    Result,
+    Sample,
+    check_range,
+    fill_defaults,
+    log_mean,
+    total,
+)
 from fairseq_ext.training.modes import without_dropout
-from fairseq_ext.unlikelihood.detour import OTHER, UNWANTED, Detours
-from fairseq_ext.unlikelihood.output_layer import logits, with_features
+from fairseq_ext.unlikelihood.detour import Detours
 from fairseq_ext.unlikelihood.reference_model import ReferenceModel
-from fairseq_ext.unlikelihood.rollout import Rollout
-from fairseq_ext.unlikelihood.search import GREEDY
+from fairseq_ext.unlikelihood.rollout import Rollout, RolloutSource
 from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
 
-logger = logging.getLogger(__name__)
-
-_FEW_ROWS = 0.1
 _Candidates: Any = ChoiceEnum(["repeat", "completion", "random", "loop"])
 
 # Every batch logs every key, or ranks could not add their logs up.
@@ -76,18 +77,14 @@ class SequenceConfig(TokenConfig):
 @register_criterion("unlikelihood_seq", dataclass=SequenceConfig)
 class SequenceCriterion(TokenCriterion):
     cfg: Any  # A `SequenceConfig`, with its defaults filled in.
-    defaults: ClassVar = TokenCriterion.defaults | {
-        "ul_seq_rate": 0.5,
-        "ul_candidates": "repeat",
-        "ul_seq_weight": 1.0,
-        "ul_kl_weight": 0.0,
-    }
 
-    reader: Tokenizer | None = None
-    """It gives the loop rule the text. Without one, all text is taken for prose."""
-
-    def __init__(self, cfg: SequenceConfig, task: FairseqTask) -> None:
-        super().__init__(cfg, task)
+    def __init__(
+        self, cfg: SequenceConfig, task: FairseqTask, rollouts: RolloutSource | None = None
+    ) -> None:
+        super().__init__(cfg, task, rollouts)
+        fill_defaults(
+            cfg, ul_seq_rate=0.5, ul_candidates="repeat", ul_seq_weight=1.0, ul_kl_weight=0.0
+        )
         self._rule = str(cfg.ul_candidates)
         if cfg.ul_ngram is None:
             cfg.ul_ngram = RULE_NGRAM if self._rule == "loop" else 4
@@ -105,58 +102,26 @@ class SequenceCriterion(TokenCriterion):
             raise InputError(
                 "--ul-candidates loop allows quotations, so takes no --ul-count-prefix"
             )
-        self._has_seen_rows = False
-        self._ref_model = self._load_ref_model() if cfg.ul_kl_weight else None
+        self._ref_model = None
+        if cfg.ul_kl_weight:
+            start = self.rollouts.load_reference(cfg.ul_kl_model, cfg.finetune_from_model)
+            self._ref_model = ReferenceModel(start)
 
-    def _load_ref_model(self) -> ReferenceModel:
-        if not (path := self.cfg.ul_kl_model or self.cfg.finetune_from_model):
-            raise InputError("--ul-kl-weight needs --finetune-from-model or --ul-kl-model")
-        dictionaries = self.task.source_dictionary, self.task.target_dictionary
-        return ReferenceModel(Checkpoint(Path(path)).build(*dictionaries))
-
-    def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
+    def objective(self, model: BaseFairseqModel, sample: Sample) -> Result:
         cfg, rollout = self.cfg, None
-        if self._is_sequence_level(model, sample):
+        if self.rollouts.is_sequence_level(model, sample, cfg.ul_seq_rate):
             lists = tuple(self.never), tuple(self.always)
             detours = Detours(cfg.ul_ngram, cfg.ul_detour_prob, cfg.ul_count_prefix, *lists)
             search = detours if self._rule == "completion" else GREEDY
-            rollout = self.roll_out(model, sample, cfg.ul_prefixes_per_row, search)
+            rollout = self.rollouts.roll_out(model, sample, cfg.ul_prefixes_per_row, search)
         if rollout is None:
-            loss, size, log = super().compute(model, sample)
+            loss, size, log = super().objective(model, sample)
             return loss, size, log | _NO_SEQUENCE_LOG
         loss, size, log = self._sequence_loss(model, rollout)
         if not (cfg.ul_joint and sample["ntokens"]):
             return loss, size, _NO_TOKEN_LOG | log
-        token_loss, token_size, token_log = super().compute(model, sample)
+        token_loss, token_size, token_log = super().objective(model, sample)
         return loss + token_loss, size + token_size, token_log | log
-
-    def _is_sequence_level(self, model: BaseFairseqModel, sample: Sample) -> bool:
-        if model.training and self.cfg.ul_seq_rate and not self._has_seen_rows:
-            self._has_seen_rows = True
-            self._check_rows(sample)
-        # fairseq seeds torch with the update's number, so all ranks and micro-batches agree.
-        return (
-            model.training and random.Random(torch.initial_seed()).random() < self.cfg.ul_seq_rate
-        )
-
-    def _check_rows(self, sample: Sample) -> None:
-        """Few training rows may hold a prefix. Where they are out of reach, go by a batch."""
-        size = self.prefix_length(sample["net_input"])
-        dataset = getattr(self.task, "datasets", {}).get(getattr(self.cfg, "train_subset", None))
-        lengths = getattr(dataset, "tgt_sizes", getattr(dataset, "sizes", None))
-        is_known = isinstance(lengths, np.ndarray) and lengths.ndim == 1
-        lengths = np.asarray(lengths if is_known else [sample["target"].size(1)])
-        share = (lengths >= size).mean()
-        if share < _FEW_ROWS and is_known and not self.cfg.ul_prefix_length:
-            self.cfg.ul_prefix_length = half = max(int(np.median(lengths)) // 2, 1)
-            logger.info("the training rows are short, so a prefix has %d tokens", half)
-        elif share < _FEW_ROWS:
-            logger.warning(
-                "%s training rows have the %d tokens of a prefix (the longest has %d), so %s "
-                "updates will be sequence-level; lower --ul-prefix-length",
-                *(f"only {share:.1%} of the" if share else "no", size, lengths.max()),
-                "few" if share else "no",
-            )
 
     def _sequence_loss(self, model: BaseFairseqModel, rollout: Rollout) -> Result:
         tokens = rollout.tokens
@@ -190,13 +155,14 @@ class SequenceCriterion(TokenCriterion):
     def _unwanted(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         """[rollouts, time] tokens, with `NO_TOKEN` elsewhere; and the marks of the rule alone."""
         tokens, cfg = rollout.tokens, self.cfg
-        if self._rule == "completion":
-            return rollout.record[:, UNWANTED], rollout.record[:, UNWANTED] != NO_TOKEN
+        if (noted := rollout.generated.unwanted) is not None:
+            return noted, noted != NO_TOKEN
         if self._rule == "random":
             repeats = torch.rand(tokens.shape, device=tokens.device) < cfg.ul_penalize_prob
         elif self._rule == "loop":
             own = tokens.masked_fill(tokens == self.padding_idx, NO_TOKEN)
-            repeats = loop_mask(own, cfg.ul_ngram, prompt=rollout.prefixes, tokenizer=self.reader)
+            tokenizer = self.rollouts.tokenizer
+            repeats = loop_mask(own, cfg.ul_ngram, prompt=rollout.prefixes, tokenizer=tokenizer)
         else:
             prefix = rollout.prefixes if cfg.ul_count_prefix else None
             repeats = repeat_mask(tokens, cfg.ul_ngram, prefix=prefix)
@@ -218,11 +184,11 @@ class SequenceCriterion(TokenCriterion):
         penalized = Selection(marks)
         rows = penalized.rows(features)
         if not (self.cfg.ul_pairwise or self._rule == "loop"):
-            return self.loss(
-                model, rows, None, penalized.rows(unwanted, NO_TOKEN)[:, None], 1.0
-            ).loss
-        others = penalized.rows(rollout.record[:, OTHER]) if self._rule == "completion" else None
-        found = leads(logits(model.decoder, rows), penalized.rows(unwanted), others)
+            candidates = penalized.rows(unwanted, NO_TOKEN)[:, None]
+            return self.loss(model, rows, None, candidates, 1.0).loss
+        noted = rollout.generated.others
+        others = None if noted is None else penalized.rows(noted)
+        found = leads(autoregressive(model).logits(rows), penalized.rows(unwanted), others)
         found = penalized.restore(found, torch.inf)
         if self._rule != "loop" or self.cfg.ul_onsets_only:
             return pairwise_penalty(found, marks, 1)

@@ -1,7 +1,7 @@
 """`unlikelihood_token`: cross-entropy, plus a penalty on the tokens that came before."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Optional, cast
+from typing import Any, Optional, cast
 
 from fairseq import utils
 from fairseq.criterions import register_criterion
@@ -12,6 +12,9 @@ from torch import Tensor
 
 from fairseq_ext.data.dictionaries import check_shared_dictionaries
 from fairseq_ext.errors import InputError
+from fairseq_ext.flags import flag
+from fairseq_ext.generate.rules import GREEDY
+from fairseq_ext.models.training import autoregressive, with_features
 from fairseq_ext.ops import (
     NO_TOKEN,
     ContextCandidates,
@@ -29,15 +32,11 @@ from fairseq_ext.training.criterion import (
     Result,
     Sample,
     check_range,
-    flag,
+    fill_defaults,
     log_mean,
     total,
 )
-from fairseq_ext.unlikelihood.output_layer import logits, plain_weight, with_features
-from fairseq_ext.unlikelihood.rollout import Rollout, is_translation, roll_out
-from fairseq_ext.unlikelihood.search import GREEDY, Rule
-
-_PREFIX_LENGTH = 50
+from fairseq_ext.unlikelihood.rollout import PREFIX_LENGTH, Prefixes, Rollout, RolloutSource
 
 
 @dataclass
@@ -48,10 +47,10 @@ class TokenConfig(BaseConfig):
     ul_always_penalize: str = flag("", "tokens that are penalised even unseen, separated by spaces")
     ul_prefix_length: Optional[int] = flag(
         None,
-        f"tokens given: {_PREFIX_LENGTH}, or for translation 1, which is the start token alone",
+        f"tokens given: {PREFIX_LENGTH}, or for translation 1, which is the start token alone",
     )
     ul_continuation_length: Optional[int] = flag(
-        None, "tokens decoded after each prefix: 100, or for chat at most 200"
+        None, "tokens decoded after each prefix: 100, or for chat at most 400"
     )
     ul_valid_prefixes: int = flag(
         0, "log the seq-rep-4 of this many validation rows' continuations"
@@ -61,14 +60,12 @@ class TokenConfig(BaseConfig):
 @register_criterion("unlikelihood_token", dataclass=TokenConfig)
 class TokenCriterion(BaseCriterion):
     cfg: TokenConfig
-    defaults: ClassVar[dict[str, Any]] = {"ul_continuation_length": 100}
-    """Of the flags whose default depends on the task."""
 
-    def __init__(self, cfg: TokenConfig, task: FairseqTask) -> None:
+    def __init__(
+        self, cfg: TokenConfig, task: FairseqTask, rollouts: RolloutSource | None = None
+    ) -> None:
         super().__init__(cfg, task)
-        for name, value in self.defaults.items():
-            if getattr(cfg, name, value) is None:
-                setattr(cfg, name, value)
+        fill_defaults(cfg, ul_continuation_length=100)
         for name in ("ul_alpha", "ul_window", "ul_valid_prefixes"):
             check_range(cfg, name, 0)
         for name in ("ul_prefix_length", "ul_continuation_length"):
@@ -82,8 +79,26 @@ class TokenCriterion(BaseCriterion):
                 f"'{task.target_dictionary[both[0]]}' is in both --ul-never-penalize and "
                 "--ul-always-penalize; take it out of one"
             )
+        lengths = cfg.ul_prefix_length, cast(int, cfg.ul_continuation_length)
+        self.rollouts = rollouts or Prefixes(task, *lengths, getattr(cfg, "train_subset", None))
+        if {*self.rollouts.ends} & {*self.always}:
+            raise InputError("the end of a turn cannot be in --ul-always-penalize")
+        self.never += self.rollouts.ends
 
     def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
+        loss, size, log = self.objective(model, sample)
+        if rehearsals := self.rollouts.rehearsals(model, sample):
+            log["ntokens"] = log["nll_tokens"] + log.get("seq_tokens", 0)  # Prompts have none.
+        for name, rows in rehearsals.items():
+            log |= {f"{name}_loss": 0.0, f"{name}_tokens": 0}
+            if rows:
+                added, tokens = self.token_loss(model, rows, 0.0).loss, rows["ntokens"]
+                loss, size = loss + added, size + (0 if self.cfg.sentence_avg else tokens)
+                log |= {f"{name}_loss": added.detach(), f"{name}_tokens": tokens}
+                log["ntokens"] += tokens
+        return loss, size, log
+
+    def objective(self, model: BaseFairseqModel, sample: Sample) -> Result:
         if hasattr(model, "fertility_predictor"):
             raise InputError("a nat_fertility model trains with --criterion nat_fertility_loss")
         targets = sample["target"]
@@ -127,30 +142,20 @@ class TokenCriterion(BaseCriterion):
     ) -> LossTerms:
         """Of [rows, width] features, [rows] targets and [rows, any] candidates."""
         settings: dict[str, Any] = {"alpha": alpha, "label_smoothing": self.cfg.label_smoothing}
-        weight = plain_weight(model.decoder)
-        if weight is None:
-            return unlikelihood_loss(
-                logits(model.decoder, features), targets, candidates, **settings
-            )
+        wrapped = autoregressive(model)
+        if (weight := wrapped.plain_weight()) is None:
+            return unlikelihood_loss(wrapped.logits(features), targets, candidates, **settings)
         return linear_unlikelihood_loss(features, weight, targets, candidates, **settings)
-
-    def roll_out(
-        self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule = GREEDY
-    ) -> Rollout | None:
-        inputs, length = sample["net_input"], cast(int, self.cfg.ul_continuation_length)
-        return roll_out(model, inputs, self.prefix_length(inputs), length, per_row, rule)
-
-    def prefix_length(self, net_input: Sample) -> int:
-        return self.cfg.ul_prefix_length or (1 if is_translation(net_input) else _PREFIX_LENGTH)
 
     def repetition_log(self, rollout: Rollout | None) -> Log:
         """The sum of `seq_rep` over the continuations that have a 4-gram, and their number."""
+        own = self.rollouts.log(rollout)
         if rollout is None:
-            return {"seq_rep_4": 0.0, "continuations": 0}
+            return own | {"seq_rep_4": 0.0, "continuations": 0}
         whole = rollout.tokens[:, 3:] != self.padding_idx  # [rollouts, 4-grams]
         repeats = (repeated_ngrams(rollout.tokens, 4) & whole).sum(dim=1)
         shares = repeats.double() / whole.sum(dim=1).clamp(min=1)
-        return {"seq_rep_4": shares.sum(), "continuations": count(whole.any(dim=1))}
+        return own | {"seq_rep_4": shares.sum(), "continuations": count(whole.any(dim=1))}
 
     def _probe(self, model: BaseFairseqModel, sample: Sample) -> Rollout | None:
         """Continue the split's first rows, which are the same whatever the batches and ranks."""
@@ -160,14 +165,18 @@ class TokenCriterion(BaseCriterion):
         if not rows.any():
             return None
         inputs = {key: sample[key] for key in ("id", "net_input", "prompts") if key in sample}
-        return self.roll_out(model, utils.apply_to_sample(lambda x: x[rows], inputs), 1)
+        first = utils.apply_to_sample(lambda x: x[rows], inputs)
+        return self.rollouts.roll_out(model, first, 1, GREEDY)
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
         super().reduce_metrics(logging_outputs)
         logs = logging_outputs
-        log_mean("ul_loss", total(logs, "ul_loss"), total(logs, "ul_tokens"))
+        for name in ("ul", "quote", "frame"):
+            log_mean(f"{name}_loss", total(logs, f"{name}_loss"), total(logs, f"{name}_tokens"))
         log_mean("seq_rep_4", total(logs, "seq_rep_4"), total(logs, "continuations"), unit=1)
+        for name in ("loop", "end"):
+            log_mean(name, total(logs, f"answer_{name}s"), total(logs, "answers"), unit=1)
 
 
 def _token_ids(dictionary: Dictionary, tokens: str) -> list[int]:

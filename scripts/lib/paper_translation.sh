@@ -4,7 +4,7 @@ source "$ROOT/scripts/lib/papers.sh"
 
 # What we add to the paper's method. PAPER=1 leaves it out.
 DISTILL=(--beam 4)
-ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-blank)
+ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
 if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=(--nat-random-positional-start); fi
 
 prepare() {

@@ -7,13 +7,16 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from fairseq_ext import InputError
 from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.generate.generation import generate
+from fairseq_ext.generate.loop import Stops
+from fairseq_ext.generate.rules import GREEDY, GenerationConfig
 from fairseq_ext.gpu.guard import fast_paths
+from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.transformer.direct import DirectDecoder
-from fairseq_ext.unlikelihood.continuation import continue_text, continue_translation
 from fairseq_ext.unlikelihood.detour import Detours
-from fairseq_ext.unlikelihood.search import GREEDY, GenerationConfig
 from tests.gpu.card import counting, on_gpu, watching_captures
 from tests.support import ADAPTIVE, EOS, LM, PAD, build, ext_json, padded, random_rows
 
@@ -26,21 +29,27 @@ RULES = [
 ]
 
 
-def continued(decoder, rule=GREEDY, prefixes=PREFIXES):
-    device = next(decoder.parameters()).device
-    given = prefixes.to(device), 9, rule, UNIFORMS[: len(prefixes)].to(device)
-    return continue_text(decoder, *given).tolist()
+def continued(model, rule=GREEDY, prefixes=PREFIXES):
+    device = next(model.parameters()).device
+    given = prefixes.to(device), rule, Stops(9), UNIFORMS[: len(prefixes)].to(device)
+    return [part.tolist() for part in generate(FairseqModel(model), *given).parts()]
+
+
+def translated(model, sources, starts, length):
+    return generate(
+        FairseqModel(model), starts, GREEDY, Stops(length, (EOS,)), None, sources
+    ).tokens
 
 
 @pytest.mark.parametrize("rule", RULES, ids=str)
 def test_every_rule_for_new_prefixes_and_other_shapes(rule):
-    decoder = build(*LM, "--decoder-layers", 2)[0].decoder
+    model = build(*LM, "--decoder-layers", 2)[0]
     batches = PREFIXES, PREFIXES.flip(0), PREFIXES[:2, :1]
-    expected = [continued(decoder, rule, prefixes) for prefixes in batches]
+    expected = [continued(model, rule, prefixes) for prefixes in batches]
     with on_gpu():
-        assert [continued(decoder.cuda(), rule, prefixes) for prefixes in batches] == expected
+        assert [continued(model.cuda(), rule, prefixes) for prefixes in batches] == expected
         with fast_paths(False):
-            assert continued(decoder, rule) == expected[0]
+            assert continued(model, rule) == expected[0]
 
 
 @pytest.mark.parametrize(
@@ -66,35 +75,44 @@ def test_every_rule_for_new_prefixes_and_other_shapes(rule):
     ],
 )
 def test_other_stock_models(flags):
-    decoder = build(*LM, *flags)[0].decoder
-    expected = continued(decoder)
+    model = build(*LM, *flags)[0]
+    expected = continued(model)
     with on_gpu():
-        assert continued(decoder.cuda()) == expected
-    assert all(module.training for module in decoder.modules())
+        assert continued(model.cuda()) == expected
+    assert all(module.training for module in model.modules())
 
 
 @pytest.mark.parametrize("in_place", [True, False])
 def test_the_step_sees_new_weights(in_place):
-    decoder, other = (build(*LM, seed=seed)[0].decoder for seed in (0, 1))
+    model, other = (build(*LM, seed=seed)[0] for seed in (0, 1))
     expected = continued(other)
     with on_gpu():
-        assert continued(decoder.cuda()) != expected
-        for ours, theirs in zip(decoder.parameters(), other.parameters(), strict=True):
+        assert continued(model.cuda()) != expected
+        for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
             if in_place:
                 ours.data.copy_(theirs.data)
             else:
                 ours.data = theirs.data.cuda()
-        assert continued(decoder) == expected
+        assert continued(model) == expected
+
+
+def test_an_overflow_in_the_graph_is_an_error():
+    model = build(*LM)[0]
+    with on_gpu():
+        continued(model.cuda())
+        model.decoder.output_projection.weight.data[5] = torch.inf
+        with pytest.raises(InputError, match="overflows"):
+            continued(model)
 
 
 def test_a_step_captured_in_inference_mode_serves_outside_it():
-    decoder = build(*LM)[0].decoder
-    expected = continued(decoder)
+    model = build(*LM)[0]
+    expected = continued(model)
     with on_gpu():
-        decoder.cuda()
+        model.cuda()
         with torch.inference_mode():
-            assert continued(decoder) == expected
-        assert continued(decoder) == expected
+            assert continued(model) == expected
+        assert continued(model) == expected
 
 
 def test_translations_stop_at_their_end_and_seldom_wait(prepared, teacher):
@@ -103,25 +121,25 @@ def test_translations_stop_at_their_end_and_seldom_wait(prepared, teacher):
     sources = padded([rows[i].tolist() for i in range(10)], left=True)
     starts = torch.full((10, 1), EOS)
     # Which sources this tiny teacher loops on depends on the processor that trained it.
-    ends = (continue_translation(model, sources, starts, 23)[:, 0] == EOS).any(dim=1)
+    ends = (translated(model, sources, starts, 23) == EOS).any(dim=1)
     sources, starts = sources[ends][:5], starts[:5]
-    expected = continue_translation(model, sources, starts, 100)
-    assert expected.size(2) < 24 and (expected == PAD).any()
+    expected = translated(model, sources, starts, 100)
+    assert expected.size(1) < 24 and (expected == PAD).any()
     with on_gpu():
         given = model.cuda(), sources.cuda(), starts.cuda(), 100
-        assert continue_translation(*given).tolist() == expected.tolist()
+        assert translated(*given).tolist() == expected.tolist()
         with counting() as seen:
-            continue_translation(*given)
+            translated(*given)
     assert len(seen.waits) < 8 and seen.launches < 250
 
 
 @pytest.mark.parametrize("fault", [lambda x: 1.5 * x, lambda x: x + 0 * float(x.sum())])
 def test_a_wrong_step_or_a_failed_capture_falls_back(fallbacks, fault):
-    decoder, stock = build(*LM)[0].decoder, DirectDecoder.features
-    expected, second = continued(decoder), copy.deepcopy(decoder)
+    model, stock = build(*LM)[0], DirectDecoder.__call__
+    expected, second = continued(model), copy.deepcopy(model)
     with on_gpu():
-        with mock.patch.object(DirectDecoder, "features", lambda *args: fault(stock(*args))):
-            assert continued(decoder.cuda()) == continued(decoder) == expected
+        with mock.patch.object(DirectDecoder, "__call__", lambda *args: fault(stock(*args))):
+            assert continued(model.cuda()) == continued(model) == expected
         assert "continuing text failed" in fallbacks.pop()
         # The process can still draw random numbers, free memory and capture.
         torch.cuda.empty_cache()

@@ -6,7 +6,7 @@ import torch
 
 from fairseq_ext import cli
 from fairseq_ext.cli import gpu_trials
-from fairseq_ext.nat.engines.frozen import GpuKernels
+from fairseq_ext.transformer.frozen import JoinedKernels
 from tests.gpu.card import on_gpu
 from tests.support import ext_error
 
@@ -35,8 +35,8 @@ def test_every_path_is_checked_in_every_precision(doctor):
 @pytest.mark.slow
 def test_a_path_that_disagrees_is_an_error(doctor, fallbacks, monkeypatch):
     monkeypatch.setattr(gpu_trials, "TOLERANCES", {torch.float32: 5e-3})
-    right = GpuKernels.linear
-    with mock.patch.object(GpuKernels, "linear", lambda *args: 2 * right(*args)):
+    right = JoinedKernels.linear
+    with mock.patch.object(JoinedKernels, "linear", lambda *args: 2 * right(*args)):
         status, rows = doctor()
     assert status == 1 and [row[0] for row in rows if row[-1] != "ok"] == [
         "one pass",

@@ -11,10 +11,9 @@ from fairseq_ext import InputError, Translator
 from fairseq_ext.data.folder import DISTILLED, PreparedFolder
 from fairseq_ext.gpu import graphs
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.engines.frozen import GpuKernels
 from fairseq_ext.runtime import guidance
-from fairseq_ext.runtime.batching import CutShort
 from fairseq_ext.runtime.decoding import Decoding
+from fairseq_ext.transformer.frozen import JoinedKernels
 from tests.counts import use_counts
 from tests.gpu.card import IS_REAL, counting, on_gpu, watching_captures
 from tests.support import (
@@ -86,7 +85,7 @@ def test_hypotheses_equal_the_cpus(flags, options, fertility):
         captured = search(student.cuda(), teacher, **options)
         for rows, theirs in zip(batches, expected, strict=True):
             assert_same(captured.hypotheses(rows), theirs)
-            assert captured.best_rows(rows) == [found[0].tokens.tolist() for found in theirs]
+            assert captured.translate(rows) == [found[0].output() for found in theirs]
 
 
 @pytest.mark.parametrize(
@@ -106,29 +105,29 @@ def test_a_sentence_takes_a_few_launches_and_waits(options):
 @pytest.mark.parametrize("assign", [False, True])
 def test_new_weights_are_seen(assign):
     (student, teacher), (other, _) = models(), models(seed=1)
-    expected = search(other, teacher).best_rows(SOURCES)
+    expected = search(other, teacher).translate(SOURCES)
     with on_gpu():
         captured = search(student.cuda(), teacher)
-        assert captured.best_rows(SOURCES) != expected
+        assert captured.translate(SOURCES) != expected
         if assign:
             student.cpu().load_state_dict(other.state_dict())
             student.cuda()
         else:
             student.load_state_dict(other.state_dict())
-        assert captured.best_rows(SOURCES) == expected
+        assert captured.translate(SOURCES) == expected
 
 
 @pytest.mark.parametrize(("bound", "value"), [("MOST_GRAPHS", 2), ("MEMORY_SHARE", 0)])
 def test_graphs_are_dropped_at_their_bound(monkeypatch, bound, value):
     def captures_of_a_second_round():
         captured = search(student, teacher)
-        assert [captured.best_rows([row]) for row in rows] == expected
+        assert [captured.translate([row]) for row in rows] == expected
         with watching_captures() as capture:
-            assert [captured.best_rows([row]) for row in rows] == expected
+            assert [captured.translate([row]) for row in rows] == expected
         return capture.call_count
 
     (student, teacher), rows = models(fertility=0), random_rows([5, 12, 20], end=[EOS])
-    expected = [search(student, teacher).best_rows([row]) for row in rows]
+    expected = [search(student, teacher).translate([row]) for row in rows]
     if not IS_REAL:
         monkeypatch.setattr(torch.cuda, "memory_reserved", mock.Mock(side_effect=range(999)))
     with on_gpu():
@@ -147,18 +146,18 @@ def test_graphs_are_dropped_at_their_bound(monkeypatch, bound, value):
     ],
 )
 def test_a_wrong_graph_or_a_failed_capture_falls_back(fallbacks, fault):
-    (student, teacher), right = models(), GpuKernels.linear
+    (student, teacher), right = models(), JoinedKernels.linear
 
     def wrong(kernels, x, *layers):
         return fault(right(kernels, x, *layers), layers[0] in teacher.modules())
 
-    expected = search(student, teacher, **NPD).best_rows(SOURCES)
+    expected = search(student, teacher, **NPD).translate(SOURCES)
     with on_gpu():
-        with mock.patch.object(GpuKernels, "linear", wrong):
+        with mock.patch.object(JoinedKernels, "linear", wrong):
             captured = search(student.cuda(), teacher, **NPD)
-            assert captured.best_rows(SOURCES) == captured.best_rows(SOURCES) == expected
+            assert captured.translate(SOURCES) == captured.translate(SOURCES) == expected
         assert "NPD failed" in fallbacks.pop()
-        assert search(student, teacher, **NPD).best_rows(SOURCES) == expected
+        assert search(student, teacher, **NPD).translate(SOURCES) == expected
 
 
 def test_a_wrong_guided_search_falls_back(fallbacks):
@@ -167,10 +166,10 @@ def test_a_wrong_guided_search_falls_back(fallbacks):
     def wrong(xp, transitions):
         return right(xp, transitions) * (xp is np)
 
-    expected = search(student, None, ngram_weight=2.0).best_rows(SOURCES)
-    assert expected != search(student, None, ngram_weight=0).best_rows(SOURCES)
+    expected = search(student, None, ngram_weight=2.0).translate(SOURCES)
+    assert expected != search(student, None, ngram_weight=0).translate(SOURCES)
     with on_gpu(), mock.patch.object(guidance, "viterbi", wrong):
-        assert search(student.cuda(), None, ngram_weight=2.0).best_rows(SOURCES) == expected
+        assert search(student.cuda(), None, ngram_weight=2.0).translate(SOURCES) == expected
     assert "one pass failed" in fallbacks.pop()
 
 
@@ -264,10 +263,10 @@ def test_validation_sees_the_current_weights(aligned, student, tmp_path):
 @pytest.mark.parametrize("options", [{}, NPD], ids=str)
 def test_a_graph_marks_the_outputs_that_fill_the_limit(options):
     student, teacher = models("--max-target-positions", 16, *ADDITIONS)
-    expected = [type(row) for row in search(student, teacher, **options).best_rows(SOURCES)]
+    expected = [row.cut_short for row in search(student, teacher, **options).translate(SOURCES)]
     with on_gpu():
-        found = search(student.cuda(), teacher, **options).best_rows(SOURCES)
-    assert [type(row) for row in found] == expected and {list, CutShort} == {*expected}
+        found = search(student.cuda(), teacher, **options).translate(SOURCES)
+    assert [row.cut_short for row in found] == expected and {False, True} == {*expected}
 
 
 @pytest.mark.parametrize("name", ["fertility_predictor", "decoder.layers.0.fc2", "teacher"])
@@ -275,10 +274,10 @@ def test_an_overflow_after_the_first_check_stops_a_graph(name, fallbacks):
     student, teacher = models()
     with on_gpu():
         fast = search(student.cuda(), teacher, **NPD)
-        fast.best_rows(SOURCES)
+        fast.translate(SOURCES)
         layer = teacher.decoder.layers[0].fc2 if name == "teacher" else student.get_submodule(name)
         with torch.no_grad():
             layer.bias.fill_(torch.inf)
         with pytest.raises(InputError, match="NaN or infinite"):
-            fast.best_rows(SOURCES)
+            fast.translate(SOURCES)
     assert "NaN or infinite" in fallbacks.pop()

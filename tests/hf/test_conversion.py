@@ -42,6 +42,18 @@ def assert_same_model(data, path, name):
     assert next(perplexities) == pytest.approx(next(perplexities), rel=1e-3)
 
 
+def test_the_model_and_the_content_decide_the_kind_of_folder(tiny_gpt2, tiny_llama, tmp_path):
+    plain = write_lines(tmp_path / "plain.txt", ["Why, then?", "[1] Because."])
+    records = write_lines(tmp_path / "records.txt", ['{"prompt": "Why?"}'])
+    cases = [(plain, [], True), (records, [], False)]
+    cases += [(plain, ["--no-running-text"], False), (records, ["--running-text"], True)]
+    for number, (file, flags, is_running) in enumerate(cases):
+        ext("import-hf", tiny_gpt2, "--train", file, "--out", tmp_path / str(number), *flags)
+        assert (tmp_path / str(number) / "dict.txt").exists() == is_running
+    flags = ["--train", plain, "--out", tmp_path / "llama", "--running-text"]
+    assert "needs a GPT-2" in ext_error("import-hf", tiny_llama, *flags)
+
+
 def test_import_fine_tune_evaluate_and_export(tiny_gpt2, tmp_path):
     data = import_hf(tiny_gpt2, tmp_path)
     start = data / "model.pt"

@@ -8,9 +8,9 @@ import transformers
 from fairseq import checkpoint_utils
 
 from fairseq_ext.hf.chat_folder import ChatFolder
-from fairseq_ext.hf.decoder import CausalDecoder
 from fairseq_ext.hf.model import load_checkpoint
 from fairseq_ext.hf.template import Template
+from fairseq_ext.models.hugging_face import HuggingFaceModel
 from fairseq_ext.ops import NO_TOKEN
 from tests.chat import (
     NOT_LINEAR,
@@ -38,7 +38,7 @@ def assert_same_logits(model, network):
 
 @pytest.mark.parametrize("kind", SHAPES)
 def test_logits_equal_theirs(kind):
-    decoder = CausalDecoder(tiny_network(kind))
+    decoder = HuggingFaceModel(tiny_network(kind))
     assert (decoder.plain_weight() is None) == (kind in NOT_LINEAR)
     assert_same_logits(decoder, tiny_network(kind))
 
@@ -93,7 +93,7 @@ def test_adapters_on_chosen_layers_and_their_flags(chat, tmp_path):
 
 
 def test_half_precision_leaves_the_rotary_frequencies_alone():
-    decoder, theirs = CausalDecoder(tiny_network()), dict(tiny_network().named_buffers())
+    decoder, theirs = HuggingFaceModel(tiny_network()), dict(tiny_network().named_buffers())
     assert next(decoder.half().parameters()).dtype == torch.float16 and theirs
     torch.testing.assert_close(dict(decoder.network.named_buffers()), theirs, atol=0, rtol=0)
 
@@ -104,7 +104,7 @@ def test_a_moved_folder_works_without_its_source_and_keeps_odd_settings(tmp_path
     data = import_chat(source, tmp_path).rename(tmp_path / "moved")
     shutil.rmtree(tmp_path / "source")
     ext("export-hf", data, "--path", data / "model.pt", "--out", tmp_path / "out")
-    assert_same_logits(CausalDecoder(load(tmp_path / "out")), tiny_network())
+    assert_same_logits(HuggingFaceModel(load(tmp_path / "out")), tiny_network())
     assert load(tmp_path / "out").generation_config.temperature == 0.6
 
 

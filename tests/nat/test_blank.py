@@ -116,7 +116,8 @@ def test_the_fitted_penalty_gives_the_length_that_was_asked_for(penalty):
     model.decoder.layer_norm.bias.data = 2 * model.decoder.output_projection.weight.data[0]
 
     def written():
-        return np.array([*map(len, Engines(model, False).search(Decoding()).best_rows(sources))])
+        outputs = Engines(model, False).search(Decoding()).translate(sources)
+        return np.array([len(one.tokens) for one in outputs])
 
     model.decoder.blank_penalty.fill_(penalty)
     wanted = written()
@@ -166,7 +167,8 @@ def test_every_command_writes_doubles_with_no_flag(digits, tmp_path, caplog):
         Translator(data, student, nat_remove_repeats=True),
     ):  # `translate` would pass lines without letters through, and never ask the model.
         tokenizer = translator._tokenizer
-        rows = translator._search.best_rows([tokenizer.encode(tokenizer.cut(x)) for x in DOUBLES])
+        found = translator._search.translate([tokenizer.encode(tokenizer.cut(x)) for x in DOUBLES])
+        rows = [one.tokens for one in found]
         assert list(map(tokenizer.text, rows)) == DOUBLES
     manifest = json.loads((tmp_path / "model" / "export.json").read_text())
     assert (manifest["format"], manifest["decoding"]["fertility_decoding"]) == (5, "running")
@@ -218,8 +220,6 @@ def test_an_older_student_goes_on_with_a_blank_and_stores_its_length(
         run = train(aligned, tmp_path, *flags, "--disable-validation")
     assert weights(run.path)["decoder.blank_penalty"] == 0.75
     assert caplog.text.count("a blank penalty of") == 1
-    formats = [torch.load(path)["cfg"]["model"].nat_format for path in (student, run.path)]
-    assert formats == [1, 3]
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def test_an_older_student_goes_on_with_a_blank_and_stores_its_length(
 def test_merging_without_a_blank_gets_one_warning(flags, options, cause, caplog):
     engines = Engines(build(*STUDENT, *flags)[0])
     for _ in range(2):
-        (row,) = engines.search(Decoding(**options)).best_rows(SOURCES[:1])
+        ((row, _),) = engines.search(Decoding(**options)).translate(SOURCES[:1])
     assert caplog.text.count("cannot write a token twice") == bool(cause)
     assert (f"{cause} cannot" in caplog.text) == (row == [t for t, _ in groupby(row)])
 

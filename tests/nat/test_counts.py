@@ -167,10 +167,10 @@ def test_a_linked_shortlist_decodes_as_if_the_other_tokens_were_banned():
     ):
         bans = torch.full((16,), -1e9)
         bans[listed.linked[source]] = bans[listed.tokens] = 0
-        changed += search.best_rows([source]) != [ours[0].row()]
+        changed += search.translate([source]) != [ours[0].output()]
         with whole.decoder.output_projection.register_forward_hook(lambda *x, b=bans: x[2] + b):
             ((theirs,),) = search.hypotheses([source])
-        assert ours[0].row() == theirs.row()
+        assert ours[0].output() == theirs.output()
         np.testing.assert_allclose(ours[0].scores, theirs.scores, atol=1e-4)
     assert changed
 
@@ -180,7 +180,7 @@ def test_the_fitted_bonus_gives_the_length_that_was_asked_for(step):
     model, sources = random_student(*GUIDED), random_rows([9] * 70, end=[EOS])
     ngrams, search = model.decoder.ngrams, Engines(model, False).search(Decoding())
     ngrams.set_bonus(bonus := ngrams.cross_entropy() + step)
-    wanted = np.array([*map(len, search.best_rows(sources))])
+    wanted = np.array([len(one.tokens) for one in search.translate(sources)])
     ngrams.set_bonus(20)
     length.fit_bonus(model, sources, wanted)
     assert ngrams.guide.bonus == pytest.approx(bonus, abs=1e-3)

@@ -43,7 +43,7 @@ def test_a_step_of_the_teacher_takes_its_output_layer_in_one_product(prepared, t
     model, words = load_teacher(teacher, folder), len(folder.target_dictionary)
     search = BeamSearch([model], folder.target_dictionary, 2)
     with torch.profiler.profile(record_shapes=True) as profile:
-        search.best_rows([folder.sources("test")[i] for i in range(3)])
+        search.translate([folder.sources("test")[i] for i in range(3)])
     products = [event for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
     assert {event.name for event in products if words in event.input_shapes[1]} == {"aten::mm"}
 

@@ -73,7 +73,7 @@ def assert_same(search, plain):
     (outputs, scores), expected = found(search), found(plain)
     assert outputs == expected[0]
     np.testing.assert_allclose(scores, expected[1], atol=2e-4)
-    assert search.best_rows(BATCHES[-1]) == plain.best_rows(BATCHES[-1])
+    assert search.translate(BATCHES[-1]) == plain.translate(BATCHES[-1])
     return [tokens for tokens, _ in outputs]
 
 
@@ -114,7 +114,8 @@ def test_the_unknown_word_follows_its_penalty(onnx):
     engines = Engines(student())
 
     def rows(**options):
-        return engines.search(Decoding(nat_onnx=onnx, **options)).best_rows(BATCHES[-1])
+        found = engines.search(Decoding(nat_onnx=onnx, **options)).translate(BATCHES[-1])
+        return [one.tokens for one in found]
 
     assert {token for row in rows(unkpen=-99) for token in row} == {UNK, EOS}
     assert max(map(len, rows(unkpen=-99, nat_remove_repeats=True))) == 2
@@ -160,7 +161,7 @@ def test_a_teachers_graphs_rank_and_verify_as_its_own_forward_does(flags):
     for teacher in (GraphEngine(stages.traits, find, 1), EagerEngine(stages)):
         for options in (decoding, Decoding(verify=1.0, unkpen=-1.0)):
             search = Search(options, engine, teacher)
-            search.best_rows(BATCHES[0])
+            search.translate(BATCHES[0])
             assert_same(search, Search(options, engine, stock))
 
 
@@ -201,7 +202,7 @@ def test_a_graph_that_took_a_size_for_a_constant_is_refused():
 def test_a_student_in_training_decodes_with_its_current_weights():
     model = student()
     search = Engines(model, frozen=False).search(Decoding(nat_onnx="int8", nat_bf16=False))
-    before = search.best_rows(BATCHES[-1])
+    before = search.translate(BATCHES[-1])
     model.decoder.layers[0].fc2.weight.normal_()
-    after = search.best_rows(BATCHES[-1])
-    assert before != after == Engines(model).search(Decoding()).best_rows(BATCHES[-1])
+    after = search.translate(BATCHES[-1])
+    assert before != after == Engines(model).search(Decoding()).translate(BATCHES[-1])

@@ -39,7 +39,7 @@ def test_a_shortlist_decodes_as_if_the_other_tokens_were_banned():
     short, whole = build(*STUDENT, "--nat-shortlist")[0], build(*STUDENT)[0]
 
     def rows(model):
-        return Engines(model).search(Decoding()).best_rows(sources)
+        return Engines(model).search(Decoding()).translate(sources)
 
     assert rows(short) == rows(whole)  # Until it is taught, it lists all.
     use_blank_and_shortlist(short)
@@ -49,7 +49,7 @@ def test_a_shortlist_decodes_as_if_the_other_tokens_were_banned():
     whole.decoder.output_projection.register_forward_hook(
         lambda _, __, logits: logits.index_fill(-1, banned, -1e9)
     )
-    assert rows(short) == Engines(whole, frozen=False).search(Decoding()).best_rows(sources)
+    assert rows(short) == Engines(whole, frozen=False).search(Decoding()).translate(sources)
 
 
 def test_training_lists_the_tokens_of_its_targets(aligned, student, tmp_path):

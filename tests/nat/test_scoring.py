@@ -11,7 +11,7 @@ import sacrebleu
 from fairseq.tasks.translation import TranslationTask
 
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.nat.evaluation import TranslationTest
+from fairseq_ext.evaluate.quality import TranslationTest
 from fairseq_ext.runtime.numbers import numbers_of
 from tests.support import (
     STUDENT,

@@ -125,7 +125,7 @@ def test_the_teacher_is_frozen_and_other_shapes_are_logged(aligned, teacher, cap
 
 @pytest.mark.parametrize("kind", ["auto", "references"])
 def test_training_takes_the_targets_it_logs(aligned, kind, caplog):
-    task, _ = setup_task(aligned, "--train-targets", kind)
+    task, _ = setup_task(aligned, "--train-targets", kind, "--criterion", "nat_loss")
     with caplog.at_level(logging.INFO):
         task.load_dataset("train")
     kind = kind.replace("auto", "distilled")

@@ -1,7 +1,9 @@
 """What releases stored opens, resumes and decodes as it did under them."""
 
 import json
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ import torch
 from fairseq_ext import InputError, Translator
 from fairseq_ext.nat.student import model
 from fairseq_ext.runtime import exported
+from tests.chat import CHAT
 from tests.release import stored
+from tests.support import stock, train
 
 EXPORTS = [f"export-{number}" for number in range(1, exported.FORMAT + 1)]
 INT8 = ("export-1", "export-4")
@@ -63,6 +67,23 @@ def test_an_export_without_logits_has_the_details_of_its_checkpoint():
     translators = Translator("export-3", npd_samples=0), Translator("data", f"blank/{stored.LAST}")
     ours, theirs = ([x["sentences"][0] for x in t.details(stored.sources())] for t in translators)
     assert ours == [one | {"score": pytest.approx(one["score"], abs=1e-4)} for one in theirs]
+
+
+def test_a_chat_run_goes_on_with_its_optimizer(tmp_path):
+    out = shutil.copytree("cured", tmp_path / "cured")
+    run = train("chat", out, *CHAT, "--lora-rank", 2, *stored.QUIET, updates=12)
+    (state, *_) = torch.load(run.path, weights_only=True)["last_optimizer_state"]["state"].values()
+    assert state["step"] == 12 and run.train[-1]["num_updates"] == 12
+
+
+@pytest.mark.parametrize(
+    ("data", "name", "task"), [("chat", "cured", "chat"), ("data", "paper", "translation_distill")]
+)
+def test_stock_validation_finds_what_the_criterion_needs(data, name, task):
+    flags = ["--path", f"{name}/{stored.LAST}", "--task", task, "--log-format", "json"]
+    with mock.patch("fairseq.logging.progress_bar.JsonProgressBar.print") as shown:
+        stock("validate", data, *flags, "--batch-size", 4)
+    assert 1 < shown.call_args.args[0]["ppl"] < 1e4
 
 
 def test_an_export_without_a_kv_cache_cannot_verify():

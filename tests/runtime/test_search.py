@@ -135,7 +135,7 @@ def test_npd_follows_the_seed_and_the_length_penalty(ranker):
 def test_rows_keep_their_order_and_unusable_ones_their_place():
     model = student(None, "--max-source-positions", 8)
     generator = one_pass(model)
-    rows = translate_rows(Engines(model).search(Decoding()), SOURCES, 9)
+    rows = [one.tokens for one in translate_rows(Engines(model).search(Decoding()), SOURCES, 9)]
     assert rows == [*(texts(decode(generator, [s]))[0][0] for s in SOURCES[:3]), [EOS], [EOS]]
 
 

@@ -51,7 +51,7 @@ def test_onnx_gives_the_plain_translations(aligned, teacher, student, lines, tmp
     assert ext("translate", *onnx, *text, "--workers", 2) == ext("translate", *flags, *text)
     assert "leave out --fp16" in ext_error("translate", *onnx, *text, "--fp16")
     assert "leave out --nat-bf16" in ext_error("translate", *onnx, *text, "--nat-bf16")
-    with pytest.raises(InputError, match="float32 or int8"):
+    with pytest.raises(InputError, match="one of float32, int8"):
         Translator(aligned, student, nat_onnx="int4")
 
 

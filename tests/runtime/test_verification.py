@@ -13,7 +13,7 @@ from fairseq_ext.nat.engines.eager import EagerEngine
 from fairseq_ext.nat.engines.stages import TeacherStages
 from fairseq_ext.nat.generator import BeamSearch
 from fairseq_ext.nat.teacher_loading import load_teacher
-from fairseq_ext.runtime.batching import CutShort, padded
+from fairseq_ext.runtime.batching import padded
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.hypothesis import Hypothesis
 from fairseq_ext.runtime.verification import Verifier
@@ -57,9 +57,9 @@ def verified(teacher, *flags, **options):
     ],
 )
 def test_without_slack_an_untrained_student_gives_the_teachers_greedy_text(ours, theirs):
-    found = [one.row() for one in verified(random_teacher(*theirs), *ours, verify=0)]
-    expected = BeamSearch([random_teacher(*theirs)], dictionary(), 1).best_rows(SOURCES)
-    assert found == expected and len({*map(tuple, found)}) > 2
+    found = [one.output() for one in verified(random_teacher(*theirs), *ours, verify=0)]
+    expected = BeamSearch([random_teacher(*theirs)], dictionary(), 1).translate(SOURCES)
+    assert found == expected and len({tuple(one.tokens) for one in found}) > 2
     assert list(map(type, found)) == list(map(type, expected))
 
 
@@ -84,8 +84,8 @@ def test_a_teacher_that_never_ends_is_cut_short():
     teacher.decoder.output_projection.register_forward_hook(
         lambda _, __, logits: logits.index_fill(-1, torch.tensor(EOS), -99)
     )
-    rows = [one.row() for one in verified(teacher, verify=3)]
-    assert {(type(row), len(row), row[-1]) for row in rows} == {(CutShort, 24, EOS)}
+    rows = [one.output() for one in verified(teacher, verify=3)]
+    assert {(cut_short, len(row), row[-1]) for row, cut_short in rows} == {(True, 24, EOS)}
 
 
 def test_a_teacher_that_overflows_is_named():
@@ -99,9 +99,8 @@ def test_a_fault_costs_one_pass_and_nothing_is_read_twice(aligned, teacher):
     folder = PreparedFolder(aligned)
     model, sources = load_teacher(teacher, folder), folder.sources("train")
     sources = [sources[i].tolist() for i in range(40)]
-    texts = BeamSearch([load_teacher(teacher, folder)], folder.target_dictionary, 1).best_rows(
-        sources
-    )
+    greedy = BeamSearch([load_teacher(teacher, folder)], folder.target_dictionary, 1)
+    texts = [one.tokens for one in greedy.translate(sources)]
     source, text = next((s, t) for s, t in zip(sources, texts) if 7 < len({*t}) == len(t) < 12)  # noqa: B905
     drafts = [
         text,
@@ -116,7 +115,7 @@ def test_a_fault_costs_one_pass_and_nothing_is_read_twice(aligned, teacher):
     ]
     with mock.patch.object(engine, "run", wraps=engine.run) as run:
         found = Verifier(engine, 0, 0).verify(padded([source] * 4), drafts, 999)
-    assert [one.row() for one in found] == [text] * 4
+    assert [one.tokens.tolist() for one in found] == [text] * 4
     assert [one.teacher_passes for one in found] == [1, 2, 2, 4]
     assert [call.args[0] for call in run.call_args_list] == ["read", *["verify"] * 4]
     starts = [call.kwargs["places"][:, 0].tolist() for call in run.call_args_list[1:]]

@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fairseq import options, tasks
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from fairseq_ext import InputError
+from fairseq_ext.generate.rules import GREEDY, Generated
 from fairseq_ext.hf.conversations import Conversation
 from fairseq_ext.hf.template import Template
-from fairseq_ext.unlikelihood.chat import criterion as chat_criterion
+from fairseq_ext.unlikelihood.chat import answers
 from fairseq_ext.unlikelihood.chat.dataset import in_rounds
 from fairseq_ext.unlikelihood.chat.rehearsal import Rehearsal, repeats_of
 from tests import twins
@@ -36,9 +38,9 @@ def build(data, *flags):
     """The model with weights that have moved a little, its criterion, and a batch."""
     words = map(str, [data, *CHAT, *PLAIN, *flags])
     args = options.parse_args_and_arch(options.get_training_parser(), list(words))
-    task = tasks.setup_task(args)
-    model = task.build_model(args)
-    criterion = task.build_criterion(args)
+    cfg = convert_namespace_to_omegaconf(args)
+    task = tasks.setup_task(cfg.task)
+    model, criterion = task.build_model(cfg.model), task.build_criterion(cfg.criterion)
     torch.manual_seed(0)
     for weight in model.parameters():
         weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad
@@ -55,9 +57,7 @@ def logits_of(network, prompt, answer):
 def test_the_sequence_loss_matches_a_loop(tmp_path, kind, rank):
     data = import_chat(save_tiny(tmp_path / "model", kind), tmp_path, answers=False)
     flags = ["--lora-rank", rank, "--ul-seq-weight", 2, "--ul-kl-weight", 3]
-    with mock.patch.object(
-        chat_criterion, "load_checkpoint", wraps=chat_criterion.load_checkpoint
-    ) as copies:
+    with mock.patch.object(answers, "load_checkpoint", wraps=answers.load_checkpoint) as copies:
         model, criterion, sample, dataset = build(data, *flags)
     assert copies.call_count == (0 if rank else 1)
     with mock.patch("fairseq_ext.ops.loops.structured_spans", return_value=()):
@@ -102,13 +102,13 @@ def test_a_sampled_opening_varies_training_answers_and_the_rest_is_greedy(chat, 
     network, prompts = model.decoder.network, [dataset.examples[i].prompt for i in (0, 4, 8)]
     sampled = set()
     for _ in range(4):
-        rows = criterion.roll_out(model.train(), sample, None).tokens
+        rows = criterion.rollouts.roll_out(model.train(), sample, None, GREEDY).tokens
         for prompt, row in zip(prompts, rows, strict=True):
             answer = row[row >= 0].tolist()
             best = logits_of(network.eval(), prompt, answer).argmax(dim=1).tolist()
             sampled |= {t for t, token in enumerate(answer) if token != best[t]}
     assert sampled == {*range(opening)}
-    rows = criterion.roll_out(model.eval(), sample, None).tokens
+    rows = criterion.rollouts.roll_out(model.eval(), sample, None, GREEDY).tokens
     assert [row[row >= 0].tolist() for row in rows] == [generate(network, p, 16) for p in prompts]
 
 
@@ -116,7 +116,8 @@ def test_the_end_of_a_turn_is_never_penalised(chat):
     flags = ["--ul-candidates", "random", "--ul-penalize-prob", 1, "--ul-seq-rate", 1]
     model, criterion, sample, _ = build(chat, *flags, "--ul-kl-weight", 0)
     for answer, is_penalised in (([END_OF_TURN], False), ([9, END_OF_TURN], True)):
-        with mock.patch.object(criterion, "_answer", return_value=[torch.tensor([answer])] * 3):
+        given = [Generated(torch.tensor(answer))] * 3
+        with mock.patch.object(criterion.rollouts, "_generate", return_value=given):
             assert bool(criterion(model, sample)[0]) == is_penalised
 
 
@@ -135,8 +136,8 @@ def test_prompts_alone_turn_the_model_from_the_loops_that_it_wrote(tmp_path):
 
 def test_each_answer_is_decoded_once_and_used_as_often_as_asked(chat, tmp_path):
     flags = ["--ul-seq-rate", 1, "--answer-reuse", 3, "--answers-at-once", 5]
-    stock_answers = chat_criterion.answer_prompts
-    with mock.patch.object(chat_criterion, "answer_prompts", wraps=stock_answers) as spy:
+    stock_answers = answers.generate_all
+    with mock.patch.object(answers, "generate_all", wraps=stock_answers) as spy:
         run = train_chat(chat, tmp_path, *flags, "--disable-validation", updates=18)
     assert [len(call.args[1]) for call in spy.call_args_list] == [6, 3, 6, 3]
     assert [log["num_updates"] for log in run.train] == [9, 18]
@@ -158,8 +159,8 @@ def test_rounds_give_each_rank_its_own_prompts(ranks, size):
 def test_rehearsals_add_the_likelihood_of_their_repeats(tmp_path, kind):
     data = import_chat(save_tiny(tmp_path / "model", max_position_embeddings=2000), tmp_path)
     model, criterion, sample, _ = build(data, "--ul-seq-rate", 0, f"--{kind}", 3)
-    examples = getattr(criterion.task.rehearsal, kind)(3, random.Random(0))
-    with mock.patch.object(criterion.task.rehearsal, kind, side_effect=[examples, []]):
+    examples = getattr(criterion.rollouts.rehearsal, kind)(3, random.Random(0))
+    with mock.patch.object(criterion.rollouts.rehearsal, kind, side_effect=[examples, []]):
         (loss, size, _), (without, fewer, _) = criterion(model, sample), criterion(model, sample)
     losses = []
     for example in examples:

@@ -8,7 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fairseq_ext.unlikelihood.chat.criterion import ChatCriterion
+from fairseq_ext.generate.rules import Generated
+from fairseq_ext.unlikelihood.chat.answers import Answers
 from tests.chat import save_tiny, tiny_tokenizer, write_json
 from tests.support import ext, ext_json
 from tests.unlikelihood.test_chat import build
@@ -42,9 +43,9 @@ def test_no_tensor_has_a_byte_for_each_pair_of_positions(tmp_path):
     flags = ["--lora-rank", 2, "--ul-continuation-length", length, "--ul-ngram", 8, "--ul-joint"]
     network, criterion, sample, _ = build(tmp_path / "data", *flags)
     with (
-        mock.patch("fairseq_ext.unlikelihood.evaluation.chat.ANSWER_LENGTH", 4),
+        mock.patch("fairseq_ext.evaluate.prompts.ANSWER_LENGTH", 4),
         Largest() as memory,
-        mock.patch.object(ChatCriterion, "_answer", return_value=[answer] * 3),
+        mock.patch.object(Answers, "_generate", return_value=[Generated(answer[0])] * 3),
     ):
         loss, _, log = criterion(network, sample)
         loss.backward()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fairseq_ext import InputError
-from fairseq_ext.unlikelihood.rollout import roll_out
+from fairseq_ext.generate.rules import GREEDY
 from tests import twins
 from tests.support import (
     ADAPTIVE,
@@ -74,8 +74,8 @@ def test_adaptive_softmax_gives_the_true_penalty():
 
 
 def test_decoding_has_no_dropout_and_leaves_the_model_training():
-    model, _ = build(*LM, "--dropout", 0.5)
-    rollout = roll_out(model, TEXT["net_input"], 3, 12, None)
+    model, criterion = build(*LM, *SEQ, "--dropout", 0.5)
+    rollout = criterion.rollouts.roll_out(model, TEXT, None, GREEDY)
     assert rollout.prefixes.tolist() == PREFIXES and model.decoder.training
     assert rollout.tokens.tolist() == [twins.beam_search(model.eval(), p, 12) for p in PREFIXES]
 

@@ -9,23 +9,23 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from fairseq.models.transformer import TransformerModelBase
 from torch import Tensor
 
 from fairseq_ext.errors import overflow
 from fairseq_ext.gpu.graphs import Graphs, Work, bucket, lasting
 from fairseq_ext.gpu.guard import FastPath
-from fairseq_ext.nat.engines.frozen import GpuKernels
-from fairseq_ext.nat.engines.reading import CachedReader
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.engines.whole import Decoded, WholeSearch
 from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.nat.teacher import Teacher
 from fairseq_ext.runtime.batching import Row, padded
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import EOS, PAD, Engine
 from fairseq_ext.runtime.hypothesis import Hypothesis, distinct
 from fairseq_ext.runtime.search import Search
+from fairseq_ext.transformer.direct import DirectDecoder, DirectEncoder
+from fairseq_ext.transformer.frozen import JoinedKernels
 from fairseq_ext.transformer.weight_sharing import WeightState
 
 _Result = TypeVar("_Result")
@@ -38,7 +38,7 @@ GROWTH = 1.5
 class Captures:
     """The graphs of one student, with or without a teacher, and the copies of weights they read."""
 
-    def __init__(self, student: FertilityTransformer, teacher: TransformerModelBase | None) -> None:
+    def __init__(self, student: FertilityTransformer, teacher: Teacher | None) -> None:
         self.student, self.teacher = student, teacher
         self.path = FastPath(f"the CUDA graph for {'NPD' if teacher else 'one pass'}")
         self.lock = threading.Lock()
@@ -51,15 +51,15 @@ class Captures:
             return
         self._weights, weight = None, next(self.student.parameters())
         self.graphs: Graphs[tuple[list[Tensor], Work]] = Graphs(weight.device)
-        self.stages = StudentStages(self.student, GpuKernels(weight.dtype))
+        self.stages = StudentStages(self.student, JoinedKernels(weight.dtype))
         guide = self.stages.guide
         self.guide = guide and guide.converted(lambda x: torch.from_numpy(x).to(weight.device))
         self.ranker, models = None, [self.student]
-        if self.teacher is not None:
-            if not CachedReader.suits(self.teacher):
+        if (teacher := self.teacher) is not None:
+            if not (DirectEncoder.suits(teacher.encoder) and DirectDecoder.suits(teacher.decoder)):
                 raise NotImplementedError("the teacher is not fairseq's plain Transformer")
-            models.append(self.teacher.to(weight))
-            self.ranker = TeacherStages(self.teacher, GpuKernels(weight.dtype))
+            models.append(teacher.to(weight))
+            self.ranker = TeacherStages(teacher, JoinedKernels(weight.dtype))
         for model in models:
             model.eval()
         self._weights = WeightState(*models)

@@ -1,21 +1,21 @@
 """The engine that the decoding options call for."""
 
 import torch
-from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.nat.engines.captured import CapturedSearch, Captures
 from fairseq_ext.nat.engines.eager import EagerEngine
-from fairseq_ext.nat.engines.frozen import PackedKernels
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
-from fairseq_ext.nat.student.kernels import PLAIN
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.ops.products import suits_onednn
+from fairseq_ext.nat.teacher import Teacher
+from fairseq_ext.ops.products import has_bfloat16, suits_onednn
 from fairseq_ext.runtime.decoding import Decoding, check_guide, warn_of_numbers
 from fairseq_ext.runtime.engine import Engine, Sharing
 from fairseq_ext.runtime.graphs import GraphEngine
 from fairseq_ext.runtime.search import Search
+from fairseq_ext.transformer.frozen import PackedKernels
+from fairseq_ext.transformer.kernels import PLAIN
 
 
 class Engines:
@@ -27,10 +27,10 @@ class Engines:
     def __init__(self, student: FertilityTransformer, frozen: bool = True) -> None:
         self.student, self.frozen = student, frozen
         self._engines: dict[tuple[object, ...], Engine] = {}
-        self._captures: dict[TransformerModelBase | None, Captures] = {}
+        self._captures: dict[Teacher | None, Captures] = {}
         self._warned = not frozen
 
-    def search(self, decoding: Decoding, teacher: TransformerModelBase | None = None) -> Search:
+    def search(self, decoding: Decoding, teacher: Teacher | None = None) -> Search:
         weight = next(self.student.parameters())
         key = decoding.nat_onnx, decoding.nat_bf16, weight.device, weight.dtype
         if key not in self._engines:
@@ -48,8 +48,10 @@ class Engines:
     def _build(self, decoding: Decoding, weight: torch.Tensor) -> Engine:
         if not (self.frozen and decoding.nat_onnx):
             packs = self.frozen and suits_onednn(weight)
-            kernels = PackedKernels(decoding.nat_bf16) if packs else PLAIN
-            return EagerEngine(StudentStages(self.student, kernels))
+            dtype = torch.bfloat16 if decoding.nat_bf16 and has_bfloat16() else torch.float32
+            return EagerEngine(
+                StudentStages(self.student, PackedKernels(dtype) if packs else PLAIN)
+            )
         if not weight.is_cpu or weight.dtype != torch.float32:
             raise InputError("--nat-onnx decodes on a CPU; add --cpu, and leave out --fp16")
         stages = StudentStages(self.student)

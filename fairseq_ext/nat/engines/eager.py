@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from fairseq_ext.nat.engines.stages import Stages
-from fairseq_ext.runtime.engine import OPAQUE, OUTPUTS, Sharing
+from fairseq_ext.runtime.engine import OPAQUE, OUTPUTS, Engine, Sharing
 from fairseq_ext.runtime.guidance import Guide
 
 
-class EagerEngine:
+class EagerEngine(Engine):
     """A teacher follows the device and precision of its `leader`, the student, which may move."""
 
     sharing = Sharing.ANY

@@ -9,19 +9,21 @@ from functools import partialmethod
 from typing import Any
 
 import torch
-from fairseq.models.transformer import TransformerModelBase
 from torch import Tensor
 
-from fairseq_ext.nat.engines.reading import CachedReader, StockReader
+from fairseq_ext.gpu.attention import without_cudnn_attention
+from fairseq_ext.models.fairseq import DirectModel, FairseqModel
 from fairseq_ext.nat.student.decoder import Choices
 from fairseq_ext.nat.student.encoder import Encoded
-from fairseq_ext.nat.student.kernels import PLAIN, Kernels
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.teacher import teacher_log_probs
+from fairseq_ext.nat.teacher import Teacher, log_probs, previous_tokens
 from fairseq_ext.ops.fertility import RULES, make_decodable, sample_fertilities, word_probabilities
 from fairseq_ext.ops.topk import blocked_top
 from fairseq_ext.runtime.engine import EOS, OUTPUTS, PAD, UNK, Traits
 from fairseq_ext.runtime.guidance import Guide
+from fairseq_ext.transformer.attention import KVCache
+from fairseq_ext.transformer.direct import DirectDecoder, Memory
+from fairseq_ext.transformer.kernels import PLAIN, Kernels
 
 
 class StudentStages:
@@ -95,16 +97,16 @@ class TeacherStages:
 
     guide = None
 
-    def __init__(self, model: TransformerModelBase, kernels: Kernels | None = PLAIN) -> None:
-        self.model = model
-        self._reader: CachedReader | StockReader = StockReader(model)
-        if kernels and CachedReader.suits(model):
-            self._reader = CachedReader(model, kernels)
-        self.traits = Traits(model.encoder.max_positions(), model.max_decoder_positions())
+    def __init__(self, model: Teacher, kernels: Kernels | None = PLAIN) -> None:
+        self.model, self.traits = model, Traits(*model.max_positions())
+        self._teacher = FairseqModel(model)
+        if kernels and DirectDecoder.suits(model.decoder):
+            self._teacher = DirectModel(model, kernels, self.traits.target_limit)
 
+    @without_cudnn_attention()
     def read(self, tokens: Tensor) -> list[Tensor]:
         """The memory: [sentences, source, any]."""
-        return [self._reader.read(tokens)]
+        return [self._teacher.read(tokens).states]
 
     def rank(
         self, tokens: Tensor, memory: Tensor, rows: Tensor, outputs: Tensor, **_: object
@@ -127,23 +129,25 @@ class TeacherStages:
         unkpen: float,
     ) -> list[Tensor]:
         """At [batch, new] places of the outputs: their log-probabilities, the tokens that greedy
-        search would take there and theirs, and `present`. `engines.reading` describes the cache.
+        search would take there and theirs, and `present` [batch, new, any].
 
+        That is what a `KVCache` is to keep of those places, and `past` what it has kept so far.
         Where the teacher has overflowed, its token is padding.
         """
-        scores, log_probs, present = self._score(tokens, memory, rows, outputs, places, past)
+        scores, every, present = self._score(tokens, memory, rows, outputs, places, past)
         size = self.model.decoder.embed_tokens.num_embeddings
         symbols = torch.arange(size, device=places.device)
         bias = torch.where((symbols == PAD) | (symbols == EOS), -torch.inf, 0.0)
         bias = bias.masked_fill(symbols == UNK, -unkpen)
-        found = blocked_top(log_probs.flatten(0, 1), 1, size, bias, UNK + 1)
+        found = blocked_top(every.flatten(0, 1), 1, size, bias, UNK + 1)
         best_scores, best = (x.view_as(places) for x in found)
-        end = log_probs[..., EOS]
+        end = every[..., EOS]
         ends = (end >= best_scores) & (places > 0)
         best, best_scores = best.masked_fill(ends, EOS), end.where(ends, best_scores)
         best = best.where(best_scores.abs() < torch.inf, PAD)
         return [scores, best, best_scores, torch.cat(present, dim=2)]
 
+    @without_cudnn_attention()
     def _score(
         self,
         tokens: Tensor,
@@ -153,11 +157,19 @@ class TeacherStages:
         places: Tensor,
         past: Tensor | None,
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        given = tokens.index_select(0, rows), memory.index_select(0, rows), outputs, places, past
-        features, present = self._reader.features(*given)
-        log_probs = teacher_log_probs(self.model, features)
-        log_probs = log_probs if log_probs.dtype == torch.float32 else log_probs.float()
-        return log_probs.gather(2, outputs.gather(1, places)[..., None])[..., 0], log_probs, present
+        teacher, read = self._teacher, Memory(memory, tokens != PAD).select(rows)
+        if isinstance(teacher, DirectModel):
+            cache = KVCache(places, [] if past is None else teacher.layers.split(past))
+            previous = torch.cat([torch.full_like(outputs[:, :1], EOS), outputs], dim=1)
+            features = teacher.features(previous.gather(1, places), read, cache)
+            present = cache.present
+        else:  # It reads the whole output each time, so `present` is only a filler.
+            limit, own = self.traits.target_limit, torch.arange(rows.size(0), device=rows.device)
+            features = teacher.features(previous_tokens(outputs[:, :limit]), read)
+            features = features[own[:, None], places.clamp(max=limit - 1)]
+            present = [read.states[own[:, None], 0 * places]]
+        every = log_probs(teacher, features)
+        return every.gather(2, outputs.gather(1, places)[..., None])[..., 0], every, present
 
 
 Stages = StudentStages | TeacherStages

@@ -23,10 +23,10 @@ from fairseq_ext.nat.engines.eager import EagerEngine
 from fairseq_ext.nat.engines.quantization import quantize
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.student.attention import PositionalAttention
-from fairseq_ext.nat.student.kernels import Kernels
 from fairseq_ext.runtime.batching import padded
 from fairseq_ext.runtime.engine import EOS, OPAQUE, OUTPUTS, TRACED_AS, UNK
 from fairseq_ext.runtime.graphs import GraphEngine
+from fairseq_ext.transformer.kernels import Kernels
 
 _OPSET = 17
 _HIDDEN = -1e30

@@ -8,7 +8,7 @@ import torch
 from fairseq.modules import MultiheadAttention, SinusoidalPositionalEmbedding
 from torch import Tensor
 
-from fairseq_ext.nat.student.kernels import Kernels
+from fairseq_ext.transformer.kernels import Kernels
 
 _START_GAIN = 2.0
 

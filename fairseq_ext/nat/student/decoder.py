@@ -10,7 +10,6 @@ from fairseq.modules import FairseqDropout, LayerNorm, SinusoidalPositionalEmbed
 from torch import Tensor, nn
 
 from fairseq_ext.nat.student.encoder import Encoded
-from fairseq_ext.nat.student.kernels import PLAIN, Kernels
 from fairseq_ext.nat.student.layer import DecoderLayer, LayerContext
 from fairseq_ext.nat.student.ngrams import NgramCounts
 from fairseq_ext.nat.student.rich_inputs import RichInputs
@@ -21,6 +20,7 @@ from fairseq_ext.ops.spare import adjacent_repeats, spare_copies
 from fairseq_ext.ops.topk import blocked_top, top
 from fairseq_ext.runtime.engine import BOS, EOS, PAD, UNK
 from fairseq_ext.runtime.guidance import CANDIDATES
+from fairseq_ext.transformer.kernels import PLAIN, Kernels
 
 _UNLISTED = -1e30
 

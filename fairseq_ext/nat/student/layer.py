@@ -10,8 +10,8 @@ from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from torch import Tensor, nn
 
 from fairseq_ext.nat.student.attention import PositionalAttention, SelfAttention, SourceAttention
-from fairseq_ext.nat.student.kernels import Kernels
 from fairseq_ext.nat.student.variant import Variant
+from fairseq_ext.transformer.kernels import Kernels
 
 
 class _Blocks:

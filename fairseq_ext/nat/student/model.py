@@ -3,6 +3,7 @@
 import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from dataclasses import fields
 from typing import TypeVar
 
 from fairseq.data import Dictionary
@@ -13,17 +14,18 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError, newer_format
+from fairseq_ext.flags import add_flags, flag_of
 from fairseq_ext.nat.student.arguments import set_default, set_value
 from fairseq_ext.nat.student.decoder import Choices, FertilityDecoder
 from fairseq_ext.nat.student.encoder import Encoded, FertilityEncoder
-from fairseq_ext.nat.student.kernels import PLAIN, Kernels
 from fairseq_ext.nat.student.variant import Variant
 from fairseq_ext.ops.fertility import MAX_FERTILITY
+from fairseq_ext.transformer.kernels import PLAIN, Kernels
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 3
-"""The latest, for the counts that come with a blank or a shortlist. Hydra's variants need 2."""
+"""Format 2 lacks the counts of a blank or a shortlist, and in 1 Hydra's variants had no effect."""
 
 _Loss = TypeVar("_Loss")
 
@@ -77,7 +79,7 @@ class FertilityTransformer(TransformerModel):
     @classmethod
     def add_args(cls, parser: ArgumentParser) -> None:
         super().add_args(parser)
-        Variant.add_flags(parser)
+        add_flags(parser, fields(Variant), prefix="nat_")
         text = "give the source and the target embeddings of their own, whatever the --arch"
         parser.add_argument("--nat-separate-embeddings", action="store_true", help=text)
 
@@ -89,14 +91,12 @@ class FertilityTransformer(TransformerModel):
         is_saved = getattr(args, "nat_format", None) is not None
         if getattr(args, "nat_spare_copies", None) and not is_saved:
             set_value(args, "nat_blank", True)
-        variant = Variant.read(args)
-        from_hydra = isinstance(args, DictConfig) and variant != Variant()
-        needed = FORMAT if variant.blank or variant.shortlist else 2 if from_hydra else 1
-        if set_default(args, "nat_format", needed) > FORMAT:
+        from_hydra = isinstance(args, DictConfig) and Variant.read(args) != Variant()
+        if set_default(args, "nat_format", FORMAT) > FORMAT:
             raise newer_format("this checkpoint", args.nat_format, FORMAT)
         for name in _UNSUPPORTED:
             if getattr(args, name, None):
-                raise InputError(f"nat_fertility does not support --{name.replace('_', '-')}")
+                raise InputError(f"nat_fertility does not support {flag_of(name)}")
         if getattr(args, "share_all_embeddings", False) and not _can_share(args, task):
             set_value(args, "share_all_embeddings", False)
         if not from_hydra:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fairseq_ext.nat.student.kernels import Kernels
+from fairseq_ext.transformer.kernels import Kernels
 
 PLACES = 4  # Copies to either side are counted as 0, 1, 2 or more.
 

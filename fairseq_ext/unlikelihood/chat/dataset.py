@@ -10,8 +10,8 @@ from fairseq.data import FairseqDataset
 
 from fairseq_ext.hf.template import Example
 from fairseq_ext.ops import NO_TOKEN
+from fairseq_ext.ops.padding import padded
 from fairseq_ext.training.criterion import Sample
-from fairseq_ext.unlikelihood.answering import padded
 
 
 class Round(NamedTuple):
@@ -58,11 +58,14 @@ class ChatDataset(FairseqDataset):
         rows = [self.examples[draw.id] for draw in draws]
         return {
             "id": torch.tensor([draw.id for draw in draws]),
-            "round": draws[0].round and [draws[0].round.epoch, *draws[0].round.ids],
-            "prompts": padded([example.prompt for example in rows], left=True),
+            "round": draws[0].round and self._describe(draws[0].round),
+            "prompts": padded([example.prompt for example in rows], NO_TOKEN, left=True),
             "split_has_answers": self.has_answers,
             **given_answers(rows),
         }
+
+    def _describe(self, whole: Round) -> dict[str, object]:
+        return whole._asdict() | {"prompts": [self.examples[i].prompt for i in whole.ids]}
 
 
 def given_answers(rows: list[Example]) -> Sample:
@@ -70,8 +73,8 @@ def given_answers(rows: list[Example]) -> Sample:
     inputs = [(e.context + e.answer)[:-1] if e.answer else e.prompt[:1] for e in rows]
     targets = [[NO_TOKEN] * max(len(e.context) - 1, 0) + e.answer or [NO_TOKEN] for e in rows]
     return {
-        "net_input": {"src_tokens": padded(inputs)},
-        "target": padded(targets),
+        "net_input": {"src_tokens": padded(inputs, NO_TOKEN)},
+        "target": padded(targets, NO_TOKEN),
         "ntokens": sum(len(example.answer) for example in rows),
     }
 

@@ -11,16 +11,20 @@ from fairseq.tasks import FairseqTask, register_task
 from omegaconf import II
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.flags import flag, flag_of
+from fairseq_ext.generate.generation import ANSWER_LENGTH, CACHE_POSITIONS
 from fairseq_ext.hf.chat_folder import ChatFolder
 from fairseq_ext.hf.model import ARCHITECTURE, CausalModel
 from fairseq_ext.ops import NO_TOKEN
-from fairseq_ext.training.criterion import Sample, check_range, flag
-from fairseq_ext.unlikelihood.answering import CACHE_POSITIONS
-from fairseq_ext.unlikelihood.chat.criterion import ChatCriterion, ChatTokenCriterion
+from fairseq_ext.training.criterion import Sample, check_range, fill_defaults
+from fairseq_ext.unlikelihood.chat.answers import Answers, AnswerSettings
 from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, in_rounds
-from fairseq_ext.unlikelihood.chat.rehearsal import Rehearsal
+from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
+from fairseq_ext.unlikelihood.token_criterion import TokenCriterion
 
-_CRITERIONS = {"unlikelihood_seq": ChatCriterion, "unlikelihood_token": ChatTokenCriterion}
+_CRITERIONS = {"unlikelihood_seq": SequenceCriterion, "unlikelihood_token": TokenCriterion}
+_DEFAULTS = {"ul_seq_rate": 1.0, "ul_candidates": "loop", "ul_seq_weight": 2.0, "ul_kl_weight": 1.0}
+_OPENING_LENGTH = 8
 
 
 @dataclass
@@ -37,6 +41,8 @@ class ChatConfig(FairseqDataclass):
         CACHE_POSITIONS, "the most positions in the cache of a decoding batch"
     )
     train_subset: str = II("dataset.train_subset")
+    criterion_settings: Any = II("criterion")
+    model_settings: Any = II("model")
 
 
 class _TokenizerDictionary(Dictionary):
@@ -63,9 +69,13 @@ class ChatTask(FairseqTask):
         self.folder = ChatFolder(Path(cfg.data or "."))
         template = self.folder.template
         self._dictionary = _TokenizerDictionary(template.tokenizer, template.ends[0])
-        self._answer_length = 0  # Of the model's own answers, if the criterion has it write any.
-        self.has_adapters = False
-        self.rehearsal: Rehearsal | None = None
+
+    @property
+    def _answer_length(self) -> int:
+        """Of the model's own answers, if the criterion has it write any."""
+        criterion = self.cfg.criterion_settings
+        writes = criterion._name == "unlikelihood_seq" and criterion.ul_seq_rate != 0
+        return (criterion.ul_continuation_length or ANSWER_LENGTH) if writes else 0
 
     @property
     def source_dictionary(self) -> Dictionary:
@@ -76,31 +86,41 @@ class ChatTask(FairseqTask):
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> CausalModel:
         if (getattr(cfg, "_name", None) or cfg.arch) != ARCHITECTURE:
             raise InputError(f"--task chat needs --arch {ARCHITECTURE}")
-        model = super().build_model(cfg, from_checkpoint)
-        self.has_adapters = bool(model.adapted)
-        return model
+        return super().build_model(cfg, from_checkpoint)
 
-    def build_criterion(self, cfg: Any, from_checkpoint: bool = False) -> Any:
-        if not (kind := _CRITERIONS.get(getattr(cfg, "_name", None) or cfg.criterion)):
+    def build_criterion(self, cfg: Any, from_checkpoint: bool = False) -> TokenCriterion:
+        if not (kind := _CRITERIONS.get(cfg._name)):
             raise InputError(f"--task chat needs --criterion {' or '.join(_CRITERIONS)}")
-        criterion = kind(cfg, self)
-        if kind is ChatCriterion and cfg.ul_seq_rate:
-            self._answer_length = cfg.ul_continuation_length
-        return criterion
+        for name in ("ul_prefix_length", "ul_prefixes_per_row"):
+            if cfg.get(name):
+                raise InputError(f"--task chat gives whole prompts, so has no {flag_of(name)}")
+        fill_defaults(cfg, ul_continuation_length=ANSWER_LENGTH, **_DEFAULTS)
+        opening, has_detours = self.cfg.sampled_opening, cfg.get("ul_candidates") == "completion"
+        if opening and has_detours:
+            raise InputError(
+                "--ul-candidates completion varies the answers by its detours, so takes no "
+                "--sampled-opening"
+            )
+        settings = AnswerSettings(
+            length=cfg.ul_continuation_length,
+            sampled_opening=0 if has_detours else _OPENING_LENGTH if opening is None else opening,
+            max_tokens=self.cfg.decode_max_tokens,
+            quotations=self.cfg.quotations,
+            frames=self.cfg.frames,
+            train_subset=self.cfg.train_subset,
+            has_adapters=bool(self.cfg.model_settings.lora_rank),
+        )
+        return kind(cfg, self, Answers(self.folder, settings))
 
     def build_generator(self, *_: Any, **__: Any) -> None:
         raise InputError("to see a chat model's answers, run `fairseq-ext evaluate-lm --show N`")
 
     def load_dataset(self, split: str, **_: Any) -> None:
-        is_training = split == self.cfg.train_subset
-        if not (is_training or self.folder.has(split)):
+        if not (split == self.cfg.train_subset or self.folder.has(split)):
             raise InputError(
                 f"{self.folder.path} has no split named '{split}'; train with --disable-validation"
             )
-        template, conversations = self.folder.template, self.folder.conversations(split)
-        examples = list(map(template.encode, conversations))
-        if is_training and not self.rehearsal:
-            self.rehearsal = Rehearsal(conversations, template)
+        examples = list(map(self.folder.template.encode, self.folder.conversations(split)))
         self.datasets[split] = dataset = ChatDataset(examples, self._answer_length)
         if not (self._answer_length or dataset.has_answers):
             raise InputError(

@@ -1,0 +1,1 @@
+"""Measuring repetition for `evaluate-lm`, and the quality of translations for `evaluate-mt`."""

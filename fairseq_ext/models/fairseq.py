@@ -1,0 +1,138 @@
+"""fairseq's own language models and translators, as `Autoregressive` models."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from fairseq.models import BaseFairseqModel
+from fairseq.models.transformer import TransformerDecoderBase, TransformerEncoderBase
+from torch import Tensor, nn
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.models.protocol import Steps
+from fairseq_ext.ops.chunks import working_dtype
+from fairseq_ext.transformer.attention import KVCache
+from fairseq_ext.transformer.direct import DirectDecoder, DirectEncoder, Memory
+from fairseq_ext.transformer.frozen import frozen_kernels
+from fairseq_ext.transformer.kernels import Kernels
+
+_NO_LIMIT = 2**31
+
+
+class FairseqModel:
+    """It calls the model's own `forward`, which suits any model.
+
+    A stock Transformer's decoder can stop short of its output layer. Of any other, the features are
+    whatever it returns.
+    """
+
+    takes_left_padding = False
+
+    def __init__(self, model: BaseFairseqModel) -> None:
+        self.module, self.decoder = model, model.decoder
+        self.encoder = getattr(model, "encoder", None)
+        self.pad: int = self.decoder.dictionary.pad()
+        self.vocabulary_size = len(self.decoder.dictionary)
+        self.is_stock = type(self.decoder).forward is TransformerDecoderBase.forward
+
+    @property
+    def max_length(self) -> int:
+        """A language model with sinusoidal positions can go past the length that it trained on."""
+        if self.encoder is not None or not self.is_stock:
+            return self.decoder.max_positions() + 1
+        positions = self.decoder.embed_positions
+        return _NO_LIMIT if positions is None else positions.max_positions + 1
+
+    def encode(self, sources: Tensor | None) -> Memory | None:
+        return None if sources is None else self.read(sources)
+
+    def read(self, sources: Tensor) -> Memory:
+        if not isinstance(self.encoder, TransformerEncoderBase):
+            raise InputError("to decode its own translations, a model must be a Transformer")
+        states = self.encoder(sources)["encoder_out"][0].transpose(0, 1)
+        return Memory(states, sources != self.encoder.padding_idx)
+
+    def features(self, tokens: Tensor, memory: Memory | None = None) -> Tensor:
+        given: dict[str, object] = {"features_only": True} if self.is_stock else {}
+        if memory is not None:
+            states, padding = memory.states.transpose(0, 1), ~memory.real
+            given["encoder_out"] = {"encoder_out": [states], "encoder_padding_mask": [padding]}
+        return self.decoder(tokens, **given)[0]
+
+    def logits(self, features: Tensor) -> Tensor:
+        adaptive = getattr(self.decoder, "adaptive_softmax", None)
+        if adaptive is None:
+            return self.decoder.output_layer(features) if self.is_stock else features
+        # fairseq's own `get_log_prob` scores only the target's cluster, or else cannot be
+        # differentiated.
+        features = adaptive.dropout_module(features)
+        head = adaptive.head(features).log_softmax(-1, dtype=torch.float32)
+        words = adaptive.cutoff[0]
+        tails = (
+            tail(features).log_softmax(-1, dtype=torch.float32) + head[..., words + cluster, None]
+            for cluster, tail in enumerate(adaptive.tail)
+        )
+        return torch.cat([head[..., :words], *tails], dim=-1)
+
+    def plain_weight(self) -> Tensor | None:
+        if not self.is_stock or self.decoder.adaptive_softmax is not None:
+            return None
+        layer = self.decoder.output_projection
+        is_own = type(self.decoder).output_layer is not TransformerDecoderBase.output_layer
+        is_plain = type(layer) is nn.Linear and layer.bias is None and not is_own
+        return layer.weight if is_plain else None
+
+    def cached_steps(self) -> Steps:
+        return partial(_CachedStep, self.module, frozen_kernels(next(self.module.parameters())))
+
+
+class DirectModel(FairseqModel):
+    """A plain Transformer's own layers on `kernels`, for rows of up to so many `positions`."""
+
+    def __init__(self, model: BaseFairseqModel, kernels: Kernels, positions: int) -> None:
+        super().__init__(model)
+        self.layers = DirectDecoder(self.decoder, kernels, positions)
+        self.module = self.decoder = self.layers.module  # So it keeps no model from being freed.
+        self._read: Callable[[Tensor], Memory] = super().read
+        if self.encoder is not None and DirectEncoder.suits(self.encoder):
+            self._read = DirectEncoder(self.encoder, kernels)
+
+    def read(self, sources: Tensor) -> Memory:
+        return self.layers.read(self._read(sources))
+
+    def features(
+        self, tokens: Tensor, memory: Memory | None = None, cache: KVCache | None = None
+    ) -> Tensor:
+        """With a cache, `tokens` are only those at its places."""
+        cache = cache or KVCache(torch.arange(tokens.size(1), device=tokens.device)[None])
+        return self.layers(tokens, memory, cache)
+
+    def new_cache(self, rows: int, capacity: int) -> Tensor:
+        """[parts, rows, capacity, width], not yet filled, for the `past` of a `KVCache`."""
+        weight, layers = next(self.module.parameters()), self.layers
+        shape = layers.cache_parts, rows, capacity, layers.width
+        return weight.new_empty(shape, dtype=working_dtype(weight))
+
+
+class _CachedStep:
+    def __init__(
+        self, model: BaseFairseqModel, kernels: Kernels, capacity: int, sources: Tensor | None
+    ) -> None:
+        self._model, self._capacity, self._used = DirectModel(model, kernels, capacity), capacity, 0
+        self._memory = self._model.encode(sources)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        start, self._used = self._used, tokens.size(1)
+        if start == 0:
+            self._past = self._model.new_cache(len(tokens), self._capacity)
+        places = torch.arange(start, self._used, device=tokens.device)[None]
+        cache = KVCache(places, self._past[:, :, : self._used].unbind(), in_place=True)
+        features = self._model.features(tokens[:, start:], self._memory, cache)
+        return self._model.logits(features[:, -1]).float()
+
+    def select(self, rows: Tensor) -> None:
+        kept = self._past[:, rows, : self._used]
+        if len(rows) != self._past.size(1):
+            self._past = self._model.new_cache(len(rows), self._capacity)
+        self._past[:, :, : self._used] = kept
+        self._memory = self._memory and self._memory.select(rows)

@@ -1,1 +1,0 @@
-"""The degeneration table, and its page."""

@@ -1,0 +1,210 @@
+"""`evaluate-lm` on prompts and on translations, and the parts that every table shares."""
+
+import itertools
+import math
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fairseq_ext import InputError
+from fairseq_ext.estimates import mean, paired_p
+from fairseq_ext.evaluate.frames import frame_examples
+from fairseq_ext.generate.rules import GenerationConfig, sample
+from fairseq_ext.hf.conversations import Conversation
+from fairseq_ext.hf.template import Template
+from tests.chat import (
+    END_OF_TURN,
+    PAIRS,
+    generate,
+    save_tiny,
+    tiny_network,
+    tiny_tokenizer,
+    write_json,
+    write_prompts,
+)
+from tests.evaluate.test_running_text import SHORT, Page
+from tests.support import best_texts, ext, ext_error, ext_json, stock, write_lines
+
+LENGTH = ["--continuation-length", 30, "--frames", 0]
+
+
+def rows(*arguments):
+    return ext_json("evaluate-lm", *arguments)["rows"]
+
+
+@torch.no_grad()
+def test_the_figures_match_transformers(chat):
+    network, tokenizer, answers, losses = tiny_network(), tiny_tokenizer(), [], []
+    for asked, said in PAIRS:
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": asked}], add_generation_prompt=True, return_dict=False
+        )
+        answers.append([token for token in generate(network, prompt, 30) if token not in (0, 2)])
+        given = [*tokenizer.encode(said), END_OF_TURN]
+        logits = network(torch.tensor([prompt + given[:-1]])).logits[0, -len(given) :]
+        losses += F.cross_entropy(logits, torch.tensor(given), reduction="none").tolist()
+    human, row = rows(chat, "--path", chat / "model.pt", *LENGTH)
+    assert human["continuations"] == [said for _, said in PAIRS] and human["end"] == 1
+    assert row["continuations"] == list(map(tokenizer.decode, answers))
+    assert row["ppl"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-4)
+    assert row["length"] == pytest.approx(np.mean([len(a) for a in answers]))
+    assert row["end"] == pytest.approx(np.mean([len(a) < 30 for a in answers]))
+
+
+def test_a_hugging_face_model_as_it_is(chat, tiny_llama, tmp_path):
+    flags = [*LENGTH, "--judge", tiny_llama, "--prefixes", 4]
+    _, ours, theirs = rows(chat, "--path", chat / "model.pt", "--path", tiny_llama, *flags)
+    _, alone = rows(write_prompts(tmp_path / "a.jsonl"), "--path", tiny_llama, *flags)
+    for name in ("continuations", "ppl", "judge-ppl", "loop"):
+        assert ours[name] == theirs[name] == alone[name]
+    assert set(theirs["p-values"].values()) == {1} and ours["p-values"] == {}
+    plain = write_lines(tmp_path / "a.txt", ["Why?"])
+    (row,) = rows(chat, "--prompts", plain, "--path", chat / "model.pt", *LENGTH)
+    assert len(row["continuations"]) == 1 and not {"ppl", "holds"} & {*row}
+
+
+def test_rivals_and_text_from_elsewhere(chat, tmp_path):
+    looping = save_tiny(tmp_path / "looping", initializer_range=0.02)
+    texts = [f"So: {PAIRS[0][1]}!", "", "z " * 300, "z" * 12, PAIRS[4][0], *["Yes"] * 4]
+    records = [{"prompt": p, "completion": t} for (p, _), t in zip(PAIRS, texts, strict=True)]
+    records[3]["ended"] = False
+    files = write_json(tmp_path / "a.jsonl", records), tmp_path / "a.txt"
+    write_lines(files[1], (text.replace("\n", " ") for text in texts))
+    flags = ["--rival", "greedy+block-own:3", "--compare", files[0], "--compare", files[1]]
+    _, greedy, rival, second, first_file, second_file = rows(
+        chat, "--path", looping, "--path", chat / "model.pt", *LENGTH, *flags
+    )
+    assert (rival["seq-rep-4"], second["search"]) == (0, "greedy") and greedy["seq-rep-4"] > 0.5
+    assert rival["p-values"]["seq-rep-4"] == pytest.approx(2 / 2**9, abs=2e-3)
+    assert first_file["continuations"][2] == "z " * 15
+    _, first_file, second_file = rows(chat, *flags[2:])
+    names = ("loop", "echo", "end", "holds")
+    assert [first_file[name] * 9 for name in names] == pytest.approx([1, 1, 8, 1])
+    assert [second_file[name] * 9 for name in names] == pytest.approx([1, 1, 9, 1])
+    assert first_file["continuations"] == texts and first_file["loop-starts"][:3] == [None, None, 2]
+
+
+@torch.no_grad()
+def test_frames_match_a_loop_and_have_the_paired_test(tmp_path):
+    paths = [save_tiny(tmp_path / str(n), seed=n, max_position_embeddings=2000) for n in (0, 1)]
+    file, flags = write_lines(tmp_path / "a.txt", ["Why?"]), ["--continuation-length", 1]
+    row, other = rows(file, "--path", paths[0], "--path", paths[1], "--frames", 1, *flags)
+    examples = frame_examples(Template.load(paths[0]), Conversation("", ""), 1)
+    for column, each in examples.items():
+        wrong = []
+        for _, context, answer in each:
+            best = tiny_network()(torch.tensor([context + answer[:-1]])).logits[0].argmax(dim=1)
+            runs = [answer[t - 7 : t + 1] for t in range(7, len(answer))]
+            chosen = zip(runs, best[len(context) + 6 :].tolist(), strict=True)
+            wrong += [run[-1] != first for i, (run, first) in enumerate(chosen) if run in runs[:i]]
+        assert row[column] == pytest.approx(np.mean(wrong)) and column in other["p-values"]
+    assert [len(each) for each in examples.values()] == [5, 2]
+
+
+def test_a_temperature_divides_the_logits_before_the_draw():
+    logits, uniforms = torch.tensor([[0, 1, 2, -torch.inf]]), torch.arange(1000) / 1000
+    for text, kept in (("temperature:0.5", 3), ("top-k:2+temperature:0.5", 2)):
+        drawn = sample(logits.expand(1000, -1), GenerationConfig.parse(text), uniforms)
+        expected = (2 * logits[0, 3 - kept : 3]).softmax(dim=0)
+        assert drawn.bincount()[3 - kept :] / 1000 == pytest.approx(expected, abs=2e-3)
+    for text in ("greedy+temperature:2", "beam:2+temperature:2", "temperature:0"):
+        with pytest.raises(InputError, match="is not a search"):
+            GenerationConfig.parse(text)
+
+
+def test_the_paired_test_matches_all_swaps():
+    generator = np.random.default_rng(0)
+    first, second = generator.integers(1, 9, (2, 2, 8)) + np.array([[[7], [0]], [[0], [0]]])
+
+    def gap(swaps):
+        a, b = (np.where(swaps, y, x).sum(axis=1) for x, y in ((first, second), (second, first)))
+        return abs(a[0] / a[1] - b[0] / b[1])
+
+    gaps = np.array([gap(swaps) for swaps in itertools.product([False, True], repeat=8)])
+    exact = (gaps >= gaps[0] - 1e-12).mean()
+    assert 0.01 < exact < 0.6
+    assert paired_p(mean(*first), mean(*second)) == pytest.approx(exact, abs=0.015)
+
+
+def test_the_page_has_the_answers_side_by_side_as_text(chat, tmp_path):
+    said = "<script>é🙂 \x1b[2J" * 3
+    file = write_json(tmp_path / "a.jsonl", [{"prompt": "<b>Hi</b>", "completion": said}])
+    empty = write_json(tmp_path / "<i>.jsonl", [{"completion": ""}])
+    flags = ["--prompts", file, "--compare", empty, "--show", 1, "--html", tmp_path / "page.html"]
+    flags += ["--bootstrap"]
+    output = ext(
+        "evaluate-lm", chat, "--path", chat / "model.pt", "--continuation-length", 99, *flags
+    )
+    assert "Prompt 0" in output and "p=1.000" in output and "\x1b" not in output
+    page = Page((tmp_path / "page.html").read_text())
+    assert "mark" in page.tags and not {"script", "b", "i"} & page.tags
+    assert all(text in page.text for text in (said, "<b>Hi</b>", "Answers side by side"))
+    write_json(empty, [{"completion": "So " + "<go> " * 40}])
+    ext("evaluate-lm", chat, *flags)
+    before, after = (tmp_path / "page.html").read_text().split('<span class="loop"></span>')
+    assert Page(before).text.endswith("So <go> <") and "<go>" not in after
+
+
+def test_the_printed_table_fits_a_terminal_and_loses_no_figure(tales, language_model, tmp_path):
+    path = shutil.copy(language_model, tmp_path / f"{'long ' * 30}.pt")
+    flags = [tales, "--path", path, *SHORT, "--prefixes", 3]
+    *lines, signature = ext("evaluate-lm", *flags).splitlines()
+    assert max(map(len, lines)) <= 100 and signature.startswith("split:test")
+    cells, (_, row) = " ".join(lines).split(), rows(*flags)
+    for name in (name for name in row["intervals"] if name != "ppl"):
+        assert name in cells and f"{row[name]:.3f}" in cells
+    assert not any(re.fullmatch(r"[\d.]+-[\d.]+", cell) for cell in cells)
+
+
+def test_a_translation_model(prepared, teacher, tmp_path):
+    flags = ["--path", teacher, "--beam", 1, "--post-process", "sentencepiece", "--max-len-b", 200]
+    output = stock("generate", prepared, *flags)
+    (tmp_path / "stock.txt").write_text(output)
+    flags = ["--compare", tmp_path / "stock.txt", "--rival", "beam:3", "--judge", teacher]
+    human, greedy, beam, compared = rows(prepared, "--path", teacher, *flags)
+    assert [text.strip() for text in greedy["continuations"]] == list(best_texts(output).values())
+    assert greedy["continuations"] == compared["continuations"]
+    assert greedy["end"] == compared["end"] > 0.5
+    assert human["judge-ppl"] == pytest.approx(greedy["ppl"])
+    assert beam["continuations"] != greedy["continuations"]
+    assert rows(prepared, *flags[:2])[1]["seq-rep-4"] == compared["seq-rep-4"]
+    single = rows(prepared, "--path", teacher, "--search", "beam:3", "--max-tokens", 1)[1]
+    assert single["continuations"] == beam["continuations"]
+
+
+def test_running_text_takes_a_gpt2_and_text_from_elsewhere(tiny_gpt2, text, tmp_path):
+    data = tmp_path / "data"
+    ext("import-hf", tiny_gpt2, "--out", data, "--test", text / "test.txt")
+    flags = [*SHORT, "--prefixes", 2, "--blocks", 2, "--judge", data / "model.pt"]
+    file = write_json(tmp_path / "a.jsonl", [{"completion": " a\nb"}, {"completion": "z" * 99}])
+    paths = ["--path", data / "model.pt", "--path", tiny_gpt2, "--compare", file]
+    _, ours, theirs, compared = rows(data, *paths, *flags)
+    assert (ours["ppl"], ours["continuations"]) == (theirs["ppl"], theirs["continuations"])
+    assert compared["continuations"] == [" a\nb", "z" * 20]
+
+
+def test_mistakes(chat, tiny_llama, tales, prepared, student, tmp_path):
+    start, file = chat / "model.pt", write_prompts(tmp_path / "a.jsonl")
+    shuffled = [{"prompt": p, "completion": a} for p, a in PAIRS[::-1]]
+    for data, path, flags, message in (
+        (chat, start, ["--split", "dev"], "no split named 'dev'; it has test, train, valid"),
+        (chat, tmp_path, [], "cannot load"),
+        (chat, start, ["--against", 2], "only 1 rows"),
+        (chat, start, ["--compare", write_lines(tmp_path / "b", ["a"])], "9 texts are needed"),
+        (
+            chat,
+            start,
+            ["--compare", write_json(tmp_path / "c", shuffled)],
+            "line 1 answers another",
+        ),
+        (chat, start, ["--compare", write_prompts(tmp_path / "d", False)], "needs a 'completion'"),
+        (file, start, [], "needs the chat folder"),
+        (tales, tiny_llama, SHORT, "give a file of prompts as DATA"),
+        (tales, tiny_llama, ["--prompts", file], "needs a chat folder"),
+        (prepared, student, [], "use evaluate-mt"),
+    ):
+        assert message in ext_error("evaluate-lm", data, "--path", path, *flags)
