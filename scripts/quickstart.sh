@@ -12,7 +12,7 @@ set -m # Each recipe gets a process group, so that an interrupt can stop all of 
 trap 'for job in $(jobs -p); do kill -- "-$job"; done 2>/dev/null' EXIT
 declare -A JOBS
 for recipe in toy-language toy-translation; do
-    bash "$ROOT/scripts/$recipe.sh" "$TOY" </dev/null >"$RUNS/$recipe.txt" 2>"$RUNS/$recipe.log" &
+    bash "$ROOT/scripts/$recipe.sh" "$TOY" </dev/null &>"$RUNS/$recipe.log" &
     JOBS[$recipe]=$!
 done
 for recipe in toy-language toy-translation; do
@@ -23,13 +23,4 @@ for recipe in toy-language toy-translation; do
     fi
 done
 
-printf '\n== Continuations before and after unlikelihood training\n\n'
-cat "$RUNS/toy-language.txt"
-printf '\n== Translation: teacher, one pass and noisy parallel decoding\n\n'
-cat "$RUNS/toy-translation.txt"
-
-MODEL="$RUNS/toy-translation${SMOKE:+-smoke}/model"
-printf '\n== The exported model, which needs no PyTorch: fairseq-ext translate %q\n\n' "$MODEL"
-head -n 3 "$TOY/test.en"
-echo
-head -n 3 "$TOY/test.en" | fairseq-ext translate "$MODEL"
+python "$ROOT/scripts/quickstart_summary.py" "$TOY" "$RUNS"/toy-{language,translation}"${SMOKE:+-smoke}"

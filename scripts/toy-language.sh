@@ -23,10 +23,10 @@ stage unlikelihood fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/
     --decoder-input-dim 64 --decoder-output-dim 64 \
     --finetune-from-model "$WORK/likelihood/checkpoint_last.pt" \
     --criterion unlikelihood_seq --ul-alpha 0 --ul-seq-rate 1 --ul-joint \
-    --ul-candidates completion --ul-ngram 3 --ul-detour-prob 0.3 --ul-pairwise \
+    --ul-candidates completion --ul-ngram 3 --ul-detour-prob 0.3 --ul-pairwise --ul-seq-weight 5 \
     --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 2e-3 \
     --lr-scheduler polynomial_decay --warmup-updates 20 --total-num-update 300 --max-update 300
 
-fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --show 2 --html "$WORK/results.html" \
+fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --json --html "$WORK/results.html" \
     --path "$WORK/likelihood/checkpoint_last.pt" --path "$WORK/unlikelihood/checkpoint_last.pt" \
-    ${SMOKE:+--prefixes 2 --blocks 2} | tee "$WORK/results.txt"
+    ${SMOKE:+--prefixes 2 --blocks 2} >"$WORK/results.json"

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The quickstart's translator: teacher, distillation, alignment, student, export and table.
 #   scripts/toy-translation.sh DIR      DIR comes from toy_corpus.py
-TEXT=${1:?usage: $0 DIR} SAMPLES=(10)
+TEXT=${1:?usage: $0 DIR}
 source "$(dirname "$0")/lib/recipe.sh" toy-translation
 smoke_pairs en xx
 
@@ -38,6 +38,5 @@ stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/stude
 
 stage model fairseq-ext export "$DATA" --out "$WORK/model" \
     --path "$WORK/student/checkpoint_last.pt" --teacher "$TEACHER"
-fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
-    --path "$WORK/student/checkpoint_last.pt" \
-    --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" | tee "$WORK/results.txt"
+fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --json \
+    --path "$WORK/student/checkpoint_last.pt" --teacher "$TEACHER" >"$WORK/results.json"

@@ -90,13 +90,14 @@ def assert_the_authors_optimizer(tmp_path, width, warmup, stages=("teacher", "st
             assert flags.lr == pytest.approx([(width * warmup) ** -0.5], rel=1e-3)
 
 
-def test_quickstart(recipe):
+def test_quickstart_ends_with_one_screen_and_a_command_that_works(recipe, shell, tmp_path):
     output = recipe("quickstart")
-    assert "seq-rep-4" in output and "unlikelihood/checkpoint_last.pt, greedy" in output
-    assert_translation_table(output)
-    *_, heading, sources, translations = output.split("\n\n")
-    assert "fairseq-ext translate" in heading
-    assert len(sources.splitlines()) == len(translations.splitlines()) == 3
+    lines = output[output.index("UNLIKELIHOOD") :].splitlines()
+    assert len(lines) <= 40 and max(map(len, lines[:-5])) <= 100
+    labels = {line.split()[0] for line in lines if line}
+    assert {"prefix", "before", "cured", "source", "reference", "student", "teacher,"} <= labels
+    (command,) = (line for line in lines if "fairseq-ext translate" in line)
+    assert shell(command, tmp_path).count("\n") == 1
 
 
 STAGES = """

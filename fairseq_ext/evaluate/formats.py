@@ -14,7 +14,7 @@ Grid = list[list[str]]
 """A heading, then the rows."""
 
 WIDTH = 100
-_LONGEST_LABEL = 48
+_LONGEST_LABEL = 64
 
 
 def fitted(grid: Grid) -> str:
