@@ -48,14 +48,14 @@ fi
 stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER" "${DISTILL[@]}"
 stage align fairseq-ext align "$DATA"
 
-LESSON=(
+TRAINING=(
     --task translation_distill --criterion nat_fertility_loss --teacher "$TEACHER" --fast-cpu "${ADDITIONS[@]}"
     --dropout "$DROPOUT" "${SMOOTHING[@]}" --max-tokens 2048 --save-interval-updates 500 --keep-interval-updates 1
     --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 2e-3
     --lr-scheduler polynomial_decay --warmup-updates 150 --total-num-update "$UPDATES" --max-update "$UPDATES"
 )
 stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/student" \
-    --arch nat_fertility_small "${LESSON[@]}"
+    --arch nat_fertility_small "${TRAINING[@]}"
 STUDENT="$WORK/student/checkpoint_last.pt"
 
 if [[ -n "${PAPER:-}" ]]; then # The paper's fine-tuning, for as long as in the ablation.
@@ -72,7 +72,7 @@ STUDENTS=(--path "$STUDENT")
 
 if [[ -z "${PAPER:-}" ]]; then
     stage fast fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/fast" \
-        --arch nat_fertility_faster "${LESSON[@]}" --nat-spare-copies 0.3
+        --arch nat_fertility_faster "${TRAINING[@]}" --nat-spare-copies 0.3
     stage fast-model fairseq-ext export "$DATA" --out "$WORK/fast-model" \
         --path "$WORK/fast/checkpoint_last.pt" --teacher "$TEACHER" --precision int8
     STUDENTS+=(--path "$WORK/fast/checkpoint_last.pt" --verify 3)

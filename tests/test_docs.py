@@ -33,8 +33,8 @@ def command_flags(name):
     return {flag for action in actions if action.dest != "help" for flag in action.option_strings}
 
 
-def run_page(shell, name, folder, flags, models=None):
-    script = "".join(blocks(ROOT / "docs" / name))
+def run_page(shell, names, folder, flags, models=None):
+    script = "".join(block for name in names.split() for block in blocks(ROOT / "docs" / name))
     script = re.sub(r"\S+/((distil)?gpt2|SmolLM\S+)", str(models), script)
     shorten = f'fairseq-train() {{ command fairseq-train "$@" {shlex.join(map(str, flags))}; }}\n'
     return shell(shorten + script, folder)
@@ -88,7 +88,7 @@ def test_the_translation_page(shell, text, tmp_path, monkeypatch):
             shutil.copy(text / f"test.{old}", tmp_path / f"{split}.{new}")
     shutil.copy(text / "valid.en", tmp_path / "more.en")
     flags = ["--max-update", 2, *sizes("encoder", "decoder")]
-    output = run_page(shell, "translation.md", tmp_path, flags)
+    output = run_page(shell, "translation.md student.md decoding.md", tmp_path, flags)
     for mark in (
         "rl_advantage",
         "A-12\t",
@@ -132,10 +132,7 @@ def test_hydra_and_the_hub_interface(aligned, tmp_path, monkeypatch):
 
 def test_the_reference_has_every_command_and_flag():
     page = (ROOT / "docs" / "commands.md").read_text()
-    shared = (
-        page.partition("\n## Translation")[0]
-        + (ROOT / "docs" / "translation.md").read_text().partition("## Decoding")[2]
-    )
+    shared = page.partition("\n## Translation")[0] + (ROOT / "docs" / "decoding.md").read_text()
     for command in cli._COMMANDS:
         section = page.partition(f"### {command}\n")[2].partition("\n#")[0]
         named = set(re.findall(r"--[\w-]+", section + shared))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,10 +19,13 @@ from fairseq_ext.runtime.batching import by_length
 from fairseq_ext.transformer.direct import Memory
 from fairseq_ext.transformer.weight_sharing import share_weights
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 _PASS_TOKENS = 200  # On a CPU, one more pass through the model costs about as much as so many.
 
 
-def max_positions(config: Any) -> int:
+def max_positions(config: "PreTrainedConfig") -> int:
     """The most tokens of a prompt and its answer."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31 - 1
 
@@ -36,7 +39,7 @@ class HuggingFaceModel(FairseqDecoder):
 
     pad, takes_left_padding = NO_TOKEN, True
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: "PreTrainedModel") -> None:
         super().__init__(None)
         self.network = network
         self._is_linear = _has_linear_output(network)
@@ -112,7 +115,9 @@ class HuggingFaceModel(FairseqDecoder):
 
 
 @without_cudnn_attention()
-def _run(network: Any, tokens: Tensor, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+def _run(
+    network: "PreTrainedModel", tokens: Tensor, change: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
     """The logits of [batch, time] tokens, with `change` applied to the output layer's input."""
     if change is None:
         return network(input_ids=tokens, use_cache=False, return_dict=True).logits
@@ -122,7 +127,7 @@ def _run(network: Any, tokens: Tensor, change: Callable[[Tensor], Tensor] | None
 
 
 @torch.no_grad()
-def _has_linear_output(network: Any) -> bool:
+def _has_linear_output(network: "PreTrainedModel") -> bool:
     """Give the output layer features so large that a cap would show, and see what comes out."""
     head = network.get_output_embeddings()
     if type(head) is not nn.Linear or head.bias is not None:

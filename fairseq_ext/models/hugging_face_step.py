@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -12,11 +12,16 @@ from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.products import suits_onednn
 from fairseq_ext.transformer.weight_sharing import PackedLinear
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class CachedStep:
-    def __init__(self, network: Any, positions: int, capacity: int, _: Tensor | None) -> None:
+    def __init__(
+        self, network: "PreTrainedModel", positions: int, capacity: int, _: Tensor | None
+    ) -> None:
         self._network, self._last, self._capacity = network, positions - 1, capacity
         self._takes = inspect.signature(network.forward).parameters
         self._name = next((name for name in _CACHE_NAMES if name in self._takes), _CACHE_NAMES[1])

@@ -15,7 +15,7 @@ from fairseq_ext.generate.scoring import score
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.nat.teacher import Teacher
-from fairseq_ext.runtime.batching import Output, Row, longest_output
+from fairseq_ext.runtime.batching import Output, Row, System, longest_output
 from fairseq_ext.runtime.engine import BOS, EOS, PAD, UNK
 
 _ACTIVATIONS = {
@@ -59,8 +59,8 @@ class NoGpuError(Exception):
     """CTranslate2 loads a cuBLAS of its own version, which PyTorch's wheels need not bring."""
 
 
-class TranslatorSearch:
-    """It can take `workers` batches at once. On a CPU, that is one for each thread."""
+class TranslatorSearch(System):
+    """On a CPU, it takes a batch for each thread at once."""
 
     def __init__(
         self,

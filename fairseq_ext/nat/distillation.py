@@ -52,11 +52,10 @@ def _distill_split(
     scratch, lines = folder.scratch(split, origin), range(len(sources))
     chunks = {scratch / str(start): lines[start : start + CHUNK] for start in lines[::CHUNK]}
     mine = [path for path in list(chunks)[shard.number :: shard.total] if not path.exists()]
-    workers = getattr(search, "workers", 1)  # The batches that it can take at once.
     with tqdm(desc=split, total=sum(len(chunks[p]) for p in mine), unit=" sentences") as bar:
         for path in mine:
             window = [sources[i] for i in chunks[path]]
-            outputs = translate_rows(search, window, max_tokens, bar.update, workers)
+            outputs = translate_rows(search, window, max_tokens, bar.update, search.workers)
             rows = _targets(outputs, chunks[path], folder, split)
             with staged(path) as draft:
                 draft.mkdir()

@@ -13,7 +13,15 @@ from fairseq_ext.errors import InputError, overflow
 from fairseq_ext.files.text import printable
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.nat.teacher import Teacher
-from fairseq_ext.runtime.batching import CUT_SHORT, GROWTH, ROOM, Output, Row, longest_output
+from fairseq_ext.runtime.batching import (
+    CUT_SHORT,
+    GROWTH,
+    ROOM,
+    Output,
+    Row,
+    System,
+    longest_output,
+)
 from fairseq_ext.runtime.engine import EOS, PAD
 from fairseq_ext.runtime.hypothesis import Hypothesis
 from fairseq_ext.runtime.search import Search
@@ -63,7 +71,7 @@ class StudentGenerator:
         }
 
 
-class BeamSearch:
+class BeamSearch(System):
     """Stock beam search, of one teacher or of an ensemble."""
 
     def __init__(

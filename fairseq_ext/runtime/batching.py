@@ -1,9 +1,10 @@
 """Translating a list of sentences in batches of like length, with the results in input order."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,13 +29,20 @@ class Output(NamedTuple):
     """Whether it has filled all the room that its model has."""
 
 
-class System(Protocol):
+class System(ABC):
     """A way to translate."""
 
     source_limit: int
+    workers = 1
+    """The batches that it can take at once."""
 
+    @abstractmethod
     def translate(self, sources: Sequence[Row]) -> list[Output]:
         """The best translation of each source of one batch."""
+
+    def source_width(self, length: int) -> int | None:
+        """What a source of this length is padded to, unless its batch decides that."""
+        return None
 
 
 def padded(rows: Sequence[Row], width: int | None = None) -> np.ndarray:
@@ -117,7 +125,7 @@ def translate_rows(
     """
     usable = {i: row for i, row in enumerate(sources) if 1 < len(row) <= system.source_limit}
     progress(len(sources) - len(usable))
-    group = getattr(system, "source_width", lambda _: None)
-    rows = in_batches(system.translate, [*usable.values()], max_tokens, workers, progress, group)
+    settings = max_tokens, workers, progress, system.source_width
+    rows = in_batches(system.translate, [*usable.values()], *settings)
     found = dict(zip(usable, rows, strict=True))
     return [found.get(i) or Output([EOS]) for i in range(len(sources))]

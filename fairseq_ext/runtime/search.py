@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from fairseq_ext.errors import overflow
-from fairseq_ext.runtime.batching import Output, Row, by_length, padded, rounded_up
+from fairseq_ext.runtime.batching import Output, Row, System, by_length, padded, rounded_up
 from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
 from fairseq_ext.runtime.engine import (
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     """The most output tokens that are decoded or scored at once."""
 
 
-class Search:
+class Search(System):
     def __init__(self, decoding: Decoding, student: Engine, teacher: Engine | None = None) -> None:
         check_teacher(decoding, teacher)
         self._decoding, self._student = decoding, student
@@ -131,7 +131,6 @@ class Search:
         return [found[i] for i in range(len(sources))]
 
     def source_width(self, length: int) -> int | None:
-        """What a source of this length is padded to, unless its batch decides that."""
         if self._student.sharing is not Sharing.SAME_SHAPE:
             return None
         return min(rounded_up(length), self.source_limit)

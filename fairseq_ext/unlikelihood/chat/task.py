@@ -1,5 +1,7 @@
 """`--task chat`: training the model of a chat folder on its prompts."""
 
+from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Optional
@@ -8,7 +10,7 @@ import numpy as np
 from fairseq.data import Dictionary, data_utils, iterators
 from fairseq.dataclass import FairseqDataclass
 from fairseq.tasks import FairseqTask, register_task
-from omegaconf import II
+from omegaconf import II, DictConfig
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag, flag_of
@@ -18,11 +20,14 @@ from fairseq_ext.hf.model import ARCHITECTURE, CausalModel
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.training.criterion import Sample, check_range, fill_defaults
 from fairseq_ext.unlikelihood.chat.answers import Answers, AnswerSettings
-from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, in_rounds
+from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, Draw, in_rounds
 from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
 from fairseq_ext.unlikelihood.token_criterion import TokenCriterion
 
-_CRITERIONS = {"unlikelihood_seq": SequenceCriterion, "unlikelihood_token": TokenCriterion}
+_CRITERIONS: dict[str, Callable[..., TokenCriterion]] = {
+    "unlikelihood_seq": SequenceCriterion,
+    "unlikelihood_token": TokenCriterion,
+}
 _DEFAULTS = {"ul_seq_rate": 1.0, "ul_candidates": "loop", "ul_seq_weight": 2.0, "ul_kl_weight": 1.0}
 _OPENING_LENGTH = 8
 
@@ -41,6 +46,7 @@ class ChatConfig(FairseqDataclass):
         CACHE_POSITIONS, "the most positions in the cache of a decoding batch"
     )
     train_subset: str = II("dataset.train_subset")
+    # The rows' sizes and the rounds depend on the criterion, and the reference on the adapters.
     criterion_settings: Any = II("criterion")
     model_settings: Any = II("model")
 
@@ -60,7 +66,7 @@ class _TokenizerDictionary(Dictionary):
 class ChatTask(FairseqTask):
     cfg: ChatConfig
 
-    def __init__(self, cfg: ChatConfig, **_: Any) -> None:
+    def __init__(self, cfg: ChatConfig, **_: object) -> None:
         super().__init__(cfg)
         for name in ("answers_at_once", "answer_reuse", "decode_max_tokens"):
             check_range(cfg, name, 1)
@@ -83,12 +89,14 @@ class ChatTask(FairseqTask):
 
     target_dictionary = source_dictionary
 
-    def build_model(self, cfg: Any, from_checkpoint: bool = False) -> CausalModel:
-        if (getattr(cfg, "_name", None) or cfg.arch) != ARCHITECTURE:
+    def build_model(
+        self, cfg: DictConfig | Namespace, from_checkpoint: bool = False
+    ) -> CausalModel:
+        if cfg._name != ARCHITECTURE:
             raise InputError(f"--task chat needs --arch {ARCHITECTURE}")
         return super().build_model(cfg, from_checkpoint)
 
-    def build_criterion(self, cfg: Any, from_checkpoint: bool = False) -> TokenCriterion:
+    def build_criterion(self, cfg: DictConfig, from_checkpoint: bool = False) -> TokenCriterion:
         if not (kind := _CRITERIONS.get(cfg._name)):
             raise InputError(f"--task chat needs --criterion {' or '.join(_CRITERIONS)}")
         for name in ("ul_prefix_length", "ul_prefixes_per_row"):
@@ -112,10 +120,10 @@ class ChatTask(FairseqTask):
         )
         return kind(cfg, self, Answers(self.folder, settings))
 
-    def build_generator(self, *_: Any, **__: Any) -> None:
+    def build_generator(self, *_: object, **__: object) -> None:
         raise InputError("to see a chat model's answers, run `fairseq-ext evaluate-lm --show N`")
 
-    def load_dataset(self, split: str, **_: Any) -> None:
+    def load_dataset(self, split: str, **_: object) -> None:
         if not (split == self.cfg.train_subset or self.folder.has(split)):
             raise InputError(
                 f"{self.folder.path} has no split named '{split}'; train with --disable-validation"
@@ -142,7 +150,7 @@ class ChatTask(FairseqTask):
         num_shards: int = 1,
         shard_id: int = 0,
         epoch: int = 1,
-        **_: Any,
+        **_: object,
     ) -> iterators.EpochBatchIterator:
         """No row is left out: one that is longer than `max_tokens` is a batch of its own."""
         in_training = dataset is self.datasets.get(self.cfg.train_subset)
@@ -151,7 +159,7 @@ class ChatTask(FairseqTask):
             dataset.ordered_indices(), sizes.__getitem__, None, max_tokens, max_sentences
         )
 
-        def plan(_: ChatDataset, epoch: int) -> Any:
+        def plan(_: ChatDataset, epoch: int) -> list[list[Draw]]:
             passes = self.cfg.answer_reuse if self._answer_length else 1
             generator = np.random.default_rng([seed, epoch])
             return in_rounds(
