@@ -2,7 +2,7 @@
 
 import logging
 from argparse import Namespace
-from dataclasses import Field, dataclass, make_dataclass
+from dataclasses import Field, dataclass, make_dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Optional, TypeAlias
@@ -80,7 +80,11 @@ class TranslationDistillConfig(_DecodingConfig):
     )
     eval_bleu_tokenizer: _Tokenizer = flag("auto", TOKENIZER_HELP)
     seed: int = II("common.seed")
-    criterion: str = II("criterion._name")
+    criterion_name: str = II("criterion._name")
+
+    @classmethod
+    def from_namespace(cls, args: Namespace) -> "TranslationDistillConfig":
+        return replace(super().from_namespace(args), criterion_name=getattr(args, "criterion", ""))
 
 
 @register_task("translation_distill", dataclass=TranslationDistillConfig)
@@ -162,7 +166,9 @@ class TranslationDistillTask(TranslationTask):
 
     @property
     def _needs_fertilities(self) -> bool:
-        return issubclass(CRITERION_REGISTRY[self.cfg.criterion], FertilityCriterion)
+        return issubclass(
+            CRITERION_REGISTRY.get(self.cfg.criterion_name, object), FertilityCriterion
+        )
 
     @cached_property
     def _training_folders(self) -> list[PreparedFolder]:

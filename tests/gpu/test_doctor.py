@@ -38,10 +38,9 @@ def test_a_path_that_disagrees_is_an_error(doctor, fallbacks, monkeypatch):
     right = JoinedKernels.linear
     with mock.patch.object(JoinedKernels, "linear", lambda *args: 2 * right(*args)):
         status, rows = doctor()
-    assert status == 1 and [row[0] for row in rows if row[-1] != "ok"] == [
-        "one pass",
-        "guided pass",
-        "NPD 10",
+    assert status == 1 and [row[0] for row in rows if row[-1] == "ok"] == [
+        "token loss",
+        "CTC posteriors",
     ]
     fallbacks.clear()
 

@@ -43,9 +43,9 @@ def random_teacher(*flags):
     return teacher
 
 
-def verified(teacher, *flags, **options):
+def verified(teacher, *flags, sources=SOURCES, **options):
     search = Engines(random_student(*flags)).search(Decoding(**options), teacher)
-    return search.best(SOURCES)
+    return search.best(sources)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,9 @@ def test_without_slack_an_untrained_student_gives_the_teachers_greedy_text(ours,
 @pytest.mark.parametrize("slack", [1, 2, 4])
 def test_each_token_is_within_the_slack_and_has_the_teachers_score(slack):
     teacher, gaps = random_teacher(), []
-    for source, one in zip(SOURCES, verified(teacher, *GUIDED, verify=slack), strict=True):
+    sources = [*SOURCES, *random_rows(range(1, 25), seed=1, end=[EOS])]
+    found = verified(teacher, *GUIDED, sources=sources, verify=slack)
+    for source, one in zip(sources, found, strict=True):
         tokens = torch.from_numpy(one.tokens)
         scores = teacher(torch.tensor([source]), None, tokens.roll(1)[None])[0][0].log_softmax(1)
         own = scores.gather(1, tokens[:, None])[:, 0]

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fairseq import options, tasks
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from fairseq_ext import InputError
 from fairseq_ext.generate.rules import GREEDY, Generated
@@ -38,9 +37,8 @@ def build(data, *flags):
     """The model with weights that have moved a little, its criterion, and a batch."""
     words = map(str, [data, *CHAT, *PLAIN, *flags])
     args = options.parse_args_and_arch(options.get_training_parser(), list(words))
-    cfg = convert_namespace_to_omegaconf(args)
-    task = tasks.setup_task(cfg.task)
-    model, criterion = task.build_model(cfg.model), task.build_criterion(cfg.criterion)
+    task = tasks.setup_task(args)
+    model, criterion = task.build_model(args), task.build_criterion(args)
     torch.manual_seed(0)
     for weight in model.parameters():
         weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad

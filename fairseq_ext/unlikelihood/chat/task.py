@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Optional
 
@@ -46,9 +46,18 @@ class ChatConfig(FairseqDataclass):
         CACHE_POSITIONS, "the most positions in the cache of a decoding batch"
     )
     train_subset: str = II("dataset.train_subset")
+    disable_validation: bool = II("dataset.disable_validation")
     # The rows' sizes and the rounds depend on the criterion, and the reference on the adapters.
     criterion_settings: Any = II("criterion")
     model_settings: Any = II("model")
+
+    @classmethod
+    def from_namespace(cls, args: Namespace) -> "ChatConfig":
+        return replace(super().from_namespace(args), criterion_settings=args, model_settings=args)
+
+
+def _name_of(cfg: DictConfig | Namespace, flag_name: str) -> str:
+    return getattr(cfg, "_name", None) or getattr(cfg, flag_name)
 
 
 class _TokenizerDictionary(Dictionary):
@@ -80,8 +89,9 @@ class ChatTask(FairseqTask):
     def _answer_length(self) -> int:
         """Of the model's own answers, if the criterion has it write any."""
         criterion = self.cfg.criterion_settings
-        writes = criterion._name == "unlikelihood_seq" and criterion.ul_seq_rate != 0
-        return (criterion.ul_continuation_length or ANSWER_LENGTH) if writes else 0
+        if _name_of(criterion, "criterion") != "unlikelihood_seq" or criterion.ul_seq_rate == 0:
+            return 0
+        return criterion.ul_continuation_length or ANSWER_LENGTH
 
     @property
     def source_dictionary(self) -> Dictionary:
@@ -92,18 +102,21 @@ class ChatTask(FairseqTask):
     def build_model(
         self, cfg: DictConfig | Namespace, from_checkpoint: bool = False
     ) -> CausalModel:
-        if cfg._name != ARCHITECTURE:
+        if _name_of(cfg, "arch") != ARCHITECTURE:
             raise InputError(f"--task chat needs --arch {ARCHITECTURE}")
         return super().build_model(cfg, from_checkpoint)
 
-    def build_criterion(self, cfg: DictConfig, from_checkpoint: bool = False) -> TokenCriterion:
-        if not (kind := _CRITERIONS.get(cfg._name)):
+    def build_criterion(
+        self, cfg: DictConfig | Namespace, from_checkpoint: bool = False
+    ) -> TokenCriterion:
+        if not (kind := _CRITERIONS.get(_name_of(cfg, "criterion"))):
             raise InputError(f"--task chat needs --criterion {' or '.join(_CRITERIONS)}")
         for name in ("ul_prefix_length", "ul_prefixes_per_row"):
-            if cfg.get(name):
+            if getattr(cfg, name, None):
                 raise InputError(f"--task chat gives whole prompts, so has no {flag_of(name)}")
         fill_defaults(cfg, ul_continuation_length=ANSWER_LENGTH, **_DEFAULTS)
-        opening, has_detours = self.cfg.sampled_opening, cfg.get("ul_candidates") == "completion"
+        opening = self.cfg.sampled_opening
+        has_detours = str(getattr(cfg, "ul_candidates", "")) == "completion"
         if opening and has_detours:
             raise InputError(
                 "--ul-candidates completion varies the answers by its detours, so takes no "
@@ -123,8 +136,10 @@ class ChatTask(FairseqTask):
     def build_generator(self, *_: object, **__: object) -> None:
         raise InputError("to see a chat model's answers, run `fairseq-ext evaluate-lm --show N`")
 
-    def load_dataset(self, split: str, **_: object) -> None:
+    def load_dataset(self, split: str, task_cfg: object = None, **_: object) -> None:
         if not (split == self.cfg.train_subset or self.folder.has(split)):
+            if not task_cfg and self.cfg.disable_validation:
+                return  # fairseq-train 0.12.2 asks for the split all the same.
             raise InputError(
                 f"{self.folder.path} has no split named '{split}'; train with --disable-validation"
             )
