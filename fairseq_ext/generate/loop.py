@@ -57,7 +57,8 @@ def decode(
     while True:
         if stops.at_overflow and not (scores.amax(dim=1).isfinite() | done).all():
             raise overflow("the model")
-        scores = F.pad(scores, (0, 2), value=-torch.inf)
+        if pad == NO_TOKEN or rule.beam > 1:
+            scores = F.pad(scores, (0, 2), value=-torch.inf)
         if rule.beam > 1:
             scores.masked_fill_(done[:, None], -torch.inf)[:, stay].masked_fill_(done, 0)
         draws = totals[:, 0] if uniforms is None else uniforms[live, text.size(1) - start]
