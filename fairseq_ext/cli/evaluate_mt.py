@@ -57,9 +57,7 @@ def _decodings(args: Namespace, is_guided: bool) -> list[Decoding]:
     """One for each rule. Then, with the first rule and weight: one for each further weight, each
     slack and each number of samples. Plain one pass follows a guided one unless a weight is given.
     """
-    given = given_flags(
-        Decoding, Namespace(**{k: x for k, x in vars(args).items() if k not in _SEVERAL})
-    )
+    given = {k: x for k, x in given_flags(Decoding, args).items() if k not in _SEVERAL}
     rules, weights, slacks, counts = (getattr(args, name, []) for name in _SEVERAL)
     rules, weights = rules or ["auto"], weights or [None, *[0.0] * is_guided]
     first = Decoding(**given, fertility_decoding=rules[0], ngram_weight=weights[0])
@@ -128,9 +126,8 @@ def _table(scores: dict[str, Score], split: str, numbers: int) -> str:
         for name, score in scores.items()
     ]
     shown = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-    return fitted(
-        [shown, *(["" if row[k] is None else str(row[k]) for k in shown] for row in rows)]
-    )
+    cells = (["" if row[key] is None else str(row[key]) for key in shown] for row in rows)
+    return fitted([shown, *cells])
 
 
 def run(args: Namespace) -> None:

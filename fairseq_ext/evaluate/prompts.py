@@ -90,9 +90,8 @@ class Prompts(AnswerData):
                 each.append(found._replace(answer=found.answer[:-1]))
             return perplexity(scores(each, "judging"), "judge-ppl")
 
-        subject = Subject(
-            model, [Prompt(e.prompt) for e in examples], template.ends, next_token, judge
-        )
+        prompts = [Prompt(example.prompt) for example in examples]
+        subject = Subject(model, prompts, template.ends, next_token, judge)
         if template.tokenizer.get_vocab() == self._ours.tokenizer.get_vocab():
             return subject
         return subject._replace(convert=lambda tokens: self._ours.plain(template.text(tokens)))

@@ -116,9 +116,8 @@ class RunningText(Data):
         figures = loop_figures(said) | repetition_figures(texts)
         if self._folder.has_subwords:
             figures |= repetition_figures([text.split() for text in said], "word-")
-        return Row(
-            model, search, texts, next_token, figures | frequency_figures(texts, self._human)
-        )
+        figures |= frequency_figures(texts, self._human)
+        return Row(model, search, texts, next_token, figures)
 
     def human_row(self) -> Row:
         answers = [Answer(tokens, False) for tokens in self._human]

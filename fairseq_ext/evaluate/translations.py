@@ -1,5 +1,6 @@
 """A translation folder: how stock Transformers translate its sources."""
 
+from functools import partial
 from pathlib import Path
 
 from fairseq.models.transformer import TransformerModelBase
@@ -47,9 +48,8 @@ class Translations(AnswerData):
             whole = [[*text, EOS] if any(texts) else [] for text in texts]
             return perplexity(scored(model, prompts, whole, path, column), column)
 
-        return Subject(
-            model, prompts, (EOS,), lambda: likelihood(self.references, "ppl"), likelihood
-        )
+        next_token = partial(likelihood, self.references, "ppl")
+        return Subject(model, prompts, (EOS,), next_token, likelihood)
 
     def _build(self, path: str) -> FairseqModel:
         folder, module = self._folder, None

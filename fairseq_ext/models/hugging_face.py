@@ -69,9 +69,7 @@ class HuggingFaceModel(FairseqDecoder):
         if not tokens.is_cpu:
             return self._features(text[:, : max(sizes)], places)
         groups = list(by_length(sizes, tokens.numel(), _PASS_TOKENS))  # A CPU pays for padding.
-        parts = [
-            self._features(text[rows, : max(width, 1)], places[rows]) for rows, width in groups
-        ]
+        parts = [self._features(text[rows, : max(size, 1)], places[rows]) for rows, size in groups]
         return torch.cat(parts)[np.concatenate([rows for rows, _ in groups]).argsort()]
 
     def _features(self, text: Tensor, places: Tensor) -> Tensor:

@@ -45,9 +45,8 @@ class CachedStep:
         )
         self._cache = output[self._name]
         if is_first:
-            require("fairseq_ext.models._growing_cache", "hf").make_room(
-                self._cache, self._capacity
-            )
+            growing = require("fairseq_ext.models._growing_cache", "hf")
+            growing.make_room(self._cache, self._capacity)
         return output.logits[:, -1].float()
 
     def select(self, rows: Tensor) -> None:

@@ -166,9 +166,8 @@ class TranslationDistillTask(TranslationTask):
 
     @property
     def _needs_fertilities(self) -> bool:
-        return issubclass(
-            CRITERION_REGISTRY.get(self.cfg.criterion_name, object), FertilityCriterion
-        )
+        criterion = CRITERION_REGISTRY.get(self.cfg.criterion_name, object)
+        return issubclass(criterion, FertilityCriterion)
 
     @cached_property
     def _training_folders(self) -> list[PreparedFolder]:

@@ -130,10 +130,8 @@ class Verifier:
         texts = [one.text + proposal for one, proposal in zip(group, proposals, strict=True)]
         rows, cache_rows, starts = np.array([(s.row, s.cache_row, len(s.text)) for s in group]).T
         places = starts[:, None] + np.arange(width)
-        outputs, past = padded(texts, cached + width), kv_cache[:, :cached][cache_rows]
-        *verdicts, present = self._teacher.verify(
-            reading, rows, outputs, places, past, self._unkpen
-        )
+        given = rows, padded(texts, cached + width), places, kv_cache[:, :cached][cache_rows]
+        *verdicts, present = self._teacher.verify(reading, *given, self._unkpen)
         kv_cache[cache_rows[:, None], places] = present
         for one, *own in zip(group, proposals, *(x.tolist() for x in verdicts), strict=True):
             one.passes += 1

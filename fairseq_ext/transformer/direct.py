@@ -110,8 +110,7 @@ class DirectDecoder(_Direct):
 
     def read(self, memory: Memory) -> Memory:
         """With every layer's keys and values in place of the states, so they are computed once."""
-        attentions = [one.encoder_attn for one in self._layers if one.encoder_attn is not None]
-        layers = [layer for attention in attentions for layer in attention.projections[1:3]]
+        layers = [x for layer in self._layers for x in layer.encoder_attn.projections[1:3]]
         return memory._replace(states=self._kernels.linear(memory.states, *layers))
 
     def split(self, pairs: Tensor) -> list[Tensor]:

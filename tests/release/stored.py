@@ -110,7 +110,8 @@ ARCHIVES = {
 def unpack(names, folder):
     for name in names:
         with tarfile.open(HERE / f"{name}.tar.xz") as archive:
-            archive.extractall(folder, filter="data")
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From 3.11.4 on.
+            archive.extractall(folder)
 
 
 def sources():

@@ -49,9 +49,8 @@ class Engines:
         if not (self.frozen and decoding.nat_onnx):
             packs = self.frozen and suits_onednn(weight)
             dtype = torch.bfloat16 if decoding.nat_bf16 and has_bfloat16() else torch.float32
-            return EagerEngine(
-                StudentStages(self.student, PackedKernels(dtype) if packs else PLAIN)
-            )
+            kernels = PackedKernels(dtype) if packs else PLAIN
+            return EagerEngine(StudentStages(self.student, kernels))
         if not weight.is_cpu or weight.dtype != torch.float32:
             raise InputError("--nat-onnx decodes on a CPU; add --cpu, and leave out --fp16")
         stages = StudentStages(self.student)

@@ -129,7 +129,7 @@ class ChatTask(FairseqTask):
             quotations=self.cfg.quotations,
             frames=self.cfg.frames,
             train_subset=self.cfg.train_subset,
-            has_adapters=bool(self.cfg.model_settings.lora_rank),
+            has_adapters=bool(getattr(self.cfg.model_settings, "lora_rank", 0)),
         )
         return kind(cfg, self, Answers(self.folder, settings))
 
