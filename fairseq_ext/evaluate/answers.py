@@ -1,6 +1,7 @@
 """The figures of texts that end by themselves: a chat model's answers, or translations."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from fairseq_ext.estimates import Figures
 from fairseq_ext.evaluate.driver import Data
@@ -31,15 +32,20 @@ class AnswerData(Data):
     ) -> Row:
         kept = [answer.within(self.settings.continuation_length) for answer in answers]
         row = self._row(model, search, kept, next_token)
-        if any(wanted := [clean_line(reply(self.text(tokens))) for tokens in self.references]):
-            pairs = zip(wanted, row.continuations, strict=True)
+        if any(self._wanted):
+            pairs = zip(self._wanted, row.continuations, strict=True)
             holds = [w in clean_line(self.text(t)) if w else None for w, t in pairs]
             row.text["holds"] = share(holds)
         return row
 
     def human_row(self) -> Row | None:
-        return self._row(HUMAN, None, self._given(), {}) if any(self.references) else None
+        return self._row(HUMAN, None, self._given, {}) if any(self.references) else None
 
+    @cached_property
+    def _wanted(self) -> list[str]:
+        return [clean_line(reply(self.text(tokens))) for tokens in self.references]
+
+    @cached_property
     def _given(self) -> list[Answer | None]:
         length = self.settings.continuation_length
         return [
@@ -61,6 +67,6 @@ class AnswerData(Data):
             "end": share([answer and answer.ended for answer in answers]),
             "length": share([answer and len(answer.tokens) for answer in answers]),
             **repetition_figures(texts, orders=(1, 4)),
-            **frequency_figures(texts, [one.tokens for one in self._given() if one]),
+            **frequency_figures(texts, [one.tokens for one in self._given if one]),
         }
         return Row(model, search, texts, next_token, figures)

@@ -72,11 +72,12 @@ class RunningText(Data):
         prompts = [Prompt(start + prefix) for prefix in self._prefixes]
 
         def next_token() -> Figures:
-            size = settings.tokens_per_sample or cfg.task.tokens_per_sample
-            settings.tokens_per_sample, rows = size, folder.rows(settings.split)
-            blocks = self._blocks = self._blocks or cut_blocks(
-                rows, dictionary, size, settings.sample_break_mode, settings.blocks
-            )
+            if not self._blocks:
+                size = settings.tokens_per_sample or cfg.task.tokens_per_sample
+                settings.tokens_per_sample = size
+                rows, mode = folder.rows(settings.split), settings.sample_break_mode
+                self._blocks = cut_blocks(rows, dictionary, size, mode, settings.blocks)
+            blocks = self._blocks
             given = [Prompt(start + inputs[:1].tolist()) for inputs, _ in blocks]
             found = scored(model, given, [targets.tolist() for _, targets in blocks], path, "ppl")
             return perplexity(found, "ppl") | prediction_figures(blocks, [x.best for x in found])

@@ -1,7 +1,7 @@
 """`generate` for one batch, and `generate_all` for any number of prompts."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from fairseq_ext.generate.loop import Stops, decode
 from fairseq_ext.generate.rules import Generated, Rule
 from fairseq_ext.generate.steps import steps_of
 from fairseq_ext.models.fairseq import FairseqModel
-from fairseq_ext.models.protocol import Autoregressive, Prompt
+from fairseq_ext.models.protocol import Autoregressive, Prompt, Steps
 from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.ops.padding import padded
 from fairseq_ext.ops.selection import among
@@ -32,6 +32,7 @@ def generate(
     stops: Stops,
     uniforms: Tensor | None = None,
     sources: Tensor | None = None,
+    steps: Callable[[], Steps] | None = None,
 ) -> Generated:
     """[batch, longest] texts, padded on the right, and decoded without gradients or dropout.
 
@@ -39,6 +40,7 @@ def generate(
         prompts: [batch, time], padded on the left if the model takes that.
         uniforms: [batch, `stops.length`] in [0, 1): the random draws, if the rule samples.
         sources: a translator's [batch, source] tokens.
+        steps: gives the result of `steps_of`, where several batches share one.
     """
     (batch, start), device = prompts.shape, prompts.device
     if not stops.ends and start + stops.length > model.max_length:
@@ -55,7 +57,8 @@ def generate(
     def plain() -> Generated:
         sizes = (prompts != model.pad).sum(dim=1).tolist()
         limits = [min(stops.length, model.max_length - size) for size in sizes]
-        step = steps_of(model, sources is not None)(start + max(limits) - 1, sources)
+        prepared = steps() if steps else steps_of(model, sources is not None)
+        step = prepared(start + max(limits) - 1, sources)
         found = decode(step, prompts, model.pad, rule, stops, limits, draws)
         return Generated.stack(found, model.pad)
 
@@ -106,11 +109,13 @@ def generate_all(
         uniforms = torch.rand(len(prompts), stops.length)
     sizes = [len(one.tokens) + len(one.source or ()) + stops.length for one in prompts]
     most_padding = _MOST_PADDING if device.type == "cpu" else None
+    # Packing the weights, and merging adapters into them, takes time.
+    steps = cache(partial(steps_of, model, any(one.source is not None for one in prompts)))
     for batch, _ in by_length(sizes, max_tokens // rule.beam, most_padding):
         own = [prompts[i] for i in batch]
         given = padded([one.tokens for one in own], model.pad, left=True).to(device)
         draws = None if uniforms is None else uniforms[batch].to(device)
-        found = generate(model, given, rule, stops, draws, sources_of(model, own))
+        found = generate(model, given, rule, stops, draws, sources_of(model, own), steps)
         for row, length in enumerate((found.tokens != model.pad).sum(dim=1).tolist()):
             results[int(batch[row])] = found.at(row, slice(length))
         progress(len(batch))

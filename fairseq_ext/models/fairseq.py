@@ -1,6 +1,5 @@
 """fairseq's own language models and translators, as `Autoregressive` models."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -93,12 +92,12 @@ class DirectModel(FairseqModel):
         super().__init__(model)
         self.layers = DirectDecoder(self.decoder, kernels, positions)
         self.module = self.decoder = self.layers.module  # So it keeps no model from being freed.
-        self._read: Callable[[Tensor], Memory] = super().read
+        self._encoder: DirectEncoder | None = None
         if self.encoder is not None and DirectEncoder.suits(self.encoder):
-            self._read = DirectEncoder(self.encoder, kernels)
+            self._encoder = DirectEncoder(self.encoder, kernels)
 
     def read(self, sources: Tensor) -> Memory:
-        return self.layers.read(self._read(sources))
+        return self.layers.read(self._encoder(sources) if self._encoder else super().read(sources))
 
     def features(
         self, tokens: Tensor, memory: Memory | None = None, cache: KVCache | None = None

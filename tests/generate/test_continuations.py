@@ -1,11 +1,16 @@
+import gc
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 
 from fairseq_ext import InputError
-from fairseq_ext.generate.generation import generate
+from fairseq_ext.generate.generation import generate, generate_all
 from fairseq_ext.generate.loop import Stops
 from fairseq_ext.generate.rules import GREEDY, GenerationConfig, sample
 from fairseq_ext.models.fairseq import FairseqModel
+from fairseq_ext.models.protocol import Prompt
 from tests import twins
 from tests.support import ADAPTIVE, EOS, LM, PAD, build, random_rows
 
@@ -65,6 +70,27 @@ def test_an_overflow_is_an_error_unless_the_trainer_is_to_see_it():
     assert generate(*given, Stops(3, at_overflow=False)).tokens.shape == (3, 3)
     with pytest.raises(InputError, match="overflows"):
         generate(*given, Stops(3))
+
+
+def test_the_packed_weights_are_freed_without_the_garbage_collector(model):
+    steps = FairseqModel(model).cached_steps()
+    with torch.no_grad():
+        (step := steps(5, None))(torch.tensor(PREFIXES))
+    kernels = weakref.ref(steps.args[1])
+    gc.disable()
+    try:
+        del steps, step
+        assert kernels() is None
+    finally:
+        gc.enable()
+
+
+def test_all_batches_share_one_packing_of_the_weights(model):
+    wrapped, prompts = FairseqModel(model), [*map(Prompt, PREFIXES)]
+    generate_all(wrapped, prompts, GREEDY, Stops(2))  # The first use checks the cache.
+    with mock.patch.object(wrapped, "cached_steps", wraps=wrapped.cached_steps) as packings:
+        generate_all(wrapped, prompts, GREEDY, Stops(2), max_tokens=1)
+    assert packings.call_count == 1
 
 
 def test_padding_is_never_chosen_and_end_of_sentence_does_not_stop():

@@ -220,6 +220,7 @@ def test_an_older_student_goes_on_with_a_blank_and_stores_its_length(
         run = train(aligned, tmp_path, *flags, "--disable-validation")
     assert weights(run.path)["decoder.blank_penalty"] == 0.75
     assert caplog.text.count("a blank penalty of") == 1
+    assert torch.load(run.path)["cfg"]["model"].nat_format == 3
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,11 @@ def decoded(prepared, teacher):
 
 
 def test_line_n_is_the_teachers_greedy_translation_of_source_n(aligned, decoded):
-    pairs = zip(distilled(aligned), best_texts(decoded).values(), strict=True)
-    ended = [pair for pair in pairs if len(pair[1].split()) < 200]  # One that loops is replaced.
-    assert len(ended) > 500 and all(ours == theirs for ours, theirs in ended)
+    folder, expected = PreparedFolder(aligned), list(best_texts(decoded).values())
+    for line, reference in enumerate(folder.targets("train", "references")):
+        if len(expected[line].split()) >= 200:  # The teacher loops, so the reference stands in.
+            expected[line] = folder.target_dictionary.string(reference)
+    assert distilled(aligned) == expected
 
 
 def test_a_step_of_the_teacher_takes_its_output_layer_in_one_product(prepared, teacher):

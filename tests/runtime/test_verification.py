@@ -60,7 +60,7 @@ def test_without_slack_an_untrained_student_gives_the_teachers_greedy_text(ours,
     found = [one.output() for one in verified(random_teacher(*theirs), *ours, verify=0)]
     expected = BeamSearch([random_teacher(*theirs)], dictionary(), 1).translate(SOURCES)
     assert found == expected and len({tuple(one.tokens) for one in found}) > 2
-    assert list(map(type, found)) == list(map(type, expected))
+    assert [one.cut_short for one in found] == [one.cut_short for one in expected]
 
 
 @pytest.mark.parametrize("slack", [1, 2, 4])
