@@ -3,7 +3,7 @@
 from setuptools import setup
 
 CTRANSLATE2 = ["ctranslate2>=4.6,<5"]
-HF = ["transformers>=4.56,<6", "peft>=0.17,<1", "jinja2>=3.1,<4"]
+HF = ["transformers>=4.56,<6", "peft>=0.17,<1", "langcodes>=3.5,<4", "jinja2>=3.1,<4"]
 REPORT = ["jinja2>=3.1,<4", "matplotlib>=3.8,<4"]
 
 setup(

@@ -38,6 +38,7 @@ from fairseq_ext.runtime.batching import Output, Row, translate_rows
 from fairseq_ext.runtime.decoding import PRECISIONS, Decoding
 from fairseq_ext.runtime.engine import PAD
 from fairseq_ext.runtime.exported import load_export
+from fairseq_ext.runtime.subwords import SENTENCEPIECE
 
 if has_ctranslate2 := bool(find_spec("ctranslate2")):
     import ctranslate2
@@ -96,7 +97,7 @@ def export(kind: str, path: Path = args.student) -> Path:
 
 def graphs(kind: str, path: Path = args.student, **flags: Any) -> Engine:
     """An export, or the same graphs through --nat-onnx if the folder has no subword model."""
-    if not folder.sentencepiece:
+    if not folder.subword_files:
         return student(path, nat_onnx=kind, **flags)
     return partial(translate_rows, load_export(export(kind, path), DECODING | flags)[1])
 
@@ -240,7 +241,8 @@ report(table, args.device)
 if args.plot:
     plot_frontier(table, args.plot)
 
-if on_cpu and has_ctranslate2 and folder.sentencepiece and re.search(args.only, "cold start"):
-    given = folder.sentencepiece, test.source(0), threads, args.rounds
+pieces = args.folder / SENTENCEPIECE
+if on_cpu and has_ctranslate2 and pieces.is_file() and re.search(args.only, "cold start"):
+    given = pieces, test.source(0), threads, args.rounds
     report([{"cold start": k, **cold_start(export(k), convert(k), *given)} for k in PRECISIONS])
 scratch.cleanup()

@@ -4,9 +4,20 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from fairseq_ext.errors import InputError
+
 CODE = re.compile(r"\w+(?:-\w+)*")
+UNNAMED = "src", "tgt"
+"""The languages of a model that names none."""
 DATASET = re.compile(r"(?P<split>[^.]+)\.(?P<pair>[^.]+-[^.]+)\.(?P<lang>[^.]+)(\.idx)?")
 """The name of one side of a split, in a `data-bin`."""
+
+
+def check_direction(source: str, target: str) -> None:
+    if source == target or not all(map(CODE.fullmatch, (source, target))):
+        raise InputError(
+            "-s and -t must differ, and hold only letters, digits, _ and inner hyphens"
+        )
 
 
 def primary(code: str) -> str:

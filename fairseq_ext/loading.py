@@ -18,6 +18,7 @@ _REGISTERED = (
     "unlikelihood.token_criterion",
     "unlikelihood.sequence_criterion",
     "unlikelihood.chat.task",
+    "transformer.framed",
     "nat.student.architectures",
     "nat.fertility_criterion",
     "nat.finetune_criterion",

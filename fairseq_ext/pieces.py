@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-_BYTES = re.compile(r"(?<![^ ])<0x[0-9A-F]{2}>(?: <0x[0-9A-F]{2}>)*(?![^ ])")
+_BYTES = re.compile(r"(?<![^ ])<0x[0-9A-F]{2}>(?: ?<0x[0-9A-F]{2}>)*(?![^ ])")
 
 
 def subword_scheme(symbols: Sequence[str]) -> str | None:

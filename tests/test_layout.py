@@ -11,8 +11,8 @@ from fairseq_ext import ops
 from tests.support import PLUGIN, ROOT
 
 LAYERS = [
-    {"errors", "extras", "estimates", "languages", "loading", "pieces"},
-    {"bleu", "flags", "gpu", "repeats"},
+    {"errors", "extras", "estimates", "loading", "pieces"},
+    {"bleu", "flags", "gpu", "languages", "repeats"},
     {"files", "ops", "compat"},
     {"runtime"},
     {"data", "checkpoints", "training", "transformer"},

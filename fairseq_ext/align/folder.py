@@ -10,7 +10,7 @@ from tqdm import tqdm
 from fairseq_ext.align.aligners import Aligner
 from fairseq_ext.align.corpus import Corpus, Pair, Ragged
 from fairseq_ext.align.links import fertilities, parse_links
-from fairseq_ext.data.folder import REFERENCES, PreparedFolder
+from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.storage import Rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import Extent, read_lines
@@ -28,7 +28,7 @@ def align_folder(
     splits = folder.splits()
     kind = folder.choose_targets("train", targets)
     kinds = dict.fromkeys(training := folder.with_extra("train", kind), kind)
-    kinds |= {split: REFERENCES for split in splits if split.startswith("valid")}
+    kinds |= {split: folder.scored_against(split) for split in splits if split.startswith("valid")}
     logger.info("targets to align: %s", kinds)
     data = {split: (folder.sources(split), folder.targets(split, kinds[split])) for split in kinds}
     corpus = Corpus(pair for rows in data.values() for pair in _pairs(*rows))

@@ -1,6 +1,5 @@
 """Averaging checkpoints, and writing one that holds only what decoding and fine-tuning need."""
 
-import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,8 +10,6 @@ from fairseq_ext.checkpoints.reading import Checkpoint, read_state
 from fairseq_ext.compat.soundness import first_non_finite
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import new_file, writing
-
-logger = logging.getLogger(__name__)
 
 
 def average(checkpoints: Iterable[Checkpoint]) -> Checkpoint:
@@ -76,4 +73,3 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, **settings: object) -> N
     state["extra_state"] = {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}}
     with new_file(out) as draft, writing(out), draft.open("wb") as stream:
         torch.save(state, stream)
-    logger.info("wrote %s", out)

@@ -103,12 +103,13 @@ class Checkpoint:
         """The model's class, or `object` if this fairseq does not know it."""
         return models.ARCH_MODEL_REGISTRY.get(self.architecture, object)
 
-    def check_direction(self, source: str, target: str) -> tuple[str | None, ...]:
+    def check_direction(self, source: str | None, target: str | None) -> tuple[str | None, ...]:
         """Refuse a model of the other direction. The result is the two languages that it saved."""
         saved = tuple(getattr(self.cfg.task, f"{s}_lang", None) for s in ("source", "target"))
-        if saved == (target, source):
+        turned = (given in (None, own) for given, own in zip((target, source), saved, strict=True))
+        if (source or target) and all(saved) and all(turned):
             raise InputError(
-                f"{self.path} translates {target} to {source}, which is the other direction"
+                f"{self.path} translates {saved[0]} to {saved[1]}, which is the other direction"
             )
         return saved
 

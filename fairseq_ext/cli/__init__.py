@@ -6,14 +6,19 @@ import io
 import logging
 import os
 import sys
+import warnings
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.text import printable
 
 _COMMANDS = {
-    "prepare": "Turn raw parallel text into a prepared folder.",
+    "make-student": "Make a fast one-pass translator from a teacher and source text alone.",
+    "prepare": "Turn raw parallel text, or source text alone, into a prepared folder.",
+    "split-text": "Cut running text into distinct sentences, and hold some out.",
+    "translate-hf": "Translate the files of split-text with any Hugging Face translator.",
     "distill": "Add a teacher's translations of the training sources to a prepared folder.",
+    "trim": "Cut a teacher's large vocabulary down to what a distilled folder needs.",
     "align": "Add fertilities to a prepared folder.",
     "align-text": "Print source-target links, counted from 0, for lines of 'source ||| target'.",
     "export": "Write a student as a folder that runs without PyTorch, or as a slim checkpoint.",
@@ -24,7 +29,7 @@ _COMMANDS = {
     "cure": "Cure a Hugging Face chat model of looping, from prompts alone, and measure it.",
     "repetition": "List the answers of a log that loop, and measure how much they repeat.",
     "evaluate-lm": "Print how well models predict, and how much their text repeats and loops.",
-    "import-hf": "Make a folder to train on from a Hugging Face model, and prompts or text.",
+    "import-hf": "Make a teacher of a Hugging Face translator, or a folder to train a model on.",
     "export-hf": "Write a model that came from import-hf as a folder that transformers loads.",
     "model-flags": "Print the fairseq-train flags that rebuild a checkpoint's model.",
     "path": "Print the folder to give to fairseq's --user-dir.",
@@ -62,6 +67,8 @@ def main(argv: list[str] | None = None) -> int:
     handler.setFormatter(_Printable("%(levelname)s: %(message)s"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("fairseq_ext").setLevel(logging.INFO)
+    # PyTorch's note on how fairseq calls it, which no user can act on.
+    warnings.filterwarnings("ignore", "Support for mismatched key_padding_mask")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8 in any locale, as input is.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:

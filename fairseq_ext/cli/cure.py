@@ -1,25 +1,18 @@
 """`fairseq-ext cure`."""
 
-import gc
 import json
 import logging
 import shlex
-import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
-import fairseq_ext
-from fairseq_ext.cli import options, run_command
+from fairseq_ext.cli import options
 from fairseq_ext.cli.curing.prompts import copying_tests, hold_out
-from fairseq_ext.cli.curing.stages import Stages
 from fairseq_ext.cli.curing.summary import RIVALS, looping, summary
-from fairseq_ext.cli.curing.training import LOG_FLAGS, train
+from fairseq_ext.cli.pipeline.commands import Commands, working_in
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.staging import staged
@@ -74,13 +67,8 @@ def run(args: Namespace) -> None:
         )
     args.cpu |= torch.cuda.is_available() and options.placement(args).device.type == "cpu"
     prompts = _prompts(args)
-    args.out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(args.out / ".cure.lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another cure is at work in {args.out}") from None
-    with lock:
-        tables = _Cure(args).run(prompts)
+    with working_in(args.out, "cure", (*_OUTPUTS, *_PAGES)) as commands:
+        tables = _Cure(args, commands).run(prompts)
     print(summary(tables))
     print(f"\nThe cured model is in {args.out / 'model'}\nIts adapter is in {args.out / 'adapter'}")
     print(f"Read the answers in {args.out / 'report.html'}")
@@ -102,9 +90,9 @@ def _prompts(args: Namespace) -> dict[str, list[Conversation]]:
 
 
 class _Cure:
-    def __init__(self, args: Namespace) -> None:
+    def __init__(self, args: Namespace, commands: Commands) -> None:
         self._args, self._out, self._data = args, args.out, args.out / "data"
-        self._stages = Stages(args.out / "cure.json", [*_OUTPUTS, *_PAGES])
+        self._commands = commands
         self._placement = [f"--{name}" for name in ("cpu", "fp16", "bf16") if getattr(args, name)]
         self._start = self._data / "model.pt"
         self._cured = args.out / "checkpoints" / "checkpoint_last.pt"
@@ -119,8 +107,8 @@ class _Cure:
         logger.info(looping(before))
         self._train(length)
         export = ["export-hf", self._data, "--path", self._cured, "--out"]
-        self._command(["model"], [*export, out / "model"], ["checkpoints"])
-        self._command(["adapter"], [*export, out / "adapter", "--adapter"], ["checkpoints"])
+        self._commands.make(["model"], [*export, out / "model"], ["checkpoints"])
+        self._commands.make(["adapter"], [*export, out / "adapter", "--adapter"], ["checkpoints"])
 
         rows = ["--path", out / "model", *(word for one in RIVALS for word in ("--rival", one))]
         copying = ["--continuation-length", min(length, _COPY_LENGTH), "--frames", 0, "--prompts"]
@@ -141,7 +129,7 @@ class _Cure:
             with staged(self._out / output) as draft:
                 draft.write_text("".join(lines), "utf-8")
 
-        self._stages.run([output], lines, write)
+        self._commands.run([output], lines, write)
         return self._out / output
 
     def _import(self, train: Path, test: Path) -> None:
@@ -153,53 +141,20 @@ class _Cure:
             *(["--chat-template-kwargs", json.dumps(kwargs)] * bool(kwargs)),
         ]
         contents = fingerprint(self._args.model)
-        self._command(["data"], command, ["prompts/train.jsonl", "prompts/test.jsonl"], contents)
+        self._commands.make(
+            ["data"], command, ["prompts/train.jsonl", "prompts/test.jsonl"], contents
+        )
 
     def _train(self, length: int) -> None:
-        updates, saves = self._args.max_update, self._cured.parent
+        updates = self._args.max_update
         flags = [
-            *(self._data, "--user-dir", Path(fairseq_ext.__file__).parent, "--save-dir", saves),
             *("--finetune-from-model", self._start, *_TRAINING.split()),
             *("--ul-continuation-length", length, "--warmup-updates", min(_WARMUP, updates // 2)),
             *("--total-num-update", updates, "--max-update", updates),
-            *(*self._placement, *self._args.train_flags, *LOG_FLAGS),
+            *(*self._placement, *self._args.train_flags),
         ]
-
-        def work() -> None:
-            gc.collect()
-            torch.cuda.empty_cache()
-            train(_announced("fairseq-train", flags), updates, saves / "train.log")
-
-        self._stages.run([saves.name], self._recipe(flags), work, ["data"])
+        self._commands.train(self._data, self._cured.parent, flags, updates, ["data"])
 
     def _measure(self, outputs: list[str], flags: list[Any], after: list[str]) -> dict[str, Any]:
         command = ["evaluate-lm", self._data, "--path", self._start, *flags, *self._placement]
-        self._command(outputs, [*command, "--json"], after)
-        return json.loads((self._out / outputs[0]).read_bytes())
-
-    def _command(
-        self, outputs: list[str], words: Sequence[Any], after: list[str], contents: str = ""
-    ) -> None:
-        """With `--json` its first output is what it prints. Others appear whole or not at all."""
-        path = self._out / outputs[0]
-
-        def work() -> None:
-            if "--json" in words:
-                arguments = _announced("fairseq-ext", words)
-                with staged(path) as draft, draft.open("w") as file, redirect_stdout(file):
-                    run_command(arguments)
-            elif not path.exists():
-                run_command(_announced("fairseq-ext", words))
-
-        self._stages.run(outputs, [*self._recipe(words), contents], work, after)
-
-    def _recipe(self, words: Sequence[Any]) -> list[str]:
-        """Without the places of the folder and the plugin, so that moving them redoes nothing."""
-        return [word.name if isinstance(word, Path) else str(word) for word in words]
-
-
-def _announced(program: str, words: Sequence[Any]) -> list[str]:
-    """Print the command, so that a user can change it and run it alone."""
-    arguments = list(map(str, words))
-    print(f"\n$ {program} {shlex.join(arguments)}", file=sys.stderr)
-    return arguments
+        return self._commands.measure(outputs, command, after)

@@ -1,6 +1,5 @@
 """`fairseq-ext distill`."""
 
-import logging
 import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -9,16 +8,11 @@ from fairseq_ext.cli import options
 from fairseq_ext.data.decoded import FORMATS, read_decoded
 from fairseq_ext.data.folder import EXTRA, PreparedFolder
 from fairseq_ext.errors import InputError
-from fairseq_ext.extras import require
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.nat.distillation import Shard, distill
-from fairseq_ext.nat.generator import BeamSearch
 from fairseq_ext.nat.teacher_loading import load_teacher
+from fairseq_ext.nat.teacher_search import teacher_search
 from fairseq_ext.runtime.batching import System
-
-logger = logging.getLogger(__name__)
-
-_PRECISIONS = ("float32", "int8", "float16", "bfloat16")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,21 +36,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--beam", type=options.positive, default=1, help="default: 1, greedy")
     text = "exponent of the length in the beam's scores; above 1, longer output wins more often (1)"
     parser.add_argument("--lenpen", type=float, default=1.0, metavar="R", help=text)
-    text = "run the teacher in CTranslate2, in this precision"
-    parser.add_argument("--ctranslate2", choices=_PRECISIONS, help=text)
+    options.add_ctranslate2(parser)
     options.add_max_tokens(parser, 4096)
-    parser.add_argument(
-        "--num-shards", type=options.positive, default=1, help="processes in all (1)"
-    )
-    parser.add_argument("--shard-id", type=int, default=0, help="this one's number, from 0")
+    options.add_shards(parser)
     options.add_placement(parser)
 
 
 def run(args: Namespace) -> None:
-    if not 0 <= args.shard_id < args.num_shards:
-        raise InputError(
-            f"--shard-id must be between 0 and {args.num_shards - 1}, got {args.shard_id}"
-        )
+    shard = Shard(args.shard_id, args.num_shards)
     if not math.isfinite(args.lenpen):
         raise InputError(f"--lenpen must be a number, got {args.lenpen}")
     if args.extra_from and not args.decoded:
@@ -65,13 +52,13 @@ def run(args: Namespace) -> None:
     if args.decoded:
         _take_in(folder, args.decoded, args.extra_from, args.format)
         return
-    search, shard = _search(folder, args), Shard(args.shard_id, args.num_shards)
+    search = _search(folder, args)
     origin = [f"teacher {path.name} (sha256 {digest_files([path])})" for path in args.teacher]
     origin.append(f"beam {args.beam}")
     if args.lenpen != 1:
         origin.append(f"lenpen {args.lenpen}")
-    if not isinstance(search, BeamSearch):
-        origin.append(f"CTranslate2 in {args.ctranslate2}")
+    if search.engine:
+        origin.append(search.engine)
     distill(folder, search, args.max_tokens, ", ".join(origin), shard)
 
 
@@ -87,18 +74,10 @@ def _take_in(folder: PreparedFolder, main: Path, extra: Path | None, form: str) 
 
 
 def _search(folder: PreparedFolder, args: Namespace) -> System:
-    if args.ctranslate2 and len(args.teacher) > 1:
+    if args.ctranslate2 not in (None, "auto") and len(args.teacher) > 1:
         raise InputError("CTranslate2 runs no ensemble; give one --teacher, or leave it out")
-    if args.ctranslate2 and (args.fp16 or args.bf16):
+    if args.ctranslate2 not in (None, "auto") and (args.fp16 or args.bf16):
         raise InputError("--ctranslate2 names its own precision; leave out --fp16 and --bf16")
     teachers = [load_teacher(path, folder, args.teacher_dict) for path in args.teacher]
     placement = options.placement(args)
-    if args.ctranslate2:
-        module = require("fairseq_ext.nat.ctranslate", "ctranslate2")
-        settings = placement.device, args.ctranslate2, args.beam, args.lenpen
-        try:
-            return module.TranslatorSearch(teachers[0], *settings)
-        except module.NoGpuError as error:
-            logger.info("CTranslate2 cannot use the GPU (%s), so fairseq's search runs", error)
-    teachers = [teacher.to(*placement) for teacher in teachers]
-    return BeamSearch(teachers, folder.target_dictionary, args.beam, args.lenpen)
+    return teacher_search(teachers, placement, args.ctranslate2, args.beam, args.lenpen)

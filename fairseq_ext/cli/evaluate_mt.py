@@ -2,8 +2,9 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from tabulate import tabulate
@@ -18,14 +19,17 @@ from fairseq_ext.evaluate.quality import Score, TranslationTest
 from fairseq_ext.files.naming import short_names
 from fairseq_ext.files.text import printable
 from fairseq_ext.flags import given_flags
+from fairseq_ext.hf.encoder_decoder import EncoderDecoder
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.engines.stages import StudentStages
-from fairseq_ext.nat.generator import BeamSearch
 from fairseq_ext.nat.student_loading import load_student, read_student
 from fairseq_ext.nat.teacher import Teacher
 from fairseq_ext.nat.teacher_loading import load_teacher
+from fairseq_ext.nat.teacher_search import teacher_search
+from fairseq_ext.nat.text_teacher import TextSearch, TextTeacher
 from fairseq_ext.runtime.batching import System
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
+from fairseq_ext.runtime.exported import load_export
+from fairseq_ext.runtime.search import Search
 
 _SEVERAL = "fertility_decoding", "ngram_weight", "verify", "npd_samples"
 
@@ -33,11 +37,16 @@ _SEVERAL = "fertility_decoding", "ngram_weight", "verify", "npd_samples"
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     options.add_folder(parser)
-    add("--path", type=Path, action="append", required=True, help="a student; may be repeated")
+    text = "a student's checkpoint or export; may be repeated"
+    add("--path", type=Path, action="append", required=True, help=text)
     options.add_decoding(parser, several=_SEVERAL)
     add("--split", default="test", help="default: test")
     add("--beam", type=options.positive, default=4, help="the teacher's (4)")
     add("--greedy", action="store_true", help="add a row for the teacher's greedy search")
+    options.add_ctranslate2(parser)
+    text = "a Hugging Face translator to compare with, in place of a --teacher"
+    add("--hf-teacher", metavar="MODEL", help=text)
+    options.add_prefix(parser)
     text = "also time so many evenly spaced sentences, one at a time"
     add("--singles", type=options.positive, metavar="N", help=text)
     text = "another system's output, as for distill --from; may be repeated"
@@ -80,23 +89,47 @@ def _name(decoding: Decoding, is_guided: bool) -> str:
     return f"{name}, guided" if weight is None else f"{name}, guided, weight {weight:g}"
 
 
-def _systems(args: Namespace, folder: PreparedFolder, ranker: Teacher | None) -> dict[str, System]:
+def _teachers(args: Namespace, folder: PreparedFolder) -> dict[str, System]:
     placement, systems = options.placement(args), dict[str, System]()
-    for decoding in _decodings(args, is_guided=False):
-        check_teacher(decoding, ranker)
-    if args.teacher:
+    beams = {f"teacher, beam {args.beam}": args.beam} | (
+        {"teacher, greedy": 1} if args.greedy else {}
+    )
+    if args.hf_teacher:
+        translator = EncoderDecoder(
+            args.hf_teacher, folder.source_lang, folder.target_lang, args.prefix
+        )
+        translator.model.to(*placement)
+        for name, beam in beams.items():
+            systems[name] = TextSearch(TextTeacher(translator, beam, args.max_tokens), folder)
+    for name, beam in beams.items() if args.teacher else ():
         teacher = load_teacher(args.teacher, folder, args.teacher_dict)
-        search = partial(BeamSearch, [teacher.to(*placement)], folder.target_dictionary)
-        systems[f"teacher, beam {args.beam}"] = search(args.beam)
-        if args.greedy:
-            systems["teacher, greedy"] = search(1)
-    for path, short in zip(args.path, short_names(args.path), strict=True):
-        engines = Engines(load_student(read_student(path), folder).to(*placement))
+        search = teacher_search([teacher], placement, args.ctranslate2, beam)
+        systems[f"{name}, {search.engine}" if search.engine else name] = search
+    return systems
+
+
+def _exported(path: Path, folder: PreparedFolder, decoding: Decoding) -> Search:
+    """An export has its own teacher. Its stored settings give way to those of the row."""
+    tokenizer, search = load_export(path, asdict(decoding))
+    ours = folder.source_dictionary.symbols, folder.target_dictionary.symbols
+    if (tokenizer.source, tokenizer.target) != ours:
+        raise InputError(f"{path} was exported with other dictionaries than {folder.path} has")
+    return search
+
+
+def _students(args: Namespace, folder: PreparedFolder, ranker: Teacher | None) -> dict[str, System]:
+    systems, build = dict[str, System](), list[Callable[[Decoding], Search]]()
+    for path in args.path:
+        if path.is_dir():
+            build.append(cache(partial(_exported, path, folder)))
+        else:
+            student = load_student(read_student(path), folder).to(*options.placement(args))
+            build.append(partial(Engines(student).search, teacher=ranker))
+    for search, short in zip(build, short_names(args.path), strict=True):
         prefix = f"{short}, " if len(args.path) > 1 else ""
-        is_guided = engines.student.decoder.is_guided
-        for decoding in _decodings(args, is_guided):
-            name = _name(decoding.suiting(StudentStages(engines.student).traits), is_guided)
-            systems[prefix + name] = engines.search(decoding, ranker)
+        engine = search(_decodings(args, False)[0]).student
+        for decoding in _decodings(args, is_guided := engine.guide is not None):
+            systems[prefix + _name(decoding.suiting(engine.traits), is_guided)] = search(decoding)
     return systems
 
 
@@ -131,8 +164,12 @@ def _table(scores: dict[str, Score], split: str, numbers: int) -> str:
 
 
 def run(args: Namespace) -> None:
-    if args.greedy and not args.teacher:
+    if args.greedy and not (args.teacher or args.hf_teacher):
         raise InputError("--greedy needs a --teacher")
+    if args.teacher and args.hf_teacher:
+        raise InputError("give either --teacher or --hf-teacher")
+    for decoding in _decodings(args, is_guided=False):
+        check_teacher(decoding, args.teacher or all(path.is_dir() for path in args.path))
     folder = options.folder(args)
     ranker = None
     if args.teacher:
@@ -140,14 +177,15 @@ def run(args: Namespace) -> None:
     scoring = args.bleu_tokenizer, args.references, args.detokenize, ranker
     test = TranslationTest(folder, args.split, args.max_tokens, *scoring)
     others = {str(file): test.compare(file, "nat_remove_repeats" in args) for file in args.compare}
-    systems = _systems(args, folder, ranker)
+    teachers = _teachers(args, folder)
+    systems = teachers | _students(args, folder, ranker)
     scores = {name: test.run(name, system, args.singles) for name, system in systems.items()}
     scores |= others
     every = list(scores.values())
     if args.tokenized_bleu:
         test.add_tokenized_bleu(every)
     if args.bootstrap and len(every) > 1:
-        test.add_p_values(every, every[bool(args.teacher) + args.greedy])
+        test.add_p_values(every, every[len(teachers)])
     if args.json:
         rows = [{"system": name, **asdict(score)} for name, score in scores.items()]
         about = {"signature": test.signature, "notes": test.notes}

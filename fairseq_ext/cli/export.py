@@ -1,5 +1,6 @@
 """`fairseq-ext export`."""
 
+import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from fairseq_ext.nat.student_loading import (
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.runtime.decoding import PRECISIONS, SETTINGS, Decoding, check_teacher
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -54,6 +57,7 @@ def _export_checkpoint(args: Namespace) -> None:
             checkpoint.weights.update(counts)
             settings = {"nat_format": FORMAT}
     write_checkpoint(checkpoint, args.out, **settings)
+    logger.info("wrote %s", args.out)
 
 
 def _export_folder(args: Namespace) -> None:

@@ -3,12 +3,14 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
-from fairseq_ext.cli.options import SPLITS, add_template_kwargs
+from fairseq_ext.cli.options import SPLITS, add_languages, add_template_kwargs
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import find_text
 from fairseq_ext.hf import conversion, wrapping
+from fairseq_ext.hf.encoder_decoder import EncoderDecoder
 from fairseq_ext.hf.pretrained import load_config
 from fairseq_ext.hf.records import holds_records
+from fairseq_ext.hf.translator_import import import_translator
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="a new folder, with model.pt in it"
     )
+    add_languages(parser)
     for split in SPLITS:
         text = "JSON, CSV or text; plain, .gz, .bz2 or .xz"
         parser.add_argument(f"--{split}", type=Path, metavar="FILE", help=text)
@@ -26,7 +29,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     texts = {split: find_text(getattr(args, split)) for split in SPLITS if getattr(args, split)}
-    converts = load_config(args.model).model_type == "gpt2" and not args.chat_template_kwargs
+    config = load_config(args.model)
+    if getattr(config, "is_encoder_decoder", False):
+        if texts or args.running_text or args.chat_template_kwargs:
+            raise InputError(
+                f"'{args.model}' has an encoder, so it is imported as a teacher, which takes no "
+                "text; give that to `fairseq-ext prepare --teacher` afterwards"
+            )
+        import_translator(EncoderDecoder(args.model, args.source_lang, args.target_lang), args.out)
+        return
+    if args.source_lang or args.target_lang:
+        raise InputError(f"-s and -t are for translators, and '{args.model}' has no encoder")
+    converts = config.model_type == "gpt2" and not args.chat_template_kwargs
     is_running = args.running_text
     if is_running is None:
         is_running = converts and not any(map(holds_records, texts.values()))

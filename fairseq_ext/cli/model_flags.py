@@ -5,11 +5,25 @@ from pathlib import Path
 
 from fairseq_ext.checkpoints.flags import model_flags
 from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.cli import options
+from fairseq_ext.nat.sizing import student_flags
+from fairseq_ext.nat.teacher import build_teacher
+from fairseq_ext.nat.teacher_loading import teacher_vocabularies
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="CHECKPOINT")
+    text = "print those of a student that can start from this teacher"
+    parser.add_argument("--student", action="store_true", help=text)
+    options.add_teacher_dict(parser)
 
 
 def run(args: Namespace) -> None:
-    print(*model_flags(Checkpoint(args.path)))
+    checkpoint = Checkpoint(args.path)
+    if not args.student:
+        print(*model_flags(checkpoint))
+        return
+    words = teacher_vocabularies(checkpoint, None, None, args.teacher_dict)
+    print(
+        *student_flags(build_teacher(checkpoint, words.source_dictionary, words.target_dictionary))
+    )

@@ -33,7 +33,11 @@ def whole(text: str) -> int:
 
 def add_folder(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a prepared folder or data-bin")
-    parser.add_argument("-s", "--source-lang", help="default: the folder's own direction")
+    add_languages(parser, "folder")
+
+
+def add_languages(parser: ArgumentParser, owner: str = "translator") -> None:
+    parser.add_argument("-s", "--source-lang", help=f"default: the {owner}'s own direction")
     parser.add_argument("-t", "--target-lang")
 
 
@@ -64,6 +68,22 @@ def add_tokenizer(parser: ArgumentParser) -> None:
 def add_max_tokens(parser: ArgumentParser, default: int) -> None:
     text = f"source tokens a batch ({default})"
     parser.add_argument("--max-tokens", type=positive, default=default, metavar="N", help=text)
+
+
+def add_shards(parser: ArgumentParser) -> None:
+    parser.add_argument("--num-shards", type=positive, default=1, help="processes in all (1)")
+    parser.add_argument("--shard-id", type=int, default=0, help="this one's number, from 0")
+
+
+def add_ctranslate2(parser: ArgumentParser) -> None:
+    text = "run the teacher in CTranslate2, in this precision; auto does so where it can"
+    choices = "auto", "float32", "int8", "float16", "bfloat16"
+    parser.add_argument("--ctranslate2", choices=choices, help=text)
+
+
+def add_prefix(parser: ArgumentParser) -> None:
+    text = "text for the start of each source, such as '<2de> ' (default: the model's own)"
+    parser.add_argument("--prefix", metavar="TEXT", help=text)
 
 
 def add_aligner(parser: ArgumentParser) -> None:

@@ -3,29 +3,38 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from fairseq_ext.cli.options import SPLITS, positive
-from fairseq_ext.data.prepare import Vocabulary, prepare
+from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.cli import options
+from fairseq_ext.data.encoding import Vocabulary
+from fairseq_ext.data.prepare import Corpus, prepare
+from fairseq_ext.errors import InputError
+from fairseq_ext.flags import flag_of, given_flags
+from fairseq_ext.nat.teacher_loading import teacher_vocabularies
+from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("-s", "--source-lang", required=True)
-    parser.add_argument("-t", "--target-lang", required=True)
-    for split in SPLITS:
-        parser.add_argument(
-            f"--{split}",
-            required=split == "train",
-            metavar="PREFIX",
-            help="reads PREFIX.LANG, which may also end in .gz, .bz2 or .xz",
-        )
+    add = parser.add_argument
+    options.add_languages(parser, "teacher")
+    given = parser.add_mutually_exclusive_group(required=True)
+    text = "source text alone, as sentences or paragraphs, in place of the three splits"
+    given.add_argument("--text", type=Path, metavar="FILE", help=text)
+    text = "reads PREFIX.LANG, which may also end in .gz, .bz2 or .xz"
+    for split in options.SPLITS:
+        (given.add_argument if split == "train" else add)(f"--{split}", metavar="PREFIX", help=text)
+    text = "the targets of all splits are a teacher's translations, not references"
+    add("--distilled", action="store_true", help=text)
     text = "more text in the source language, for the teacher to translate and the student to learn"
-    parser.add_argument("--extra", type=Path, metavar="FILE", help=text)
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
-    parser.add_argument("--sentencepiece", type=Path, metavar="MODEL", help="default: learn one")
-    parser.add_argument("--dict", type=Path, metavar="FILE", help="a joint fairseq dictionary")
-    parser.add_argument(
-        "--vocab-size", type=positive, default=8000, help="the most subwords to learn (8000)"
-    )
-    parser.add_argument(
+    add("--extra", type=Path, metavar="FILE", help=text)
+    add("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    add("--teacher", type=Path, metavar="T.pt", help="take its dictionaries and subwords")
+    options.add_teacher_dict(parser)
+    options.add_tokenizer(parser)
+    add("--sentencepiece", type=Path, metavar="MODEL", help="default: learn one")
+    add("--dict", type=Path, metavar="FILE", help="a joint fairseq dictionary")
+    text = "the most subwords to learn (8000)"
+    add("--vocab-size", type=options.positive, default=8000, help=text)
+    add(
         "--separate-dictionaries",
         action="store_true",
         help="one a language; the subwords are joint",
@@ -33,8 +42,28 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    prefixes = {split: getattr(args, split) for split in SPLITS if getattr(args, split)}
+    prefixes = {split: getattr(args, split) for split in options.SPLITS if getattr(args, split)}
+    if args.text and (prefixes or args.distilled):
+        raise InputError("--text makes its own splits; leave out --valid, --test and --distilled")
     vocabulary = Vocabulary(
         args.sentencepiece, args.dict, args.vocab_size, args.separate_dictionaries
     )
-    prepare((args.source_lang, args.target_lang), prefixes, vocabulary, args.out, args.extra)
+    languages, given = (args.source_lang, args.target_lang), given_flags(TokenizerConfig, args)
+    if args.teacher:
+        if args.sentencepiece or args.dict or args.separate_dictionaries:
+            raise InputError("--teacher brings its own subwords and dictionaries; give no others")
+        words = teacher_vocabularies(Checkpoint(args.teacher), *languages, args.teacher_dict)
+        vocabulary.teacher, vocabulary.config = words, TokenizerConfig(**given)
+        languages = words.source_lang, words.target_lang
+    elif names := [*given, *["teacher_dict"] * bool(args.teacher_dict)]:
+        raise InputError(f"{flag_of(names[0])} describes a --teacher, and none is given")
+    elif not all(languages):
+        raise InputError("give the two languages in -s and -t")
+    elif args.text and not args.dict:
+        raise InputError(
+            "--text has no targets to learn subwords from; give the --teacher, or for one that "
+            "teaches by its text alone, begin with `fairseq-ext split-text`"
+        )
+    prepare(
+        languages, Corpus(prefixes, args.text, args.extra, args.distilled), vocabulary, args.out
+    )

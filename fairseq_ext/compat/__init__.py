@@ -15,6 +15,7 @@ _REPAIRS = (
     "old_numpy",
     "encoder_fast_path",
     "bfloat16",
+    "swish",
     "sharding",
     "damaged_data",
     "byte_pieces",

@@ -9,13 +9,12 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from fairseq_ext.data.encoding import encode_checked
 from fairseq_ext.data.folder import EXTRA, REFERENCES, PreparedFolder
 from fairseq_ext.data.order import first_disorder, first_shift
-from fairseq_ext.data.prepare import encode_checked
 from fairseq_ext.data.subwords import MarkedSubwords
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import Extent, name_lines, read_lines
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -110,9 +109,8 @@ def is_cut(lines: list[str], scheme: str | None) -> bool:
 def cutter(folder: PreparedFolder, split: str) -> Callable[[str], list[str]]:
     """From raw text in the target language to the folder's subwords."""
     if folder.subword_scheme == "sentencepiece":
-        subwords = TokenizerConfig().subwords(folder.path, folder.subword_scheme)
-        subwords.check_dictionary(folder.target_dictionary.symbols)
-        return subwords.cut
-    references = folder.targets("train" if split == EXTRA else split, REFERENCES)
+        return folder.target_tokenizer().cut
+    split = "train" if split == EXTRA else split
+    references = folder.targets(split, folder.scored_against(split))
     sentences = (references[i].tolist() for i in range(len(references)))
     return MarkedSubwords(folder.target_dictionary, sentences).cut

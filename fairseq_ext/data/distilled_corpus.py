@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from fairseq_ext.data.dictionaries import find_dictionary
-from fairseq_ext.data.folder import DISTILLED, REFERENCES, PreparedFolder, reference_path
+from fairseq_ext.data.folder import DISTILLED, PreparedFolder, reference_path
 from fairseq_ext.data.storage import joined_rows, write_rows
 from fairseq_ext.files.staging import new_folder
-from fairseq_ext.runtime.subwords import SENTENCEPIECE
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +22,8 @@ def write_distilled_corpus(folder: PreparedFolder, out: Path) -> None:
     splits = {"train": [joined_rows(map(folder.sources, parts)), targets]}
     for split in (split for split in folder.splits() if split not in parts):
         splits[split] = [folder.sources(split)]
-        if folder.has_references(split):
-            splits[split].append(folder.targets(split, REFERENCES))
+        if folder.has_targets(split):
+            splits[split].append(folder.targets(split, folder.scored_against(split)))
     # Our own task leaves these out, but a stock one would learn to write nothing.
     usable = np.flatnonzero((splits["train"][0].sizes > 1) & (targets.sizes > 1)).tolist()
 
@@ -36,15 +34,15 @@ def write_distilled_corpus(folder: PreparedFolder, out: Path) -> None:
                 name = f"{split}.{'-'.join(languages)}.{lang}"
                 chosen = (rows[i] for i in tqdm(lines, name, unit=" lines"))
                 write_rows(draft / name, chosen, len(dictionary))
-        copies = {draft / SENTENCEPIECE: folder.sentencepiece}
-        for lang in languages:
-            copies[draft / f"dict.{lang}.txt"] = find_dictionary([folder.path], [lang])
+        copies = {draft / file.name: file for file in folder.subword_files}
+        for lang, file in zip(languages, folder.files, strict=True):
+            copies[draft / f"dict.{lang}.txt"] = file
             for split in splits.keys() - {"train"}:
                 copies[reference_path(draft, split, lang)] = reference_path(
                     folder.path, split, lang
                 )
         for copy, original in copies.items():
-            if original and original.is_file():
+            if original.is_file():
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(original, copy)
     empty = len(targets) - len(usable)

@@ -3,6 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Iterable
+from itertools import filterfalse
 from pathlib import Path
 
 from filelock import FileLock
@@ -21,6 +22,7 @@ DISTILLED, REFERENCES = "distilled", "references"
 TARGET_CHOICES = ("auto", DISTILLED, REFERENCES)
 EXTRA = "train_extra"
 """The split of source text without references. Once distilled, it is trained on with `train`."""
+AGREEMENT = "has no references, so its scores measure agreement with the teacher's translations"
 
 
 def reference_path(folder: Path, split: str, lang: str) -> Path:
@@ -65,6 +67,21 @@ class PreparedFolder(Vocabularies):
     def has_references(self, split: str) -> bool:
         return split in self.splits(self.target_lang)
 
+    def scored_against(self, split: str) -> str:
+        """The kind of a held-out split's targets: its references, or else the teacher's text."""
+        return REFERENCES if self.has_references(split) else self.choose_targets(split, "auto")
+
+    def has_targets(self, split: str) -> bool:
+        return self.has_references(split) or self.scored_against(split) == DISTILLED
+
+    def awaiting_targets(self) -> list[str]:
+        """The splits for a teacher to translate. Held-out ones come first, as they are short."""
+        training = self.with_extra()
+        if self.has_references("train"):
+            return training
+        held_out = (split for split in self.splits() if split not in training)
+        return [*filterfalse(self.has_references, held_out), *training]
+
     def sources(self, split: str) -> Rows:
         prefix = self._stock_prefix(split, self.source_lang)
         return read_rows(prefix, self.source_dictionary, ended=True)
@@ -73,6 +90,14 @@ class PreparedFolder(Vocabularies):
         """The references, or the distilled targets."""
         if kind == DISTILLED:
             return self._load_part(split, DISTILLED, self._inputs(split), "distill")
+        if (
+            not self.has_references("train")
+            and "train" in self.splits()
+            and not self.has_targets(split)
+        ):
+            raise InputError(
+                f"{self.path} has source text alone; run `fairseq-ext distill {self.path}`"
+            )
         prefix = self._stock_prefix(split, self.target_lang)
         rows = read_rows(prefix, self.target_dictionary, ended=True)
         if len(rows) != (expected := len(self.sources(split))):

@@ -1,5 +1,6 @@
 """A direction's dictionaries and subword model: all that decoding needs of a folder."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -7,40 +8,71 @@ from typing import Any
 from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
 from fairseq_ext.errors import InputError
 from fairseq_ext.pieces import subword_scheme
-from fairseq_ext.runtime.subwords import SENTENCEPIECE
+from fairseq_ext.runtime.subwords import (
+    SENTENCEPIECE,
+    TARGET_SENTENCEPIECE,
+    TOKENIZER_JSON,
+    SentencePieces,
+    Subwords,
+)
 from fairseq_ext.runtime.tokenizer import Tokenizer, moses_mismatch
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 
 class Vocabularies:
-    def __init__(self, path: Path, source_lang: str, target_lang: str) -> None:
+    def __init__(
+        self, path: Path, source_lang: str, target_lang: str, files: Sequence[Path] = ()
+    ) -> None:
+        """The two dictionaries' `files` are by default those of the folder `path`."""
         self.path, self.source_lang, self.target_lang = path, source_lang, target_lang
-        dictionaries = []
-        for lang in (source_lang, target_lang):
-            if not (file := find_dictionary([path], [lang])):
-                raise InputError(
-                    f"{path} holds neither dict.{lang}.txt nor dict.txt; copy it there"
-                )
-            dictionaries.append(load_dictionary(file))
-        self.source_dictionary, self.target_dictionary = dictionaries
+        self.files = list(files or map(self._find, (source_lang, target_lang)))
+        self.source_dictionary, self.target_dictionary = map(load_dictionary, self.files)
+
+    def _find(self, lang: str) -> Path:
+        if not (file := find_dictionary([self.path], [lang])):
+            raise InputError(
+                f"{self.path} holds neither dict.{lang}.txt nor dict.txt; copy it there"
+            )
+        return file
 
     @property
-    def sentencepiece(self) -> Path | None:
-        model = self.path / SENTENCEPIECE
-        return model if model.is_file() else None
+    def subword_files(self) -> list[Path]:
+        names = SENTENCEPIECE, TARGET_SENTENCEPIECE, TOKENIZER_JSON
+        return [self.path / name for name in names if (self.path / name).is_file()]
 
     def tokenizer(self, config: TokenizerConfig | None = None) -> Tokenizer:
         config, languages = config or TokenizerConfig(), (self.source_lang, self.target_lang)
         symbols = self.source_dictionary.symbols, self.target_dictionary.symbols
-        subwords = config.subwords(self.path, self.subword_scheme)
+        subwords = self._subwords(config)[0]
         if config.tokenizer != "space" and (message := moses_mismatch(symbols[0], config)):
             raise InputError(message)
         return Tokenizer(subwords, *symbols, languages, config)
 
+    def target_tokenizer(self, config: TokenizerConfig | None = None) -> Tokenizer:
+        """That of the other direction, which cuts text in the target language."""
+        config, languages = config or TokenizerConfig(), (self.target_lang, self.source_lang)
+        symbols = self.target_dictionary.symbols, self.source_dictionary.symbols
+        return Tokenizer(self._subwords(config)[1], *symbols, languages, config)
+
+    def _subwords(self, config: TokenizerConfig) -> tuple[Subwords, Subwords]:
+        """The source's and the target's, once they are known to suit the dictionaries."""
+        source, symbols = (
+            config.subwords(self.path, self.subword_scheme),
+            self.source_dictionary.symbols,
+        )
+        if not (self.path / TARGET_SENTENCEPIECE).is_file():
+            source.check_dictionary(symbols)
+            return source, source
+        target = SentencePieces(self.path / TARGET_SENTENCEPIECE)
+        source.check_dictionary(
+            s for s in symbols if source.has_learnt(s) or not target.has_learnt(s)
+        )
+        return source, target
+
     @cached_property
     def subword_scheme(self) -> str | None:
         scheme = subword_scheme(self.target_dictionary.symbols)
-        return scheme or ("sentencepiece" if self.sentencepiece else None)
+        return scheme or ("sentencepiece" if self.subword_files else None)
 
     def target_text(self, tokens: Any, scheme: str | None = None, unknown: str = "<unk>") -> str:
         """Target ids as a sentence, with the subwords joined."""

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from fairseq_ext.bleu import build_bleu, is_tokenized, is_unspaced, needs_segmenting
 from fairseq_ext.data.decoded import cutter, is_cut, read_translations
-from fairseq_ext.data.folder import REFERENCES, PreparedFolder
+from fairseq_ext.data.folder import AGREEMENT, DISTILLED, PreparedFolder
 from fairseq_ext.estimates import spread
 from fairseq_ext.files.text import name_lines
 from fairseq_ext.generate.scoring import score as score_texts
@@ -94,6 +94,8 @@ class TranslationTest:
         self.references = self._finish(
             folder.original_references(split, references) or self._decode_references()
         )
+        if not references and folder.scored_against(split) == DISTILLED:
+            self.notes.append(f"the {split} split {AGREEMENT}")
         self._bleu = build_bleu(tokenizer, folder.target_lang, self.references)
         self._chrf = CHRF(references=[self.references])
         if detokenize:
@@ -110,7 +112,7 @@ class TranslationTest:
             )
 
     def _decode_references(self) -> list[str]:
-        rows = self._folder.targets(self._split, REFERENCES)
+        rows = self._folder.targets(self._split, self._folder.scored_against(self._split))
         lost = [i for i in range(len(rows)) if UNK in rows[i]]
         self.notes += _note(
             lost, "the reference has unknown words, which nothing matches; give --references"
@@ -143,7 +145,8 @@ class TranslationTest:
         translate_rows(system, self._sources[:1], 1)  # An engine prepares itself at its first use.
         with tqdm(desc=name, total=len(self._sources), unit=" sentences") as bar:
             start = time.perf_counter()
-            outputs = translate_rows(system, self._sources, self._max_tokens, bar.update)
+            settings = self._max_tokens, bar.update, system.workers
+            outputs = translate_rows(system, self._sources, *settings)
             speed = len(outputs) / (time.perf_counter() - start)
         rows = [one.tokens for one in outputs]
         score, limit = self.score(rows, speed), system.source_limit

@@ -17,7 +17,7 @@ from fairseq_ext.hf.pretrained import adapted_from, load_config
 
 INDEX = "model.safetensors.index.json"
 _TOKENIZER = (
-    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
+    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "tekken.json"),
     *("added_tokens.json", "special_tokens_map.json", "chat_template.*"),
     "additional_chat_templates/*.jinja",
 )

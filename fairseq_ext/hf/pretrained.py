@@ -17,9 +17,7 @@ def _load(loader: str, name: str | Path, **settings: Any) -> Any:
         return load(str(name), trust_remote_code=False, **settings)
     except (OSError, ValueError, RuntimeError, require("safetensors").SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"cannot load '{name}' as a Hugging Face language model: {cause}"
-        ) from None
+        raise InputError(f"cannot load '{name}' as a Hugging Face model: {cause}") from None
 
 
 def load_config(name: str | Path) -> Any:
@@ -55,13 +53,29 @@ def load_tokenizer(name: str | Path) -> Any:
 def load_model(name: str | Path, dtype: torch.dtype | str = torch.float32) -> Any:
     """A frozen causal language model. With `auto` it keeps the precision that it was saved in."""
     if base := adapted_from(name):
-        adapted = require("peft", "hf").PeftModel.from_pretrained(load_model(base), str(name))
-        return adapted.merge_and_unload().eval().requires_grad_(False)
+        return _merged(load_model(base), name)
+    return _load_whole(_loader(load_config(name), name), name, dtype, "causal language model")
+
+
+def load_encoder_decoder(name: str | Path) -> Any:
+    """A frozen translator, in single precision."""
+    if base := adapted_from(name):
+        return _merged(load_encoder_decoder(base), name)
+    return _load_whole("AutoModelForSeq2SeqLM", name, torch.float32, "translator")
+
+
+def _merged(base: Any, adapter: str | Path) -> Any:
+    adapted = require("peft", "hf").PeftModel.from_pretrained(base, str(adapter))
+    return adapted.merge_and_unload().eval().requires_grad_(False)
+
+
+def _load_whole(loader: str, name: str | Path, dtype: torch.dtype | str, kind: str) -> Any:
+    if getattr(load_config(name), "quantization_config", None):
+        raise InputError(f"'{name}' is quantised; give the model that it was made from")
     # By default, a model on a GPU may fetch kernels from the hub, which are remote code too.
-    options = {"dtype": dtype, "use_kernels": False, "output_loading_info": True}
-    model, report = _load(_loader(load_config(name), name), name, **options)
+    model, report = _load(loader, name, dtype=dtype, use_kernels=False, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"'{name}' is no whole causal language model: it lacks {missing[0]}")
+        raise InputError(f"'{name}' is no whole {kind}: it lacks {missing[0]}")
     return model.eval().requires_grad_(False)
 
 
@@ -72,8 +86,6 @@ def _loader(config: Any, name: str | Path) -> str:
             f"'{name}' has an encoder, which a causal language model would lose; give a model that "
             "has only a decoder"
         )
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"'{name}' is quantised; give the model that it was made from")
     kinds = require("transformers", "hf").MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     is_whole = type(config) in kinds and kinds[type(config)].__name__ in (
         config.architectures or ()

@@ -12,6 +12,7 @@ from fairseq_ext.models.protocol import Steps
 from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.transformer.attention import KVCache
 from fairseq_ext.transformer.direct import DirectDecoder, DirectEncoder, Memory
+from fairseq_ext.transformer.framed import framed
 from fairseq_ext.transformer.frozen import frozen_kernels
 from fairseq_ext.transformer.kernels import Kernels
 
@@ -49,7 +50,12 @@ class FairseqModel:
         if not isinstance(self.encoder, TransformerEncoderBase):
             raise InputError("to decode its own translations, a model must be a Transformer")
         states = self.encoder(sources)["encoder_out"][0].transpose(0, 1)
-        return Memory(states, sources != self.encoder.padding_idx)
+        return Memory(states, self.real(sources))
+
+    def real(self, sources: Tensor) -> Tensor:
+        """That of the `Memory` of [batch, source] tokens."""
+        assert self.encoder is not None
+        return framed(self.encoder, sources) != self.encoder.padding_idx
 
     def features(self, tokens: Tensor, memory: Memory | None = None) -> Tensor:
         given: dict[str, object] = {"features_only": True} if self.is_stock else {}

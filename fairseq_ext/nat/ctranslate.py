@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import ctranslate2
 import numpy as np
@@ -17,6 +18,7 @@ from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.nat.teacher import Teacher
 from fairseq_ext.runtime.batching import Output, Row, System, longest_output
 from fairseq_ext.runtime.engine import BOS, EOS, PAD, UNK
+from fairseq_ext.transformer.framed import FramedTransformer
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -45,7 +47,7 @@ def _convert(teacher: Teacher, out: Path) -> None:
     spec.register_source_vocabulary(source)
     spec.register_target_vocabulary(target)
     spec.config.bos_token, spec.config.unk_token = str(BOS), str(UNK)
-    spec.config.eos_token = spec.config.decoder_start_token = str(EOS)
+    spec.config.eos_token, spec.config.decoder_start_token = str(EOS), _Frame.of(teacher).start[0]
     spec.validate()
     spec.optimize()
     spec.save(str(out))
@@ -53,6 +55,28 @@ def _convert(teacher: Teacher, out: Path) -> None:
 
 def _names(row: Row) -> list[str]:
     return list(map(str, np.asarray(row).tolist()))
+
+
+class _Frame(NamedTuple):
+    """The names of the tokens that the teacher would put around its sentences itself."""
+
+    before: list[str]
+    after: list[str]
+    start: list[str]
+
+    @classmethod
+    def of(cls, teacher: Teacher) -> "_Frame":
+        if not isinstance(teacher, FramedTransformer):
+            return cls([], [], [str(EOS)])
+        encoder, decoder = teacher.encoder, teacher.decoder
+        return cls(*map(_names, (encoder.before, encoder.after, decoder.start)))
+
+    def source(self, row: Row) -> list[str]:
+        return [*self.before, *_names(row), *self.after]
+
+
+class UnsupportedError(InputError):
+    """CTranslate2 lacks something that this teacher or precision needs."""
 
 
 class NoGpuError(Exception):
@@ -71,7 +95,8 @@ class TranslatorSearch(System):
         lenpen: float,
     ) -> None:
         self.source_limit, self._target_limit = teacher.max_positions()
-        self._beam, self._lenpen = beam, lenpen
+        self._beam, self._lenpen, self._frame = beam, lenpen, _Frame.of(teacher)
+        self.engine = f"CTranslate2 in {precision}"
         try:
             self._start(teacher, device, precision)
             self._engine.translate_batch([_names([UNK, EOS])], max_decoding_length=1)
@@ -82,7 +107,7 @@ class TranslatorSearch(System):
 
     def _start(self, teacher: Teacher, device: torch.device, precision: str) -> None:
         if precision not in (offered := ctranslate2.get_supported_compute_types(device.type)):
-            raise InputError(
+            raise UnsupportedError(
                 f"CTranslate2 has no {precision} on this {device.type.upper()}, only "
                 f"{', '.join(sorted(offered))}"
             )
@@ -100,15 +125,18 @@ class TranslatorSearch(System):
 
     def translate(self, sources: Sequence[Row]) -> list[Output]:
         most = longest_output(max(map(len, sources)), self._target_limit)
+        forced = self._frame.start[1:]
         found = self._engine.translate_batch(
-            list(map(_names, sources)),
+            list(map(self._frame.source, sources)),
+            target_prefix=[forced] * len(sources) if forced else None,
             beam_size=self._beam,
             length_penalty=self._lenpen,
             max_input_length=0,
-            max_decoding_length=most,
+            min_decoding_length=len(forced) + 1,
+            max_decoding_length=len(forced) + most,
             suppress_sequences=[[str(PAD)]],
         )
-        rows = ([*map(int, one.hypotheses[0]), EOS] for one in found)
+        rows = ([*map(int, one.hypotheses[0][len(forced) :]), EOS] for one in found)
         return [Output(row, len(row) > most) for row in rows]
 
 
@@ -118,9 +146,11 @@ def _convert_checked(teacher: Teacher, out: Path) -> None:
     (expected,) = score(FairseqModel(teacher), [Prompt([EOS], row)], [row], "the teacher")
     try:
         _convert(teacher, out)
-        (found,) = ctranslate2.Translator(str(out)).score_batch([_names(row)], [_names(row[:-1])])
-        np.testing.assert_allclose(found.log_probs, -expected.losses, atol=1e-3, rtol=1e-3)
+        frame, engine = _Frame.of(teacher), ctranslate2.Translator(str(out))
+        (found,) = engine.score_batch([frame.source(row)], [frame.start[1:] + _names(row[:-1])])
+        scores = found.log_probs[-len(row) :]
+        np.testing.assert_allclose(scores, -expected.losses, atol=1e-3, rtol=1e-3)
     except Exception as error:  # A part that it does not know can raise any.
-        raise InputError(
+        raise UnsupportedError(
             "CTranslate2 cannot compute what this teacher does; leave out --ctranslate2"
         ) from error

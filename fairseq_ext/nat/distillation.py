@@ -2,13 +2,14 @@
 
 import logging
 import shutil
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from tqdm import tqdm
 
 from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.data.storage import read_rows, write_rows
+from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import name_lines
 from fairseq_ext.runtime.batching import CUT_SHORT, Output, System, translate_rows
@@ -19,18 +20,25 @@ logger = logging.getLogger(__name__)
 CHUNK = 10_000
 
 
-class Shard(NamedTuple):
+@dataclass(frozen=True)
+class Shard:
     """One of `total` processes, which takes every `total`-th chunk."""
 
     number: int
     total: int
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.number < self.total:
+            raise InputError(
+                f"--shard-id must be between 0 and {self.total - 1}, got {self.number}"
+            )
+
 
 def distill(
     folder: PreparedFolder, teacher: System, max_tokens: int, origin: str, shard: Shard
 ) -> None:
-    """Translate the training sources, the extra ones too. `origin` names teacher and search."""
-    for split in folder.with_extra():
+    """Translate all that awaits it. `origin` names the teacher and its search."""
+    for split in folder.awaiting_targets():
         _distill_split(folder, split, teacher, max_tokens, origin, shard)
 
 

@@ -10,6 +10,7 @@ import onnxruntime
 from onnx.external_data_helper import set_external_data
 
 from fairseq_ext.data.vocabularies import Vocabularies
+from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import new_folder, writing
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.engines.tracing import trace
@@ -23,9 +24,18 @@ from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 logger = logging.getLogger(__name__)
 
 _PAGE = 4096
+_MOST_WEIGHTS = 520_000_000
 _ONLY_FATAL = 4
 _Places = dict[bytes, tuple[str, int]]
 """The file and offset of the weights with each digest."""
+
+
+def fits_onnx(teacher: Teacher) -> bool:
+    """Whether each of its graphs stays below the 2 GB that a protocol buffer can have."""
+    decoder = teacher.decoder
+    sizes = [sum(p.numel() for p in side.parameters()) for side in (teacher.encoder, decoder)]
+    sizes[1] += decoder.embed_tokens.weight.numel() if decoder.share_input_output_embed else 0
+    return max(sizes) <= _MOST_WEIGHTS
 
 
 def export_student(
@@ -37,6 +47,11 @@ def export_student(
     precision: str,
     out: Path,
 ) -> None:
+    if teacher is not None and not fits_onnx(teacher):
+        raise InputError(
+            "the teacher is too large for ONNX, whose graphs hold 2 GB; make its vocabulary "
+            "smaller with `fairseq-ext trim`, or leave out --teacher"
+        )
     tokenizer = words.tokenizer(tokenizer_config)
     complete(student, words)
     models: dict[str, Stages] = {"student": StudentStages(student)}

@@ -91,7 +91,7 @@ def load_pairs(
     """With targets of this kind. Only training needs any. `layout` is for the stock dataset."""
     parts, targets = folder.with_extra(split, kind), None
     sources = joined_rows(map(folder.sources, parts))
-    if training or folder.has_references(split):
+    if training or folder.has_targets(split):
         targets = joined_rows(folder.targets(part, kind) for part in parts)
     pairs = PairDataset(
         sources,

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from fairseq_ext.bleu import TOKENIZER_HELP, TOKENIZERS
 from fairseq_ext.data.dictionaries import check_shared_dictionaries
-from fairseq_ext.data.folder import REFERENCES, TARGET_CHOICES, PreparedFolder
+from fairseq_ext.data.folder import AGREEMENT, DISTILLED, TARGET_CHOICES, PreparedFolder
 from fairseq_ext.data.storage import joined_rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag, flag_of, given_flags
@@ -194,7 +194,11 @@ class TranslationDistillTask(TranslationTask):
                 f"translation_distill does not combine {split} with {split}1; join their text, or "
                 "prepare one folder for each and give them as DIR1:DIR2"
             )
-        kind = folder.choose_targets(split, str(self.cfg.train_targets)) if training else REFERENCES
+        kind = folder.scored_against(split)
+        if training:
+            kind = folder.choose_targets(split, str(self.cfg.train_targets))
+        elif kind == DISTILLED:
+            logger.info("%s %s", split, AGREEMENT)
         parts = folder.with_extra(split, kind)
         dataset = load_pairs(
             folder,

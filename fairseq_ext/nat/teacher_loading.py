@@ -10,6 +10,7 @@ from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
+from fairseq_ext.languages import UNNAMED
 from fairseq_ext.nat.teacher import Teacher, build_teacher
 from fairseq_ext.nat.teacher_check import translates
 
@@ -39,6 +40,27 @@ def load_teacher(path: Path, folder: Vocabularies, dictionary: Path | None = Non
     if not is_checked:
         _check_on_pairs(teacher, path, folder)
     return teacher
+
+
+def teacher_vocabularies(
+    checkpoint: Checkpoint, source: str | None, target: str | None, dictionary: Path | None
+) -> Vocabularies:
+    """Those that it was trained with. Its subwords lie beside those, or beside itself."""
+    saved = checkpoint.check_direction(source, target)
+    source, target = source or saved[0] or UNNAMED[0], target or saved[1] or UNNAMED[1]
+    files = []
+    for lang, saved_lang in zip((source, target), saved, strict=True):
+        if not (file := _find_dictionary(checkpoint, [lang, saved_lang or lang], dictionary)):
+            unnamed = ", and its languages as -s and -t" * (lang in UNNAMED)
+            raise InputError(
+                f"found no dictionary for {checkpoint.path}; give the folder that it was trained "
+                f"on as --teacher-dict{unnamed}"
+            )
+        files.append(file)
+    words = Vocabularies(files[0].parent, source, target, files)
+    if not words.subword_files:
+        words.path = checkpoint.path.parent
+    return words
 
 
 def _check_on_pairs(teacher: Teacher, path: Path, words: Vocabularies) -> None:

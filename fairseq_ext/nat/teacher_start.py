@@ -7,16 +7,19 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import torch
-from fairseq.models.transformer import TransformerModelBase
+from fairseq.models.transformer import TransformerEncoderBase, TransformerModelBase
 from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag_of
 from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.runtime.engine import PAD
+from fairseq_ext.transformer.framed import FramedEncoder
 
 logger = logging.getLogger(__name__)
 
 _Weights = dict[str, Tensor]
+_POSITIONS = "embed_positions.weight"
 _LAYER = re.compile(r"(.*layers\.)(\d+)(\..*)")
 
 
@@ -29,6 +32,13 @@ class _Part(NamedTuple):
 
 def _all_of(layer: nn.Module | None) -> _Weights:
     return dict(layer.named_parameters()) if layer is not None else {}
+
+
+def _output_weight(model: TransformerModelBase) -> _Weights:
+    """A student has no bias there."""
+    return {
+        name: p for name, p in _all_of(model.decoder.output_projection).items() if name != "bias"
+    }
 
 
 def _encoder(model: TransformerModelBase) -> _Weights:
@@ -55,9 +65,7 @@ _INPUTS = ("no_scale_embedding", "no_token_positional_embeddings", "layernorm_em
 
 # The source embeddings come after the output layer, since a student may tie the two.
 _PARTS = (
-    _Part(
-        "target embeddings", lambda m: _all_of(m.decoder.output_projection), ("decoder.embed_dim",)
-    ),
+    _Part("target embeddings", _output_weight, ("decoder.embed_dim",)),
     _Part("source embeddings", lambda m: _all_of(m.encoder.embed_tokens), ("encoder.embed_dim",)),
     _Part("encoder", _encoder, (*_stack("encoder"), "encoder.learned_pos", *_INPUTS)),
     _Part("decoder", _decoder, _stack("decoder")),
@@ -71,6 +79,8 @@ def start_from_teacher(
     for name, select, settings in _PARTS if decoder else _PARTS[:-1]:
         ours = select(student)
         theirs = _reduced(select(teacher), ours)
+        if _POSITIONS in ours and _POSITIONS in theirs:
+            theirs[_POSITIONS] = _positions(teacher.encoder, ours[_POSITIONS])
         remedies = [_remedy(student, teacher, setting) for setting in settings]
         if name == "target embeddings" and _is_tied(student) and not _is_tied(teacher):
             remedies.append("give --nat-separate-embeddings")
@@ -97,6 +107,14 @@ def start_from_student(student: FertilityTransformer, larger: FertilityTransform
         )
     _copy(theirs, ours)
     logger.info("all weights: copied from --student-init, unless a checkpoint is restored next")
+
+
+def _positions(encoder: TransformerEncoderBase, own: Tensor) -> Tensor:
+    """Its learned table, for a student with this [positions, width] one and no start tokens."""
+    table = encoder.embed_positions.weight
+    skipped = len(encoder.before) if isinstance(encoder, FramedEncoder) else 0
+    rows = torch.arange(len(own))
+    return table[(rows + skipped * (rows > PAD)).clamp(max=len(table) - 1)]
 
 
 def _shapes(weights: _Weights) -> dict[str, torch.Size]:

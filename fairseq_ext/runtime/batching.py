@@ -35,6 +35,8 @@ class System(ABC):
     source_limit: int
     workers = 1
     """The batches that it can take at once."""
+    engine = ""
+    """What runs it, if that is another library than a reader would expect."""
 
     @abstractmethod
     def translate(self, sources: Sequence[Row]) -> list[Output]:

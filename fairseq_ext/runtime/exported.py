@@ -17,18 +17,24 @@ from fairseq_ext.runtime.graphs import EditedGraph, GraphEngine, usual_threads
 from fairseq_ext.runtime.guidance import Guide
 from fairseq_ext.runtime.migration import with_logits
 from fairseq_ext.runtime.search import Search
-from fairseq_ext.runtime.subwords import CODES, SENTENCEPIECE, MergeCodes, SentencePieces, Subwords
+from fairseq_ext.runtime.subwords import (
+    SENTENCEPIECE,
+    MergeCodes,
+    SentencePieces,
+    Subwords,
+    TokenizerJson,
+)
 from fairseq_ext.runtime.tokenizer import Tokenizer
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 5
+FORMAT = 6
 MANIFEST, MODELS, VOCABULARY = "export.json", "models.json", "vocabulary.json"
 NGRAMS = "ngrams.npz"
 
 _REMEDY = "copy the folder again, or export again"
-_KINDS: dict[str, Any] = {SENTENCEPIECE: SentencePieces, CODES: MergeCodes}
+_KINDS: dict[str, Any] = {k.stored_as: k for k in (SentencePieces, MergeCodes, TokenizerJson)}
 _WORDS = ("tokenizer", "moses_no_dash_splits", "moses_no_escape")
 
 

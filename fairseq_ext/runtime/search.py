@@ -72,6 +72,10 @@ class Search(System):
         )
 
     @property
+    def student(self) -> Engine:
+        return self._student
+
+    @property
     def is_ranked(self) -> bool:
         """Whether a teacher chooses or verifies the outputs, and scores them."""
         return bool(self._teacher or self._verifier)

@@ -14,12 +14,17 @@ from fairseq_ext.pieces import is_byte, join_pieces
 
 logger = logging.getLogger(__name__)
 
-SENTENCEPIECE, CODES = "sentencepiece.model", "bpe.codes"
+SENTENCEPIECE, CODES, TOKENIZER_JSON = "sentencepiece.model", "bpe.codes", "tokenizer.json"
+TARGET_SENTENCEPIECE = "sentencepiece.target.model"
+"""Marian has a model for each side."""
 
 # A joint dictionary of two subword models has about half of its words from either.
 _REFUSED_OVERLAP, _DOUBTFUL_OVERLAP = 0.4, 0.9
 _CACHED_WORDS = 200_000
 _LONGEST_PIECE = 64
+# Byte-level BPE writes a visible byte of Latin-1 as itself, and numbers the others from 256.
+_UNSEEN = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(256 + _UNSEEN.index(b) if b in _UNSEEN else b): b for b in range(256)}
 
 
 class Subwords:
@@ -79,7 +84,21 @@ class Subwords:
         logger.warning("%s; is it the subword model that the dictionary was made with?", message)
 
 
-class SentencePieces(Subwords):
+class _SpacedPieces(Subwords):
+    """Pieces with `▁` for a space, and with bytes such as `<0xC3>`."""
+
+    def join(self, pieces: Iterable[str]) -> str:
+        return join_pieces(" ".join(pieces)).strip()
+
+    def surface(self, piece: str) -> str:
+        return "" if is_byte(piece) else piece.replace("▁", "")
+
+    def _parts(self, piece: str) -> Iterator[tuple[str, str]]:
+        ends = () if is_byte(piece) else range(len(piece) - 1, 0, -1)
+        return ((piece[:end], piece[end:]) for end in ends)
+
+
+class SentencePieces(_SpacedPieces):
     stored_as = SENTENCEPIECE
 
     def __init__(self, path: Path) -> None:
@@ -91,16 +110,6 @@ class SentencePieces(Subwords):
 
     def cut(self, line: str) -> list[str]:
         return self._model.encode(line, out_type=str)
-
-    def join(self, pieces: Iterable[str]) -> str:
-        return join_pieces(" ".join(pieces)).strip()
-
-    def surface(self, piece: str) -> str:
-        return "" if is_byte(piece) else piece.replace("▁", "")
-
-    def _parts(self, piece: str) -> Iterator[tuple[str, str]]:
-        ends = () if is_byte(piece) else range(len(piece) - 1, 0, -1)
-        return ((piece[:end], piece[end:]) for end in ends)
 
     def vocabulary(self) -> list[str]:
         """Every piece that text can be cut into."""
@@ -114,6 +123,42 @@ class SentencePieces(Subwords):
 
     def _is_telling(self, symbol: str) -> bool:
         return symbol.startswith("▁") and len(symbol) > 2
+
+
+class TokenizerJson(_SpacedPieces):
+    """A tokenizer of Hugging Face's `tokenizers`. Text that spells a special token stays text."""
+
+    stored_as = TOKENIZER_JSON
+
+    def __init__(self, path: Path) -> None:
+        library = require("tokenizers", "hf")
+        try:
+            self.path, self._model = path, library.Tokenizer.from_file(str(path))
+        except Exception:  # It raises no other kind.
+            raise InputError(f"{path} is not a file of Hugging Face's tokenizers") from None
+        self._model.encode_special_tokens = True
+        self._model.no_truncation()
+        self._model.no_padding()
+        self._is_byte_level = isinstance(self._model.decoder, library.decoders.ByteLevel)
+
+    def cut(self, line: str) -> list[str]:
+        return list(map(self.symbol, self._model.encode(line, add_special_tokens=False).tokens))
+
+    def symbol(self, token: str) -> str:
+        """A token's name in a dictionary."""
+        return _byte_level_symbol(token) if self._is_byte_level else token
+
+
+@cache
+def _byte_level_symbol(token: str) -> str:
+    """`Ġthe` becomes `▁the`. What is no printable text is spelt in bytes, as `<0xE2><0x80>`."""
+    if not all(character in _BYTE_OF for character in token):
+        return token
+    data = bytes(map(_BYTE_OF.__getitem__, token))
+    text = data.decode("utf-8", "surrogateescape")
+    if text.isprintable() and "▁" not in text:
+        return text.replace(" ", "▁")
+    return "".join(f"<0x{byte:02X}>" for byte in data)
 
 
 class MergeCodes(Subwords):

@@ -86,7 +86,6 @@ class Tokenizer:
         self.languages = languages
         self._moses = Moses(config, *languages) if config and config.tokenizer == "moses" else None
         self._indices = {symbol: index for index, symbol in enumerate(source)}
-        subwords.check_dictionary(source)
         if message := moses_mismatch(source, config or TokenizerConfig()):
             logger.warning(message)  # A stored export still opens, and `space` takes cut text.
 
@@ -134,6 +133,8 @@ class Tokenizer:
 
     def text(self, tokens: Iterable[int], unknown: str = "<unk>") -> str:
         """Target ids as a sentence."""
-        pieces = [self.target[t] if t > UNK else unknown for t in tokens if t >= UNK]
+        return self.join([self.target[t] if t > UNK else unknown for t in tokens if t >= UNK])
+
+    def join(self, pieces: Iterable[str]) -> str:
         line = self.subwords.join(pieces)
         return self._moses.join(line) if self._moses else line

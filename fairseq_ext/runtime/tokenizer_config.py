@@ -6,7 +6,14 @@ from pathlib import Path
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import check_flags, flag
-from fairseq_ext.runtime.subwords import SENTENCEPIECE, MergeCodes, SentencePieces, Subwords
+from fairseq_ext.runtime.subwords import (
+    SENTENCEPIECE,
+    TOKENIZER_JSON,
+    MergeCodes,
+    SentencePieces,
+    Subwords,
+    TokenizerJson,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +49,8 @@ class TokenizerConfig:
         model = Path(self.sentencepiece_model or folder / SENTENCEPIECE)
         if self.sentencepiece_model or model.is_file():
             return SentencePieces(model)
+        if (folder / TOKENIZER_JSON).is_file():
+            return TokenizerJson(folder / TOKENIZER_JSON)
         if scheme == "sentencepiece" or self.bpe:
             raise InputError(f"raw text needs the subword model; copy it to {model}")
         if scheme or not self.tokenizer:

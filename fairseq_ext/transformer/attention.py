@@ -22,23 +22,25 @@ class KVCache:
     `past` has each layer's keys and then its values, all [batch, cached, width]. They count up to a
     row's first place, and the rest must be finite. The new ones are kept in `present`. With
     `in_place` they are also written into `past`, and all rows share their places. Without it
-    nothing is changed, as an ONNX graph requires.
+    nothing is changed, as an ONNX graph requires. `lead` is like `past`, for positions that come
+    before place 0.
     """
 
     places: Tensor
     past: Sequence[Tensor] = ()
     in_place: bool = False
     present: list[Tensor] = field(default_factory=list)
+    lead: Sequence[Tensor] = ()
 
     def extend(self, new: Tensor) -> Tensor:
         """From the next layer's [batch, new, width] keys or values to all that it attends to."""
+        part, seen = len(self.present), new
         self.present.append(new)
-        if not self.past:
-            return new
-        past = self.past[len(self.present) - 1]
-        if self.in_place:
-            return past.index_copy_(1, self.places[0], new.to(past.dtype))
-        return torch.cat([past, new], dim=1)
+        if self.past and self.in_place:
+            seen = self.past[part].index_copy_(1, self.places[0], new.to(self.past[part].dtype))
+        elif self.past:
+            seen = torch.cat([self.past[part], new], dim=1)
+        return torch.cat([self.lead[part], seen], dim=1) if self.lead else seen
 
     def visible(self) -> Tensor:
         """[batch or 1, new, keys]: which of the results of `extend` each new token may see."""
@@ -47,6 +49,8 @@ class KVCache:
             keys = torch.arange(self.past[0].size(1), device=places.device)[None]
         if self.past and not self.in_place:
             keys = torch.cat([torch.where(keys < places[:, :1], keys, _NEVER), places], dim=1)
+        if self.lead:
+            keys = nn.functional.pad(keys, (self.lead[0].size(1), 0))
         return keys[:, None] <= places[..., None]
 
 

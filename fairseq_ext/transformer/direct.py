@@ -7,6 +7,7 @@ so a CUDA graph can capture them and the ONNX tracer can follow them.
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from fairseq.models.transformer import TransformerDecoderBase, TransformerEncoderBase
 from fairseq.modules import AdaptiveInput, MultiheadAttention, SinusoidalPositionalEmbedding
 from fairseq.modules.transformer_layer import (
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from fairseq_ext.transformer.attention import Attention, KVCache
 from fairseq_ext.transformer.embedding import AllClusters, embed, embed_places, maybe
+from fairseq_ext.transformer.framed import FramedDecoder, FramedEncoder, framed
 from fairseq_ext.transformer.kernels import Kernels
 from fairseq_ext.transformer.weight_sharing import share_weights
 
@@ -25,7 +27,7 @@ class Memory(NamedTuple):
     """What a decoder needs of a batch of sources."""
 
     states: Tensor
-    """[batch, source, any]"""
+    """[batch, source, any]. `DirectDecoder.read` may put more positions before those."""
     real: Tensor
     """[batch, source], false at padding"""
 
@@ -51,15 +53,18 @@ def _stand_in(kernels: Kernels, _: str, module: nn.Module) -> nn.Module | None:
 
 
 class _Direct:
-    _STOCK: ClassVar[type[nn.Module]]
+    _STOCK: ClassVar[tuple[type[nn.Module], ...]]
     _LAYER: ClassVar[type[nn.Module]]
     _METHODS: ClassVar[tuple[str, ...]]
 
     @classmethod
     def suits(cls, stock: nn.Module) -> bool:
         attentions = (one for one in stock.modules() if isinstance(one, MultiheadAttention))
+        own, *known = (
+            [getattr(k, m, None) for m in cls._METHODS] for k in (type(stock), *cls._STOCK)
+        )
         return (
-            all(getattr(type(stock), m, None) is getattr(cls._STOCK, m) for m in cls._METHODS)
+            own in known
             and all(type(x).forward is cls._LAYER.forward for x in _layers_of(stock))
             and all(map(Attention.suits, attentions))
             and not getattr(stock, "cross_self_attention", False)
@@ -80,11 +85,12 @@ def _layers_of(side: TransformerEncoderBase | TransformerDecoderBase) -> list[An
 
 
 class DirectEncoder(_Direct):
-    _STOCK, _LAYER = TransformerEncoderBase, TransformerEncoderLayerBase
+    _STOCK, _LAYER = (TransformerEncoderBase, FramedEncoder), TransformerEncoderLayerBase
     _METHODS = "forward", "forward_scriptable", "forward_embedding"
 
     def __call__(self, tokens: Tensor) -> Memory:
         """`tokens` is [batch, source], padded on either side."""
+        tokens = framed(self.module, tokens)
         real, (x, _) = tokens != self.module.padding_idx, embed(self.module, tokens)
         mask = self._kernels.mask(real[:, None, None], real)
         for layer in self._layers:
@@ -94,13 +100,15 @@ class DirectEncoder(_Direct):
 
 
 class DirectDecoder(_Direct):
-    _STOCK, _LAYER = TransformerDecoderBase, TransformerDecoderLayerBase
+    _STOCK, _LAYER = (TransformerDecoderBase, FramedDecoder), TransformerDecoderLayerBase
     _METHODS = "forward", "extract_features", "extract_features_scriptable"
 
     def __init__(self, stock: TransformerDecoderBase, kernels: Kernels, positions: int) -> None:
         """A row may have so many `positions`."""
         super().__init__(stock, kernels)
-        self._first, self._last = stock.padding_idx + 1, positions - 1
+        self._start = stock.start if isinstance(stock, FramedDecoder) else []
+        self._lead = len(self._start[:-1])
+        self._first, self._last = stock.padding_idx + 1 + self._lead, positions - 1
         self.cache_parts, self.width = 2 * len(self._layers), stock.embed_dim
         if isinstance(stock.embed_positions, SinusoidalPositionalEmbedding):
             # The stock table is replaced as it grows, and a graph would go on reading the old one.
@@ -109,9 +117,20 @@ class DirectDecoder(_Direct):
             )
 
     def read(self, memory: Memory) -> Memory:
-        """With every layer's keys and values in place of the states, so they are computed once."""
+        """With every layer's keys and values in place of the states, so they are computed once.
+
+        Those of a framed decoder's start tokens, but for the last, come before the source's.
+        """
         layers = [x for layer in self._layers for x in layer.encoder_attn.projections[1:3]]
-        return memory._replace(states=self._kernels.linear(memory.states, *layers))
+        memory = memory._replace(states=self._kernels.linear(memory.states, *layers))
+        if not self._lead:
+            return memory
+        zeros = torch.zeros_like(memory.real[:, :1], dtype=torch.long)
+        tokens = torch.cat([zeros + token for token in self._start[:-1]], dim=1)
+        cache = KVCache(torch.arange(-self._lead, 0, device=tokens.device)[None])
+        self._features(tokens, memory, cache)
+        lead = torch.cat(cache.present, dim=2)
+        return memory._replace(states=torch.cat([lead, memory.states], dim=1))
 
     def split(self, pairs: Tensor) -> list[Tensor]:
         """[batch, time, cache parts * width] -> each layer's keys and values"""
@@ -122,6 +141,14 @@ class DirectDecoder(_Direct):
 
         `memory` is from `read`.
         """
+        if self._start:
+            tokens = torch.where(cache.places == 0, self._start[-1], tokens)
+        if self._lead and memory is not None:
+            cache.lead = self.split(memory.states[:, : self._lead])
+            memory = memory._replace(states=memory.states[:, self._lead :])
+        return self._features(tokens, memory, cache)
+
+    def _features(self, tokens: Tensor, memory: Memory | None, cache: KVCache) -> Tensor:
         module, kernels = self.module, self._kernels
         x = module.embed_scale * module.embed_tokens(tokens)
         x = maybe(module.project_in_dim, maybe(module.quant_noise, x))

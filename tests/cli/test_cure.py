@@ -9,9 +9,9 @@ import transformers
 from filelock import FileLock
 
 from fairseq_ext import InputError, cli
-from fairseq_ext.cli import cure
 from fairseq_ext.cli.curing.prompts import hold_out
 from fairseq_ext.cli.curing.summary import summary
+from fairseq_ext.cli.pipeline import commands as pipeline
 from fairseq_ext.hf.conversations import Conversation
 from tests.chat import PAIRS, tiny_network, write_prompts
 from tests.support import ext, ext_error, snapshot, stock, write_lines
@@ -36,10 +36,10 @@ def test_a_cure_that_is_stopped_goes_on_and_redoes_only_what_has_changed(command
         return [shlex.split(line)[1:] for line in lines if line.startswith("$ ")]
 
     out = tmp_path / "my cure"
-    with mock.patch.object(cure, "train", side_effect=KeyboardInterrupt):
+    with mock.patch.object(pipeline, "train", side_effect=KeyboardInterrupt):
         assert cli.main(list(map(str, command))) == 130
     assert [words[1] for words in commands()[:2]] == ["import-hf", "evaluate-lm"]
-    with mock.patch.object(cure, "train", in_this_process):
+    with mock.patch.object(pipeline, "train", in_this_process):
         output = ext(*command)
     assert [words[0] for words in commands()] == ["fairseq-train", *["fairseq-ext"] * 5]
     assert all(text in output for text in ("Answers that loop", "Perplexity", "Passages copied"))
@@ -64,7 +64,7 @@ def test_training_shows_its_progress_and_the_cause_of_a_failure(tmp_path, monkey
     program.chmod(0o755)
     monkeypatch.setattr("sys.executable", str(program))
     with pytest.raises(InputError, match=r"failed \(Out of luck\). Its log is"):
-        cure.train([], 9, tmp_path / "train.log")
+        pipeline.train([], 9, tmp_path / "train.log")
     assert re.search(r"4/9 .*25% of this batch loops", capsys.readouterr().err)
     assert (tmp_path / "train.log").read_text().splitlines() == lines
 

@@ -157,7 +157,8 @@ class TeacherStages:
         places: Tensor,
         past: Tensor | None,
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        teacher, read = self._teacher, Memory(memory, tokens != PAD).select(rows)
+        teacher = self._teacher
+        read = Memory(memory, teacher.real(tokens)).select(rows)
         if isinstance(teacher, DirectModel):
             cache = KVCache(places, [] if past is None else teacher.layers.split(past))
             previous = torch.cat([torch.full_like(outputs[:, :1], EOS), outputs], dim=1)

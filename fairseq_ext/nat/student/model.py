@@ -20,6 +20,7 @@ from fairseq_ext.nat.student.decoder import Choices, FertilityDecoder
 from fairseq_ext.nat.student.encoder import Encoded, FertilityEncoder
 from fairseq_ext.nat.student.variant import Variant
 from fairseq_ext.ops.fertility import MAX_FERTILITY
+from fairseq_ext.transformer.framed import allow_swish
 from fairseq_ext.transformer.kernels import PLAIN, Kernels
 
 logger = logging.getLogger(__name__)
@@ -79,6 +80,7 @@ class FertilityTransformer(TransformerModel):
     @classmethod
     def add_args(cls, parser: ArgumentParser) -> None:
         super().add_args(parser)
+        allow_swish(parser)
         add_flags(parser, fields(Variant), prefix="nat_")
         text = "give the source and the target embeddings of their own, whatever the --arch"
         parser.add_argument("--nat-separate-embeddings", action="store_true", help=text)

@@ -75,7 +75,7 @@ class Pipeline:
     def __init__(self, tokenizer: Tokenizer, search: Search, split: bool) -> None:
         self._tokenizer, self._search, self._split = tokenizer, search, split
         self._spelling = Spelling(tokenizer)
-        self._finder = finder = SpanFinder(self._spelling)
+        self._finder = finder = SpanFinder(self._spelling.lacks)
         self._splitter = Splitter(finder, tokenizer.languages, split)
         self._reader = SourceReader(tokenizer, self._spelling, finder)
 

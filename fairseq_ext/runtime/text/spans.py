@@ -3,13 +3,13 @@
 import html
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
 from fairseq_ext.runtime.numbers import find_long_numbers
-from fairseq_ext.runtime.text.spelling import APOSTROPHE_ENTITY, Spelling
+from fairseq_ext.runtime.text.spelling import APOSTROPHE_ENTITY
 from fairseq_ext.runtime.text.words import Range, find_words, is_spaced
 
 
@@ -104,8 +104,9 @@ def blank_out(text: str, ranges: list[Range], filler: str) -> str:
 
 
 class SpanFinder:
-    def __init__(self, spelling: Spelling) -> None:
-        self._spelling = spelling
+    def __init__(self, lacks: Callable[[str], bool]) -> None:
+        """`lacks` tells the words that the model cannot read."""
+        self._lacks = lacks
         self._ordinary = {" "}  # The characters seen so far that the model reads in any word.
         self._plain = {" "}  # Those of them that are no part of any pattern or pair.
 
@@ -130,7 +131,7 @@ class SpanFinder:
 
     def _is_ordinary(self, text: str) -> bool:
         for c in set(text) - self._ordinary:
-            if not (_is_symbol(c) or self._spelling.lacks(f"{c} {c * 3}")):
+            if not (_is_symbol(c) or self._lacks(f"{c} {c * 3}")):
                 self._ordinary.add(c)
                 if c.isalpha() or c in ",'-":
                     self._plain.add(c)
@@ -144,9 +145,9 @@ class SpanFinder:
         for start, end in find_words(text):
             word = text[start:end]
             if word[0].isalnum():
-                if _FILLER in digits[start:end] or self._spelling.lacks(word):
+                if _FILLER in digits[start:end] or self._lacks(word):
                     yield Span(start, end, Role.WORD)
-            elif _is_symbol(word[0]) or word[0] in unpaired or self._spelling.lacks(word):
+            elif _is_symbol(word[0]) or word[0] in unpaired or self._lacks(word):
                 around = text[start - 1 : start] + text[end : end + 1]
                 kind = unicodedata.category(word[0])
                 is_unit = (kind == "Sm" or word in "°‰") and any(map(str.isdecimal, around))

@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -19,6 +21,7 @@ LOG_FLAGS = ("--log-format", "json", "--log-interval", "1")
 _PR_SET_PDEATHSIG = 1
 _RESUMED = re.compile(r"Loaded checkpoint .* @ (\d+) updates")
 _UPDATE = re.compile(r"\| train_inner \| (\{.*\})")
+_BLEU = re.compile(r'\| valid \| .*"valid_bleu": "?([\d.]+)')
 
 
 def train(flags: Sequence[str], updates: int, log: Path) -> None:
@@ -30,22 +33,12 @@ def train(flags: Sequence[str], updates: int, log: Path) -> None:
         log.open("a", encoding="utf-8", buffering=1) as file,
         # An update that starts a round is far slower, so the time left comes from a plain mean.
         tqdm(desc="training", total=updates, unit="update", smoothing=0) as bar,
-        subprocess.Popen(
-            command,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            preexec_fn=_end_with_parent if sys.platform == "linux" else None,
-        ) as process,
+        child_process(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
     ):
-        try:
-            for line in process.stdout or ():
-                file.write(line)
-                last.extend(filter(None, [line.strip()]))
-                _show(line, bar)
-        except BaseException:
-            process.terminate()
-            raise
+        for line in process.stdout or ():
+            file.write(line)
+            last.extend(filter(None, [line.strip()]))
+            _show(line, bar)
     if process.returncode:
         cause = "it was killed, perhaps for want of memory" if process.returncode < 0 else last[0]
         raise InputError(
@@ -54,14 +47,29 @@ def train(flags: Sequence[str], updates: int, log: Path) -> None:
         )
 
 
+@contextmanager
+def child_process(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[str]"]:
+    """The end of the block waits for it. It ends with an exception, and with this process."""
+    ending = _end_with_parent if sys.platform == "linux" else None
+    with subprocess.Popen(command, errors="replace", preexec_fn=ending, **options) as process:
+        try:
+            yield process
+            process.wait()
+        except BaseException:
+            process.terminate()
+            raise
+
+
 def _end_with_parent() -> None:
-    """If it outlived a cure that is killed, the next cure would train into the same folder."""
+    """If it outlived a run that is killed, the next run would write into the same folder."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _show(line: str, bar: tqdm) -> None:
     if resumed := _RESUMED.search(line):
         bar.initial = bar.n = bar.last_print_n = int(resumed[1])
+    elif bleu := _BLEU.search(line):
+        bar.set_postfix_str(f"agreement with the teacher: {float(bleu[1]):.1f} BLEU", refresh=False)
     elif update := _UPDATE.search(line):
         figures = json.loads(update[1])
         if figures.get("loop") is not None:

@@ -22,14 +22,14 @@ class Stages:
 
     def __init__(self, record: Path, outputs: Sequence[str]) -> None:
         """`outputs` are the names of all that the stages may write beside the `record`."""
-        self._record, self._folder = record, record.parent
+        self._record, self.folder = record, record.parent
         try:
             self._stages = dict(json.loads(record.read_bytes())) if record.exists() else {}
         except (ValueError, TypeError):
             raise InputError(f"{record} is damaged; choose another --out") from None
-        taken = [] if self._stages else [name for name in outputs if (self._folder / name).exists()]
+        taken = [] if self._stages else [name for name in outputs if (self.folder / name).exists()]
         if taken:
-            raise InputError(f"{self._folder / taken[0]} already exists; choose another --out")
+            raise InputError(f"{self.folder / taken[0]} already exists; choose another --out")
 
     def run(
         self,
@@ -37,13 +37,14 @@ class Stages:
         recipe: Sequence[str],
         work: Callable[[], None],
         after: Sequence[str] = (),
+        name: str = "",
     ) -> None:
-        """A stage is known by its first output. It may have to go on from its own leavings."""
-        name, paths = outputs[0], [self._folder / output for output in outputs]
+        """The default `name` is its first output. It may have to go on from its own leavings."""
+        name, paths = name or outputs[0], [self.folder / output for output in outputs]
         inputs = json.dumps([*recipe, *(self._stages[other]["done"] for other in after)])
         key, before = hashlib.sha256(inputs.encode()).hexdigest(), self._stages.get(name, {})
         if before.get("key") == key and before["done"] and all(path.exists() for path in paths):
-            logger.info("%s was made before", paths[0])
+            logger.info("%s was made before", paths[0] if paths else f"the result of {name}")
             return
         if before.get("key") != key or before["done"]:
             for path in paths:

@@ -1,0 +1,1 @@
+"""Running several commands in one folder, for `cure` and `make-student`."""

@@ -1,0 +1,90 @@
+"""A Hugging Face encoder-decoder, set to one direction, and translating text with it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from fairseq_ext.errors import InputError
+from fairseq_ext.files.text import clean_line
+from fairseq_ext.gpu.attention import without_cudnn_attention
+from fairseq_ext.hf.directions import Direction, choose_direction
+from fairseq_ext.hf.pretrained import load_config, load_encoder_decoder, load_tokenizer
+from fairseq_ext.languages import UNNAMED, check_direction
+
+_USUAL_POSITIONS = 512
+_GROWTH, _ROOM = 3, 30
+
+
+class EncoderDecoder:
+    """The weights are loaded only once they are needed."""
+
+    def __init__(
+        self, name: str, source: str | None, target: str | None, prefix: str | None = None
+    ) -> None:
+        """A `prefix` for each source replaces what the model's files say of its languages."""
+        self.name, self.config = name, load_config(name)
+        if not getattr(self.config, "is_encoder_decoder", False):
+            raise InputError(f"'{name}' has no encoder and decoder, so it is no translator")
+        self.tokenizer = load_tokenizer(name)
+        if prefix is None:
+            self.direction = choose_direction(name, self.config, self.tokenizer, source, target)
+        else:
+            self.direction = Direction(source or UNNAMED[0], target or UNNAMED[1], prefix)
+        check_direction(*self.direction[:2])
+        self.positions = getattr(self.config, "max_position_embeddings", _USUAL_POSITIONS)
+
+    @cached_property
+    def model(self) -> Any:
+        return load_encoder_decoder(self.name)
+
+    def encode(self, text: str) -> list[int]:
+        """A source with all its special tokens."""
+        return self.tokenizer(self.direction.prefix + text, verbose=False)["input_ids"]
+
+    @cached_property
+    @torch.no_grad()
+    @without_cudnn_attention()
+    def start(self) -> list[int]:
+        """The tokens that the decoder reads before it writes the first of the text."""
+        settings, tokenizer = self.model.generation_config, self.tokenizer
+        first, language = settings.decoder_start_token_id, self.direction.target_token
+        if first is None:
+            first = getattr(self.config, "decoder_start_token_id", None)
+        if language is not None:  # The first mBART ends its sources in their language.
+            is_alone = self.config.model_type == "mbart" and not tokenizer.prefix_tokens
+            return [language] if is_alone else [tokenizer.eos_token_id, language]
+        if first is None:
+            raise InputError(f"'{self.name}' has no decoder_start_token_id in its config")
+        if settings.forced_bos_token_id is not None:
+            return [first, settings.forced_bos_token_id]
+        # Some BARTs have learnt to write beginning-of-sentence first, and some have not.
+        rows = (
+            torch.tensor([row], device=self.model.device) for row in (self.encode("A."), [first])
+        )
+        inputs = dict(zip(("input_ids", "decoder_input_ids"), rows, strict=True))
+        best = int(self.model(**inputs).logits.argmax())
+        return [first, best] if best == tokenizer.bos_token_id else [first]
+
+    @torch.inference_mode()
+    @without_cudnn_attention()
+    def translate(self, sources: Sequence[list[int]], beam: int) -> list[str]:
+        """One batch of results of `encode`. A translation that does not end is left blank."""
+        model, tokenizer, start = self.model, self.tokenizer, self.start
+        batch = tokenizer.pad({"input_ids": list(sources)}, return_tensors="pt").to(model.device)
+        most = min(_GROWTH * max(map(len, sources)) + _ROOM, self.positions)
+        found = model.generate(
+            **batch,
+            decoder_input_ids=torch.tensor([start] * len(sources), device=model.device),
+            decoder_start_token_id=start[0],
+            forced_bos_token_id=None,
+            forced_eos_token_id=None,
+            do_sample=False,
+            num_beams=beam,
+            num_return_sequences=1,
+            max_length=most,
+        )[:, len(start) :]
+        texts = tokenizer.batch_decode(found, skip_special_tokens=True)
+        ends = (found == tokenizer.eos_token_id).any(dim=1).tolist()
+        return [clean_line(text) if end else "" for text, end in zip(texts, ends, strict=True)]

@@ -1,0 +1,38 @@
+"""A teacher's own search: fairseq's, or CTranslate2's."""
+
+import logging
+from importlib.util import find_spec
+
+from fairseq_ext.checkpoints.placement import Placement
+from fairseq_ext.extras import require
+from fairseq_ext.nat.generator import BeamSearch
+from fairseq_ext.nat.teacher import Teacher
+from fairseq_ext.runtime.batching import System
+
+logger = logging.getLogger(__name__)
+
+
+def teacher_search(
+    teachers: list[Teacher],
+    placement: Placement,
+    ctranslate2: str | None,
+    beam: int,
+    lenpen: float = 1.0,
+) -> System:
+    """It takes the teachers for its own. `ctranslate2` is a precision, or `auto` for its fastest
+    wherever the library is installed and can run the teacher."""
+    is_wanted = ctranslate2 != "auto"
+    if ctranslate2 and (is_wanted or (len(teachers) == 1 and find_spec("ctranslate2"))):
+        module = require("fairseq_ext.nat.ctranslate", "ctranslate2")
+        fastest = "int8" if placement.device.type == "cpu" else "float16"
+        settings = placement.device, ctranslate2 if is_wanted else fastest, beam, lenpen
+        try:
+            return module.TranslatorSearch(teachers[0], *settings)
+        except module.NoGpuError as error:
+            logger.info("CTranslate2 cannot use the GPU (%s), so fairseq's search runs", error)
+        except module.UnsupportedError:
+            if is_wanted:
+                raise
+            logger.info("CTranslate2 cannot run this teacher here, so fairseq's search runs")
+    teachers = [teacher.to(*placement) for teacher in teachers]
+    return BeamSearch(teachers, teachers[0].decoder.dictionary, beam, lenpen)
