@@ -26,10 +26,11 @@ class Direction(NamedTuple):
 def choose_direction(
     name: str, config: Any, tokenizer: Any, source: str | None, target: str | None
 ) -> Direction:
-    """A multilingual tokenizer is also set to the source language."""
+    """A multilingual tokenizer is also set to it."""
     if codes := _language_tokens(tokenizer):
         tokenizer.src_lang = _choose(name, "-s", source, codes)
-        return Direction(str(source), str(target), "", codes[_choose(name, "-t", target, codes)])
+        tokenizer.tgt_lang = _choose(name, "-t", target, codes)
+        return Direction(str(source), str(target), "", codes[tokenizer.tgt_lang])
     tasks = (getattr(config, "task_specific_params", None) or {}).items()
     prefixes = {m.groups(): x.get("prefix", "") for k, x in tasks if (m := _T5_TASK.fullmatch(k))}
     if prefixes:

@@ -24,6 +24,7 @@ from fairseq_ext.hf.encoder_decoder import EncoderDecoder
 from fairseq_ext.hf.translator_vocabulary import Side, write_vocabulary
 from fairseq_ext.hf.translator_weights import BY_TEXT, FAMILIES, fairseq_flags, to_fairseq
 from fairseq_ext.runtime.engine import EOS, PAD, UNK
+from fairseq_ext.runtime.tokenizer import Tokenizer
 from fairseq_ext.transformer.framed import ARCHITECTURE, Frame, FramedTransformer, framed
 
 logger = logging.getLogger(__name__)
@@ -92,17 +93,25 @@ def _differs(translator: EncoderDecoder, how: str) -> InputError:
     return InputError(f"'{translator.name}' cannot be converted: {how}; {BY_TEXT}")
 
 
+def _texts(tokenizer: Any, ours: Tokenizer, side: Side) -> list[str]:
+    """Some sentences, the tokens that were added to the model, and text made of its own pieces."""
+    markers, draw = marker_tokens(tokenizer), random.Random(0)
+    numbered = zip(ours.source, side.ids.tolist(), strict=True)
+    pieces = [piece for piece, number in numbered if number >= 0 and number not in markers]
+    added = [token for token, n in tokenizer.get_added_vocab().items() if n not in markers]
+    made_up = (ours.join(draw.choices(pieces, k=_PIECES)) for _ in range(_MADE_UP))
+    texts = map(clean_line, (*_SAMPLES, *added, *made_up))
+    # The original would take text that spells a special token for that token.
+    return [text for text in texts if not any(map(text.__contains__, tokenizer.all_special_tokens))]
+
+
 def _check_tokens(
     translator: EncoderDecoder, teacher: FramedTransformer, sides: list[Side], words: Vocabularies
 ) -> list[list[int]]:
-    """On some sentences, and on text that is made of the model's own pieces. Gives the sources."""
+    """The result has the sources that were tried."""
     theirs, sources = translator.tokenizer, []
     reader, writer = words.tokenizer(), words.target_tokenizer()
-    markers, draw = marker_tokens(theirs), random.Random(0)
-    ordinary = zip(reader.source, sides[0].ids.tolist(), strict=True)
-    pieces = [piece for piece, number in ordinary if number >= 0 and number not in markers]
-    made_up = (reader.join(draw.choices(pieces, k=_PIECES)) for _ in range(_MADE_UP))
-    for text in map(clean_line, (*_SAMPLES, *made_up)):
+    for text in _texts(theirs, reader, sides[0]):
         source, target = (one.encode(one.cut(text)) for one in (reader, writer))
         ours = sides[0].ids[framed(teacher.encoder, torch.tensor([source]))[0]].tolist()
         labels = theirs(text_target=text, add_special_tokens=False)["input_ids"]

@@ -1,7 +1,7 @@
 """A Hugging Face translator's tokens as fairseq's dictionaries, with the files that cut text."""
 
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,16 +28,19 @@ class Side(NamedTuple):
     ids: Tensor
     """[dictionary] the model's own id of each symbol, or -1 where it has none."""
 
-    def symbols(self, ids: Iterable[int]) -> str:
+    def symbols(self, ids: list[int]) -> str:
         """Of the model's own ids, as a `Frame` names them."""
-        return ",".join(self.dictionary[self.ids.tolist().index(number)] for number in ids)
+        own = self.ids.tolist()
+        if missing := [number for number in ids if number not in own]:
+            raise InputError(f"the model has no embedding for its tokenizer's token {missing[0]}")
+        return ",".join(self.dictionary[own.index(number)] for number in ids)
 
 
 def write_vocabulary(translator: EncoderDecoder, folder: Path) -> list[Side]:
     """Write the subword models and the two dictionaries."""
     tokenizer, model = translator.tokenizer, translator.model
     symbol = _write_subwords(translator, folder)
-    source = tokenizer.get_vocab()
+    source = tokenizer.get_vocab() | getattr(tokenizer, "lang_token_to_id", {})  # M2M100's.
     target = tokenizer.target_encoder if getattr(tokenizer, "separate_vocabs", False) else source
     sizes = (
         stack.embed_tokens.num_embeddings for stack in (model.get_encoder(), model.get_decoder())
