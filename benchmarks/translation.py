@@ -53,6 +53,7 @@ arguments.add_argument("student", type=Path)
 arguments.add_argument("--fast", type=Path, help="a second student, which gets the ONNX rows")
 arguments.add_argument("--shallow", type=Path, help="an autoregressive student, for CTranslate2")
 arguments.add_argument("--plot", type=Path, help="an image of BLEU against speed")
+arguments.add_argument("--scored-on", type=Path, help="the folder with the split, if it is another")
 arguments.add_argument("--split", default="test")
 arguments.add_argument("--singles", type=int, default=100, help="sentences timed one at a time")
 arguments.add_argument("--batched", type=int, help="sentences timed in batches (all)")
@@ -68,7 +69,8 @@ args = arguments.parse_args()
 folder, on_cpu = PreparedFolder(args.folder), args.device == "cpu"
 placement = Placement(torch.device(args.device), torch.float32 if on_cpu else torch.float16)
 precision = "float32" if on_cpu else "float16"
-test, stored = TranslationTest(folder, args.split, 2048), folder.sources(args.split)
+scored = PreparedFolder(args.scored_on) if args.scored_on else folder
+test, stored = TranslationTest(scored, args.split, 2048), scored.sources(args.split)
 sources = [stored[i].tolist() for i in range(len(stored))]
 threads = torch.get_num_threads()
 scratch = tempfile.TemporaryDirectory()

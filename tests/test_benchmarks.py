@@ -64,3 +64,20 @@ def test_aligner(run, text, tmp_path):
 
 def test_scale(run, text):
     assert "projected for WMT14" in run("scale", text / "test.en", text / "test.xx", "--copies", 2)
+
+
+def test_vocabulary(run, tiny_llama, text):
+    files = ["--text", text / "train.en", "--held-out", text / "test.xx"]
+    rows = run("vocabulary", tiny_llama, *files, "--lines", 1).splitlines()[2:4]
+    assert [float(row.split()[-1]) > 0 for row in rows] == [True, False]
+
+
+def test_student_size(run, text):
+    assert "with teacher" in run(
+        "student_size", text / "test.en", text / "test.xx", "--shapes", "tiny"
+    )
+
+
+def test_make_student(run, teacher, text):
+    output = run("make_student", teacher, text / "test.en", "--copies", 2, "--cpu")
+    assert output.splitlines()[2].split()[0] == "26"

@@ -286,3 +286,9 @@ def test_chat_from_prompts_alone(recipe, corpus, tiny_llama, tmp_path):
     assert (work / "model/config.json").is_file() and (work / "report.html").is_file()
     assert (work / "adapter/adapter_config.json").is_file()
     assert '"num_updates": "2"' in (work / "checkpoints/train.log").read_text()
+
+
+def test_europarl(recipe, text, corpus):
+    output = recipe("europarl", parallel(text, corpus, "fr"))
+    for row in "student, verified", "verified, slack 1", "translate.test", "CTranslate2, greedy":
+        assert row in output

@@ -148,6 +148,8 @@ def save_translator(family, folder, spare=(), **changes):
     model = transformers.AutoModelForSeq2SeqLM.from_config(_config(family, tokenizer, changes))
     for weight in (weight for weight in model.parameters() if weight.dim() == 1):
         weight.data += 0.1 * torch.randn_like(weight)
+    for name, weight in model.named_parameters():  # Or else it would only repeat its last token.
+        weight.data *= 3 if "encoder_attn.out_proj.weight" in name else 1
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_(std=0.3)[0, tokenizer.eos_token_id] = 1.5
     if family == "bart":

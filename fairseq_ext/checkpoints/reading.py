@@ -108,10 +108,13 @@ class Checkpoint:
         saved = tuple(getattr(self.cfg.task, f"{s}_lang", None) for s in ("source", "target"))
         turned = (given in (None, own) for given, own in zip((target, source), saved, strict=True))
         if (source or target) and all(saved) and all(turned):
-            raise InputError(
-                f"{self.path} translates {saved[0]} to {saved[1]}, which is the other direction"
-            )
+            raise self.other_direction(*saved)
         return saved
+
+    def other_direction(self, source: str | None, target: str | None) -> InputError:
+        return InputError(
+            f"{self.path} translates {source} to {target}, which is the other direction"
+        )
 
     def build_language_model(self, dictionary: Dictionary) -> TransformerLanguageModel:
         if not issubclass(self.kind, TransformerLanguageModel):

@@ -25,6 +25,8 @@ _FEWEST, _MOST_HELD_OUT, _HELD_OUT_SHARE = 10, 500, 0.05
 _FRAGMENT_SHARE = 0.12
 _LONGEST = 500  # Characters. A longer sentence is halved, so that any teacher can read it.
 _JUDGED_LINES, _WIDTHS, _FULL, _WRAPPED_SHARE = 2000, range(30, 133), 0.88, 0.6
+_LONGEST_WRAPPED = 8  # The lines that a sentence of wrapped text has, on average.
+_STOP = re.compile(rf"[.!?](?!\w)|[{TERMINATORS}]")
 _END = re.compile(rf"[.!?{TERMINATORS}]\W*$")
 
 
@@ -128,7 +130,7 @@ def _is_full(line: str, following: str, width: int) -> bool:
 def _wrapping_width(lines: list[str]) -> int | None:
     """Most lines of wrapped text are full, and end within a sentence that a later line ends."""
     pairs = [pair for pair in pairwise(lines) if all(pair)]
-    if not pairs or not any(map(_END.search, lines)):
+    if not pairs or len(_STOP.findall(" ".join(lines))) * _LONGEST_WRAPPED < len(pairs):
         return None
     width = sorted(len(line) for line, _ in pairs)[int(0.95 * len(pairs))]
     broken = sum(_is_full(*pair, width) and not _END.search(pair[0]) for pair in pairs)

@@ -10,7 +10,7 @@ from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
-from fairseq_ext.languages import UNNAMED
+from fairseq_ext.languages import UNNAMED, language_pairs
 from fairseq_ext.nat.teacher import Teacher, build_teacher
 from fairseq_ext.nat.teacher_check import translates
 
@@ -47,7 +47,8 @@ def teacher_vocabularies(
 ) -> Vocabularies:
     """Those that it was trained with. Its subwords lie beside those, or beside itself."""
     saved = checkpoint.check_direction(source, target)
-    source, target = source or saved[0] or UNNAMED[0], target or saved[1] or UNNAMED[1]
+    own = saved if all(saved) else _inferred_languages(checkpoint, dictionary, source, target)
+    source, target = source or own[0], target or own[1]
     files = []
     for lang, saved_lang in zip((source, target), saved, strict=True):
         if not (file := _find_dictionary(checkpoint, [lang, saved_lang or lang], dictionary)):
@@ -61,6 +62,20 @@ def teacher_vocabularies(
     if not words.subword_files:
         words.path = checkpoint.path.parent
     return words
+
+
+def _inferred_languages(
+    checkpoint: Checkpoint, dictionary: Path | None, source: str | None, target: str | None
+) -> tuple[str, str]:
+    """Without --source-lang, fairseq takes the direction of its folder, and does not save it."""
+    for place in filter(Path.is_dir, _places(checkpoint, dictionary)):
+        pairs = language_pairs(file.name for file in place.iterdir())
+        if len(pairs) == 1:
+            own = pairs.pop()
+            if source == own[1] or target == own[0]:
+                raise checkpoint.other_direction(*own)
+            return own
+    return UNNAMED
 
 
 def _check_on_pairs(teacher: Teacher, path: Path, words: Vocabularies) -> None:
@@ -80,12 +95,15 @@ def _check_on_pairs(teacher: Teacher, path: Path, words: Vocabularies) -> None:
         )
 
 
+def _places(checkpoint: Checkpoint, given: Path | None) -> list[Path]:
+    data = utils.split_paths(getattr(checkpoint.cfg.task, "data", None) or "")[:1]
+    return [given] if given else [checkpoint.path.parent, *map(Path, filter(None, data))]
+
+
 def _find_dictionary(checkpoint: Checkpoint, langs: list[str], given: Path | None) -> Path | None:
     if given and given.is_file():
         return given
-    data = utils.split_paths(getattr(checkpoint.cfg.task, "data", None) or "")[:1]
-    places = [given] if given else [checkpoint.path.parent, *map(Path, filter(None, data))]
-    file = find_dictionary(places, langs)
+    file = find_dictionary(_places(checkpoint, given), langs)
     if given and not file:
         raise InputError(
             f"--teacher-dict {given} is no dictionary, and holds no dict.{langs[0]}.txt"

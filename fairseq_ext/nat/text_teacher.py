@@ -4,6 +4,7 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -44,10 +45,14 @@ class TextTeacher:
         found = dict(zip(rows, texts, strict=True))
         return [found.get(i, "") for i in range(len(lines))]
 
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(self._translator.name)
+
     def translate_file(self, source: Path, out: Path, shard: Shard) -> None:
         """In chunks that outlast a stopped run. The shard that finishes last writes `out`."""
         translator, total = self._translator, count_lines(source)
-        origin = fingerprint(translator.name), translator.direction, self._beam
+        origin = self._fingerprint, translator.direction, self._beam
         key = hashlib.sha256(repr((*origin, digest_files([source]))).encode()).hexdigest()[:16]
         scratch, lines = out.with_name(f".{out.name}.{key}"), read_lines(source)
         sizes = {

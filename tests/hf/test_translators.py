@@ -1,4 +1,4 @@
-"""Imported translators do what `transformers` does with them, in everything that takes a teacher."""
+"""Imported translators do what `transformers` does with them, wherever a teacher serves."""
 
 import json
 import shutil

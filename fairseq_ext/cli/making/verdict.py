@@ -39,7 +39,8 @@ def summary(table: Table, verdict: Verdict) -> str:
     teachers, verified = _rows(table, "teacher, "), _rows(table, _VERIFIED)
     first, rows = teachers[0], {", ".join(r["system"].split(", ")[:2]): r for r in teachers}
     rows["student, one pass"] = _rows(table, _ONE_PASS)[0]
-    rows |= {"student, verified": row for row in verified}
+    if verified:
+        rows["student, verified"] = verified[0]
     grid = [["", "agreement", "chrF", "numbers", "ms, one", "speed-up", "sentences/s"]]
     grid += (
         [

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Europarl, English to French: a teacher, then a student from its source text alone, and their scores.
+#   scripts/europarl.sh DIR [SUBWORDS]
+# DIR holds {train,valid,test}.{en,fr}, each [.gz|.bz2|.xz]. SUBWORDS is a folder with dict.txt and
+# sentencepiece.model; without it they are learnt. It needs the test extra.
+TEXT=${1:?usage: $0 DIR [SUBWORDS]} SUBWORDS=(--vocab-size 8000) SPLIT=${SPLIT:-test}
+source "$(dirname "$0")/lib/recipe.sh" europarl
+if [[ -n "${2:-}" ]]; then SUBWORDS=(--sentencepiece "$2/sentencepiece.model" --dict "$2/dict.txt"); fi
+smoke_pairs en fr
+
+stage prepare fairseq-ext prepare -s en -t fr --out "$DATA" "${SUBWORDS[@]}" \
+    --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
+
+# With alpha 0 this criterion is label-smoothed cross-entropy, in less time and memory.
+stage teacher fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/teacher" \
+    --task translation --arch transformer --criterion unlikelihood_token --ul-alpha 0 --fast-cpu \
+    --encoder-layers 3 --encoder-embed-dim 256 --encoder-ffn-embed-dim 1024 --encoder-attention-heads 4 \
+    --decoder-layers 3 --decoder-embed-dim 256 --decoder-ffn-embed-dim 1024 --decoder-attention-heads 4 \
+    --encoder-normalize-before --decoder-normalize-before --share-all-embeddings \
+    --dropout 0.1 --label-smoothing 0.1 --max-tokens 2048 --save-interval-updates 1000 --keep-interval-updates 1 \
+    --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 2e-3 \
+    --lr-scheduler polynomial_decay --warmup-updates 800 --total-num-update 16000 --max-update 16000
+TEACHER="$WORK/teacher/checkpoint_last.pt" STUDENT="$WORK/student"
+
+fairseq-ext make-student "$TEACHER" "$TEXT/train.en" --teacher-dict "$DATA" --out "$STUDENT" \
+    ${SMOKE:+--max-update 2} --train-flags="${TRAIN_FLAGS:-}"
+
+# The references come in only here. `translate` also guards numbers, so its text gets a row of its own.
+fairseq-ext translate "$STUDENT/model" --no-split --verify inf \
+    --input "$DATA/references/$SPLIT.en" >"$WORK/translate.$SPLIT"
+(cd "$WORK" && fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --cpu --bootstrap --show 3 --teacher "$TEACHER" \
+    --greedy --path "$STUDENT/model" --verify 3 1 --compare "translate.$SPLIT") | tee "$WORK/results.txt"
+
+TIMING=(--singles 100 --batched 1000 --max-tokens 256 1024 4096 --npd --rounds 5 --only '^(fast|CTrans).*int8')
+if [[ -n "${SMOKE:-}" ]]; then TIMING=(--singles 1 --batched 1 --rounds 1 --npd --only 'greedy, int8[^,]*$'); fi
+CHECKPOINT="$STUDENT/checkpoints/checkpoint_last.pt"
+python "$ROOT/benchmarks/translation.py" "$STUDENT/data" "$TEACHER" "$CHECKPOINT" --fast "$CHECKPOINT" \
+    --scored-on "$DATA" --split "$SPLIT" --device cpu "${TIMING[@]}" | tee "$WORK/speed.txt"

@@ -1,0 +1,230 @@
+import json
+import shlex
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from fairseq_ext import InputError, Translator, cli
+from fairseq_ext.cli.making.verdict import Verdict, judge, summary
+from fairseq_ext.cli.pipeline import commands as pipeline
+from fairseq_ext.hf.encoder_decoder import EncoderDecoder
+from fairseq_ext.nat.sizing import Schedule
+from fairseq_ext.nat.text_teacher import TextTeacher
+from tests.support import ext, ext_error, snapshot, stock, write_lines
+from tests.translators import ENGLISH, save_translator
+
+LINES = [
+    f"{first} {second}"
+    for first in ("We", "The fox", "A bird")
+    for second in ("sang.", "met the owl.", "walked home.", "listened.")
+]
+
+
+@pytest.fixture(autouse=True)
+def training_in_this_process():
+    with mock.patch.object(pipeline, "train", lambda flags, *_: stock("train", *flags)):
+        yield
+
+
+@pytest.fixture
+def printed(capsys):
+    """The names of the commands that have run since the last call."""
+
+    def names():
+        lines = capsys.readouterr().err.splitlines()
+        words = [shlex.split(line)[1:] for line in lines if line.startswith("$ ")]
+        return [own[own[0] == "fairseq-ext"] for own in words]
+
+    return names
+
+
+def settings(out):
+    return json.loads((out / "model/export.json").read_text())["decoding"]
+
+
+ENDING = ["fairseq-train", "export", "evaluate-mt", "export", "evaluate-mt"]
+
+
+@pytest.mark.slow
+def test_a_run_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
+    teacher, text, tmp_path, printed
+):
+    source, out = shutil.copy(text / "train.en", tmp_path), tmp_path / "my student"
+    command = ["make-student", teacher, source, "--out", out, "--max-update", 3, "--cpu"]
+    with mock.patch.object(pipeline, "train", side_effect=KeyboardInterrupt):
+        assert cli.main(list(map(str, command))) == 130
+    assert printed() == ["prepare", "distill", "align", "fairseq-train"]
+    output = ext(*command)
+    assert printed() == ENDING
+    for row in "teacher, beam 4", "teacher, greedy", "student, one pass", "student, verified":
+        assert output.count(f"\n{row} ") == 1
+    assert max(len(line) for line in output.splitlines() if str(out) not in line) <= 100
+    assert "far short" in output and settings(out)["verify"] == 3
+
+    lines = (out / "data/references/test.en").read_text().splitlines()
+    greedy = json.loads((out / "report.json").read_text())["rows"][1]["translations"]
+    verified = Translator(out / "model", verify=0, split=False).translate(lines)
+    assert sum(map(str.__eq__, verified, greedy)) >= 0.8 * len(lines)  # Either may be in int8.
+
+    moved = command[4] = shutil.move(out, tmp_path / "moved")
+    assert ext(*command).partition("Translate")[0] == output.partition("Translate")[0]
+    assert not printed()
+    write_lines(tmp_path / "train.en", (text / "valid.en").read_text().splitlines())
+    with mock.patch.object(pipeline, "train", side_effect=KeyboardInterrupt):
+        cli.main(list(map(str, command)))
+    assert printed() == ["prepare", "distill", "align", "fairseq-train"]
+    assert (moved / "checkpoints.old1/checkpoint_last.pt").is_file()
+
+
+@pytest.mark.slow
+def test_a_large_vocabulary_is_trimmed_for_student_and_teacher(tmp_path, printed):
+    model = save_translator("marian", tmp_path / "hub", [f"ж{n}" for n in range(5000)])
+    network = transformers.AutoModelForSeq2SeqLM.from_pretrained(model)
+    network.final_logits_bias[0, 0] = 8  # So that its translations end.
+    network.save_pretrained(model)
+    out, text = tmp_path / "out", write_lines(tmp_path / "text", LINES)
+    ext("make-student", model, text, "--out", out, "--max-update", 1, "--vocab-size", 300, "--cpu")
+    assert printed() == ["import-hf", "prepare", "distill", "trim", "align", *ENDING]
+    assert len(json.loads((out / "model/vocabulary.json").read_text())["source"]) == 300
+    assert len(Translator(out / "model", npd_samples=2).translate(ENGLISH)) == len(ENGLISH)
+
+
+@pytest.mark.slow
+def test_any_other_translator_teaches_by_its_text(tmp_path, printed):
+    def shout(model, sources, _):
+        texts = model.tokenizer.batch_decode(sources, skip_special_tokens=True)
+        return [text.partition(" ")[2].upper() for text in texts]
+
+    model, out = save_translator("t5", tmp_path / "t5"), tmp_path / "out"
+    command = ["make-student", model, write_lines(tmp_path / "text", LINES), "--out", out, "--cpu"]
+    assert "needs -t; it offers de, fr" in ext_error(*command)
+    small = "--train-flags=--encoder-layers 1 --encoder-embed-dim 16 --encoder-ffn-embed-dim 16"
+    with mock.patch.object(EncoderDecoder, "translate", shout):
+        output = ext(*command, "-t", "de", "--max-update", 1, small)
+    assert printed() == ["split-text", "translate-hf", "prepare", "align", *ENDING]
+    assert "verified" not in output and "cannot verify" in output and not settings(out)["verify"]
+    sources, targets = ((out / f"text/train.{lang}").read_text() for lang in ("en", "de"))
+    assert json.loads((out / "report.json").read_text())["rows"][0]["exact"] == 1
+    assert len(targets.splitlines()) == len(sources.splitlines()) and "THE FOX" in targets
+
+
+@pytest.mark.parametrize(("family", "prefix"), [("t5", "de: "), ("marian", "")])
+def test_a_teacher_by_text_writes_what_transformers_does(tmp_path, family, prefix):
+    model = EncoderDecoder(str(save_translator(family, tmp_path)), None, "de")
+    end = model.tokenizer.eos_token_id
+
+    def end_even_sources(_, inputs, named, output):
+        """After five tokens. A random model would never end."""
+        if "past_key_values" in named and named["past_key_values"].get_seq_length() > 5:
+            output.logits[named["attention_mask"].sum(dim=1) % 2 == 0, -1, end] += 999
+
+    model.model.register_forward_hook(end_even_sources, with_kwargs=True)
+    model.model.generation_config.suppress_tokens = [model.tokenizer.pad_token_id]
+    expected = []
+    for line in ENGLISH:
+        inputs = model.tokenizer([prefix + line], return_tensors="pt")
+        (row,) = model.model.generate(**inputs, max_length=30)
+        text = model.tokenizer.decode(row, skip_special_tokens=True).strip()
+        expected.append(text if row[-1] == end else "")
+    found = TextTeacher(model, 1, 1000).translate([*ENGLISH, "", "x " * 600])
+    assert any(expected) and not all(expected) and found == [*expected, "", ""]
+
+
+def test_shards_of_a_teacher_by_text_resume_and_join_in_order(tmp_path):
+    model, folder = save_translator("t5", tmp_path / "t5"), tmp_path / "text"
+    write_lines(folder / "train.en", ENGLISH)
+    command, seen = ["translate-hf", model, folder, "-t", "fr", "--cpu", "--num-shards", 2], []
+
+    def translate(_, lines, progress):
+        seen.extend(lines)
+        return [line.upper() for line in lines]
+
+    with (
+        mock.patch.object(TextTeacher, "translate", translate),
+        mock.patch("fairseq_ext.nat.text_teacher.CHUNK", 2),
+    ):
+        for shard in 0, 0:
+            ext(*command, "--shard-id", shard)
+        assert not (folder / "train.fr").exists()
+        ext(*command, "--shard-id", 1)
+    assert (folder / "train.fr").read_text().splitlines() == [line.upper() for line in ENGLISH]
+    assert sorted(seen) == sorted(ENGLISH) and len(snapshot(folder)) <= 3
+
+
+def test_each_gpu_gets_a_shard(tmp_path, monkeypatch):
+    script = [
+        "#!/bin/sh",
+        f'echo "$CUDA_VISIBLE_DEVICES $3 $4 $6 $8" >>{tmp_path}/log',
+        "[ $3 = distill ]",
+    ]
+    write_lines(tmp_path / "python", script).chmod(0o755)
+    monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    with pipeline.working_in(tmp_path / "out", "job", ()) as commands:
+        for _ in range(2):
+            commands.add("stage", ["distill"], (), placement=["--fp16"], gpus=2)
+        assert sorted((tmp_path / "log").read_text().splitlines()) == [
+            "3 distill --fp16 2 0",
+            "5 distill --fp16 2 1",
+        ]
+        with pytest.raises(InputError, match="shard 0 of other failed"):
+            commands.add("stage", ["other"], (), gpus=2)
+
+
+def test_mistakes_are_named_before_anything_is_made(teacher, student, tiny_llama, text, tmp_path):
+    good, out = text / "train.en", tmp_path / "out"
+    (tmp_path / "latin").write_bytes(good.read_bytes() + b"caf\xe9\n")
+    alone = tmp_path / "alone.pt"
+    state = torch.load(teacher, weights_only=False)
+    state["cfg"]["task"]["data"] = str(tmp_path / "gone")
+    torch.save(state, alone)
+    for arguments, message in (
+        ([teacher, tmp_path / "none"], "found neither"),
+        ([teacher, tmp_path / "latin"], "line 521: not UTF-8"),
+        ([teacher, write_lines(tmp_path / "few", ["One. Two."])], "2 distinct sentences"),
+        ([tmp_path / "none.pt", good], "no checkpoint"),
+        ([student, good], "must be an autoregressive"),
+        ([alone, good], "--teacher-dict"),
+        ([tiny_llama, good], "no translator"),
+        ([tiny_llama, good, "--tokenizer", "moses"], "for a fairseq checkpoint"),
+        ([teacher, good, "-s", "xx", "-t", "en"], "other direction"),
+        ([teacher, good, "--by-text"], "for a Hugging Face translator"),
+        ([teacher, good, "--train-flags=--no-such-flag"], "unrecognized arguments: --no-such-flag"),
+    ):
+        assert message in ext_error("make-student", *arguments, "--out", out) and not out.exists()
+    write_lines(out / "model/notes.txt", ["Mine."])
+    assert "model already exists" in ext_error("make-student", teacher, good, "--out", out)
+
+
+def table(*figures):
+    names = [
+        "teacher, beam 4",
+        "teacher, greedy",
+        *["one pass, running, guided", "verified, slack 3"] * 2,
+    ]
+    row = {
+        "chrf": 1,
+        "numbers": None,
+        "single_seconds": 1,
+        "sentences_per_second": 1,
+        "translations": [],
+    }
+    rows = [row | {"system": name, "bleu": x} for name, x in zip(names, figures, strict=False)]
+    return {"rows": rows, "source_numbers": 0}
+
+
+def test_the_validation_split_chooses_the_precision_and_whether_to_verify():
+    assert judge(table(99, 80, 70, 75, 69.5, 75)) == ("int8", False)
+    assert judge(table(99, 80, 70, 75, 20, 75)) == ("float32", False)
+    assert judge(table(99, 80, 40, 75, 40, 60)) == ("float32", True)
+    assert judge(table(0, 0, 0, 0, 0, 0)).falls_short
+    assert "translates in one pass" in summary(table(99, 80, 70, 75), Verdict("int8", False))
+
+
+def test_more_text_gets_more_updates_and_little_text_gets_dropout():
+    small, usual, huge = (Schedule.of(tokens, 0, None) for tokens in (10**5, 5 * 10**6, 10**9))
+    assert small.updates < usual.updates < huge.updates and small.dropout > usual.dropout
+    assert huge.updates * huge.max_tokens >= 2 * 10**9 and Schedule.of(10**5, 1, 7).updates == 7
