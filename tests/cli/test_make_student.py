@@ -114,13 +114,16 @@ def test_any_other_translator_teaches_by_its_text(tmp_path, printed):
 @pytest.mark.parametrize(("family", "prefix"), [("t5", "de: "), ("marian", "")])
 def test_a_teacher_by_text_writes_what_transformers_does(tmp_path, family, prefix):
     model = EncoderDecoder(str(save_translator(family, tmp_path)), None, "de")
-    end = model.tokenizer.eos_token_id
+    end, steps = model.tokenizer.eos_token_id, []
 
     def end_even_sources(_, inputs, named, output):
         """After five tokens. A random model would never end."""
-        if "past_key_values" in named and named["past_key_values"].get_seq_length() > 5:
+        steps.append(None)
+        if len(steps) > 5:
             output.logits[named["attention_mask"].sum(dim=1) % 2 == 0, -1, end] += 999
 
+    assert model.start == [model.tokenizer.pad_token_id]
+    model.model.get_encoder().register_forward_hook(lambda *_: steps.clear())
     model.model.register_forward_hook(end_even_sources, with_kwargs=True)
     model.model.generation_config.suppress_tokens = [model.tokenizer.pad_token_id]
     expected = []

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fairseq import checkpoint_utils
+from fairseq import checkpoint_utils, utils
 from fairseq.data import data_utils
 
 from tests.support import LM, PLUGIN, TEACHER, best_texts, stock, train, train_flags, weights
@@ -81,3 +81,8 @@ def test_teachers_pass_between_two_builds_of_fairseq(prepared, teacher, tmp_path
         flags = [prepared, "--path", path, "--beam", 1, "--max-len-b", 20]
         ours, theirs = (best_texts(run("generate", *flags)) for run in (stock, other))
         assert ours == theirs and len(ours) == 13
+
+
+def test_swish_is_a_function():
+    x = torch.linspace(-3, 3, 7)
+    torch.testing.assert_close(utils.get_activation_fn("swish")(x), x * x.sigmoid())

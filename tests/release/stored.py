@@ -23,7 +23,8 @@ import transformers
 from fairseq_ext import Translator
 from scripts.toy_corpus import write_corpora
 from tests.chat import CHAT, import_chat, save_tiny
-from tests.support import LM, STUDENT, TEACHER, ext, lines_of, sizes, stock, train
+from tests.support import EOS, LM, STUDENT, TEACHER, ext, lines_of, sizes, stock, train, write_lines
+from tests.translators import save_translator
 
 HERE = Path(__file__).parent.absolute()
 LAST = "checkpoint_last.pt"
@@ -99,11 +100,32 @@ def checkpoint_3():
     _export("export-5", "guided", *RANKER, "--verify", 3)
 
 
+def export_6():
+    """With `hf_translator` checkpoint 1, and a prepared folder of source text alone."""
+    with tempfile.TemporaryDirectory() as scratch:
+        ext("import-hf", save_translator("bart", Path(scratch)), "--out", "imported")
+    teacher = ["--teacher", "imported/model.pt"]
+    text = write_lines(Path(tempfile.mkdtemp(), "text"), [f"Owl {n} sang." for n in range(99)])
+    ext("prepare", "--text", text, *teacher, "--out", "alone")
+    with mock.patch("fairseq_ext.nat.distillation._targets", _first_tokens):
+        ext("distill", "alone", *teacher, "--cpu")
+    ext("align", "alone", "--aligner", "builtin")
+    with tempfile.TemporaryDirectory() as scratch:
+        run = train("alone", scratch, *STUDENT, *SMALL, *SPARE, *SLIM, updates=30)
+        ext("export", "alone", "--path", run.path, *teacher, "--verify", 3, "--out", "export-6")
+
+
+def _first_tokens(outputs, *_):
+    """A random teacher never ends its translations."""
+    return [[*one.tokens[:-1][:6], EOS] for one in outputs]
+
+
 ARCHIVES = {
     "checkpoint-1": checkpoint_1,
     "checkpoint-2": checkpoint_2,
     "export-4": export_4,
     "checkpoint-3": checkpoint_3,
+    "export-6": export_6,
 }
 
 
@@ -165,6 +187,14 @@ def observe(name):
             return found | ({"resumed": _resumed(name, Path(scratch))} if name == "paper" else {})
         if name.startswith("export"):
             return {"translated": {"texts": Translator(name).translate(sources(), max_tokens=1)}}
+        if name == "imported":
+            flags = ["--path", "imported/model.pt", "--max-len-b", 6, "--beam", 2]
+            lines = [x[0] for x in lines_of(stock("generate", "alone", *flags)).values()]
+            return {"generated": {"numbers": [float(score) for score, _ in lines]}}
+        if name == "alone":
+            flags = ["--path", "export-6", "--verify", 0, "--split", "valid"]
+            rows = json.loads(ext("evaluate-mt", "alone", *flags, "--json"))["rows"]
+            return {"scored": {"numbers": [row["chrf"] for row in rows]}}
         if name == "language-model":
             return {"validated": _validated(name)}
         if name in ("chat", "cured"):

@@ -11,11 +11,13 @@ import torch
 from fairseq_ext import InputError, Translator
 from fairseq_ext.nat.student import model
 from fairseq_ext.runtime import exported
+from fairseq_ext.transformer import framed
 from tests.chat import CHAT
 from tests.release import stored
 from tests.support import stock, train
 
 EXPORTS = [f"export-{number}" for number in range(1, exported.FORMAT + 1)]
+OTHERS = ("language-model", "chat", "cured", "imported", "alone")
 INT8 = ("export-1", "export-4")
 
 
@@ -33,11 +35,13 @@ def within(unpacked, monkeypatch):
 def test_every_format_has_a_sample():
     saved = (torch.load(f"{name}/{stored.LAST}", weights_only=True) for name in stored.STUDENTS)
     assert {one["cfg"]["model"].nat_format for one in saved} == {*range(1, model.FORMAT + 1)}
+    teacher = torch.load("imported/model.pt", weights_only=True)["cfg"]["model"]
+    assert teacher.hf_translator_format == framed.FORMAT
     manifests = (json.loads(Path(name, exported.MANIFEST).read_text()) for name in EXPORTS)
     assert [f"export-{manifest['format']}" for manifest in manifests] == EXPORTS
 
 
-@pytest.mark.parametrize("name", [*stored.STUDENTS, *EXPORTS, "language-model", "chat", "cured"])
+@pytest.mark.parametrize("name", [*stored.STUDENTS, *EXPORTS, *OTHERS])
 def test_it_gives_what_it_gave(name):
     found, released = stored.observe(name), json.loads(Path(f"{name}.json").read_text())
     assert found.keys() == released.keys()
