@@ -67,7 +67,7 @@ def marker_tokens(tokenizer: Any) -> set[int]:
 
 def _choose(name: str, flag: str, given: str | None, codes: Collection[str]) -> str:
     """The model's own code for a language: `de` may be `de_DE` or `deu_Latn` there."""
-    if given in codes:
+    if given and given in codes:
         return given
     found = [code for code in codes if given is None or _language(code) == _language(given)]
     if len(found) == 1:

@@ -47,7 +47,9 @@ def teacher_vocabularies(
 ) -> Vocabularies:
     """Those that it was trained with. Its subwords lie beside those, or beside itself."""
     saved = checkpoint.check_direction(source, target)
-    own = saved if all(saved) else _inferred_languages(checkpoint, dictionary, source, target)
+    own = [*filter(None, saved)]
+    if len(own) < 2:
+        own = [*_inferred_languages(checkpoint, dictionary, source, target)]
     source, target = source or own[0], target or own[1]
     files = []
     for lang, saved_lang in zip((source, target), saved, strict=True):
