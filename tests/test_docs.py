@@ -14,7 +14,8 @@ import torch
 from fairseq_ext import Translator, cli
 from tests import twins
 from tests.chat import PAIRS, generate, save_tiny, tiny_network
-from tests.support import ROOT, ext, sizes
+from tests.support import ROOT, ext, sizes, write_lines
+from tests.translators import SHORT, save_ending, save_translator
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -106,6 +107,16 @@ def test_the_translation_page(shell, text, tmp_path, monkeypatch):
     assert shell("".join(blocks(ROOT / "docs" / "export.md")), tmp_path).count("\n") == 1
     assert len((tmp_path / "test.out").read_text().splitlines()) == 13
     assert (tmp_path / "averaged.pt").is_file() and (tmp_path / "distilled-data").is_dir()
+
+
+@pytest.mark.slow
+def test_the_make_student_page(shell, tmp_path):
+    model = save_ending(save_translator("marian", tmp_path / "hub"))
+    write_lines(tmp_path / "text.en", SHORT)
+    script = "".join(blocks(ROOT / "docs" / "make-student.md"))
+    script = script.replace("Helsinki-NLP/opus-mt-en-de", str(model))
+    output = shell(script.replace("--out made", "--out made --max-update 1"), tmp_path)
+    assert "student, verified" in output and "D-0\t" in output
 
 
 @pytest.mark.slow

@@ -24,6 +24,11 @@ GERMAN = [
     "Niemand weiß es.",
     "Wir gingen durch die stille Stadt nach Hause, bevor der Regen kam.",
 ]
+SHORT = [
+    f"{subject} {rest}."
+    for subject in ("We", "The fox", "A bird")
+    for rest in ("sang", "met the owl", "walked home", "listened")
+]
 FAMILIES = {
     "marian": [],
     "marian-to-many": ["-t", "de"],
@@ -156,4 +161,12 @@ def save_translator(family, folder, spare=(), **changes):
         model.generation_config.forced_bos_token_id = tokenizer.bos_token_id
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_ending(folder, bias=8):
+    """Make a saved Marian end its translations, which a random one seldom does."""
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    model.final_logits_bias[0, model.config.eos_token_id] = bias
+    model.save_pretrained(folder)
     return folder

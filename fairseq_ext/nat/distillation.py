@@ -18,6 +18,7 @@ from fairseq_ext.runtime.engine import EOS
 logger = logging.getLogger(__name__)
 
 CHUNK = 10_000
+_FEWEST_JUDGED = 20
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,10 @@ def _targets(
     cut = {place: lines[place] for place, one in enumerate(outputs) if one.cut_short}
     if not cut:
         return rows
+    if len(cut) == len(rows) >= _FEWEST_JUDGED and not folder.has_references("train"):
+        raise InputError(
+            f"the teacher ends none of its translations of {split}; is the text in its language?"
+        )
     references = folder.targets(split, REFERENCES) if folder.has_references(split) else None
     for place, line in cut.items():
         rows[place] = [EOS] if references is None else references[line].tolist()

@@ -131,15 +131,18 @@ class TokenizerJson(_SpacedPieces):
     stored_as = TOKENIZER_JSON
 
     def __init__(self, path: Path) -> None:
-        library = require("tokenizers", "hf")
         try:
-            self.path, self._model = path, library.Tokenizer.from_file(str(path))
+            import tokenizers
+        except ModuleNotFoundError:  # The extra that has it would bring PyTorch too.
+            raise InputError(f"{path} needs tokenizers; run `pip install tokenizers`") from None
+        try:
+            self.path, self._model = path, tokenizers.Tokenizer.from_file(str(path))
         except Exception:  # It raises no other kind.
             raise InputError(f"{path} is not a file of Hugging Face's tokenizers") from None
         self._model.encode_special_tokens = True
         self._model.no_truncation()
         self._model.no_padding()
-        self._is_byte_level = isinstance(self._model.decoder, library.decoders.ByteLevel)
+        self._is_byte_level = isinstance(self._model.decoder, tokenizers.decoders.ByteLevel)
 
     def cut(self, line: str) -> list[str]:
         return list(map(self.symbol, self._model.encode(line, add_special_tokens=False).tokens))

@@ -1,11 +1,11 @@
 import json
 import shlex
 import shutil
+from itertools import permutations
 from unittest import mock
 
 import pytest
 import torch
-import transformers
 
 from fairseq_ext import InputError, Translator, cli
 from fairseq_ext.cli.making.verdict import Verdict, judge, summary
@@ -14,13 +14,7 @@ from fairseq_ext.hf.encoder_decoder import EncoderDecoder
 from fairseq_ext.nat.sizing import Schedule
 from fairseq_ext.nat.text_teacher import TextTeacher
 from tests.support import ext, ext_error, snapshot, stock, write_lines
-from tests.translators import ENGLISH, save_translator
-
-LINES = [
-    f"{first} {second}"
-    for first in ("We", "The fox", "A bird")
-    for second in ("sang.", "met the owl.", "walked home.", "listened.")
-]
+from tests.translators import ENGLISH, SHORT, save_ending, save_translator
 
 
 @pytest.fixture(autouse=True)
@@ -82,10 +76,8 @@ def test_a_run_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
 @pytest.mark.slow
 def test_a_large_vocabulary_is_trimmed_for_student_and_teacher(tmp_path, printed):
     model = save_translator("marian", tmp_path / "hub", [f"ж{n}" for n in range(5000)])
-    network = transformers.AutoModelForSeq2SeqLM.from_pretrained(model)
-    network.final_logits_bias[0, 0] = 8  # So that its translations end.
-    network.save_pretrained(model)
-    out, text = tmp_path / "out", write_lines(tmp_path / "text", LINES)
+    save_ending(model)
+    out, text = tmp_path / "out", write_lines(tmp_path / "text", SHORT)
     ext("make-student", model, text, "--out", out, "--max-update", 1, "--vocab-size", 300, "--cpu")
     assert printed() == ["import-hf", "prepare", "distill", "trim", "align", *ENDING]
     assert len(json.loads((out / "model/vocabulary.json").read_text())["source"]) == 300
@@ -99,7 +91,7 @@ def test_any_other_translator_teaches_by_its_text(tmp_path, printed):
         return [text.partition(" ")[2].upper() for text in texts]
 
     model, out = save_translator("t5", tmp_path / "t5"), tmp_path / "out"
-    command = ["make-student", model, write_lines(tmp_path / "text", LINES), "--out", out, "--cpu"]
+    command = ["make-student", model, write_lines(tmp_path / "text", SHORT), "--out", out, "--cpu"]
     assert "needs -t; it offers de, fr" in ext_error(*command)
     small = "--train-flags=--encoder-layers 1 --encoder-embed-dim 16 --encoder-ffn-embed-dim 16"
     with mock.patch.object(EncoderDecoder, "translate", shout):
@@ -189,6 +181,7 @@ def test_mistakes_are_named_before_anything_is_made(teacher, student, tiny_llama
         ([teacher, tmp_path / "latin"], "line 521: not UTF-8"),
         ([teacher, write_lines(tmp_path / "few", ["One. Two."])], "2 distinct sentences"),
         ([tmp_path / "none.pt", good], "no checkpoint"),
+        ([teacher.parent, good], "name a checkpoint, such as"),
         ([student, good], "must be an autoregressive"),
         ([alone, good], "--teacher-dict"),
         ([tiny_llama, good], "no translator"),
@@ -200,6 +193,13 @@ def test_mistakes_are_named_before_anything_is_made(teacher, student, tiny_llama
         assert message in ext_error("make-student", *arguments, "--out", out) and not out.exists()
     write_lines(out / "model/notes.txt", ["Mine."])
     assert "model already exists" in ext_error("make-student", teacher, good, "--out", out)
+
+
+def test_a_teacher_that_never_ends_is_named_before_the_training_text(text, tmp_path):
+    model = save_ending(save_translator("marian", tmp_path / "hub"), -99)
+    lines = [f"The fox sang {' '.join(words)}." for words in permutations("atohen")]
+    command = [model, write_lines(tmp_path / "text", lines), "--out", tmp_path / "out", "--cpu"]
+    assert "ends none of its translations of test" in ext_error("make-student", *command)
 
 
 def table(*figures):

@@ -3,13 +3,15 @@
 import io
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from sacremoses import MosesTokenizer
 from subword_nmt import apply_bpe, learn_bpe
 
 from fairseq_ext import InputError, Translator
-from tests.support import STUDENT, ext, ext_error, lines_of, stock, train, write_lines
+from fairseq_ext.cli.pipeline import commands
+from tests.support import STUDENT, TEACHER, ext, ext_error, lines_of, stock, train, write_lines
 
 TEXT = {
     "en": ["The well-known dog doesn't run.", 'She said: "Hello, doggies!"', "Cats & dogs play."],
@@ -96,3 +98,16 @@ def test_flags_that_do_not_suit_the_data_are_named(model, text, tmp_path, caplog
     assert "needs exactly --tokenizer moses" in ext_error("export", model.data, *flags)
     with pytest.raises(InputError, match="one of moses, space"):
         Translator(model.data, model.path, tokenizer="nltk")
+
+
+@pytest.mark.slow
+def test_make_student_takes_such_a_teacher_and_its_text(model, tmp_path):
+    flags = [*TEACHER, "--disable-validation", "--save-interval", 1000]
+    teacher = train(model.data, tmp_path / "teacher", *flags, updates=60).path
+    more = [f"Cats & dogs {'play ' * n}run." for n in range(8)]
+    command = ["make-student", teacher, write_lines(tmp_path / "text", TEXT["en"] + more)]
+    command += ["--out", tmp_path / "out", "--max-update", 1, "--cpu"]
+    assert "--bpe-codes FILE" in ext_error(*command)
+    with mock.patch.object(commands, "train", lambda flags, *_: stock("train", *flags)):
+        ext(*command, "--tokenizer", "moses", "--bpe-codes", model.codes)
+    assert Translator(tmp_path / "out/model", verify=0).translate(TEXT["en"]) == TEXT["fr"]

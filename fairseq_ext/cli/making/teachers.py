@@ -51,6 +51,7 @@ class Source:
         if self._is_checkpoint:
             self.languages = self._check_checkpoint(config)
         else:
+            _check_is_no_run(Path(args.teacher))
             if given or args.teacher_dict:
                 flag = flag_of(next(iter(given), "teacher_dict"))
                 raise InputError(f"{flag} is for a fairseq checkpoint; '{args.teacher}' is none")
@@ -121,6 +122,17 @@ class Source:
         words = ["prepare", *self._direction, *splits, "--distilled", "--vocab-size", size]
         commands.make(["data"], [*words, "--out", data], ["translate"])
         return Distilled(data, "data", None, ["--hf-teacher", self._name, *prefix])
+
+
+def _check_is_no_run(folder: Path) -> None:
+    if (
+        folder.is_dir()
+        and not any(folder.glob("*config.json"))
+        and (found := [*folder.glob("*.pt")])
+    ):
+        raise InputError(
+            f"{folder} is no Hugging Face model; name a checkpoint, such as {max(found)}"
+        )
 
 
 def _words(name: str, value: object) -> list[object]:
