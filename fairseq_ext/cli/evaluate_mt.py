@@ -91,13 +91,12 @@ def _name(decoding: Decoding, is_guided: bool) -> str:
 
 def _teachers(args: Namespace, folder: PreparedFolder) -> dict[str, System]:
     placement, systems = options.placement(args), dict[str, System]()
-    beams = {f"teacher, beam {args.beam}": args.beam} | (
-        {"teacher, greedy": 1} if args.greedy else {}
-    )
+    beams = {f"teacher, beam {args.beam}": args.beam}
+    if args.greedy:
+        beams["teacher, greedy"] = 1
     if args.hf_teacher:
-        translator = EncoderDecoder(
-            args.hf_teacher, folder.source_lang, folder.target_lang, args.prefix
-        )
+        languages = folder.source_lang, folder.target_lang
+        translator = EncoderDecoder(args.hf_teacher, *languages, args.prefix)
         translator.model.to(*placement)
         for name, beam in beams.items():
             systems[name] = TextSearch(TextTeacher(translator, beam, args.max_tokens), folder)

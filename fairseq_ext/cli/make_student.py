@@ -90,9 +90,8 @@ def _student(distilled: Distilled) -> tuple[list[Any], float, bool]:
     """Its flags, its peak learning rate, and whether an export can hold the teacher too."""
     if not distilled.teacher:
         return ["--arch", "nat_fertility_fast"], peak_rate(None), False
-    teacher = load_teacher(
-        distilled.teacher, PreparedFolder(distilled.data), distilled.teacher_dict
-    )
+    folder = PreparedFolder(distilled.data)
+    teacher = load_teacher(distilled.teacher, folder, distilled.teacher_dict)
     if not (can_verify := fits_onnx(teacher)):
         logger.warning("the teacher is too large for an export, so that will not verify")
     flags = [*student_flags(teacher), *distilled.teacher_flags, "--teacher-init", "all"]

@@ -24,6 +24,5 @@ def run(args: Namespace) -> None:
         print(*model_flags(checkpoint))
         return
     words = teacher_vocabularies(checkpoint, None, None, args.teacher_dict)
-    print(
-        *student_flags(build_teacher(checkpoint, words.source_dictionary, words.target_dictionary))
-    )
+    teacher = build_teacher(checkpoint, words.source_dictionary, words.target_dictionary)
+    print(*student_flags(teacher))

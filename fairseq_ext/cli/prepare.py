@@ -34,11 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--dict", type=Path, metavar="FILE", help="a joint fairseq dictionary")
     text = "the most subwords to learn (8000)"
     add("--vocab-size", type=options.positive, default=8000, help=text)
-    add(
-        "--separate-dictionaries",
-        action="store_true",
-        help="one a language; the subwords are joint",
-    )
+    text = "one a language; the subwords are joint"
+    add("--separate-dictionaries", action="store_true", help=text)
 
 
 def run(args: Namespace) -> None:
@@ -64,6 +61,5 @@ def run(args: Namespace) -> None:
             "--text has no targets to learn subwords from; give the --teacher, or for one that "
             "teaches by its text alone, begin with `fairseq-ext split-text`"
         )
-    prepare(
-        languages, Corpus(prefixes, args.text, args.extra, args.distilled), vocabulary, args.out
-    )
+    corpus = Corpus(prefixes, args.text, args.extra, args.distilled)
+    prepare(languages, corpus, vocabulary, args.out)

@@ -67,6 +67,10 @@ class PreparedFolder(Vocabularies):
     def has_references(self, split: str) -> bool:
         return split in self.splits(self.target_lang)
 
+    @property
+    def is_source_only(self) -> bool:
+        return "train" in self.splits() and not self.has_references("train")
+
     def scored_against(self, split: str) -> str:
         """The kind of a held-out split's targets: its references, or else the teacher's text."""
         return REFERENCES if self.has_references(split) else self.choose_targets(split, "auto")
@@ -77,7 +81,7 @@ class PreparedFolder(Vocabularies):
     def awaiting_targets(self) -> list[str]:
         """The splits for a teacher to translate. Held-out ones come first, as they are short."""
         training = self.with_extra()
-        if self.has_references("train"):
+        if not self.is_source_only:
             return training
         held_out = (split for split in self.splits() if split not in training)
         return [*filterfalse(self.has_references, held_out), *training]
@@ -90,11 +94,7 @@ class PreparedFolder(Vocabularies):
         """The references, or the distilled targets."""
         if kind == DISTILLED:
             return self._load_part(split, DISTILLED, self._inputs(split), "distill")
-        if (
-            not self.has_references("train")
-            and "train" in self.splits()
-            and not self.has_targets(split)
-        ):
+        if self.is_source_only and not self.has_targets(split):
             raise InputError(
                 f"{self.path} has source text alone; run `fairseq-ext distill {self.path}`"
             )

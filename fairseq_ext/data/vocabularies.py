@@ -56,17 +56,14 @@ class Vocabularies:
 
     def _subwords(self, config: TokenizerConfig) -> tuple[Subwords, Subwords]:
         """The source's and the target's, once they are known to suit the dictionaries."""
-        source, symbols = (
-            config.subwords(self.path, self.subword_scheme),
-            self.source_dictionary.symbols,
-        )
+        source = config.subwords(self.path, self.subword_scheme)
+        symbols = self.source_dictionary.symbols
         if not (self.path / TARGET_SENTENCEPIECE).is_file():
             source.check_dictionary(symbols)
             return source, source
         target = SentencePieces(self.path / TARGET_SENTENCEPIECE)
-        source.check_dictionary(
-            s for s in symbols if source.has_learnt(s) or not target.has_learnt(s)
-        )
+        own = (s for s in symbols if source.has_learnt(s) or not target.has_learnt(s))
+        source.check_dictionary(own)
         return source, target
 
     @cached_property

@@ -46,9 +46,10 @@ def choose_direction(
     for flag, given, own in zip(("-s", "-t"), (source, target), stated, strict=True):
         if len(own) == 2:  # A longer code may be that of a group of languages.
             _choose(name, flag, given, [own])
-    named = [own if CODE.fullmatch(own) else x for own, x in zip(stated, UNNAMED, strict=True)]
-    named = list(UNNAMED) if named[0] == named[1] else named
-    return Direction(source or named[0], target or named[1], prefix)
+    named = [_language(own)[0] if CODE.fullmatch(own) else None for own in stated]
+    if named[0] == named[1]:
+        named = [None, None]
+    return Direction(source or named[0] or UNNAMED[0], target or named[1] or UNNAMED[1], prefix)
 
 
 def _language_tokens(tokenizer: Any) -> dict[str, int]:
@@ -73,9 +74,8 @@ def _choose(name: str, flag: str, given: str | None, codes: Collection[str]) -> 
     if len(found) == 1:
         return found[0]
     listed = sorted(found or codes, key=lambda code: (code[:1] != (given or "")[:1], code))
-    offer = ", ".join(listed[:_LISTED]) + f" and {len(listed) - _LISTED} more" * (
-        len(listed) > _LISTED
-    )
+    offer, more = ", ".join(listed[:_LISTED]), len(listed[_LISTED:])
+    offer += f" and {more} more" if more else ""
     problem = f"needs {flag}" if given is None else f"has no single language for {flag} {given}"
     raise InputError(f"'{name}' {problem}; it offers {offer}")
 

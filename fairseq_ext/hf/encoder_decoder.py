@@ -60,11 +60,8 @@ class EncoderDecoder:
         if settings.forced_bos_token_id is not None:
             return [first, settings.forced_bos_token_id]
         # Some BARTs have learnt to write beginning-of-sentence first, and some have not.
-        rows = (
-            torch.tensor([row], device=self.model.device) for row in (self.encode("A."), [first])
-        )
-        inputs = dict(zip(("input_ids", "decoder_input_ids"), rows, strict=True))
-        best = int(self.model(**inputs).logits.argmax())
+        read, written = self._tensor([self.encode("A.")]), self._tensor([[first]])
+        best = int(self.model(input_ids=read, decoder_input_ids=written).logits.argmax())
         return [first, best] if best == tokenizer.bos_token_id else [first]
 
     @torch.inference_mode()
@@ -76,7 +73,7 @@ class EncoderDecoder:
         most = min(_GROWTH * max(map(len, sources)) + _ROOM, self.positions)
         found = model.generate(
             **batch,
-            decoder_input_ids=torch.tensor([start] * len(sources), device=model.device),
+            decoder_input_ids=self._tensor([start] * len(sources)),
             decoder_start_token_id=start[0],
             forced_bos_token_id=None,
             forced_eos_token_id=None,
@@ -88,3 +85,6 @@ class EncoderDecoder:
         texts = tokenizer.batch_decode(found, skip_special_tokens=True)
         ends = (found == tokenizer.eos_token_id).any(dim=1).tolist()
         return [clean_line(text) if end else "" for text, end in zip(texts, ends, strict=True)]
+
+    def _tensor(self, rows: list[list[int]]) -> torch.Tensor:
+        return torch.tensor(rows, device=self.model.device)

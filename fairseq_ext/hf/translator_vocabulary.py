@@ -42,9 +42,8 @@ def write_vocabulary(translator: EncoderDecoder, folder: Path) -> list[Side]:
     symbol = _write_subwords(translator, folder)
     source = tokenizer.get_vocab() | getattr(tokenizer, "lang_token_to_id", {})  # M2M100's.
     target = tokenizer.target_encoder if getattr(tokenizer, "separate_vocabs", False) else source
-    sizes = (
-        stack.embed_tokens.num_embeddings for stack in (model.get_encoder(), model.get_decoder())
-    )
+    stacks = model.get_encoder(), model.get_decoder()
+    sizes = [stack.embed_tokens.num_embeddings for stack in stacks]
     sides = [_side(translator, *own, symbol) for own in zip((source, target), sizes, strict=True)]
     for lang, side in zip(translator.direction[:2], sides, strict=True):
         side.dictionary.save(str(folder / f"dict.{lang}.txt"))

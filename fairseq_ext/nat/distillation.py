@@ -89,7 +89,7 @@ def _targets(
     cut = {place: lines[place] for place, one in enumerate(outputs) if one.cut_short}
     if not cut:
         return rows
-    if len(cut) == len(rows) >= _FEWEST_JUDGED and not folder.has_references("train"):
+    if len(cut) == len(rows) >= _FEWEST_JUDGED and folder.is_source_only:
         raise InputError(
             f"the teacher ends none of its translations of {split}; is the text in its language?"
         )

@@ -60,9 +60,8 @@ class _Direct:
     @classmethod
     def suits(cls, stock: nn.Module) -> bool:
         attentions = (one for one in stock.modules() if isinstance(one, MultiheadAttention))
-        own, *known = (
-            [getattr(k, m, None) for m in cls._METHODS] for k in (type(stock), *cls._STOCK)
-        )
+        kinds = type(stock), *cls._STOCK
+        own, *known = ([getattr(kind, name, None) for name in cls._METHODS] for kind in kinds)
         return (
             own in known
             and all(type(x).forward is cls._LAYER.forward for x in _layers_of(stock))

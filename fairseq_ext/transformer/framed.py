@@ -104,10 +104,8 @@ class FramedDecoder(TransformerDecoderBase):
         **options: Any,
     ) -> tuple[Tensor, dict[str, Any]]:
         """[batch, time] -> [batch, time or 1, width], and the attention to the bare source."""
-        tokens, time = (
-            _around(self.start, prev_output_tokens[:, 1:], []),
-            prev_output_tokens.size(1),
-        )
+        time = prev_output_tokens.size(1)
+        tokens = _around(self.start, prev_output_tokens[:, 1:], [])
         if incremental_state is not None and time == 1:
             for end in range(1, len(self.start)):
                 super().extract_features(tokens[:, :end], encoder_out, incremental_state)

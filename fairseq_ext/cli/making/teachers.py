@@ -125,14 +125,9 @@ class Source:
 
 
 def _check_is_no_run(folder: Path) -> None:
-    if (
-        folder.is_dir()
-        and not any(folder.glob("*config.json"))
-        and (found := [*folder.glob("*.pt")])
-    ):
-        raise InputError(
-            f"{folder} is no Hugging Face model; name a checkpoint, such as {max(found)}"
-        )
+    found = max(folder.glob("*.pt"), default=None)
+    if found and not any(folder.glob("*config.json")):
+        raise InputError(f"{folder} is no Hugging Face model; name a checkpoint, such as {found}")
 
 
 def _words(name: str, value: object) -> list[object]:

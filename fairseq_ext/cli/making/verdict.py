@@ -9,7 +9,7 @@ Table = dict[str, Any]
 Row = dict[str, Any]
 
 SLACK = 3
-_ONE_PASS, _VERIFIED = "guided", f"verified, slack {SLACK}"
+_VERIFIED = f"verified, slack {SLACK}"
 _INT8_LOSS = 1.0
 """The BLEU of agreement that int8 may cost."""
 _FAR_SHORT = 0.7
@@ -25,9 +25,13 @@ def _rows(table: Table, part: str) -> list[Row]:
     return [row for row in table["rows"] if part in row["system"]]
 
 
+def _one_pass(table: Table) -> list[Row]:
+    return _rows(table, "guided") or _rows(table, "one pass")
+
+
 def judge(table: Table) -> Verdict:
     """The table has the teacher's greedy search, the checkpoint, and then its export in int8."""
-    ways = [rows for part in (_ONE_PASS, _VERIFIED) if (rows := _rows(table, part))]
+    ways = [rows for rows in (_one_pass(table), _rows(table, _VERIFIED)) if rows]
     is_sound = all(exact["bleu"] - int8["bleu"] <= _INT8_LOSS for exact, int8 in ways)
     (greedy,), one_pass = _rows(table, "teacher, greedy"), ways[0][is_sound]
     falls_short = one_pass["bleu"] <= _FAR_SHORT * greedy["bleu"]
@@ -38,7 +42,7 @@ def summary(table: Table, verdict: Verdict) -> str:
     """The table has the teacher's searches, and then the export's."""
     teachers, verified = _rows(table, "teacher, "), _rows(table, _VERIFIED)
     first, rows = teachers[0], {", ".join(r["system"].split(", ")[:2]): r for r in teachers}
-    rows["student, one pass"] = _rows(table, _ONE_PASS)[0]
+    rows["student, one pass"] = _one_pass(table)[0]
     if verified:
         rows["student, verified"] = verified[0]
     grid = [["", "agreement", "chrF", "numbers", "ms, one", "speed-up", "sentences/s"]]
@@ -57,7 +61,7 @@ def summary(table: Table, verdict: Verdict) -> str:
     engine = first["system"].partition(", ")[2].partition(", ")[2] or "PyTorch"
     note = (
         f"These are {len(first['translations'])} held-out sentences, on the CPU. The teacher runs "
-        f"with {engine}, and the student in {verdict.precision}. Agreement is BLEU against the "
+        f"on {engine}, and the student in {verdict.precision}. Agreement is BLEU against the "
         "teacher's own translations, not against references. Numbers is the share of the sources' "
         f"{table['source_numbers']} that come through."
     )
