@@ -7,6 +7,7 @@ TEXT=${1:?usage: $0 DIR [SUBWORDS]} SUBWORDS=(--vocab-size 8000) SPLIT=${SPLIT:-
 source "$(dirname "$0")/lib/recipe.sh" europarl
 if [[ -n "${2:-}" ]]; then SUBWORDS=(--sentencepiece "$2/sentencepiece.model" --dict "$2/dict.txt"); fi
 smoke_pairs en fr
+SMOKE_FLAGS+=(--max-update 60 --warmup-updates 1 --lr 0.01) # So that the teacher ends its sentences.
 
 stage prepare fairseq-ext prepare -s en -t fr --out "$DATA" "${SUBWORDS[@]}" \
     --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"

@@ -8,7 +8,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import find_text
 from fairseq_ext.hf import conversion, wrapping
 from fairseq_ext.hf.encoder_decoder import EncoderDecoder
-from fairseq_ext.hf.pretrained import load_config
+from fairseq_ext.hf.pretrained import is_translator, load_config
 from fairseq_ext.hf.records import holds_records
 from fairseq_ext.hf.translator_import import import_translator
 
@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     texts = {split: find_text(getattr(args, split)) for split in SPLITS if getattr(args, split)}
     config = load_config(args.model)
-    if getattr(config, "is_encoder_decoder", False):
+    if is_translator(config):
         if texts or args.running_text or args.chat_template_kwargs:
             raise InputError(
                 f"'{args.model}' has an encoder, so it is imported as a teacher, which takes no "
@@ -39,7 +39,7 @@ def run(args: Namespace) -> None:
         import_translator(EncoderDecoder(args.model, args.source_lang, args.target_lang), args.out)
         return
     if args.source_lang or args.target_lang:
-        raise InputError(f"-s and -t are for translators, and '{args.model}' has no encoder")
+        raise InputError(f"-s and -t are for translators, and '{args.model}' is none")
     converts = config.model_type == "gpt2" and not args.chat_template_kwargs
     is_running = args.running_text
     if is_running is None:

@@ -69,7 +69,8 @@ class PreparedFolder(Vocabularies):
 
     @property
     def is_source_only(self) -> bool:
-        return "train" in self.splits() and not self.has_references("train")
+        prefixes = (self.path / f"train.{pair}.{self.target_lang}" for pair in self._pairs())
+        return "train" in self.splits() and not any(map(has_rows, prefixes))
 
     def scored_against(self, split: str) -> str:
         """The kind of a held-out split's targets: its references, or else the teacher's text."""

@@ -10,7 +10,12 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import clean_line
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.hf.directions import Direction, choose_direction
-from fairseq_ext.hf.pretrained import load_config, load_encoder_decoder, load_tokenizer
+from fairseq_ext.hf.pretrained import (
+    is_translator,
+    load_config,
+    load_encoder_decoder,
+    load_tokenizer,
+)
 from fairseq_ext.languages import UNNAMED, check_direction
 
 _USUAL_POSITIONS = 512
@@ -25,8 +30,10 @@ class EncoderDecoder:
     ) -> None:
         """A `prefix` for each source replaces what the model's files say of its languages."""
         self.name, self.config = name, load_config(name)
-        if not getattr(self.config, "is_encoder_decoder", False):
-            raise InputError(f"'{name}' has no encoder and decoder, so it is no translator")
+        if not is_translator(self.config):
+            raise InputError(
+                f"'{name}' has no encoder and decoder for text, so it is no translator"
+            )
         self.tokenizer = load_tokenizer(name)
         if prefix is None:
             self.direction = choose_direction(name, self.config, self.tokenizer, source, target)

@@ -47,7 +47,10 @@ def _holder(name: str | Path, pattern: str) -> str | Path:
 
 
 def load_tokenizer(name: str | Path) -> Any:
-    return _load("AutoTokenizer", _holder(name, "tokenizer*"))
+    try:
+        return _load("AutoTokenizer", _holder(name, "tokenizer*"))
+    except (TypeError, AssertionError):  # Some tokenizers are built before their files are sought.
+        raise InputError(f"'{name}' lacks its tokenizer's files; save those with it") from None
 
 
 def load_model(name: str | Path, dtype: torch.dtype | str = torch.float32) -> Any:
@@ -55,6 +58,12 @@ def load_model(name: str | Path, dtype: torch.dtype | str = torch.float32) -> An
     if base := adapted_from(name):
         return _merged(load_model(base), name)
     return _load_whole(_loader(load_config(name), name), name, dtype, "causal language model")
+
+
+def is_translator(config: Any) -> bool:
+    """Whether the model has an encoder for text, and a decoder."""
+    kinds = require("transformers", "hf").MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    return getattr(config, "is_encoder_decoder", False) and type(config) in kinds
 
 
 def load_encoder_decoder(name: str | Path) -> Any:

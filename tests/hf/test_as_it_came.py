@@ -160,11 +160,11 @@ def test_the_default_adapters_suit_mamba_layers(tmp_path, kind, changes):
 
 
 @pytest.mark.parametrize("kind", ["marian", "whisper"])
-def test_a_model_with_an_encoder_is_refused(tmp_path, kind):
+def test_a_model_with_an_encoder_is_refused_for_chat(tmp_path, kind):
     transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path / "source")
-    assert "has an encoder" in ext_error(
-        "import-hf", tmp_path / "source", "--out", tmp_path / "out"
-    )
+    (tmp_path / "prompts.txt").write_text("Why?")
+    flags = ["--train", tmp_path / "prompts.txt", "--out", tmp_path / "out"]
+    assert "has an encoder" in ext_error("import-hf", tmp_path / "source", *flags)
 
 
 @pytest.mark.parametrize("fault", ["bit", "swap", "template", "config"])

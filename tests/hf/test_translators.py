@@ -248,6 +248,12 @@ def test_a_model_that_differs_is_refused(made, tmp_path):
     assert "cuts 'foxglove' in another way" in refused(grown)
 
 
+@pytest.mark.parametrize("file", ["source.spm", "vocab.json", "model.safetensors"])
+def test_a_folder_that_lacks_a_file_is_named(made, file, tmp_path):
+    (model := shutil.copytree(made("marian").model, tmp_path / "model")).joinpath(file).unlink()
+    assert str(model) in ext_error("import-hf", model, "--out", tmp_path / "t")
+
+
 def test_a_bart_is_started_as_it_has_learnt_to_start(made):
     for bias, expected in (-99, [2]), (99, [2, 0]):
         bart = EncoderDecoder(str(made("bart").model), None, None)

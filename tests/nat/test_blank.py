@@ -171,7 +171,7 @@ def test_every_command_writes_doubles_with_no_flag(digits, tmp_path, caplog):
         rows = [one.tokens for one in found]
         assert list(map(tokenizer.text, rows)) == DOUBLES
     manifest = json.loads((tmp_path / "model" / "export.json").read_text())
-    assert (manifest["format"], manifest["decoding"]["fertility_decoding"]) == (5, "running")
+    assert (manifest["format"], manifest["decoding"]["fertility_decoding"]) == (6, "running")
 
     guided, plain = ext_json("evaluate-mt", data, "--path", student, "--cpu")["rows"]
     assert plain["system"] == "one pass, running" and min(plain["exact"], plain["numbers"]) > 0.95

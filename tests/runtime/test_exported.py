@@ -106,7 +106,7 @@ def test_any_harmed_file_is_named(copy, harm):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 6, "decoding": {"future": 1}}, "has format 6, but this .* reads format 5"),
+        ({"format": 7, "decoding": {"future": 1}}, "has format 7, but this .* reads format 6"),
         ({"files": {}}, "does not list"),
         ({"files": 7}, "is damaged"),
         ({"decoding": {"npd_samples": "many"}}, "is damaged.*--npd-samples"),
