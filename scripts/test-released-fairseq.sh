@@ -26,6 +26,6 @@ if [[ ! -x "$RELEASED/bin/fairseq-train" ]]; then
     esac
 fi
 pip install --quiet sacremoses sentencepiece sentencex subword-nmt filelock tabulate \
-    pytest pytest-xdist tensorboardX transformers peft jinja2 matplotlib ctranslate2 triton onnx onnxruntime
+    pytest pytest-xdist tensorboardX transformers peft langcodes jinja2 matplotlib ctranslate2 triton onnx onnxruntime
 pip install --quiet --no-deps --editable "$ROOT"
 VIRTUAL_ENV='' "$ROOT/scripts/test.sh" "$@"

@@ -65,6 +65,13 @@ def test_either_copy_serves_as_the_user_dir(installed, tales, tmp_path, copy):
     assert "ul_loss" in done.stdout and (tmp_path / "checkpoint_last.pt").is_file(), done.stderr
 
 
+def test_make_student_runs_from_the_wheel(installed, teacher, text, tmp_path):
+    flags = [teacher, text / "test.en", "--out", tmp_path, "--max-update", 1, "--cpu"]
+    done = run(installed, sys.executable, installed / "bin/fairseq-ext", "make-student", *flags)
+    assert "student, verified" in done.stdout and f"--user-dir {installed}" in done.stderr
+    assert "agreement with the teacher: " in done.stderr
+
+
 def test_the_plugin_loads_without_its_extras():
     code = f"""
 import argparse, sys

@@ -88,7 +88,7 @@ class _Seen:
     def is_new(self, text: str) -> bool:
         before = len(self._digests)
         digest = hashlib.blake2b(text.casefold().encode(), digest_size=7).digest()
-        self._digests.add(int.from_bytes(digest))
+        self._digests.add(int.from_bytes(digest, "big"))
         return len(self._digests) > before
 
 
