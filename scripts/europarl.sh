@@ -3,7 +3,7 @@
 #   scripts/europarl.sh DIR [SUBWORDS]
 # DIR holds {train,valid,test}.{en,fr}, each [.gz|.bz2|.xz]. SUBWORDS is a folder with dict.txt and
 # sentencepiece.model; without it they are learnt. It needs the test extra.
-TEXT=${1:?usage: $0 DIR [SUBWORDS]} SUBWORDS=(--vocab-size 8000) SPLIT=${SPLIT:-test}
+TEXT=${1:?usage: $0 DIR [SUBWORDS]} SUBWORDS=(--vocab-size 8000) SPLIT=${SPLIT:-test} SAMPLES=(10)
 source "$(dirname "$0")/lib/recipe.sh" europarl
 if [[ -n "${2:-}" ]]; then SUBWORDS=(--sentencepiece "$2/sentencepiece.model" --dict "$2/dict.txt"); fi
 smoke_pairs en fr
@@ -26,13 +26,15 @@ TEACHER="$WORK/teacher/checkpoint_last.pt" STUDENT="$WORK/student"
 fairseq-ext make-student "$TEACHER" "$TEXT/train.en" --teacher-dict "$DATA" --out "$STUDENT" \
     ${SMOKE:+--max-update 2} --train-flags="${TRAIN_FLAGS:-}"
 
-# The references come in only here. `translate` also guards numbers, so its text gets a row of its own.
-fairseq-ext translate "$STUDENT/model" --no-split --verify inf \
-    --input "$DATA/references/$SPLIT.en" >"$WORK/translate.$SPLIT"
+# The references come in only here. `translate` also guards numbers, so its text gets rows of its own.
+TRANSLATE=(fairseq-ext translate "$STUDENT/model" --no-split --input "$DATA/references/$SPLIT.en")
+"${TRANSLATE[@]}" --verify inf >"$WORK/translated"
+"${TRANSLATE[@]}" --verify 2 --npd-samples "${SAMPLES[0]}" >"$WORK/ranked-and-verified"
 (cd "$WORK" && fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --cpu --bootstrap --show 3 --teacher "$TEACHER" \
-    --greedy --path "$STUDENT/model" --verify 3 1 --compare "translate.$SPLIT") | tee "$WORK/results.txt"
+    --greedy --path "$STUDENT/model" --verify 2 --compare translated --compare ranked-and-verified) | tee "$WORK/results.txt"
 
-TIMING=(--singles 100 --batched 1000 --max-tokens 256 1024 4096 --npd --rounds 5 --only '^(fast|CTrans).*int8')
+TIMING=(--singles 100 --batched 400 --max-tokens 256 1024 --npd --verify 2 --rounds 3
+    --only '^(fast|CTrans).*int8[^,]*(, a batch a thread)?(, linked shortlist)?$')
 if [[ -n "${SMOKE:-}" ]]; then TIMING=(--singles 1 --batched 1 --rounds 1 --npd --only 'greedy, int8[^,]*$'); fi
 CHECKPOINT="$STUDENT/checkpoints/checkpoint_last.pt"
 python "$ROOT/benchmarks/translation.py" "$STUDENT/data" "$TEACHER" "$CHECKPOINT" --fast "$CHECKPOINT" \

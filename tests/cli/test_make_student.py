@@ -56,7 +56,7 @@ def test_a_run_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
     for row in "teacher, beam 4", "teacher, greedy", "student, one pass", "student, verified":
         assert output.count(f"\n{row} ") == 1
     assert max(len(line) for line in output.splitlines() if str(out) not in line) <= 100
-    assert "far short" in output and settings(out)["verify"] == 3
+    assert "far short" in output and settings(out)["verify"] == 2
 
     lines = (out / "data/references/test.en").read_text().splitlines()
     greedy = json.loads((out / "report.json").read_text())["rows"][1]["translations"]
@@ -206,7 +206,7 @@ def table(*figures):
     names = [
         "teacher, beam 4",
         "teacher, greedy",
-        *["one pass, running, guided", "verified, slack 3"] * 2,
+        *["one pass, running, guided", "verified, slack 2"] * 2,
     ]
     row = {
         "chrf": 1,

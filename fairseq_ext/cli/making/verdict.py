@@ -8,11 +8,12 @@ from fairseq_ext.evaluate.formats import WIDTH, fitted
 Table = dict[str, Any]
 Row = dict[str, Any]
 
-SLACK = 3
+SLACK = 2
+"""On Europarl, 3 is a little worse, and less than 2 is no better."""
 _VERIFIED = f"verified, slack {SLACK}"
 _INT8_LOSS = 1.0
 """The BLEU of agreement that int8 may cost."""
-_FAR_SHORT = 0.7
+_FAR_SHORT = 0.75
 """Of the agreement of the teacher's own greedy search."""
 
 
