@@ -34,7 +34,7 @@ TRANSLATE=(fairseq-ext translate "$STUDENT/model" --no-split --input "$DATA/refe
     --greedy --path "$STUDENT/model" --verify 2 --compare translated --compare ranked-and-verified) | tee "$WORK/results.txt"
 
 TIMING=(--singles 100 --batched 400 --max-tokens 256 1024 --npd --verify 2 --rounds 3
-    --only '^(fast|CTrans).*int8[^,]*(, a batch a thread)?(, linked shortlist)?$')
+    --only '^(fast student(, ver.*)?, ONNX|CTranslate2, greedy), int8[^,]*(, a batch a thread)?(, linked.*)?$|beam 4, int8.*thread, linked')
 if [[ -n "${SMOKE:-}" ]]; then TIMING=(--singles 1 --batched 1 --rounds 1 --npd --only 'greedy, int8[^,]*$'); fi
 CHECKPOINT="$STUDENT/checkpoints/checkpoint_last.pt"
 python "$ROOT/benchmarks/translation.py" "$STUDENT/data" "$TEACHER" "$CHECKPOINT" --fast "$CHECKPOINT" \
