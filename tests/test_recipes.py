@@ -290,5 +290,10 @@ def test_chat_from_prompts_alone(recipe, corpus, tiny_llama, tmp_path):
 
 def test_europarl(recipe, text, corpus):
     output = recipe("europarl", parallel(text, corpus, "fr"))
-    for row in "student, verified", "verified, slack 2", "ranked-and-verified", "CTranslate2, greedy":
+    for row in (
+        "student, verified",
+        "verified, slack 2",
+        "ranked-and-verified",
+        "CTranslate2, greedy",
+    ):
         assert row in output
