@@ -45,7 +45,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     text = "the length of training (default: by the size of the text)"
     add("--max-update", type=options.positive, metavar="N", help=text)
     add("--beam", type=options.positive, default=4, help="the teacher's (4)")
-    text = f"the teacher's subwords to keep ({SIZE}), or those to learn with --by-text (8000)"
+    text = f"the teacher's subwords to keep ({SIZE}), "
+    text += f"or those to learn with --by-text ({options.VOCAB_SIZE})"
     add("--vocab-size", type=options.positive, metavar="N", help=text)
     add("--by-text", action="store_true", help="learn from the teacher's translations alone")
     options.add_prefix(parser)

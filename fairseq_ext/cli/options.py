@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from fairseq_ext.data.folder import PreparedFolder
 
 SPLITS = ("train", "valid", "test")
+VOCAB_SIZE = 8000
+"""The subwords that are learnt, by default."""
 
 
 def positive(text: str) -> int:

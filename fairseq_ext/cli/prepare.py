@@ -32,8 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_tokenizer(parser)
     add("--sentencepiece", type=Path, metavar="MODEL", help="default: learn one")
     add("--dict", type=Path, metavar="FILE", help="a joint fairseq dictionary")
-    text = "the most subwords to learn (8000)"
-    add("--vocab-size", type=options.positive, default=8000, help=text)
+    text = f"the most subwords to learn ({options.VOCAB_SIZE})"
+    add("--vocab-size", type=options.positive, default=options.VOCAB_SIZE, help=text)
     text = "one a language; the subwords are joint"
     add("--separate-dictionaries", action="store_true", help=text)
 

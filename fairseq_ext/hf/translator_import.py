@@ -55,10 +55,10 @@ def import_translator(translator: EncoderDecoder, out: Path) -> None:
         cfg, teacher = _convert(translator, sides, words, out)
         sources = _check_tokens(translator, teacher, sides, words)
         gap = _check_logits(translator, teacher, sides, sources)
-        for number in marker_tokens(translator.tokenizer) | {-1}:
-            is_marker = sides[1].ids == number
-            is_marker[[EOS, UNK]] = False
-            teacher.decoder.output_projection.bias[is_marker] -= _BAN
+        markers = torch.tensor([-1, *marker_tokens(translator.tokenizer)])
+        is_marker = torch.isin(sides[1].ids, markers)
+        is_marker[[EOS, UNK]] = False
+        teacher.decoder.output_projection.bias[is_marker] -= _BAN
         with writing(out):
             write_start(draft / "model.pt", cfg, teacher.state_dict())
     logger.info("its tokens equal the original's, and its logits differ by %.1g of their size", gap)
@@ -102,7 +102,8 @@ def _texts(tokenizer: Any, ours: Tokenizer, side: Side) -> list[str]:
     made_up = (ours.join(draw.choices(pieces, k=_PIECES)) for _ in range(_MADE_UP))
     texts = map(clean_line, (*_SAMPLES, *added, *made_up))
     # The original would take text that spells a special token for that token.
-    return [text for text in texts if not any(map(text.__contains__, tokenizer.all_special_tokens))]
+    special = tokenizer.all_special_tokens
+    return [text for text in texts if not any(token in text for token in special)]
 
 
 def _check_tokens(

@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from fairseq.data import Dictionary
@@ -50,9 +51,14 @@ def choose_tokens(embeddings: Tensor, needed: Tensor, size: int) -> Tensor:
     return likeness.topk(min(max(size, int(needed.sum())), len(x))).indices.sort().values
 
 
+def _tables(teacher: Teacher) -> tuple[Any, Any]:
+    return teacher.encoder.embed_tokens, teacher.decoder.output_projection
+
+
 def can_trim(teacher: Teacher) -> bool:
-    tables = teacher.encoder.embed_tokens, teacher.decoder.output_projection
-    return all(isinstance(table, torch.nn.Embedding | torch.nn.Linear) for table in tables)
+    return all(
+        isinstance(table, torch.nn.Embedding | torch.nn.Linear) for table in _tables(teacher)
+    )
 
 
 def trim(
@@ -87,7 +93,7 @@ def _kept(
     size: int,
 ) -> list[Tensor]:
     """Each side's tokens. Held-out text has no say, so that it shows what is lost."""
-    tables = teacher.encoder.embed_tokens, teacher.decoder.output_projection
+    tables = _tables(teacher)
     if not can_trim(teacher):
         raise InputError("a teacher with adaptive input or softmax cannot be trimmed")
     frames: list[list[int]] = [[], []]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.cli.options import VOCAB_SIZE
 from fairseq_ext.cli.pipeline.commands import Commands
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.source_text import SPLITS
@@ -23,8 +24,6 @@ from fairseq_ext.nat.trimming import SIZE, can_trim
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 logger = logging.getLogger(__name__)
-
-_OWN_SUBWORDS = 8000
 
 
 class Distilled(NamedTuple):
@@ -118,7 +117,7 @@ class Source:
         commands.add("translate", words, ["text"], contents, outputs, placement, self._gpus)
 
         splits = [word for split in SPLITS for word in (f"--{split}", folder / split)]
-        size = args.vocab_size or _OWN_SUBWORDS
+        size = args.vocab_size or VOCAB_SIZE
         words = ["prepare", *self._direction, *splits, "--distilled", "--vocab-size", size]
         commands.make(["data"], [*words, "--out", data], ["translate"])
         return Distilled(data, "data", None, ["--hf-teacher", self._name, *prefix])
