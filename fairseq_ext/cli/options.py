@@ -1,7 +1,7 @@
 """Arguments that several commands share. Importing this needs neither torch nor fairseq."""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import Field, fields
@@ -86,6 +86,11 @@ def add_ctranslate2(parser: ArgumentParser) -> None:
 def add_prefix(parser: ArgumentParser) -> None:
     text = "text for the start of each source, such as '<2de> ' (default: the model's own)"
     parser.add_argument("--prefix", metavar="TEXT", help=text)
+
+
+def add_join_lines(parser: ArgumentParser) -> None:
+    text = "join the lines of each paragraph (default: only in text that is clearly hard-wrapped)"
+    parser.add_argument("--join-lines", action=BooleanOptionalAction, help=text)
 
 
 def add_aligner(parser: ArgumentParser) -> None:

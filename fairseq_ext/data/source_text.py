@@ -30,7 +30,9 @@ _STOP = re.compile(rf"[.!?](?!\w)|[{TERMINATORS}]")
 _END = re.compile(rf"[.!?{TERMINATORS}]\W*$")
 
 
-def split_text(file: Path, lang: str, folder: Path) -> dict[str, Path]:
+def split_text(
+    file: Path, lang: str, folder: Path, join_lines: bool | None = None
+) -> dict[str, Path]:
     """Write `SPLIT.LANG` for each split. The training split also gets fragments of its own."""
     paths, seen = {split: folder / f"{split}.{lang}" for split in SPLITS}, _Seen()
     whole, total, count = folder / "sentences", 0, 0
@@ -65,7 +67,7 @@ def split_text(file: Path, lang: str, folder: Path) -> dict[str, Path]:
     return paths
 
 
-def check_text_file(file: Path, lang: str) -> None:
+def check_text_file(file: Path, lang: str, join_lines: bool | None = None) -> None:
     """Raise at once what `split_text` would."""
     count_lines(file)
     _check_count(file, len(list(islice(filter(_Seen().is_new, _sentences(file, lang)), _FEWEST))))
