@@ -1,0 +1,143 @@
+"""Whether a translation is blank, loops, or is its source untranslated. It needs only the texts."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from enum import Enum
+from itertools import pairwise
+from typing import NamedTuple
+
+from fairseq_ext.runtime.text.words import find_words, has_letters, is_spaced
+
+# Three equal letters are no repeat, as in "Schifffahrt".
+_REPEAT_IN_WORD = re.compile(r"(\S)\1{3,}|(\S{2,20}?)\2{2,}")
+_FEWEST_REPEATED_SIGNS = 12
+_SHORTEST_DOUBLED_PHRASE = 6
+_MOST_DISTINCT_SHARE = 0.75
+
+# A web address, a mail address, a path, a placeholder, a tag or a name from a program.
+_CODE = re.compile(r"[/\\@_=<>{}%]|[a-z]\.[a-z]", re.ASCII)
+_SENTENCE_END = re.compile(r"[.!?。！？؟।]\W{0,3}$")
+_COPIED_SHARE = 0.9
+_FEWEST_IN_A_SENTENCE = 2
+_FEWEST_IN_A_HEADING = 4
+_UNSPACED_LETTERS_A_WORD = 3
+
+
+class Fault(Enum):
+    """What makes a translation useless. Each value ends a sentence that starts with "It"."""
+
+    BLANK = "is blank"
+    LOOP = "loops"
+    COPY = "is an untranslated copy"
+
+
+def find_fault(source: str, translation: str, keep_copies: bool = False) -> Fault | None:
+    """Judge one translation by its source. A blank source has no wrong translation."""
+    if not source.strip():
+        return None
+    if not translation.strip():
+        return Fault.BLANK
+    if is_loop(source, translation):
+        return Fault.LOOP
+    if not keep_copies and is_copy(source, translation):
+        return Fault.COPY
+    return None
+
+
+class _Repetition(NamedTuple):
+    """A stretch in which each pair of neighbouring words has come before."""
+
+    words: list[str]
+    is_adjacent: bool
+    """Whether it starts right after the words that it repeats."""
+
+    @property
+    def goes_round(self) -> bool:
+        """Whether it is longer and more regular than a phrase that a writer uses twice."""
+        length = len(self.words)
+        if not any(map(_is_real_word, self.words)):
+            return length >= _FEWEST_REPEATED_SIGNS
+        pairs = list(pairwise(self.words))
+        if len(set(pairs)) <= _MOST_DISTINCT_SHARE * len(pairs):
+            return True
+        return self.is_adjacent and length >= _SHORTEST_DOUBLED_PHRASE
+
+
+def is_loop(source: str, translation: str) -> bool:
+    """Whether a translation goes round, for over twice as many words as its source repeats."""
+    lengths = [len(one.words) for one in _repetitions(translation) if one.goes_round]
+    if not lengths:
+        return False
+    repeated_in_source = sum(len(one.words) for one in _repetitions(source))
+    return max(lengths) > 2 * repeated_in_source + 2
+
+
+def _repetitions(text: str) -> Iterator[_Repetition]:
+    """Find the repetitions of a text, in time linear in its length."""
+    words = _words(_REPEAT_IN_WORD.sub(_space_out, text.casefold()))
+    seen: set[tuple[str, str]] = set()
+    start = 0
+    # The blank at the end makes a new pair, which closes the last stretch.
+    for place, pair in enumerate(pairwise([*words, ""])):
+        if pair in seen:
+            continue
+        if start < place:
+            yield _repetition(words, start, place + 1)
+        seen.add(pair)
+        start = place + 1
+
+
+def _repetition(words: list[str], start: int, stop: int) -> _Repetition:
+    stretch = words[start:stop]
+    before = words[max(start - len(stretch), 0) : start]
+    return _Repetition(stretch, is_adjacent=before == stretch)
+
+
+def _space_out(repeat: re.Match[str]) -> str:
+    """Turn `lalala` into `la la la`, since a model may loop on a subword."""
+    unit = repeat[1] or repeat[2]
+    return f" {unit} " * (len(repeat[0]) // len(unit))
+
+
+def _words(text: str) -> list[str]:
+    return [text[start:end] for start, end in find_words(text)]
+
+
+def _is_real_word(word: str) -> bool:
+    """Signs, digits and single letters rightly come in runs, as in `1 000 000` or `Grrrr`."""
+    return has_letters(word) and (len(word) > 1 or not is_spaced(word))
+
+
+def is_copy(source: str, translation: str) -> bool:
+    """Whether a translation has nearly all the ordinary words of its source, and few others.
+
+    A source with few ordinary words, such as a name, a number or a short heading, is never copied
+    wrongly.
+    """
+    given = _prose_words(source)
+    written = _prose_words(translation)
+    ordinary = [word for word in given if not word[0].isupper()]
+    if _share_among(ordinary, written) < _COPIED_SHARE:
+        return False
+    folded_given = [word.casefold() for word in given]
+    folded_written = [word.casefold() for word in written]
+    if _share_among(folded_written, folded_given) < _COPIED_SHARE:
+        return False
+    spaced = sum(is_spaced(word[0]) for word in ordinary)
+    count = spaced + (len(ordinary) - spaced) / _UNSPACED_LETTERS_A_WORD
+    if _SENTENCE_END.search(source):
+        return count >= _FEWEST_IN_A_SENTENCE
+    return count >= _FEWEST_IN_A_HEADING
+
+
+def _prose_words(text: str) -> list[str]:
+    """The words that start with a letter, without those of addresses and code."""
+    prose = " ".join(part for part in text.split() if not _CODE.search(part))
+    return [word for word in _words(prose.replace("’", "'")) if word[0].isalpha()]
+
+
+def _share_among(words: list[str], others: list[str]) -> float:
+    """The share of `words` that `others` has too."""
+    shared = Counter(words) & Counter(others)
+    return shared.total() / max(len(words), 1)
