@@ -9,6 +9,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.exported import load_export
+from fairseq_ext.runtime.forking import delaying_forks
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 from fairseq_ext.runtime.translator import TextTranslator
 
@@ -36,6 +37,7 @@ class Translator(TextTranslator):
             `sentencepiece.model`.
     """
 
+    @delaying_forks
     def __init__(
         self,
         folder: _Path,

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from fairseq_ext.nat.engines.choice import Engines
+from fairseq_ext.nat.openmp import prepare_for_forks
 from fairseq_ext.nat.student_loading import load_student, read_student, student_vocabularies
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
@@ -24,6 +25,7 @@ def load_search(
     tokenizer_config: TokenizerConfig,
 ) -> tuple[Tokenizer, Search]:
     check_teacher(decoding, teacher)
+    prepare_for_forks()
     checkpoint = read_student(path)
     words = student_vocabularies(checkpoint, folder)
     tokenizer = words.tokenizer(tokenizer_config)

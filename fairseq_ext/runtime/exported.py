@@ -13,7 +13,7 @@ from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.runtime.decoding import OPTIONS, SETTINGS, Decoding, check_guide, warn_of_numbers
 from fairseq_ext.runtime.engine import Sharing, Traits
-from fairseq_ext.runtime.graphs import EditedGraph, GraphEngine, usual_threads
+from fairseq_ext.runtime.graphs import GraphEngine, StoredGraph, usual_threads
 from fairseq_ext.runtime.guidance import Guide
 from fairseq_ext.runtime.migration import with_logits
 from fairseq_ext.runtime.search import Search
@@ -130,11 +130,12 @@ def load_export(folder: Path, overrides: dict[str, Any]) -> tuple[Tokenizer, Sea
     has_ngrams = NGRAMS in digests
     guides = {"student": Guide.load(checked(NGRAMS))} if has_ngrams else {}
 
-    def find(stage: str) -> str | EditedGraph:
+    def find(stage: str) -> StoredGraph:
         file, weights = (folder / name for name in graph_files(stage))
+        content = file.read_bytes()
         if stage == "decode" and manifest.format < 4:
-            return EditedGraph(with_logits(file.read_bytes()), weights)
-        return str(file)
+            content = with_logits(content)
+        return StoredGraph(content, weights, digests[weights.name])
 
     engines = {
         role: GraphEngine(Traits(**traits), find, threads, manifest.sharing, guides.get(role))

@@ -1,8 +1,10 @@
 """The engine that runs stages as ONNX graphs."""
 
+import hashlib
 import os
 import re
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +14,13 @@ import numpy as np
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.runtime.engine import OUTPUTS, SERVED_BY, TRACED_AS, Engine, Sharing, Traits
+from fairseq_ext.runtime.forking import ProcessBound
 from fairseq_ext.runtime.guidance import Guide
 
 _OLDEST = (1, 21, 1)
 _USUAL_THREADS = 4
 _SLOWER = ["SkipLayerNormFusion"]  # On a CPU, than the two operators that it replaces.
 _NUMBERS = {int: np.int64, float: np.float32}
-_Session = tuple[Any, list[str], dict[str, str]]
 
 
 def usual_threads() -> int:
@@ -35,31 +37,73 @@ def feed(names: list[str], inputs: dict[str, Any]) -> dict[str, np.ndarray]:
     return {name: np.asarray(inputs[name], _NUMBERS.get(type(inputs[name]))) for name in names}
 
 
-class EditedGraph(NamedTuple):
-    """A graph in memory, whose weights are still in their file."""
+class StoredGraph:
+    """A graph in memory, whose weights are still in their file.
 
-    content: bytes
-    weights: Path
+    The file stays open. So a forked child can start a session of the same model, even if the folder
+    has since been moved, replaced or removed, or the child has changed its user.
+    """
+
+    def __init__(self, content: bytes, weights: Path, digest: str) -> None:
+        self.content = content
+        self._weights = weights.absolute()
+        self._digest = digest
+        self._stamp = _stamp(weights)
+        if hasattr(os, "fork"):  # On Windows, an open file could not be removed.
+            self._descriptor = os.open(weights, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def attach(self, options: Any) -> bytes | None:
         """Tell a session's options of the weights. The result must outlive the session's start."""
         add = getattr(options, "add_external_initializers_from_files_in_memory", None)
-        if add and self.weights.is_symlink():  # Recent releases follow no link out of a folder.
-            content = self.weights.read_bytes()
-            add([self.weights.name], [content], [len(content)])
-            return content
-        key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(self.weights.parent))
-        return None
+        if not self._is_in_place():
+            weights = self._read_open_file() if add else None
+        elif add and self._weights.is_symlink():  # Recent releases follow no link out of a folder.
+            weights = self._weights.read_bytes()
+        else:
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, str(self._weights.parent))
+            return None
+        if not add or weights is None:
+            raise InputError(
+                f"{self._weights} has changed since the model was opened; make a new Translator"
+            )
+        add([self._weights.name], [weights], [len(weights)])
+        return weights
+
+    def _is_in_place(self) -> bool:
+        return os.access(self._weights, os.R_OK) and _stamp(self._weights) == self._stamp
+
+    def _read_open_file(self) -> bytes | None:
+        """Read the weights that were opened, unless they have been written over."""
+        if not hasattr(os, "fork"):
+            return None
+        size = os.fstat(self._descriptor).st_size
+        weights = os.pread(self._descriptor, size, 0)  # All children share the file's position.
+        return weights if hashlib.sha256(weights).hexdigest() == self._digest else None
+
+
+def _stamp(file: Path) -> tuple[int, int, int]:
+    """Give numbers that change when a file is replaced or written to."""
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class _Session(NamedTuple):
+    runner: Any
+    """ONNX Runtime's session."""
+    inputs: list[str]
+    outputs: dict[str, str]
+    """The graph's name for each output of its stage."""
 
 
 class GraphEngine(Engine):
-    """`find` gives a stage's graph. It is asked once, when needed."""
+    """Runs each stage in ONNX Runtime. `find` gives a stage's graph, and is asked once, at need."""
 
     def __init__(
         self,
         traits: Traits,
-        find: Callable[[str], str | bytes | EditedGraph],
+        find: Callable[[str], bytes | StoredGraph],
         threads: int,
         sharing: Sharing = Sharing.ANY,
         guide: Guide | None = None,
@@ -69,9 +113,13 @@ class GraphEngine(Engine):
         if tuple(map(int, re.findall(r"\d+", version)[:3])) < _OLDEST:
             oldest = ".".join(map(str, _OLDEST))
             raise InputError(f"this needs onnxruntime {oldest} or later, not {version}; upgrade it")
-        self.traits, self._find, self._threads = traits, find, threads
-        self.sharing, self._guide = sharing, guide
-        self._sessions: dict[str, _Session] = {}
+        self.traits = traits
+        self.sharing = sharing
+        self._find = find
+        self._threads = threads
+        self._guide = guide
+        self._graphs: dict[str, bytes | StoredGraph] = {}
+        self._sessions: dict[str, ProcessBound[_Session]] = {}
         self._lock = threading.Lock()
 
     @property
@@ -79,28 +127,40 @@ class GraphEngine(Engine):
         return self._guide
 
     def run(self, stage: str, **inputs: Any) -> list[Any]:
-        """The graph of an older export lacks the later outputs, and they are left out."""
-        session, used, outputs = self.load(SERVED_BY.get(stage, stage))
-        return session.run([outputs[n] for n in OUTPUTS[stage] if n in outputs], feed(used, inputs))
+        """Run a stage. The graph of an older export lacks the later outputs, which are left out."""
+        session = self.load(SERVED_BY.get(stage, stage))
+        wanted = [session.outputs[name] for name in OUTPUTS[stage] if name in session.outputs]
+        return session.runner.run(wanted, feed(session.inputs, inputs))
 
     def load(self, stage: str) -> _Session:
-        """The stage's session, and its graph's inputs, and the graph's name for each output."""
+        """Give a stage's session, and start it if need be.
+
+        A forked child lacks the threads of its parent's sessions, and so starts its own. Those of
+        one thread run in their caller's, so they stay, and the processes share their memory.
+        """
         with self._lock:
-            if stage not in self._sessions:
-                options = self._library.SessionOptions()
-                options.intra_op_num_threads = self._threads
-                options.enable_mem_pattern = False  # It would plan anew for each shape.
-                # Between calls, idle threads would take the cores from the other graphs.
-                options.add_session_config_entry("session.force_spinning_stop", "1")
-                graph = self._find(stage)
-                if isinstance(graph, EditedGraph):
-                    _weights = graph.attach(options)
-                    graph = graph.content
-                session = self._library.InferenceSession(
-                    graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER
-                )
-                used = [value.name for value in session.get_inputs()]
-                names = (value.name for value in session.get_outputs())
-                outputs = dict(zip(OUTPUTS[TRACED_AS.get(stage, stage)], names, strict=False))
-                self._sessions[stage] = session, used, outputs
-            return self._sessions[stage]
+            session = self._sessions.get(stage)
+            if session is None or (self._threads > 1 and session.is_inherited):
+                session = ProcessBound(self._start(stage))
+                self._sessions[stage] = session
+            return session.value
+
+    def _start(self, stage: str) -> _Session:
+        options = self._library.SessionOptions()
+        options.intra_op_num_threads = self._threads
+        options.enable_mem_pattern = False  # It would plan anew for each shape.
+        # Between calls, idle threads would take the cores from the other graphs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if stage not in self._graphs:
+            self._graphs[stage] = self._find(stage)
+        graph = self._graphs[stage]
+        if isinstance(graph, StoredGraph):
+            _weights = graph.attach(options)
+            graph = graph.content
+        runner = self._library.InferenceSession(
+            graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER
+        )
+        inputs = [value.name for value in runner.get_inputs()]
+        names = [value.name for value in runner.get_outputs()]
+        outputs = dict(zip(OUTPUTS[TRACED_AS.get(stage, stage)], names, strict=False))
+        return _Session(runner, inputs, outputs)

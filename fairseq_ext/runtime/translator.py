@@ -10,6 +10,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.files.read_ahead import read_ahead
 from fairseq_ext.files.text import check_text
 from fairseq_ext.runtime.batching import in_batches
+from fairseq_ext.runtime.forking import delaying_forks
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.text.pipeline import Part, Pipeline, Sentence, SentenceDetails
 from fairseq_ext.runtime.text.sentences import Kept
@@ -53,9 +54,8 @@ class TextTranslator:
         Sentences of like length share a batch of up to `max_tokens` subwords. `workers` batches are
         decoded at a time, each with the threads that `OMP_NUM_THREADS` sets.
         """
-        write = self._pipeline.write
         for parts in self._translate(lines, max_tokens, buffer_size, workers):
-            yield "".join(part if isinstance(part, Kept) else write(part) for part in parts)
+            yield self._write(parts)
 
     def details(
         self,
@@ -68,13 +68,25 @@ class TextTranslator:
         """As `stream`, but yield what `--json` prints: each line's translation, and its sentences
         with their scores and word alignments."""
         for parts in self._translate(lines, max_tokens, buffer_size, workers):
-            found = [p if isinstance(p, Kept) else self._pipeline.describe(p) for p in parts]
-            yield {
-                "translation": "".join(
-                    p if isinstance(p, Kept) else p["translation"] for p in found
-                ),
-                "sentences": [part for part in found if not isinstance(part, Kept)],
-            }
+            yield self._describe(parts)
+
+    @delaying_forks
+    def _write(self, parts: list[Part]) -> str:
+        write = self._pipeline.write
+        return "".join(part if isinstance(part, Kept) else write(part) for part in parts)
+
+    @delaying_forks
+    def _describe(self, parts: list[Part]) -> LineDetails:
+        texts: list[str] = []
+        sentences: list[SentenceDetails] = []
+        for part in parts:
+            if isinstance(part, Kept):
+                texts.append(part)
+            else:
+                sentence = self._pipeline.describe(part)
+                texts.append(sentence["translation"])
+                sentences.append(sentence)
+        return {"translation": "".join(texts), "sentences": sentences}
 
     def _translate(
         self, lines: Iterable[str], max_tokens: int, buffer_size: int, workers: int
@@ -90,8 +102,11 @@ class TextTranslator:
             start, end = end + 1, end + len(window)
             cut = [p.source.cut for parts in window for p in parts if isinstance(p, Sentence)]
             self._tokenizer.check(cut, f"lines {start} to {end}" if end > start else f"line {end}")
-            yield from self._pipeline.translate(window, decode)
+            with delaying_forks:
+                translated = self._pipeline.translate(window, decode)
+            yield from translated
 
+    @delaying_forks
     def _parse(self, text: str, number: int) -> list[Part]:
         check_text(text, f"line {number}")
         text = unicodedata.normalize("NFC", text.removeprefix("\ufeff").removesuffix("\n"))
