@@ -10,12 +10,13 @@ from tabulate import tabulate
 
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import check_text, printable, read_lines
+from fairseq_ext.files.text import check_text, clean_line, printable, read_lines
 from fairseq_ext.flags import given_flags
 from fairseq_ext.nat.translator_loading import load_search
 from fairseq_ext.runtime.batching import CUT_SHORT
 from fairseq_ext.runtime.decoding import Decoding
 from fairseq_ext.runtime.engine import UNK
+from fairseq_ext.runtime.text.source import SourceReader
 from fairseq_ext.runtime.tokenizer import describe_unknown
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
@@ -46,13 +47,14 @@ def run(args: Namespace) -> None:
     )
     text = next(read_lines(Path("-")), "") if args.text is None else args.text
     check_text(text, "--text")
-    tokenizer.check([cut := tokenizer.cut(text)], "the sentence")
-    pieces = tokenizer.fit(cut)
+    source = SourceReader.of(tokenizer).read_paired(clean_line(text))
+    tokenizer.check([source.cut], "the sentence")
+    pieces = source.subwords
     if not 0 < len(pieces) < search.source_limit:
         raise InputError(
             f"give a sentence of 1 to {search.source_limit - 1} subwords, not {len(pieces)}"
         )
-    tokens = tokenizer.encode(pieces)
+    tokens = source.tokens
     if UNK in tokens:
         logger.warning(describe_unknown(tokens.count(UNK), len(pieces), "the sentence"))
     (found,) = search.hypotheses([tokens])

@@ -5,7 +5,8 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +16,11 @@ from fairseq_ext.data.dictionaries import dictionary_text, load_dictionary
 from fairseq_ext.data.subwords import train_sentencepiece
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import name_lines
+from fairseq_ext.files.text import clean_line, name_lines
+from fairseq_ext.runtime.engine import UNK
 from fairseq_ext.runtime.subwords import SENTENCEPIECE, SentencePieces, Subwords
+from fairseq_ext.runtime.text.source import Source, SourceReader
+from fairseq_ext.runtime.text.spelling import Typography
 from fairseq_ext.runtime.tokenizer import Tokenizer, describe_unknown, encode
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
@@ -31,15 +35,38 @@ TrainingLines = Callable[[str, tuple[int, ...]], Iterator[str]]
 
 class Side(NamedTuple):
     dictionary: Dictionary
-    cutter: Subwords | Tokenizer
+    tokenizer: Tokenizer
+    """That of the direction in which this side is the source."""
 
     def encode(
-        self, lines: Iterable[str], file: Path, strict: bool, is_target: bool
+        self,
+        lines: Iterable[str],
+        file: Path,
+        strict: bool,
+        is_target: bool,
+        targets: Iterable[str] | None = None,
+        is_alone: bool = False,
     ) -> Iterator[list[int]]:
-        cutter = self.cutter
-        sentences = _cut_checked(cutter, lines, file, is_target)
-        subwords = cutter.subwords if isinstance(cutter, Tokenizer) else cutter
-        return encode_checked(self.dictionary, sentences, file, strict, subwords)
+        """Encode targets as they are written, and sources as `translate` reads them.
+
+        Args:
+            file: its name is for messages.
+            strict: whether to refuse text of which the dictionary lacks very many pieces.
+            targets: the sources' translations, if they have any yet.
+            is_alone: whether the sources can be translated only from the tokens that are stored.
+                Then they get stand-ins and lose their markup too.
+        """
+        tokenizer = self.tokenizer
+        lines = _reporting_blanks(lines, file)
+        if is_target:
+            sentences = _cut_targets(tokenizer, lines, file)
+            return encode_checked(self.dictionary, sentences, file, strict, tokenizer.subwords)
+        reader = SourceReader.of(tokenizer)
+        if is_alone:
+            sources = map(reader.read, lines)
+        else:
+            sources = map(reader.read_paired, lines, repeat("") if targets is None else targets)
+        return _source_rows(tokenizer, sources, file, strict)
 
 
 @dataclass
@@ -69,8 +96,9 @@ class Vocabulary:
         if self.teacher:
             sides, files = self._copy(self.teacher, folder), self.teacher.files
         else:
+            lines = partial(_text_to_learn, lines)
             pieces = self._pieces(folder / SENTENCEPIECE, lines)
-            sides = [Side(dictionary, pieces) for dictionary in self._dictionaries(pieces, lines)]
+            sides = _sides(pieces, self._dictionaries(pieces, lines), languages)
             files = [self.dictionary] * 2 if self.dictionary else []
         for side, lang in enumerate(languages):
             copy = folder / f"dict.{lang}.txt"
@@ -111,6 +139,25 @@ class Vocabulary:
         return [dictionary] * 2
 
 
+def _text_to_learn(lines: TrainingLines, step: str, sides: tuple[int, ...]) -> Iterator[str]:
+    """Yield the training text with its sources in straight quotes, as they are going to be read."""
+    typography = Typography()
+    if 0 in sides:
+        yield from (clean_line(typography.apply(line)) for line in lines(step, (0,)))
+    if 1 in sides:
+        yield from lines(step, (1,))
+
+
+def _sides(
+    subwords: Subwords, dictionaries: list[Dictionary], languages: tuple[str, str]
+) -> list[Side]:
+    source, target = dictionaries
+    reverse = languages[1], languages[0]
+    reader = Tokenizer(subwords, source.symbols, target.symbols, languages, None, source.count)
+    writer = Tokenizer(subwords, target.symbols, source.symbols, reverse, None, target.count)
+    return [Side(source, reader), Side(target, writer)]
+
+
 def encode_checked(
     dictionary: Dictionary,
     sentences: Iterable[list[str]],
@@ -131,6 +178,30 @@ def encode_checked(
             row = encode(dictionary.indices, subwords.fit(sentence, dictionary.indices))
         unknown += row.count(dictionary.unk())
         yield row
+    _report_unknown(total, lacking, unknown, file, strict)
+
+
+def _source_rows(
+    tokenizer: Tokenizer, sources: Iterable[Source], file: Path, strict: bool
+) -> Iterator[list[int]]:
+    """Yield the sources' tokens, and report the unknown ones as `encode_checked` does."""
+    total = lacking = unknown = 0
+    for source in sources:
+        pieces = source.cut
+        if source.marks:  # Else stand-ins would hide that a whole text cannot be read.
+            pieces = pieces + tokenizer.cut(" ".join(mark.text for mark in source.marks))
+        total += len(pieces)
+        unknown += source.tokens.count(UNK)
+        if pieces == source.subwords:
+            lacking += source.tokens.count(UNK)
+        else:
+            lacking += tokenizer.encode(pieces).count(UNK)
+        yield source.tokens
+    _report_unknown(total, lacking, unknown, file, strict)
+
+
+def _report_unknown(total: int, lacking: int, unknown: int, file: Path, strict: bool) -> None:
+    """Of `total` pieces the dictionary lacked some, and some of those have become unknown words."""
     if strict and lacking > _MAX_UNKNOWN_SHARE * total:
         message = describe_unknown(lacking, total, file)
         raise InputError(f"{message}; the two do not use the same subwords")
@@ -138,20 +209,25 @@ def encode_checked(
         logger.warning(describe_unknown(unknown, total, file))
 
 
-def _cut_checked(
-    pieces: Subwords | Tokenizer, lines: Iterable[str], file: Path, is_target: bool
-) -> Iterator[list[str]]:
-    """Cut lines into subwords. Report the blank ones, and the targets that this changes."""
-    blank, changed = [], []
+def _reporting_blanks(lines: Iterable[str], file: Path) -> Iterator[str]:
+    """Pass lines on, and in the end name the blank ones."""
+    blank = []
     for number, line in enumerate(lines, 1):
-        sentence = pieces.cut(line)
         if not line:
             blank.append(number)
-        elif is_target and pieces.join(sentence) != line:
-            changed.append(number)
-        yield sentence
+        yield line
     if blank:
         logger.warning("%s is blank at %s", file, name_lines(blank))
+
+
+def _cut_targets(tokenizer: Tokenizer, lines: Iterable[str], file: Path) -> Iterator[list[str]]:
+    """Cut lines into subwords, and report those that this changes."""
+    changed = []
+    for number, line in enumerate(lines, 1):
+        sentence = tokenizer.cut(line)
+        if tokenizer.join(sentence) != line:
+            changed.append(number)
+        yield sentence
     if changed:
         logger.warning(
             "the subword model rewrites characters of %s at %s, so no model can write those",

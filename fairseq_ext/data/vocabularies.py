@@ -8,6 +8,7 @@ from typing import Any
 from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
 from fairseq_ext.errors import InputError
 from fairseq_ext.pieces import subword_scheme
+from fairseq_ext.runtime.frequency import complete_counts
 from fairseq_ext.runtime.subwords import (
     SENTENCEPIECE,
     TARGET_SENTENCEPIECE,
@@ -46,13 +47,24 @@ class Vocabularies:
         subwords = self._subwords(config)[0]
         if config.tokenizer != "space" and (message := moses_mismatch(symbols[0], config)):
             raise InputError(message)
-        return Tokenizer(subwords, *symbols, languages, config)
+        return Tokenizer(subwords, *symbols, languages, config, self.source_dictionary.count)
 
     def target_tokenizer(self, config: TokenizerConfig | None = None) -> Tokenizer:
         """That of the other direction, which cuts text in the target language."""
         config, languages = config or TokenizerConfig(), (self.target_lang, self.source_lang)
         symbols = self.target_dictionary.symbols, self.source_dictionary.symbols
-        return Tokenizer(self._subwords(config)[1], *symbols, languages, config)
+        subwords = self._subwords(config)[1]
+        return Tokenizer(subwords, *symbols, languages, config, self.target_dictionary.count)
+
+    def complete_counts(self, config: TokenizerConfig | None = None) -> None:
+        """Give dictionaries without real counts some that follow their tokens' frequency.
+
+        A model that was built with them has no subword model to ask. No file is changed.
+        """
+        dictionaries = self.source_dictionary, self.target_dictionary
+        models = self._subwords(config or TokenizerConfig())
+        for dictionary, subwords in zip(dictionaries, models, strict=True):
+            dictionary.count = complete_counts(dictionary.symbols, dictionary.count, subwords)
 
     def _subwords(self, config: TokenizerConfig) -> tuple[Subwords, Subwords]:
         """The source's and the target's, once they are known to suit the dictionaries."""

@@ -16,6 +16,7 @@ from fairseq_ext.hf.pretrained import (
     load_encoder_decoder,
     load_tokenizer,
 )
+from fairseq_ext.hf.text_reader import TextReader
 from fairseq_ext.languages import UNNAMED, check_direction
 
 _USUAL_POSITIONS = 512
@@ -47,8 +48,26 @@ class EncoderDecoder:
         return load_encoder_decoder(self.name)
 
     def encode(self, text: str) -> list[int]:
-        """A source with all its special tokens."""
+        """Respell a source as a student would read it, and tokenize it."""
+        return self.tokenize(self._reader.respell(text))
+
+    def tokenize(self, text: str) -> list[int]:
+        """Give the ids of a source as it is written, with all its special tokens."""
         return self.tokenizer(self.direction.prefix + text, verbose=False)["input_ids"]
+
+    def can_read(self, source: list[int]) -> bool:
+        """Tell whether a result of `encode` has text, and no unknown token in that text."""
+        unknown = self.tokenizer.unk_token_id
+        return source != self._frame and source.count(unknown) <= self._frame.count(unknown)
+
+    @cached_property
+    def _reader(self) -> TextReader:
+        return TextReader(self.tokenizer, self.direction[:2])
+
+    @cached_property
+    def _frame(self) -> list[int]:
+        """The prefix and the special tokens that every source has."""
+        return self.tokenize("")
 
     @cached_property
     @torch.no_grad()
@@ -67,14 +86,23 @@ class EncoderDecoder:
         if settings.forced_bos_token_id is not None:
             return [first, settings.forced_bos_token_id]
         # Some BARTs have learnt to write beginning-of-sentence first, and some have not.
-        read, written = self._tensor([self.encode("A.")]), self._tensor([[first]])
+        read, written = self._tensor([self.tokenize("A.")]), self._tensor([[first]])
         best = int(self.model(input_ids=read, decoder_input_ids=written).logits.argmax())
         return [first, best] if best == tokenizer.bos_token_id else [first]
 
+    def translate(self, sources: Sequence[list[int]], beam: int) -> list[str]:
+        """Translate one batch of results of `encode`.
+
+        A source with a word that the model cannot read gets a blank, since its translation would
+        lack that word. So does one whose translation does not end.
+        """
+        readable = [source for source in sources if self.can_read(source)]
+        texts = iter(self._generate(readable, beam) if readable else [])
+        return [next(texts) if self.can_read(source) else "" for source in sources]
+
     @torch.inference_mode()
     @without_cudnn_attention()
-    def translate(self, sources: Sequence[list[int]], beam: int) -> list[str]:
-        """One batch of results of `encode`. A translation that does not end is left blank."""
+    def _generate(self, sources: Sequence[list[int]], beam: int) -> list[str]:
         model, tokenizer, start = self.model, self.tokenizer, self.start
         batch = tokenizer.pad({"input_ids": list(sources)}, return_tensors="pt").to(model.device)
         most = min(_GROWTH * max(map(len, sources)) + _ROOM, self.positions)

@@ -52,6 +52,7 @@ def import_translator(translator: EncoderDecoder, out: Path) -> None:
     with new_folder(out) as draft:
         sides = write_vocabulary(translator, draft)
         words = Vocabularies(draft, *translator.direction[:2])
+        _write_counts(words)
         cfg, teacher = _convert(translator, sides, words, out)
         sources = _check_tokens(translator, teacher, sides, words)
         gap = _check_logits(translator, teacher, sides, sources)
@@ -65,9 +66,17 @@ def import_translator(translator: EncoderDecoder, out: Path) -> None:
     logger.info("wrote %s, which translates %s to %s", out / "model.pt", *translator.direction[:2])
 
 
+def _write_counts(words: Vocabularies) -> None:
+    """Store the order of frequency as the dictionaries' counts, since the ids may have another."""
+    words.complete_counts()
+    dictionaries = words.source_dictionary, words.target_dictionary
+    for dictionary, file in zip(dictionaries, words.files, strict=True):
+        dictionary.save(str(file))
+
+
 def _frame(translator: EncoderDecoder, source: Side, target: Side) -> Frame:
     """As the tokenizer frames an empty source."""
-    ids, end = translator.encode(""), translator.tokenizer.eos_token_id
+    ids, end = translator.tokenize(""), translator.tokenizer.eos_token_id
     if ids.count(end) != 1:
         raise _differs(translator, "it does not end a source with one end-of-sentence")
     before, after = ids[: ids.index(end)], ids[ids.index(end) + 1 :]
@@ -116,7 +125,7 @@ def _check_tokens(
         source, target = (one.encode(one.cut(text)) for one in (reader, writer))
         ours = sides[0].ids[framed(teacher.encoder, torch.tensor([source]))[0]].tolist()
         labels = theirs(text_target=text, add_special_tokens=False)["input_ids"]
-        if ours != translator.encode(text) or sides[1].ids[target[:-1]].tolist() != labels:
+        if ours != translator.tokenize(text) or sides[1].ids[target[:-1]].tolist() != labels:
             raise _differs(translator, f"its tokenizer cuts {text!r} in another way")
         if text == _PLAIN and UNK not in target and reader.text(target) != theirs.decode(labels):
             raise _differs(translator, f"its tokenizer joins {text!r} in another way")

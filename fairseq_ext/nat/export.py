@@ -53,6 +53,7 @@ def export_student(
             "smaller with `fairseq-ext trim`, or leave out --teacher"
         )
     tokenizer = words.tokenizer(tokenizer_config)
+    words.complete_counts(tokenizer_config)  # For the calibration of int8.
     complete(student, words)
     models: dict[str, Stages] = {"student": StudentStages(student)}
     decoding = decoding.suiting(models["student"].traits)

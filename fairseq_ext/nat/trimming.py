@@ -14,17 +14,19 @@ from tqdm import tqdm
 from fairseq_ext.checkpoints.averaging import write_checkpoint
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.data.dictionaries import digest_dictionary
-from fairseq_ext.data.folder import DISTILLED, REFERENCES, PreparedFolder
+from fairseq_ext.data.folder import DISTILLED, REFERENCES, PreparedFolder, reference_path
 from fairseq_ext.data.manifest import Manifest
 from fairseq_ext.data.storage import Rows, tokens_in, write_rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import new_folder
+from fairseq_ext.files.text import read_lines
 from fairseq_ext.nat.teacher import Teacher
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.pieces import is_byte
 from fairseq_ext.runtime.engine import EOS, UNK
 from fairseq_ext.runtime.subwords import Subwords
-from fairseq_ext.runtime.tokenizer import encode
+from fairseq_ext.runtime.text.source import SourceReader
+from fairseq_ext.runtime.tokenizer import Tokenizer, encode
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 from fairseq_ext.transformer.framed import FramedTransformer
 
@@ -73,12 +75,13 @@ def trim(
     training = folder.with_extra()
     texts = [*map(folder.sources, training)], [folder.targets(s, DISTILLED) for s in training]
     old = folder.source_dictionary, folder.target_dictionary
-    subwords = folder.tokenizer(config).subwords
+    tokenizer = folder.tokenizer(config)
+    folder.complete_counts(config)
     with new_folder(out) as draft:
         teacher = load_teacher(teacher_path, folder, teacher_dict)
-        kept = _kept(teacher, old, texts, subwords, size)
+        kept = _kept(teacher, old, texts, tokenizer.subwords, size)
         new = [_dictionary(*own) for own in zip(old, kept, strict=True)]
-        _write_folder(folder, new, subwords, draft)
+        _write_folder(folder, new, tokenizer, config, draft)
         checkpoint = Checkpoint(teacher_path)
         checkpoint.weights = _weights(teacher, kept)
         write_checkpoint(checkpoint, draft / "model.pt")
@@ -133,8 +136,13 @@ def _weights(teacher: Teacher, kept: list[Tensor]) -> dict[str, Tensor]:
 
 
 def _write_folder(
-    folder: PreparedFolder, new: list[Dictionary], subwords: Subwords, draft: Path
+    folder: PreparedFolder,
+    new: list[Dictionary],
+    tokenizer: Tokenizer,
+    config: TokenizerConfig,
+    draft: Path,
 ) -> None:
+    subwords = tokenizer.subwords
     languages = folder.source_lang, folder.target_lang
     old = folder.source_dictionary, folder.target_dictionary
 
@@ -154,13 +162,52 @@ def _write_folder(
     if (folder.path / REFERENCES).is_dir():
         shutil.copytree(folder.path / REFERENCES, draft / REFERENCES)
     trimmed = PreparedFolder(draft)
+    smaller = Tokenizer(subwords, new[0].symbols, new[1].symbols, languages, config, new[0].count)
+    readers = SourceReader.of(tokenizer), SourceReader.of(smaller)
     for split in folder.splits():
         sides = [folder.sources(split)]
         if folder.has_references(split):
             sides.append(folder.targets(split, REFERENCES))
         for side, rows in enumerate(sides):
             name = f"{split}.{'-'.join(languages)}.{languages[side]}"
-            write_rows(draft / name, recut(rows, side, name), len(new[side]))
+            encoded = recut(rows, side, name)
+            if side == 0:
+                encoded = _read_again(folder, split, encoded, *readers)
+            write_rows(draft / name, encoded, len(new[side]))
         if origin := folder.distilled_origin(split):
             rows = recut(folder.targets(split, DISTILLED), 1, f"{split}.{DISTILLED}")
             trimmed.store_distilled(split, rows, origin)
+
+
+def _read_again(
+    folder: PreparedFolder,
+    split: str,
+    recut: Iterator[list[int]],
+    old: SourceReader,
+    new: SourceReader,
+) -> Iterator[list[int]]:
+    """Yield a split's sources as `translate` reads them with the smaller dictionary.
+
+    That differs from their `recut` tokens only in held-out text, which may have characters that are
+    gone. A source that was not stored as `old` reads it stays `recut`, and so true to its target.
+    """
+    stored = folder.sources(split)
+    sentences = _kept_text(folder, split, folder.source_lang)
+    targets = _kept_text(folder, split, folder.target_lang)
+    if len(sentences) != len(stored):
+        yield from recut
+        return
+
+    def read(reader: SourceReader, line: int) -> list[int]:
+        if len(targets) == len(sentences):
+            return reader.read_paired(sentences[line], targets[line]).tokens
+        return reader.read(sentences[line]).tokens
+
+    for line, row in enumerate(recut):
+        yield read(new, line) if read(old, line) == stored[line].tolist() else row
+
+
+def _kept_text(folder: PreparedFolder, split: str, lang: str) -> list[str]:
+    """Read the lines that `prepare` has kept of a split, if it has kept any."""
+    file = reference_path(folder.path, split, lang)
+    return list(read_lines(file)) if file.is_file() else []

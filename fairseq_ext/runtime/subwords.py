@@ -1,9 +1,11 @@
 """The kinds of subwords, without fairseq: cutting a line into them, and joining them again."""
 
 import io
+import json
 import logging
+import math
 from collections.abc import Container, Iterable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import sentencepiece
@@ -68,6 +70,11 @@ class Subwords:
         """Whether the piece is the model's own, and no character that it has passed through."""
         return False
 
+    def score(self, piece: str) -> float:
+        """Rate a piece the higher, the more frequent the model found it. Minus infinity is for a
+        piece of which it says nothing."""
+        return -math.inf
+
     def _is_telling(self, symbol: str) -> bool:
         """Whether only learning can have put this symbol into a dictionary."""
         return False
@@ -121,6 +128,12 @@ class SentencePieces(_SpacedPieces):
         number = self._model.piece_to_id(piece)
         return number != self._model.unk_id() and not self._model.is_byte(number)
 
+    def score(self, piece: str) -> float:
+        """Give a unigram model's log-probability, or for BPE the negated number of the merge."""
+        if not self.has_learnt(piece):
+            return -math.inf
+        return self._model.get_score(self._model.piece_to_id(piece))
+
     def _is_telling(self, symbol: str) -> bool:
         return symbol.startswith("▁") and len(symbol) > 2
 
@@ -150,6 +163,21 @@ class TokenizerJson(_SpacedPieces):
     def symbol(self, token: str) -> str:
         """A token's name in a dictionary."""
         return _byte_level_symbol(token) if self._is_byte_level else token
+
+    def score(self, piece: str) -> float:
+        return self._scores.get(piece, -math.inf)
+
+    @cached_property
+    def _scores(self) -> dict[str, float]:
+        """Read the scores that `SentencePieces.score` would give."""
+        model = json.loads(self._model.to_str())["model"]
+        if model["type"] == "Unigram":
+            return {self.symbol(token): score for token, score in model["vocab"]}
+        scores: dict[str, float] = {}
+        for number, merge in enumerate(model.get("merges", [])):
+            token = "".join(merge).replace(" ", "")  # A merge is a pair, or one string of both.
+            scores.setdefault(self.symbol(token), -number)
+        return scores
 
 
 @cache

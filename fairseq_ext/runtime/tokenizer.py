@@ -3,7 +3,8 @@
 import html
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import chain, filterfalse, repeat
 
 from fairseq_ext.errors import InputError
@@ -12,6 +13,7 @@ from fairseq_ext.files.text import clean_line
 from fairseq_ext.languages import primary
 from fairseq_ext.pieces import is_byte
 from fairseq_ext.runtime.engine import EOS, UNK
+from fairseq_ext.runtime.frequency import frequency_ranks
 from fairseq_ext.runtime.subwords import Subwords
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
@@ -81,13 +83,21 @@ class Tokenizer:
         target: list[str],
         languages: tuple[str, str],
         config: TokenizerConfig | None = None,
+        source_counts: Sequence[int] = (),
     ) -> None:
+        """Without a `config`, the subwords take raw text."""
         self.subwords, self.source, self.target = subwords, source, target
         self.languages = languages
+        self.source_counts = source_counts
         self._moses = Moses(config, *languages) if config and config.tokenizer == "moses" else None
         self._indices = {symbol: index for index, symbol in enumerate(source)}
-        if message := moses_mismatch(source, config or TokenizerConfig()):
+        if config and (message := moses_mismatch(source, config)):
             logger.warning(message)  # A stored export still opens, and `space` takes cut text.
+
+    @cached_property
+    def source_ranks(self) -> list[int]:
+        """For each source id, its place in the order of frequency."""
+        return frequency_ranks(self.source, self.source_counts, self.subwords).tolist()
 
     def cut(self, line: str) -> list[str]:
         line = clean_line(line)

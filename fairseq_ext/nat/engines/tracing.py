@@ -9,7 +9,7 @@ import inspect
 import io
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -25,6 +25,7 @@ from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.student.attention import PositionalAttention
 from fairseq_ext.runtime.batching import padded
 from fairseq_ext.runtime.engine import EOS, OPAQUE, OUTPUTS, TRACED_AS, UNK
+from fairseq_ext.runtime.frequency import frequency_order
 from fairseq_ext.runtime.graphs import GraphEngine
 from fairseq_ext.transformer.kernels import Kernels
 
@@ -35,6 +36,18 @@ _WIDE = (*OPAQUE, "past", "probabilities")
 """The inputs whose third size is the model's own."""
 _CALIBRATION_LENGTHS = (2, 4, 8, 12, 16, 24, 32, 48)
 _CALIBRATION_TOKENS = 256  # Of each length.
+
+
+class _Orders(NamedTuple):
+    """Each side's ids, from the most frequent token to the rarest: [vocabulary]."""
+
+    source: np.ndarray
+    target: np.ndarray
+
+    @classmethod
+    def of(cls, model: TransformerModelBase) -> "_Orders":
+        dictionaries = model.encoder.dictionary, model.decoder.dictionary
+        return cls(*(frequency_order(words.symbols, words.count) for words in dictionaries))
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -107,11 +120,12 @@ class _Traced(nn.Module):
 def trace(stages: Stages, stage: str, precision: str) -> onnx.ModelProto:
     """The graph of one stage of a model that is on the CPU, in single precision."""
     name, stage = stage, TRACED_AS.get(stage, stage)
+    orders = _Orders.of(stages.model)
     with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
         warnings.simplefilter("ignore")  # Of sizes taken for constants, which `_check` rules out.
         try:
-            graph = _record(stages, stage)
-            _check(stages, stage, graph)
+            graph = _record(stages, stage, orders)
+            _check(stages, stage, orders, graph)
         except Exception as error:  # The tracer and ONNX Runtime each have their own.
             role = "student" if isinstance(stages, StudentStages) else "teacher"
             cause = " ".join(str(error).split())[:200]
@@ -119,14 +133,16 @@ def trace(stages: Stages, stage: str, precision: str) -> onnx.ModelProto:
                 f"this {role}'s stage '{name}' cannot be written in ONNX ({cause}); decode with "
                 "the checkpoint in PyTorch"
             ) from error
-        return quantize(graph, _calibration(stages, stage)) if precision == "int8" else graph
+        if precision == "int8":
+            return quantize(graph, _calibration(stages, stage, orders))
+        return graph
 
 
 @torch.no_grad()
-def _record(stages: Stages, stage: str) -> onnx.ModelProto:
+def _record(stages: Stages, stage: str, orders: _Orders) -> onnx.ModelProto:
     inputs = {
         name: torch.as_tensor(x, dtype=torch.float32 if isinstance(x, float) else None)
-        for name, x in _example(stages, stage, (3, 2)).items()
+        for name, x in _example(stages, stage, orders, (3, 2)).items()
     }
     free = {
         name: {axis: f"{name}_{axis}" for axis in range(2 if name in _WIDE else x.dim())}
@@ -146,31 +162,36 @@ def _record(stages: Stages, stage: str) -> onnx.ModelProto:
     return onnx.load_from_string(stream.getvalue())
 
 
-def _calibration(stages: Stages, stage: str) -> Iterator[dict[str, Any]]:
+def _calibration(stages: Stages, stage: str, orders: _Orders) -> Iterator[dict[str, Any]]:
     """Inputs from which to take int8's scales. They need no text, which an export may not have."""
     for length in _CALIBRATION_LENGTHS:
-        yield _example(stages, stage, (length,) * (_CALIBRATION_TOKENS // length))
+        yield _example(stages, stage, orders, (length,) * (_CALIBRATION_TOKENS // length))
 
 
-def _example(stages: Stages, stage: str, lengths: tuple[int, ...]) -> dict[str, Any]:
+def _example(
+    stages: Stages, stage: str, orders: _Orders, lengths: tuple[int, ...]
+) -> dict[str, Any]:
     """A stage's inputs, for sources of these lengths. With padding, stock modules use masks.
 
-    A dictionary is sorted by frequency, so the tokens are drawn by Zipf's law.
+    The tokens' ranks in frequency are drawn by Zipf's law.
     """
-    random, traits, model = np.random.default_rng(lengths), stages.traits, stages.model
+    random = np.random.default_rng(lengths)
+    traits = stages.traits
 
-    def rows(lengths: Any, limit: int, size: int) -> np.ndarray:
-        draws = (random.random(min(n, limit) - 1) for n in lengths)
-        return padded([[*(UNK - 1 + (size - UNK) ** draw).astype(int), EOS] for draw in draws])
+    def rows(lengths: Any, limit: int, order: np.ndarray) -> np.ndarray:
+        sentences = []
+        for length in lengths:
+            draws = random.random(min(length, limit) - 1)
+            ranks = (UNK - 1 + (len(order) - UNK) ** draws).astype(int)
+            sentences.append([*order[ranks], EOS])
+        return padded(sentences)
 
-    known = model.encoder.embed_tokens.num_embeddings
-    given: dict[str, Any] = {"tokens": rows(lengths, traits.source_limit, known)}
+    given: dict[str, Any] = {"tokens": rows(lengths, traits.source_limit, orders.source)}
     given["rows"] = np.array([*range(len(lengths)), 0])
     engine = EagerEngine(stages)
     if isinstance(stages, TeacherStages):
         given["memory"] = engine.run("read", tokens=given["tokens"])[0].numpy()
-        known = model.decoder.embed_tokens.num_embeddings
-        outputs = rows([n + 2 for n in (*lengths, 1)], traits.target_limit, known)
+        outputs = rows([n + 2 for n in (*lengths, 1)], traits.target_limit, orders.target)
         places = np.arange(outputs.shape[1]) + np.zeros_like(outputs)
         given |= {"outputs": outputs, "unkpen": 0.0, "past": given["memory"][given["rows"], :0]}
         past = engine.run("verify", **given, places=places)[-1].numpy()
@@ -193,8 +214,8 @@ def _example(stages: Stages, stage: str, lengths: tuple[int, ...]) -> dict[str, 
     return {name: given[name] for name in names}
 
 
-def _check(stages: Stages, stage: str, graph: onnx.ModelProto) -> None:
-    example = _example(stages, stage, lengths=(6, 2, 4))
+def _check(stages: Stages, stage: str, orders: _Orders, graph: onnx.ModelProto) -> None:
+    example = _example(stages, stage, orders, lengths=(6, 2, 4))
     engine = GraphEngine(stages.traits, lambda _: graph.SerializeToString(), threads=1)
     found, expected = (one.run(stage, **example) for one in (engine, EagerEngine(stages)))
     for name, ours, theirs in zip(OUTPUTS[stage], found, map(np.asarray, expected), strict=True):

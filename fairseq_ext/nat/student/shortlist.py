@@ -15,6 +15,7 @@ from fairseq_ext.nat.student.counts import Counts
 from fairseq_ext.nat.student.ngrams import namesakes
 from fairseq_ext.ops.spare import adjacent_repeats
 from fairseq_ext.runtime.engine import PAD
+from fairseq_ext.runtime.frequency import frequency_order
 
 _BLOCK = 64  # `blocked_top` needs a length with many divisors.
 _LINKED = 7  # Tokens for each source token, besides the one that is spelled like it.
@@ -44,6 +45,7 @@ class Shortlist(nn.Module):
         super().__init__()
         self._special, self.size = target.nspecial, len(target)
         self._namesakes = namesakes(source, target)
+        self._by_frequency = frequency_order(target.symbols, target.count)
         self.links = Counts(self.size, _MOST_LINKS)
         self.register_buffer("taught", torch.zeros(self.size))
         self.register_buffer("tokens", torch.arange(self.size), persistent=False)
@@ -64,7 +66,7 @@ class Shortlist(nn.Module):
         taught = (self.taught > 0).cpu().numpy()
         listed = self._common(taught) if len(self.links.keys) else taught | ~taught.any()
         listed[: self._special] = True
-        listed |= (~listed).cumsum() <= -listed.sum() % _BLOCK
+        self._fill_last_block(listed)
         self.tokens, self.linked = (
             torch.from_numpy(listed.nonzero()[0]).to(self.taught.device),
             None,
@@ -74,6 +76,12 @@ class Shortlist(nn.Module):
             same = np.where(listed[self._namesakes], PAD, self._namesakes)
             linked = np.column_stack([self._best_links(listed)[0], same])
             self.linked = torch.from_numpy(linked).to(self.taught.device)
+
+    def _fill_last_block(self, listed: np.ndarray) -> None:
+        """Add the most frequent other tokens to [vocabulary] booleans, up to whole blocks."""
+        missing = -listed.sum() % _BLOCK
+        others = self._by_frequency[~listed[self._by_frequency]]
+        listed[others[:missing]] = True
 
     def _common(self, taught: np.ndarray) -> np.ndarray:
         """[vocabulary] booleans: the tokens that links explain worst, until few are missed."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fairseq_ext.runtime.engine import UNK
 from fairseq_ext.runtime.text.spans import Role, Span, SpanFinder
-from fairseq_ext.runtime.text.spelling import Spelling
+from fairseq_ext.runtime.text.spelling import Spelling, has_shouting
 from fairseq_ext.runtime.text.words import Range, has_letters, is_spaced
 from fairseq_ext.runtime.tokenizer import Tokenizer
 
@@ -62,16 +62,48 @@ class Source:
 
 
 class SourceReader:
+    """Turns a sentence into a model's input, for translating and for training alike."""
+
     def __init__(self, tokenizer: Tokenizer, spelling: Spelling, finder: SpanFinder) -> None:
         self._tokenizer, self._spelling, self._finder = tokenizer, spelling, finder
 
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "SourceReader":
+        spelling = Spelling(tokenizer)
+        return cls(tokenizer, spelling, SpanFinder(spelling.lacks))
+
     def read(self, sentence: str, numbers: bool = False, attempt: int = 0) -> Source:
         """Each `attempt` has other stand-ins. With `numbers`, long numbers get stand-ins too."""
+        if self._finder.is_plain(sentence):
+            return self.read_with(sentence, [])
         return self.read_with(sentence, self._finder.find(sentence, numbers), attempt)
 
-    def read_with(self, sentence: str, spans: list[Span], attempt: int = 0) -> Source:
+    def read_paired(self, sentence: str, target: str = "") -> Source:
+        """Read a sentence whose translation is, or will be, one of the text as it was written.
+
+        It is respelt as by `read`, but keeps what its translation has too: protected spans, and
+        capitals if the `target` is in them. A model would else learn to write those out of
+        nothing. Only the signs that the model cannot read are taken out.
+        """
+        source = self.read_with(sentence, [])
+        keep_capitals = bool(source.shouted) and has_shouting(target)
+        signs = []
+        if UNK in source.tokens:
+            signs = [span for span in self._finder.find(sentence) if self._is_lost(sentence, span)]
+        if keep_capitals or signs:
+            return self.read_with(sentence, signs, keep_capitals=keep_capitals)
+        return source
+
+    def _is_lost(self, sentence: str, span: Span) -> bool:
+        """Tell whether a span is no word, and holds a character that the model cannot read."""
+        return span.role is not Role.WORD and self._spelling.lacks(sentence[span.start : span.end])
+
+    def read_with(
+        self, sentence: str, spans: list[Span], attempt: int = 0, keep_capitals: bool = False
+    ) -> Source:
+        """Read a sentence without these spans, or with stand-ins for them."""
         text, marks = self._take_out(sentence, spans, attempt)
-        spelled, shouted = self._spelling.respell(text)
+        spelled, shouted = self._spelling.respell(text, keep_capitals)
         for mark in marks:
             if mark.stand_in:
                 spelled = spelled[: mark.position] + mark.stand_in + spelled[mark.position + 1 :]
@@ -82,10 +114,11 @@ class SourceReader:
         )
 
     def _take_out(self, sentence: str, spans: list[Span], attempt: int) -> tuple[str, list[Mark]]:
+        visible = self._spelling.typography.visible
         if not spans:
-            return " ".join(self._spelling.visible(sentence).split()), []
+            return " ".join(visible(sentence).split()), []
         ends, starts = [0, *(s.end for s in spans)], [*(s.start for s in spans), len(sentence)]
-        gaps = [self._spelling.visible(sentence[a:b]) for a, b in zip(ends, starts, strict=True)]
+        gaps = [visible(sentence[a:b]) for a, b in zip(ends, starts, strict=True)]
         free, used = self._free_stand_ins(" ".join(gaps), attempt), Counter[str]()
         text, marks, is_apart = " ".join(gaps[0].split()), [], gaps[0][-1:].isspace()
         must_part = False

@@ -14,11 +14,66 @@ APOSTROPHE_ENTITY = r"(?<=\w)&(?:apos|rsquo|#0?39|#x27|#8217);(?=\w)"
 
 _INVISIBLE = "\xad\u200b\u200e\u200f\u2060\ufeff"
 _LETTERS = re.compile(r"[^\W\d_]+")
+_MAY_BE_CAPITALS = re.compile(r"[^\W\d_a-z]{2}")
 _SHOUTED_SHARE = 0.8
 _LONGEST_ACRONYM = 3  # US, IT and WHO are not the words that they spell.
 _CAPITAL_NOUNS = ("de", "lb")
 _DOTTED_I = ("tr", "az")
 _CACHED_WORDS = 50_000
+
+
+class Typography:
+    """The quotes that a model reads, and the invisible characters that it does not.
+
+    The defaults are for a model whose subwords are yet to be learnt.
+    """
+
+    def __init__(self, single: str = "'", curls: bool = False, hidden: str = _INVISIBLE) -> None:
+        """`single` is the apostrophe. With `curls`, double quotes open and close."""
+        self._curls = curls
+        self._plain = dict.fromkeys("'‘’‚‛ʼ", single)
+        self._plain |= dict.fromkeys("“”„‟", '"')
+        self._plain |= dict.fromkeys("‐‑", "-")
+        del self._plain[single]
+        self._typeset = re.compile(f"[{''.join(self._plain)}]")
+        self._hidden = hidden
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "Typography":
+        """Choose by the characters that a model's subwords and dictionary have."""
+        single = "'" if tokenizer.knows("a'a") or not tokenizer.knows("a’a") else "’"
+        curls = not tokenizer.knows('"') and tokenizer.knows("“ ”")
+        hidden = "".join(c for c in _INVISIBLE if not tokenizer.knows(c))
+        return cls(single, curls, hidden)
+
+    def visible(self, text: str) -> str:
+        """Drop soft hyphens and their like, and restore apostrophes that HTML has escaped."""
+        if "&" in text:
+            text = re.sub(APOSTROPHE_ENTITY, "'", text)
+        if not text.isascii():
+            for character in self._hidden:
+                text = text.replace(character, "")
+        return text
+
+    def requote(self, text: str) -> str:
+        """Replace quotes and hyphens with the model's own, character for character."""
+        if text.isascii() and "'" not in text and '"' not in text:
+            return text
+        text = self._typeset.sub(lambda found: self._plain[found[0]], text)
+        if self._curls:
+            text = re.sub(r'(?<![^\s(])"', "“", text).replace('"', "”")
+        return text
+
+    def apply(self, text: str) -> str:
+        """Make a text visible, and requote it."""
+        return self.requote(self.visible(text))
+
+
+def has_shouting(text: str) -> bool:
+    """Tell whether a text is all in capitals, or has a longer word in them than an acronym."""
+    if text.isupper():
+        return True
+    return any(len(word) > _LONGEST_ACRONYM and word.isupper() for word in _LETTERS.findall(text))
 
 
 class Spelling:
@@ -28,22 +83,17 @@ class Spelling:
         self._tokenizer = tokenizer
         self._source_lang, self._target_lang = map(primary, tokenizer.languages)
         self.is_caseless = "".join(tokenizer.source).islower()
-        single = "'" if tokenizer.knows("a'a") or not tokenizer.knows("a’a") else "’"
-        self._curls = not tokenizer.knows('"') and tokenizer.knows("“ ”")
-        self._quotes = str.maketrans("'‘’‚‛ʼ“”„‟‐‑", f'{single * 6}""""--')
-        hidden = "".join(c for c in _INVISIBLE if not tokenizer.knows(c))
-        self._hidden = dict.fromkeys(map(ord, hidden))
+        self.typography = Typography.of(tokenizer)
         self.lacks = lru_cache(_CACHED_WORDS)(self._lacks)
         self._ordinary = lru_cache(_CACHED_WORDS)(self._likeliest_case)
 
-    def visible(self, text: str) -> str:
-        """Without soft hyphens and their like, and with apostrophes that HTML has escaped."""
-        text = re.sub(APOSTROPHE_ENTITY, "'", text) if "&" in text else text
-        return text if text.isascii() else text.translate(self._hidden)
+    def respell(self, text: str, keep_capitals: bool = False) -> tuple[str, list[Range]]:
+        """Spell a sentence for the model, at the same length, and say where it was in capitals.
 
-    def respell(self, text: str) -> tuple[str, list[Range]]:
-        """A sentence for the model, of the same length, and where it was in capitals."""
-        shouted, text = self._shouted(text), self._requote(text)
+        With `keep_capitals`, those stay if the model can read any.
+        """
+        shouted = [] if keep_capitals else self._shouted(text)
+        text = self.typography.requote(text)
         if self.is_caseless:
             return _LETTERS.sub(lambda word: self._lower(word[0]), text), shouted
         first = _LETTERS.search(text) if shouted else None
@@ -66,17 +116,11 @@ class Spelling:
 
     def _lacks(self, word: str) -> bool:
         """Whether the model cannot read a word, in capitals or in their ordinary form."""
-        word = self._requote(self.visible(word))
+        word = self.typography.apply(word)
         forms = {word, self._lower(word)} if self.is_caseless or word[1:].isupper() else {word}
         # Some subword models would read m² as m2.
         is_rewritten = any(unicodedata.category(c) == "No" for c in word)
         return is_rewritten or (bool(word) and not any(map(self._tokenizer.knows, forms)))
-
-    def _requote(self, text: str) -> str:
-        if text.isascii() and "'" not in text and '"' not in text:
-            return text
-        text = text.translate(self._quotes)
-        return re.sub(r'(?<![^\s(])"', "“", text).replace('"', "”") if self._curls else text
 
     def _lower(self, word: str) -> str:
         word = word.replace("I", "ı") if self._source_lang in _DOTTED_I else word
@@ -84,7 +128,9 @@ class Spelling:
 
     def _shouted(self, text: str) -> list[Range]:
         """The whole sentence, or each run of words in capitals that holds a common word."""
-        if text[1:].islower() or not any(a.isupper() and b.isupper() for a, b in pairwise(text)):
+        if text[1:].islower() or not _MAY_BE_CAPITALS.search(text):
+            return []
+        if not any(a.isupper() and b.isupper() for a, b in pairwise(text)):
             return []
         words = list(_LETTERS.finditer(text))
         upper, lower = (sum(map(test, text)) for test in (str.isupper, str.islower))
@@ -107,7 +153,10 @@ class Spelling:
 
         def cost(form: str) -> tuple[bool, int, int]:
             tokens = self._tokens(form)
-            return UNK in tokens, len(tokens), by_frequency * max(tokens, default=0)
+            rarest = 0
+            if by_frequency:
+                rarest = max((self._tokenizer.source_ranks[token] for token in tokens), default=0)
+            return UNK in tokens, len(tokens), rarest
 
         return min(lower, word[0] + lower[1:], word, key=cost)
 
