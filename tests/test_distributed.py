@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import socket
+import sys
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from tests.support import (
     train_flags,
     used_parameters,
     weights,
+    write_lines,
 )
 
 pytestmark = pytest.mark.slow
@@ -81,6 +83,31 @@ def test_two_ranks_resume_and_match_one_process(request, shell, tmp_path, name):
     )
     one = train(data, tmp_path / "one", *flags, "--update-freq", 4, updates=4)
     assert [log["num_updates"] for log in one.train] == [2, 4]
+    torch.testing.assert_close(weights(two), weights(one.path), atol=1e-5, rtol=1e-4)
+
+
+SHORT_OF_MEMORY = """
+import torch
+from fairseq_ext.training.criterion import BaseCriterion
+from fairseq_cli.train import cli_main
+
+def forward(self, model, sample, reduce=True, stock=BaseCriterion.forward):
+    if torch.distributed.get_rank() == 1 and len(sample["target"]) > 9:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return stock(self, model, sample, reduce)
+
+BaseCriterion.forward = forward
+cli_main()
+"""
+
+
+def test_one_rank_that_is_short_of_memory_changes_nothing(shell, tales, tmp_path):
+    program = write_lines(tmp_path / "train", [f"#!{sys.executable}", SHORT_OF_MEMORY])
+    program.chmod(0o755)
+    # 7 batches, so that the rank that is short of memory ends on a dummy batch.
+    flags = [*TOKEN, *SGD, "--max-tokens", 99999, "--batch-size", 30, "--max-epoch", 1]
+    two = two_ranks(shell, tales, tmp_path / "two", *flags, program=program)
+    one = train(tales, tmp_path / "one", *flags, "--update-freq", 2, updates=4)
     torch.testing.assert_close(weights(two), weights(one.path), atol=1e-5, rtol=1e-4)
 
 

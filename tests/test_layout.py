@@ -11,7 +11,7 @@ from fairseq_ext import ops
 from tests.support import PLUGIN, ROOT
 
 LAYERS = [
-    {"errors", "extras", "estimates", "loading", "pieces"},
+    {"errors", "extras", "estimates", "loading", "memory", "pieces", "shell"},
     {"bleu", "flags", "gpu", "languages", "repeats"},
     {"files", "ops", "compat"},
     {"runtime"},

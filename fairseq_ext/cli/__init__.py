@@ -11,6 +11,7 @@ import warnings
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.text import printable
+from fairseq_ext.memory import is_out_of_memory
 
 _COMMANDS = {
     "make-student": "Make a fast one-pass translator from a teacher and source text alone.",
@@ -81,6 +82,10 @@ def main(argv: list[str] | None = None) -> int:
     except (InputError, OSError) as error:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         message = f"{error}; free some space and run the command again" if full else str(error)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        message = "the GPU ran out of memory; free it of other work, or use --cpu"
     except KeyboardInterrupt:
         return 130
     # Out here the exception is gone, so the progress bars that it held have ended their lines.

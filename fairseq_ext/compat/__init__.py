@@ -23,6 +23,8 @@ _REPAIRS = (
     "validation_bleu",
     "mbart_task",
     "before_saving",
+    "out_of_memory",
+    "save_on_request",
 )
 
 

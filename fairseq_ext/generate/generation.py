@@ -11,6 +11,7 @@ from fairseq_ext.generate.captured import Replayed, replay, step_path
 from fairseq_ext.generate.loop import Stops, decode
 from fairseq_ext.generate.rules import Generated, Rule
 from fairseq_ext.generate.steps import steps_of
+from fairseq_ext.memory import in_halves
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Autoregressive, Prompt, Steps
 from fairseq_ext.ops.chunks import working_dtype
@@ -111,13 +112,18 @@ def generate_all(
     most_padding = _MOST_PADDING if device.type == "cpu" else None
     # Packing the weights, and merging adapters into them, takes time.
     steps = cache(partial(steps_of, model, any(one.source is not None for one in prompts)))
-    for batch, _ in by_length(sizes, max_tokens // rule.beam, most_padding):
+
+    def generate_batch(batch: list[int]) -> list[Generated]:
         own = [prompts[i] for i in batch]
         given = padded([one.tokens for one in own], model.pad, left=True).to(device)
         draws = None if uniforms is None else uniforms[batch].to(device)
         found = generate(model, given, rule, stops, draws, sources_of(model, own), steps)
-        for row, length in enumerate((found.tokens != model.pad).sum(dim=1).tolist()):
-            results[int(batch[row])] = found.at(row, slice(length))
+        lengths = (found.tokens != model.pad).sum(dim=1).tolist()
+        return [found.at(row, slice(length)) for row, length in enumerate(lengths)]
+
+    for numbers, _ in by_length(sizes, max_tokens // rule.beam, most_padding):
+        batch = numbers.tolist()
+        results.update(zip(batch, in_halves(generate_batch, batch), strict=True))
         progress(len(batch))
     return [results[number] for number in range(len(prompts))]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from fairseq_ext.errors import InputError, overflow
 from fairseq_ext.generate.generation import sources_of
 from fairseq_ext.gpu.attention import without_cudnn_attention
+from fairseq_ext.memory import in_halves
 from fairseq_ext.models.protocol import Autoregressive, Prompt
 from fairseq_ext.ops.padding import padded
 from fairseq_ext.runtime.batching import by_length
@@ -47,20 +48,24 @@ def score(
     progress(len(texts) - len(filled))
     sizes = [max(len(inputs[i]), len(prompts[i].source or ())) for i in filled]
     device = next(model.module.parameters()).device
+
+    def score_batch(own: list[int]) -> list[Scores]:
+        memory = model.encode(sources_of(model, [prompts[i] for i in own]))
+        tokens = padded([inputs[i] for i in own], model.pad).to(device)
+        rows = zip(model.features(tokens, memory), own, strict=True)
+        features = torch.cat([x[len(prompts[i].tokens) - 1 : len(inputs[i])] for x, i in rows])
+        wanted = torch.tensor([token for i in own for token in texts[i]], device=device)
+        losses, best = _score_rows(model, features, wanted)
+        if not losses.isfinite().all():
+            raise overflow(name)
+        counts = [len(texts[i]) for i in own]
+        return list(map(Scores, losses.split(counts), best.split(counts)))
+
     with evaluating(model.module):
         for batch, _ in by_length(sizes, _BATCH_TOKENS):
             own = [filled[i] for i in batch]
-            memory = model.encode(sources_of(model, [prompts[i] for i in own]))
-            tokens = padded([inputs[i] for i in own], model.pad).to(device)
-            rows = zip(model.features(tokens, memory), own, strict=True)
-            features = torch.cat([x[len(prompts[i].tokens) - 1 : len(inputs[i])] for x, i in rows])
-            wanted = torch.tensor([token for i in own for token in texts[i]], device=device)
-            losses, best = _score_rows(model, features, wanted)
-            if not losses.isfinite().all():
-                raise overflow(name)
-            counts = [len(texts[i]) for i in own]
-            for i, *parts in zip(own, losses.split(counts), best.split(counts), strict=True):
-                found[i] = Scores(*parts)
+            for i, scores in zip(own, in_halves(score_batch, own), strict=True):
+                found[i] = scores
             progress(len(own))
     return found
 

@@ -21,8 +21,8 @@ from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import fast_paths
 from fairseq_ext.runtime.decoding import PLAIN_GPU_HELP
 from fairseq_ext.training.fast_cpu import fast_cpu
+from fairseq_ext.training.micro_batches import Sample, split_batch
 
-Sample = dict[str, Any]
 Log = dict[str, Any]
 Result = tuple[Tensor, int | Tensor, Log]
 
@@ -104,6 +104,10 @@ class BaseCriterion(FairseqCriterion):
     def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
         """The loss, the sample size, and a log that holds at least `nll_loss` and `nll_tokens`."""
         raise NotImplementedError
+
+    def split_batch(self, sample: Sample, parts: int) -> list[Sample]:
+        """Cut a batch into at most so many micro-batches, for `compat.out_of_memory`."""
+        return split_batch(sample, parts, self.padding_idx)
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:

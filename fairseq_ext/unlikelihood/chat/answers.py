@@ -21,6 +21,7 @@ from fairseq_ext.ops.loops import Tokenizer
 from fairseq_ext.ops.selection import among, count
 from fairseq_ext.repeats.loops import find_loops
 from fairseq_ext.training.criterion import Log, Sample
+from fairseq_ext.training.micro_batches import Share
 from fairseq_ext.unlikelihood.chat.rehearsal import Rehearsal, repeats_of
 from fairseq_ext.unlikelihood.rollout import Rollout, is_drawn
 
@@ -114,12 +115,15 @@ class Answers:
         found: dict[str, Sample | None] = {"quote": None, "frame": None}
         if not model.training:
             return found
-        generator = random.Random(f"{torch.initial_seed()} {sample['id'].tolist()}")
+        # A batch that is cut into micro-batches deals its rehearsals out among them.
+        share = Share.of(sample)
+        generator = random.Random(f"{torch.initial_seed()} {share.ids}")
         drawn = {
             "quote": self.rehearsal.quotations(self._settings.quotations, generator),
             "frame": self.rehearsal.frames(self._settings.frames, generator),
         }
-        for name, examples in drawn.items():
+        for name, of_the_batch in drawn.items():
+            examples = of_the_batch[share.number :: share.total]
             if examples and (rows := repeats_of(examples, _REHEARSED_NGRAM))["ntokens"]:
                 found[name] = utils.apply_to_sample(lambda x: x.to(sample["id"].device), rows)
         return found

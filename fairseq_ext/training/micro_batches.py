@@ -1,0 +1,71 @@
+"""Cutting a batch into micro-batches whose losses add up to its own."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+Sample = dict[str, Any]
+
+
+class Share(NamedTuple):
+    """Which part of a batch a micro-batch is. It stands under the key `share`."""
+
+    ids: list[int]
+    """Those of the whole batch."""
+    number: int
+    total: int
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Share":
+        if "share" in sample:
+            return cls(**sample["share"])
+        return cls(sample["id"].tolist(), 0, 1)
+
+
+def _count_rows(sample: Sample) -> int:
+    """The rows that the batch can be cut into. One with fields of another layout counts as one."""
+    if not isinstance(sample.get("target"), Tensor) or "id" not in sample or "alignments" in sample:
+        return 1
+    rows = len(sample["target"])
+    values = [*sample.values(), *sample["net_input"].values()]
+    if any(_has_rows(value) and len(value) != rows for value in values):
+        return 1
+    return rows
+
+
+def split_batch(sample: Sample, parts: int, pad: int) -> list[Sample]:
+    """Cut a batch into so many micro-batches of like size, or into single rows if it has fewer."""
+    rows = _count_rows(sample)
+    total = min(parts, rows)
+    if total == 1:
+        return [sample]
+    ids = sample["id"].tolist()
+    bounds = [rows * number // total for number in range(total + 1)]
+    micro_batches = []
+    for number, (start, end) in enumerate(pairwise(bounds)):
+        micro_batch = _take_rows(sample, slice(start, end), pad)
+        # fairseq rebuilds a sample's containers as it moves them, and knows no named tuples.
+        micro_batch["share"] = Share(ids, number, total)._asdict()
+        micro_batches.append(micro_batch)
+    return micro_batches
+
+
+def _take_rows(sample: Sample, rows: slice, pad: int) -> Sample:
+    """A batch of some of the rows. `pad` is the padding of the [batch, time] targets."""
+    part = _sliced(sample, rows)
+    part["net_input"] = _sliced(sample["net_input"], rows)
+    part["nsentences"] = len(part["target"])
+    part["ntokens"] = int((part["target"] != pad).sum())
+    return part
+
+
+def _sliced(fields: Sample, rows: slice) -> Sample:
+    return {key: value[rows] if _has_rows(value) else value for key, value in fields.items()}
+
+
+def _has_rows(value: object) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, list)
