@@ -7,9 +7,9 @@ from typing import Any
 
 from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import digest_files
+from fairseq_ext.hf.adapter_base import adapted_from
 from fairseq_ext.hf.conversations import Conversation, read_conversations
-from fairseq_ext.hf.model_files import copy_side_files, local_folder, side_files
-from fairseq_ext.hf.pretrained import adapted_from
+from fairseq_ext.hf.model_files import copy_side_files, local_folder, side_files, working_files
 from fairseq_ext.hf.template import Template
 from fairseq_ext.hf.weights import copy_weights
 
@@ -79,6 +79,11 @@ class ChatFolder:
             raise newer_format(path, version, FORMAT)
         if not self.model_path.is_dir():
             raise InputError(f"{self.model_path} is missing; restore it, or import again")
+
+    def working_digest(self) -> str:
+        """Digest all that decides what the model computes."""
+        files = [self.model_path / file for file in working_files(self.model_path)]
+        return self.digest.hex() + digest_files(files)
 
     def check_model(self) -> None:
         self._check_files()

@@ -61,7 +61,7 @@ class CausalModel(FairseqLanguageModel):
         self._idle = idle_parts(network)
         self._peft = []  # It holds the network too, which would be a submodule twice.
         if cfg.lora_rank:
-            self._peft = [_add_adapters(network, cfg, folder.origin, self._idle.layers)]
+            self._peft = [_add_adapters(network, cfg, self._idle.layers)]
         else:
             for name, weight in network.named_parameters():
                 weight.requires_grad_(name not in self._idle.weights)
@@ -150,7 +150,7 @@ def load_checkpoint(path: Path, folder: ChatFolder) -> CausalModel:
     return model.eval().requires_grad_(False)
 
 
-def _add_adapters(network: Any, cfg: CausalConfig, origin: str, idle: set[str]) -> Any:
+def _add_adapters(network: Any, cfg: CausalConfig, idle: set[str]) -> Any:
     peft = require("peft", "hf")
     names = [name.strip() for name in cfg.lora_modules.split(",")]
     layers = dict(network.named_modules())
@@ -181,7 +181,6 @@ def _add_adapters(network: Any, cfg: CausalConfig, origin: str, idle: set[str]) 
     except ValueError as error:
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(f"--lora-modules: peft cannot adapt these layers ({cause})") from None
-    adapted.active_peft_config.base_model_name_or_path = origin
     for layer in network.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             layer.cast_input_dtype_enabled = False  # Under autocast it would cast there and back.

@@ -5,6 +5,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ import torch
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.staging import digest_files
-from fairseq_ext.hf.pretrained import adapted_from, load_config
+from fairseq_ext.hf.adapter_base import adapted_from
+from fairseq_ext.hf.pretrained import load_config
 
 INDEX = "model.safetensors.index.json"
 _TOKENIZER = (
@@ -90,11 +92,17 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def fingerprint(name: str | Path) -> str:
-    """It changes when the model does. The cache's folder is named after the hub's commit."""
+def working_files(folder: Path) -> list[Path]:
+    """The side files that decide what a model computes: not its card or its licence."""
+    notes = side_files(folder, ("README.md", *_TERMS))
+    return [file for file in side_files(folder) if file not in notes]
+
+
+def fingerprint(name: str | Path, files: Callable[[Path], list[Path]] = side_files) -> str:
+    """Digest a model's weights and side `files`. One on the hub goes by its commit."""
     if not (folder := Path(name)).is_dir():
         return local_folder(name).name
     weights = sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")])
     base = adapted_from(name)
-    own = digest_files([*weights, *(folder / file for file in side_files(folder))])
-    return own + (fingerprint(base) if base else "")
+    own = digest_files([*weights, *(folder / file for file in files(folder))])
+    return own + (fingerprint(base, files) if base else "")

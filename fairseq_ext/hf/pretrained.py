@@ -9,6 +9,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import TOLERANCES, difference
+from fairseq_ext.hf.adapter_base import adapted_from
 
 
 def _load(loader: str, name: str | Path, **settings: Any) -> Any:
@@ -31,13 +32,6 @@ def load_settings(name: str | Path, config: Any) -> Any:
         return kind.from_pretrained(_holder(name, "generation_config.json"))
     except OSError:
         return kind.from_model_config(config)
-
-
-def adapted_from(name: str | Path) -> str | None:
-    """The model that an adapter's folder belongs to."""
-    if not Path(name, "adapter_config.json").is_file():
-        return None
-    return require("peft", "hf").PeftConfig.from_pretrained(str(name)).base_model_name_or_path
 
 
 def _holder(name: str | Path, pattern: str) -> str | Path:
@@ -88,13 +82,22 @@ def _load_whole(loader: str, name: str | Path, dtype: torch.dtype | str, kind: s
     return model.eval().requires_grad_(False)
 
 
-def _loader(config: Any, name: str | Path) -> str:
-    """A model that also reads images is loaded whole, so that its layers keep their names."""
+def check_decoder_only(config: Any, name: str | Path) -> None:
+    """Refuse a model that its config shows to be no causal language model."""
     if getattr(config, "is_encoder_decoder", False):
         raise InputError(
             f"'{name}' has an encoder, which a causal language model would lose; give a model that "
             "has only a decoder"
         )
+    library = require("transformers", "hf")
+    writers = library.MODEL_FOR_CAUSAL_LM_MAPPING, library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not any(type(config) in kinds for kinds in writers):
+        raise InputError(f"'{name}' is a {config.model_type} model, not a causal language model")
+
+
+def _loader(config: Any, name: str | Path) -> str:
+    """A model that also reads images is loaded whole, so that its layers keep their names."""
+    check_decoder_only(config, name)
     kinds = require("transformers", "hf").MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     is_whole = type(config) in kinds and kinds[type(config)].__name__ in (
         config.architectures or ()

@@ -9,6 +9,7 @@ import torch
 from fairseq_ext.checkpoints.start import training_config, write_start
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import new_folder, writing
+from fairseq_ext.hf.adapter_base import base_name, write_base_digest
 from fairseq_ext.hf.chat_folder import ChatFolder, write_chat_folder
 from fairseq_ext.hf.conversations import read_conversations
 from fairseq_ext.hf.model import ARCHITECTURE, load_checkpoint, untrained_state
@@ -58,7 +59,12 @@ def export_adapter(folder: ChatFolder, path: Path, out: Path) -> None:
     with new_folder(out) as draft:
         if not (adapted := load_checkpoint(path, folder).adapted):
             raise InputError(f"{path} was trained without --lora-rank, so it has no adapter")
+        base = base_name(folder.origin, folder.model_path)
+        adapted.active_peft_config.base_model_name_or_path = base
+        adapted.config.name_or_path = base  # The model card takes it from here and the next.
+        adapted.get_base_model().name_or_path = base
         with writing(out):
             save_model(adapted, draft, save_embedding_layers=False)
+            write_base_digest(draft, folder.digest.hex())
             copy_tokenizer(folder.model_path, draft)
     logger.info("wrote %s", out)
