@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
+from fairseq_ext.languages import has_sentence_spaces
 from fairseq_ext.runtime.batching import Row
 from fairseq_ext.runtime.hypothesis import Hypothesis
 from fairseq_ext.runtime.numbers import changes_numbers
@@ -24,6 +25,9 @@ _ATTEMPTS = 3
 _LONG_SENTENCE, _SHORT_OUTPUT = 32, 0.9
 _GAIN = 1.15
 """The halves win if they give this many times the tokens."""
+_FULL_STOPS = (".", "。")
+_TO_NARROW = str.maketrans("，、；：", ",,;:")
+_TO_WIDE = str.maketrans(",;:", "，；：")
 
 
 class SentenceDetails(TypedDict):
@@ -75,7 +79,8 @@ class Pipeline:
     def __init__(self, tokenizer: Tokenizer, search: Search, split: bool) -> None:
         self._tokenizer, self._search, self._split = tokenizer, search, split
         self._spelling = Spelling(tokenizer)
-        self._finder = finder = SpanFinder(self._spelling.lacks)
+        self._finder = finder = SpanFinder(self._spelling.lacks, tokenizer.languages[0])
+        self._target_lang = tokenizer.languages[1]
         self._splitter = Splitter(finder, tokenizer.languages, split)
         self._reader = SourceReader(tokenizer, self._spelling, finder)
 
@@ -173,12 +178,19 @@ class Pipeline:
         return halves
 
     def _words(self, sentence: Sentence, target: Target) -> list[Word]:
-        """A model ends whatever it is given with a full stop, even half a sentence, or one whose
-        own last sign it has not seen."""
-        words, end = target.words(self._spelling), target.source.text[-1]
-        has_no_stop = sentence.goes_on or end != sentence.text[-1] in TERMINATORS
-        if has_no_stop and len(words) > 1 and words[-1].text == "." != end:
+        """The words of a translation, without a full stop that the source does not have.
+
+        A model ends whatever it is given with one, even half a sentence, or a sentence whose own
+        last sign it has not seen.
+        """
+        words = target.words(self._spelling)
+        last_read = target.source.text[-1]
+        last_sign = sentence.text[-1]
+        hides_end = last_sign in TERMINATORS and last_sign != last_read
+        wants_no_stop = (sentence.goes_on or hides_end) and last_read not in _FULL_STOPS
+        if wants_no_stop and len(words) > 1 and words[-1].text in _FULL_STOPS:
             stop = words.pop()
-            if end in CLAUSE_MARKS and words[-1].text not in CLAUSE_MARKS:
-                words.append(Word(end, "", stop.column))
+            if last_read in CLAUSE_MARKS and words[-1].text not in CLAUSE_MARKS:
+                widths = _TO_NARROW if has_sentence_spaces(self._target_lang) else _TO_WIDE
+                words.append(Word(last_read.translate(widths), "", stop.column))
         return words

@@ -8,7 +8,9 @@ from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
+from fairseq_ext.languages import short_code
 from fairseq_ext.runtime.numbers import find_long_numbers
+from fairseq_ext.runtime.text.ordinals import starts_with_ordinal
 from fairseq_ext.runtime.text.spelling import APOSTROPHE_ENTITY
 from fairseq_ext.runtime.text.words import Range, find_words, is_spaced
 
@@ -104,15 +106,18 @@ def blank_out(text: str, ranges: list[Range], filler: str) -> str:
 
 
 class SpanFinder:
-    def __init__(self, lacks: Callable[[str], bool]) -> None:
-        """`lacks` tells the words that the model cannot read."""
+    def __init__(self, lacks: Callable[[str], bool], language: str = "") -> None:
+        """`lacks` tells the words that the model cannot read. `language` is the text's."""
         self._lacks = lacks
+        self._language = short_code(language)
         self._ordinary = {" "}  # The characters seen so far that the model reads in any word.
         self._plain = {" "}  # Those of them that are no part of any pattern or pair.
 
     def find(self, text: str, numbers: bool = False) -> list[Span]:
         """The spans of one line or sentence, in order. With `numbers`, long numbers are spans."""
         spans = list(_matches(text)) if _MAY_MATCH.search(text) else []
+        if spans and starts_with_ordinal(self._language, text):
+            del spans[0]  # It was taken for the number of a list.
         rest = blank_out(text, [span[:2] for span in spans], " ") if spans else text
         unpaired = _unpaired(rest)
         if numbers or unpaired or not self._is_ordinary(rest):
