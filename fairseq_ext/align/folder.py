@@ -10,7 +10,8 @@ from tqdm import tqdm
 from fairseq_ext.align.aligners import Aligner
 from fairseq_ext.align.corpus import Corpus, Pair, Ragged
 from fairseq_ext.align.links import fertilities, parse_links
-from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.data.folder import DISTILLED, PreparedFolder
+from fairseq_ext.data.order import check_corpus_order
 from fairseq_ext.data.storage import Rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import Extent, read_lines
@@ -19,7 +20,11 @@ logger = logging.getLogger(__name__)
 
 
 def align_folder(
-    folder: PreparedFolder, aligner: Aligner, targets: str, links: Path | None = None
+    folder: PreparedFolder,
+    aligner: Aligner,
+    targets: str,
+    links: Path | None = None,
+    trust_order: bool = False,
 ) -> None:
     """Align the training targets and the validation references in one run.
 
@@ -31,6 +36,9 @@ def align_folder(
     kinds |= {split: folder.scored_against(split) for split in splits if split.startswith("valid")}
     logger.info("targets to align: %s", kinds)
     data = {split: (folder.sources(split), folder.targets(split, kinds[split])) for split in kinds}
+    if not (trust_order or folder.is_order_trusted):
+        for split, rows in data.items():
+            _check_order(*rows, kinds[split], f"the {split} split of {folder.path}")
     corpus = Corpus(pair for rows in data.values() for pair in _pairs(*rows))
 
     covered, given, found = 0, corpus.blank_alignment(), None
@@ -55,6 +63,11 @@ def align_folder(
         start = pairs.stop
 
 
+def _check_order(sources: Rows, targets: Rows, kind: str, place: str) -> None:
+    """A teacher's lengths may follow nothing, if it is weak or summarises, and yet be in order."""
+    check_corpus_order(sources.sizes - 1, targets.sizes - 1, place, only_shifts=kind == DISTILLED)
+
+
 def _pairs(sources: Rows, targets: Rows) -> Iterator[Pair]:
     """The pairs without their end-of-sentence, which needs no aligning."""
     for i in tqdm(range(len(sources)), "reading", unit=" pairs"):
@@ -70,6 +83,9 @@ def _read_links(path: Path, corpus: Corpus, training_pairs: int) -> tuple[int, R
             f"or {len(corpus)} with the validation pairs; it needs one line for each"
         )
     del lines[counts[-1] :]
+    # The links of a translation that has since been dropped have nothing to point to.
+    for pair in np.flatnonzero(corpus.targets.lengths[: len(lines)] == 0):
+        lines[pair] = ""
     pairs = corpus.alignable()
     pairs = pairs[pairs < len(lines)]
     blank = sum(not lines[i] for i in pairs)

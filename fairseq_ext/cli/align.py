@@ -6,6 +6,7 @@ from pathlib import Path
 from fairseq_ext.align.aligners import Aligner
 from fairseq_ext.align.folder import align_folder
 from fairseq_ext.cli import options
+from fairseq_ext.cli.screening import add_trust_order
 from fairseq_ext.data.folder import TARGET_CHOICES
 
 
@@ -25,7 +26,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="LINKS",
         help="source-target links on subwords, one line for each training pair",
     )
+    add_trust_order(parser)
 
 
 def run(args: Namespace) -> None:
-    align_folder(options.folder(args), Aligner(args.aligner), args.targets, args.links)
+    folder = options.folder(args)
+    align_folder(folder, Aligner(args.aligner), args.targets, args.links, args.trust_order)

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli import options
+from fairseq_ext.cli.screening import add_screening, add_trust_order, chosen_screening
 from fairseq_ext.data.decoded import FORMATS, read_decoded
 from fairseq_ext.data.folder import EXTRA, PreparedFolder
 from fairseq_ext.errors import InputError
@@ -32,6 +33,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=FORMATS, default="auto", help="what the translations in --from are"
     )
+    add_trust_order(parser)
+    add_screening(parser)
     options.add_teacher_dict(parser)
     parser.add_argument("--beam", type=options.positive, default=1, help="default: 1, greedy")
     text = "exponent of the length in the beam's scores; above 1, longer output wins more often (1)"
@@ -50,7 +53,7 @@ def run(args: Namespace) -> None:
         raise InputError("--extra-from goes with --from; a --teacher translates the extra text too")
     folder = options.folder(args)
     if args.decoded:
-        _take_in(folder, args.decoded, args.extra_from, args.format)
+        _take_in(folder, args)
         return
     search = _search(folder, args)
     origin = [f"teacher {path.name} (sha256 {digest_files([path])})" for path in args.teacher]
@@ -59,16 +62,24 @@ def run(args: Namespace) -> None:
         origin.append(f"lenpen {args.lenpen}")
     if search.engine:
         origin.append(search.engine)
-    distill(folder, search, args.max_tokens, ", ".join(origin), shard)
+    distill(folder, search, args.max_tokens, ", ".join(origin), shard, chosen_screening(args))
 
 
-def _take_in(folder: PreparedFolder, main: Path, extra: Path | None, form: str) -> None:
-    files = {"train": main} | ({EXTRA: extra} if extra else {})
+def _take_in(folder: PreparedFolder, args: Namespace) -> None:
+    """Check the translations of --from and --extra-from, and then store them."""
+    extra = args.extra_from
+    files = {"train": args.decoded}
+    if extra:
+        files[EXTRA] = extra
     if extra and EXTRA not in folder.splits():
         raise InputError(f"{folder.path} has no extra text; that comes from `prepare --extra`")
     if not extra and EXTRA in folder.splits() and not folder.distilled_origin(EXTRA):
         raise InputError(f"{folder.path} has extra text too; give its translations in --extra-from")
-    found = {split: read_decoded(folder, split, file, form) for split, file in files.items()}
+    screening = chosen_screening(args)
+    found = {
+        split: read_decoded(folder, split, file, args.format, screening, args.trust_order)
+        for split, file in files.items()
+    }
     for split, rows in found.items():
         folder.store_distilled(split, rows, f"text from {files[split].name}")
 

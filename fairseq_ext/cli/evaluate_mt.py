@@ -11,6 +11,7 @@ from tabulate import tabulate
 
 from fairseq_ext.bleu import TOKENIZER_HELP, TOKENIZERS
 from fairseq_ext.cli import options
+from fairseq_ext.cli.screening import add_trust_order
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
@@ -53,6 +54,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--compare", type=Path, action="append", default=[], metavar="FILE", help=text)
     text = "the split's original references (default: the folder's own)"
     add("--references", type=Path, metavar="FILE", help=text)
+    add_trust_order(parser)
     add("--detokenize", action="store_true", help="undo Moses's tokenisation before scoring")
     add("--bleu-tokenizer", choices=TOKENIZERS, default="auto", help=TOKENIZER_HELP)
     add("--bootstrap", action="store_true", help="test each row against the first one-pass row")
@@ -173,7 +175,7 @@ def run(args: Namespace) -> None:
     ranker = None
     if args.teacher:
         ranker = load_teacher(args.teacher, folder, args.teacher_dict).to(*options.placement(args))
-    scoring = args.bleu_tokenizer, args.references, args.detokenize, ranker
+    scoring = args.bleu_tokenizer, args.references, args.detokenize, ranker, args.trust_order
     test = TranslationTest(folder, args.split, args.max_tokens, *scoring)
     others = {str(file): test.compare(file, "nat_remove_repeats" in args) for file in args.compare}
     teachers = _teachers(args, folder)

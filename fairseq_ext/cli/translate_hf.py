@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli import options
+from fairseq_ext.cli.screening import add_screening, chosen_screening
 from fairseq_ext.errors import InputError
 from fairseq_ext.hf.encoder_decoder import EncoderDecoder
 from fairseq_ext.nat.distillation import Shard
@@ -20,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_languages(parser)
     options.add_prefix(parser)
     parser.add_argument("--beam", type=options.positive, default=4, help="default: 4")
+    add_screening(parser)
     options.add_max_tokens(parser, 1024)
     options.add_shards(parser)
     options.add_placement(parser)
@@ -40,4 +42,4 @@ def run(args: Namespace) -> None:
         if out.exists():
             logger.info("%s is there already; remove it to translate again", out)
         else:
-            teacher.translate_file(source, out, shard)
+            teacher.translate_file(source, out, shard, chosen_screening(args))

@@ -11,10 +11,14 @@ from tqdm import tqdm
 
 from fairseq_ext.data.encoding import encode_checked
 from fairseq_ext.data.folder import EXTRA, REFERENCES, PreparedFolder
-from fairseq_ext.data.order import first_disorder, first_shift
+from fairseq_ext.data.order import check_no_shift, check_output_order
+from fairseq_ext.data.screening import Pair, Screening
+from fairseq_ext.data.storage import Row
 from fairseq_ext.data.subwords import MarkedSubwords
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import Extent, name_lines, read_lines
+from fairseq_ext.files.text import Extent, read_lines
+from fairseq_ext.pieces import piece_text
+from fairseq_ext.runtime.text.faults import Fault
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +33,14 @@ def read_translations(folder: PreparedFolder, split: str, path: Path, kinds: str
     which of its lines are preferred: "HD" for the model's tokens, or "DH" for the finished text.
     """
     sources = folder.sources(split)
+    lines = _read_in_order(path, split, len(sources), kinds)
+    check_no_shift(sources.sizes - 1, _lengths(lines), path)
+    return lines
+
+
+def _read_in_order(path: Path, split: str, count: int, kinds: str) -> list[str]:
     lines: list[str] = []
-    rest, count = read_lines(path), len(sources)
+    rest = read_lines(path)
     for line in rest:
         if _HYPOTHESIS.fullmatch(line):
             lines = _best_hypotheses(chain([line], rest), count, path, kinds)
@@ -39,45 +49,60 @@ def read_translations(folder: PreparedFolder, split: str, path: Path, kinds: str
     if not (extent := Extent.of(lines)).fits(count):
         raise InputError(f"{path} has {extent} but the {split} split has {count}; they must match")
     del lines[count:]
-    if stretch := first_shift(sources.sizes, _lengths(lines)):
-        raise _out_of_order(path, stretch, "follow those of neighbouring sources, so a line is out")
     return lines
 
 
-def _lengths(lines: list[str]) -> np.ndarray:
+def _lengths(lines: Iterable[str]) -> np.ndarray:
     return np.array([len(line) for line in lines])
 
 
-def _out_of_order(path: Path, stretch: range, finding: str) -> InputError:
-    return InputError(
-        f"in lines {stretch.start + 1} to {stretch.stop} of {path}, the lengths {finding}; give "
-        "one translation for each source, in order"
-    )
+def read_decoded(
+    folder: PreparedFolder,
+    split: str,
+    path: Path,
+    form: str,
+    screening: Screening,
+    trust_order: bool,
+) -> Iterator[Row]:
+    """Check a file of a teacher's translations, and then encode those that are not dropped.
 
-
-def read_decoded(folder: PreparedFolder, split: str, path: Path, form: str) -> Iterator[list[int]]:
-    """Encode `read_translations`. `form` says whether they are raw text or subwords."""
-    lines, sources = read_translations(folder, split, path, "HD"), folder.sources(split)
-    (wanted,) = np.nonzero(sources.sizes > 1)
-    blank = [i + 1 for i in wanted.tolist() if not lines[i]]
-    message = f"{path} is blank for {len(blank)} of {len(wanted)} sources"
-    if 2 * len(blank) > len(wanted):
-        raise InputError(f"{message}; decode them again")
-    # Blank lines have no length to judge. A system that is only compared may be as bad as it likes.
-    (filled,) = np.nonzero(lengths := _lengths(lines))
-    references = folder.targets(split, REFERENCES) if folder.has_references(split) else None
-    given = sources.sizes[filled], lengths[filled], references and references.sizes[filled]
-    if stretch := first_disorder(*given):
-        stretch = range(filled[stretch.start], filled[stretch.stop - 1] + 1)
-        raise _out_of_order(path, stretch, "do not follow those of the sources")
-    if blank:
-        logger.warning("%s, at %s; training leaves those out", message, name_lines(blank))
+    `form` says whether they are raw text or subwords.
+    """
+    sources = folder.sources(split)
+    lines = _read_in_order(path, split, len(sources), "HD")
     if form == "auto":
         form = "subwords" if is_cut(lines, folder.subword_scheme) else "raw"
         logger.info("reading %s as --format %s", path, form)
-    cut = str.split if form == "subwords" else cutter(folder, split)
-    sentences = map(cut, tqdm(lines, "encoding", unit=" lines"))
-    return encode_checked(folder.target_dictionary, sentences, path)
+
+    def pairs() -> Iterator[Pair]:
+        for line, text in enumerate(tqdm(lines, "checking", unit=" lines")):
+            if form == "subwords":
+                text = piece_text(text.split(), folder.subword_scheme)
+            yield line, folder.source_text(sources[line].tolist()), text
+
+    def rows() -> Iterator[Row]:
+        cut = str.split if form == "subwords" else cutter(folder, split)
+        sentences = map(cut, tqdm(lines, "encoding", unit=" lines"))
+        yield from encode_checked(folder.target_dictionary, sentences, path)
+
+    drops = screening.judge(pairs())
+    if drops.are_too_many and drops.lines_with(Fault.LOOP):
+        for _ in rows():  # Foreign subwords can look like loops, and have a message of their own.
+            pass
+    drops.check(path)
+    if not trust_order:
+        _check_order(folder, split, _lengths(drops.blank_lines(lines)), path)
+    drops.report(path)
+    return drops.empty_rows(rows())
+
+
+def _check_order(folder: PreparedFolder, split: str, lengths: np.ndarray, path: Path) -> None:
+    sources = folder.sources(split)
+    reference_lengths = None
+    if folder.has_references(split):
+        references = folder.targets(split, REFERENCES)
+        reference_lengths = references.sizes - 1
+    check_output_order(sources.sizes - 1, lengths, reference_lengths, path)
 
 
 def _best_hypotheses(lines: Iterable[str], count: int, path: Path, kinds: str) -> list[str]:

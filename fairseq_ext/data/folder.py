@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import filterfalse
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from fairseq_ext.data.dictionaries import digest_dictionary
@@ -23,6 +24,8 @@ TARGET_CHOICES = ("auto", DISTILLED, REFERENCES)
 EXTRA = "train_extra"
 """The split of source text without references. Once distilled, it is trained on with `train`."""
 AGREEMENT = "has no references, so its scores measure agreement with the teacher's translations"
+ORDER_TRUSTED = "order-trusted"
+"""An empty file, by which later commands know of `prepare --trust-order`."""
 
 
 def reference_path(folder: Path, split: str, lang: str) -> Path:
@@ -71,6 +74,27 @@ class PreparedFolder(Vocabularies):
     def is_source_only(self) -> bool:
         prefixes = (self.path / f"train.{pair}.{self.target_lang}" for pair in self._pairs())
         return "train" in self.splits() and not any(map(has_rows, prefixes))
+
+    @property
+    def is_order_trusted(self) -> bool:
+        return (self.path / ORDER_TRUSTED).exists()
+
+    def source_text(self, tokens: Row) -> str:
+        """Source ids as a sentence, with the subwords joined."""
+        return self.source_dictionary.string(tokens, self.subword_scheme)
+
+    def scored_lines(self, split: str) -> list[int]:
+        """The lines of a held-out split that count: all but those whose target was dropped."""
+        if self.scored_against(split) == REFERENCES:
+            return list(range(len(self.sources(split))))
+        targets = self.targets(split, DISTILLED)
+        lines = np.flatnonzero(targets.sizes > 1).tolist()
+        if not lines:
+            raise InputError(
+                f"all the teacher's translations of {split} in {self.path} were dropped, so there "
+                "is nothing to score against; distil with a better teacher"
+            )
+        return lines
 
     def scored_against(self, split: str) -> str:
         """The kind of a held-out split's targets: its references, or else the teacher's text."""

@@ -9,6 +9,7 @@ from operator import eq
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from fairseq.data import data_utils
 from sacrebleu.metrics import BLEU, CHRF
@@ -18,6 +19,7 @@ from tqdm import tqdm
 from fairseq_ext.bleu import build_bleu, is_tokenized, is_unspaced, needs_segmenting
 from fairseq_ext.data.decoded import cutter, is_cut, read_translations
 from fairseq_ext.data.folder import AGREEMENT, DISTILLED, PreparedFolder
+from fairseq_ext.data.order import check_corpus_order
 from fairseq_ext.estimates import spread
 from fairseq_ext.files.text import name_lines
 from fairseq_ext.generate.scoring import score as score_texts
@@ -31,6 +33,7 @@ from fairseq_ext.runtime.tokenizer import Moses, encode
 from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
 
 _Token = TypeVar("_Token")
+_Item = TypeVar("_Item")
 
 
 @dataclass
@@ -65,6 +68,10 @@ def _p_value(result: Any, score: float, baseline: float) -> float:
     return 1.0 if score == baseline else result.p_value
 
 
+def _lengths(texts: list[str]) -> np.ndarray:
+    return np.array([len(text) for text in texts])
+
+
 def _note(lines: list[int], text: str) -> list[str]:
     return [f"{name_lines([i + 1 for i in lines])}: {text}"] if lines else []
 
@@ -72,7 +79,8 @@ def _note(lines: list[int], text: str) -> list[str]:
 class TranslationTest:
     """Scores joined subwords against the original references, where there are such.
 
-    `notes` says what a reader must know of all its scores.
+    Where the teacher's text stands in for references, a line whose translation was dropped is
+    translated, but counts in no score. `notes` says what a reader must know of all the scores.
     """
 
     def __init__(
@@ -84,20 +92,31 @@ class TranslationTest:
         references: Path | None = None,
         detokenize: bool = False,
         teacher: Teacher | None = None,
+        trust_order: bool = False,
     ) -> None:
         self._folder, self._split, self._max_tokens = folder, split, max_tokens
         self._detokenize, self._teacher, self.notes = detokenize, teacher, list[str]()
         sources = folder.sources(split)
         self._sources = [sources[i].numpy() for i in range(len(sources))]
-        self._numbers = [numbers_of(self.source(line)) for line in range(len(sources))]
-        self.source_numbers = sum(found.total() for found in self._numbers)
+        texts = [self.source(line) for line in range(len(sources))]
         self.references = self._finish(
             folder.original_references(split, references) or self._decode_references()
         )
-        if not references and folder.scored_against(split) == DISTILLED:
+        is_agreement = not references and folder.scored_against(split) == DISTILLED
+        is_trusted = trust_order or (folder.is_order_trusted and not references)
+        if not is_trusted:
+            place = references or f"the {split} split of {folder.path}"
+            check_corpus_order(_lengths(texts), _lengths(self.references), place, is_agreement)
+        self._scored_lines = list(range(len(sources)))
+        if is_agreement:
+            self._scored_lines = folder.scored_lines(split)
+            dropped = sorted(set(range(len(sources))).difference(self._scored_lines))
             self.notes.append(f"the {split} split {AGREEMENT}")
-        self._bleu = build_bleu(tokenizer, folder.target_lang, self.references)
-        self._chrf = CHRF(references=[self.references])
+            self.notes += _note(dropped, "the teacher's translation was dropped, so none is scored")
+        self._numbers = [numbers_of(text) for text in self._scored(texts)]
+        self.source_numbers = sum(found.total() for found in self._numbers)
+        self._bleu = build_bleu(tokenizer, folder.target_lang, self._scored(self.references))
+        self._chrf = CHRF(references=[self._scored(self.references)])
         if detokenize:
             self.notes.append("text that was tokenised has been detokenised, with Moses's rules")
         elif is_tokenized(self.references):
@@ -110,6 +129,10 @@ class TranslationTest:
                 "the references have no spaces between words, so BLEU means little; give "
                 "--bleu-tokenizer zh, ja-mecab or char"
             )
+
+    def _scored(self, items: Sequence[_Item]) -> list[_Item]:
+        """From one item for each line of the split, pick those of the lines that count."""
+        return [items[line] for line in self._scored_lines]
 
     def _decode_references(self) -> list[str]:
         rows = self._folder.targets(self._split, self._folder.scored_against(self._split))
@@ -137,9 +160,7 @@ class TranslationTest:
         return str(self._bleu.get_signature())
 
     def source(self, line: int) -> str:
-        return self._folder.source_dictionary.string(
-            self._sources[line], self._folder.subword_scheme
-        )
+        return self._folder.source_text(self._sources[line])
 
     def run(self, name: str, system: System, singles: int | None = None) -> Score:
         translate_rows(system, self._sources[:1], 1)  # An engine prepares itself at its first use.
@@ -195,23 +216,27 @@ class TranslationTest:
         speed: float | None,
     ) -> Score:
         """`words` tell the unknown words apart. `rows` has their ids, and end-of-sentence."""
-        texts = self._finish(texts)
+        translations = self._finish(texts)
+        texts = self._scored(translations)
+        words = self._scored(words)
         bleu, chrf = (metric.corpus_score(texts, None).score for metric in (self._bleu, self._chrf))
         repeats = sum(len(row) - len(without_repeats(row)) for row in words)
-        score = Score(texts, bleu, chrf, repeats / max(sum(map(len, words)), 1), speed)
-        score.exact = sum(map(eq, texts, self.references)) / len(texts)
+        score = Score(translations, bleu, chrf, repeats / max(sum(map(len, words)), 1), speed)
+        score.exact = sum(map(eq, texts, self._scored(self.references))) / len(texts)
         if self.source_numbers:
             kept = (found & numbers_of(t) for found, t in zip(self._numbers, texts, strict=True))
             score.numbers = sum(found.total() for found in kept) / self.source_numbers
         if self._teacher:
-            score.teacher_score = self._mean_log_prob(self._teacher, rows)
+            score.teacher_score = self._mean_log_prob(self._teacher, self._scored(rows))
         return score
 
     def _mean_log_prob(self, teacher: Teacher, rows: list[list[int]]) -> float | None:
         """Pairs that are too long for the teacher are left out."""
-        most, pairs = teacher.max_positions(), zip(self._sources, rows, strict=True)
+        sources = self._scored(self._sources)
+        most = teacher.max_positions()
+        pairs = zip(sources, rows, strict=True)
         texts = [row if len(s) <= most[0] and len(row) <= most[1] else [] for s, row in pairs]
-        prompts = [Prompt([EOS], source.tolist()) for source in self._sources]
+        prompts = [Prompt([EOS], source.tolist()) for source in sources]
         found = score_texts(FairseqModel(teacher), prompts, texts, "the teacher")
         return -float(torch.cat([one.losses for one in found]).mean()) if any(texts) else None
 
@@ -223,7 +248,7 @@ class TranslationTest:
             return
 
         def cut(lines: list[str]) -> list[str]:
-            return list(map(self._moses.cut, lines))
+            return list(map(self._moses.cut, self._scored(lines)))
 
         metric = BLEU(tokenize="none", force=True, references=[cut(self.references)])
         for score in scores:
@@ -232,7 +257,8 @@ class TranslationTest:
     def add_p_values(self, scores: list[Score], baseline: Score) -> None:
         """sacreBLEU's paired bootstrap, of each other score against `baseline`."""
         others = [score for score in scores if score is not baseline]
-        systems: Any = [(str(i), s.translations) for i, s in enumerate([baseline, *others])]
+        texts = [self._scored(score.translations) for score in (baseline, *others)]
+        systems: Any = [(str(number), own) for number, own in enumerate(texts)]
         metrics = {"BLEU": self._bleu, "chrF2": self._chrf}
         _, results = PairedTest(systems, metrics, None, test_type="bs")()
         for score, bleu, chrf in zip(

@@ -48,6 +48,11 @@ class PairDataset(LanguagePairDataset):
             )
         self._usable = usable
 
+    def keep_only(self, lines: list[int]) -> None:
+        """Keep all other pairs out of the batches. Line numbers stay as they are."""
+        self._usable = np.zeros(len(self), bool)
+        self._usable[lines] = True
+
     def spread(self, count: int, limits: tuple[int, int]) -> list[int]:
         """The lines of at most `count` evenly spaced pairs that a model with these limits takes."""
         fits = (self.src_sizes <= limits[0]) & (self.tgt_sizes <= limits[1])

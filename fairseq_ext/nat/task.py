@@ -182,13 +182,14 @@ class TranslationDistillTask(TranslationTask):
         return [self.folder, *later]
 
     def load_dataset(
-        self, split: str, epoch: int = 1, combine: bool = False, **kwargs: Any
+        self, split: str, epoch: int | None = None, combine: bool = False, **kwargs: Any
     ) -> None:
         # fairseq-generate and fairseq-validate pass `task_cfg`, and always score on references.
         training = split == self.cfg.train_subset and "task_cfg" not in kwargs
         folder = self.folder
         if training:
-            folder = self._training_folders[(epoch - 1) % len(self._training_folders)]
+            finished_epochs = epoch - 1 if epoch else 0
+            folder = self._training_folders[finished_epochs % len(self._training_folders)]
         if combine and f"{split}1" in folder.splits():
             raise InputError(
                 f"translation_distill does not combine {split} with {split}1; join their text, or "
@@ -217,6 +218,9 @@ class TranslationDistillTask(TranslationTask):
             dataset.leave_out_unusable()
         elif self.cfg.eval_bleu:
             dataset.references = folder.original_references(split)
+        # Only fairseq-generate gives no epoch, and it must translate every line.
+        if not training and kind == DISTILLED and epoch is not None:
+            dataset.keep_only(folder.scored_lines(split))
         self.datasets[split] = dataset
 
     def build_dataset_for_inference(

@@ -5,13 +5,14 @@ import logging
 import shutil
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 from tqdm import tqdm
 
+from fairseq_ext.data.screening import Screening
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.files.staging import digest_files, staged
 from fairseq_ext.files.text import count_lines, read_lines
@@ -49,8 +50,12 @@ class TextTeacher:
     def _fingerprint(self) -> str:
         return fingerprint(self._translator.name)
 
-    def translate_file(self, source: Path, out: Path, shard: Shard) -> None:
-        """In chunks that outlast a stopped run. The shard that finishes last writes `out`."""
+    def translate_file(self, source: Path, out: Path, shard: Shard, screening: Screening) -> None:
+        """Translate in chunks that outlast a stopped run. The shard that ends last writes `out`.
+
+        It stops if too many translations would be dropped. Else `out` has them all, for the user
+        to read, and `prepare --distilled` drops them.
+        """
         translator, total = self._translator, count_lines(source)
         origin = self._fingerprint, translator.direction, self._beam
         key = hashlib.sha256(repr((*origin, digest_files([source]))).encode()).hexdigest()[:16]
@@ -59,6 +64,8 @@ class TextTeacher:
             scratch / str(start): min(CHUNK, total - start) for start in range(0, total, CHUNK)
         }
         mine = {path for path in list(sizes)[shard.number :: shard.total] if not path.exists()}
+        if mine:
+            self._try_sample(source, screening.trial_lines(total), screening)
         with tqdm(desc=source.name, total=sum(sizes[p] for p in mine), unit=" sentences") as bar:
             for path, size in sizes.items():
                 chunk = list(islice(lines, size))
@@ -68,10 +75,24 @@ class TextTeacher:
                         draft.write_bytes("".join(f"{text}\n" for text in texts).encode())
         with FileLock(out.with_name(".translate.lock")):
             if all(path.exists() for path in sizes):
+                translations = chain.from_iterable(map(read_lines, sizes))
+                drops = screening.judge(zip(count(), read_lines(source), translations))
+                drops.check(f"the translation of {source}")
                 with staged(out) as draft, draft.open("wb") as stream:
                     stream.writelines(path.read_bytes() for path in sizes)
                 shutil.rmtree(scratch, ignore_errors=True)
                 logger.info("wrote %s", out)
+
+    def _try_sample(self, source: Path, lines: list[int], screening: Screening) -> None:
+        """Stop before the long work if too many translations of these lines would be dropped."""
+        if not lines:
+            return
+        wanted = set(lines)
+        sample = [text for line, text in enumerate(read_lines(source)) if line in wanted]
+        with tqdm(desc="trying the teacher", total=len(sample), unit=" sentences") as bar:
+            translations = self.translate(sample, bar.update)
+        drops = screening.judge(zip(lines, sample, translations, strict=True))
+        drops.check(f"in a trial, the translation of {source}")
 
 
 class TextSearch(System):

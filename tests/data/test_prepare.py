@@ -94,3 +94,17 @@ def test_stray_characters_take_no_subwords_and_are_not_lost(tmp_path):
     folder = PreparedFolder(tmp_path / "out")
     assert len(folder.source_dictionary) < 420
     assert folder.target_text(folder.sources("train")[6000]) == strays
+
+
+def test_join_lines_reaches_the_text_and_idle_flags_are_refused(text, teacher, tmp_path):
+    wrapped = []
+    for sentence in (text / "train.en").read_text().splitlines():
+        words = sentence.split()
+        wrapped += [" ".join(words[:2]), " ".join(words[2:]), ""]
+    file = write_lines(tmp_path / "text", wrapped)
+    ext("prepare", "--text", file, "--teacher", teacher, "--join-lines", "--out", tmp_path / "a")
+    held_out = (tmp_path / "a/references/test.en").read_text().splitlines()
+    assert set(held_out) <= set((text / "train.en").read_text().splitlines())
+    command = prepare(tmp_path, SOURCES, TARGETS)
+    assert "for --text" in ext_error(*command, "--join-lines")
+    assert "goes with --distilled" in ext_error(*command, "--keep-copies")

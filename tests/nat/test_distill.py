@@ -10,6 +10,8 @@ from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.nat import distillation
 from fairseq_ext.nat.generator import BeamSearch
 from fairseq_ext.nat.teacher_loading import load_teacher
+from fairseq_ext.pieces import join_pieces
+from fairseq_ext.runtime.text.faults import is_loop
 from tests.support import (
     ADAPTIVE,
     STUDENT,
@@ -29,17 +31,24 @@ def distilled(path):
     return [folder.target_dictionary.string(row) for row in folder.targets("train", "distilled")]
 
 
+def without_loops(path, translations):
+    """Lines of subwords, with a blank where a toy teacher has looped."""
+    folder = PreparedFolder(path)
+    expected = []
+    for source, line in zip(folder.sources("train"), translations, strict=True):
+        loops = is_loop(folder.source_text(source), join_pieces(line))
+        expected.append("" if loops else line)
+    assert expected.count("") <= len(expected) // 20
+    return expected
+
+
 @pytest.fixture(scope="module")
 def decoded(prepared, teacher):
     return stock("generate", prepared, "--path", teacher, "--gen-subset", "train", "--beam", 1)
 
 
 def test_line_n_is_the_teachers_greedy_translation_of_source_n(aligned, decoded):
-    folder, expected = PreparedFolder(aligned), list(best_texts(decoded).values())
-    for line, reference in enumerate(folder.targets("train", "references")):
-        if len(expected[line].split()) >= 200:  # The teacher loops, so the reference stands in.
-            expected[line] = folder.target_dictionary.string(reference)
-    assert distilled(aligned) == expected
+    assert distilled(aligned) == without_loops(aligned, best_texts(decoded).values())
 
 
 def test_a_step_of_the_teacher_takes_its_output_layer_in_one_product(prepared, teacher):
@@ -85,7 +94,7 @@ def test_every_form_of_decoded_text_gives_the_same_targets(folder, decoded, tmp_
         subwords = [" ".join(x if x in known else "<unk>" for x in row) for row in pieces]
     before = snapshot(folder)
     ext("distill", folder, "--from", write_lines(tmp_path / "decoded", lines))
-    assert distilled(folder) == subwords
+    assert distilled(folder) == without_loops(folder, subwords)
     changed = [
         file.name for file, content in before.items() if (folder / file).read_bytes() != content
     ]

@@ -66,7 +66,9 @@ def test_it_is_distilled_aligned_trained_on_and_exported(folder, teacher, aligne
         epoch = ["--max-epoch", 1, "--max-tokens", 99999, "--no-save", "--disable-validation"]
         return train(data, tmp_path / "run", *flags, *epoch).train[0]["bsz"]
 
-    assert pairs(folder, *STUDENT, "--required-batch-size-multiple", 1) == 550
+    kept = [row for row in usual + usual[:30] if row != [2]]  # The teacher loops now and then.
+    assert len(kept) > 540
+    assert pairs(folder, *STUDENT, "--required-batch-size-multiple", 1) == len(kept)
     ext("align", folder, "--aligner", "builtin", "--targets", "references")
     assert (
         pairs(folder, *STUDENT, "--train-targets", "references") == pairs(folder, *TEACHER) == 520
@@ -74,11 +76,13 @@ def test_it_is_distilled_aligned_trained_on_and_exported(folder, teacher, aligne
 
     ext("export-data", folder, "--out", tmp_path / "plain")
     plain = PreparedFolder(tmp_path / "plain")
-    assert rows(plain.targets("train", "references")) == usual + usual[:30]
-    assert rows(plain.sources("train"))[520:] == rows(ours.sources("train"))[:30]
+    assert rows(plain.targets("train", "references")) == kept
+    sources = rows(ours.sources("train"))
+    both = zip(sources + sources[:30], usual + usual[:30], strict=True)
+    assert rows(plain.sources("train")) == [source for source, target in both if target != [2]]
     assert plain.splits() == ["test", "train", "valid"]
     assert plain.original_references("test") == ours.original_references("test")
-    assert pairs(plain.path, *TEACHER, "--required-batch-size-multiple", 1) == 550
+    assert pairs(plain.path, *TEACHER, "--required-batch-size-multiple", 1) == len(kept)
     assert "already exists" in ext_error("export-data", folder, "--out", plain.path)
 
 

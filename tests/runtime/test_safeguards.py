@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fairseq_ext import InputError, Translator
-from fairseq_ext.data.folder import REFERENCES, PreparedFolder
+from fairseq_ext.data.folder import PreparedFolder
 from tests.support import STUDENT, ext, ext_error, stock, train, write_lines
 
 TASK = ["--task", "translation_distill"]
@@ -64,12 +64,13 @@ def test_the_table_and_distill_name_outputs_that_are_cut_short(
         "note: teacher, beam 4",
         "note: one pass, argmax",
     ]
-    ext("distill", shutil.copytree(aligned, tmp_path / "data"), "--teacher", teacher, "--cpu")
+    data = shutil.copytree(aligned, tmp_path / "data")
+    ext("distill", data, "--teacher", teacher, "--cpu", "--max-dropped", 1)
     assert "more: the output has reached" in caplog.text
-    folder = PreparedFolder(tmp_path / "data")
-    stored, references = (folder.targets("train", kind) for kind in ("distilled", REFERENCES))
-    long = [i for i, size in enumerate(stored.sizes) if size >= 6]
-    assert long and all(stored[i].tolist() == references[i].tolist() for i in long)
+    stored = PreparedFolder(data).targets("train", "distilled")
+    whole = PreparedFolder(aligned).targets("train", "distilled")
+    long = whole.sizes > 6
+    assert long.any() and (stored.sizes[long] == 1).all()
 
 
 @pytest.mark.parametrize(
