@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import Extent, clean_line
-from fairseq_ext.hf.conversations import Conversation
-from fairseq_ext.hf.exchanges import read_exchange
+from fairseq_ext.hf.conversations import Conversation, read_exchanges
+from fairseq_ext.hf.exchanges import Exchange
 from fairseq_ext.hf.messages import whole_text
-from fairseq_ext.hf.records import Record, read_records
+from fairseq_ext.hf.records import Record
 
 
 class Compared(NamedTuple):
@@ -30,14 +30,17 @@ def read_compared(
     """
     if not path.is_file():
         raise InputError(f"there is no file at {path}")
-    records = list(read_records(path))
-    extent = Extent.of("" if record.value == "" else "text" for record in records)
+    records = sorted(read_exchanges(path), key=lambda pair: pair[0].number)
+    if prompts and len(records) not in (total, len(chosen)):
+        # The prompts may come from this very log, without those that are more than text.
+        records = [(record, one) for record, one in records if not (one and one.not_text)]
+    extent = Extent.of("" if record.value == "" else "text" for record, _ in records)
     if not (extent.fits(total) or extent.fits(len(chosen))):
         raise InputError(
             f"{path} has {extent}, but {total} texts are needed; give one for each, in order, and "
             "as JSON lines if a text holds line breaks"
         )
-    found = list(map(_parse, records))
+    found = [_parse(record, exchange) for record, exchange in records]
     if prompts and any(one.custom_id and not one.asked for one in found):
         return _by_id(found, prompts, path)
     found = [found[i] for i in chosen] if extent.fits(total) else found[: len(chosen)]
@@ -61,11 +64,10 @@ def _by_id(found: list[Compared], prompts: Sequence[Conversation], path: Path) -
     return [results[str(one.custom_id)] for one in prompts]
 
 
-def _parse(record: Record) -> Compared:
-    _, place, value = record
-    if isinstance(value, str):
-        return Compared(value)
-    exchange = read_exchange(value, place)
+def _parse(record: Record, exchange: Exchange | None) -> Compared:
+    if exchange is None:
+        return Compared(str(record.value))
+    place = record.place
     if not exchange.answers:
         raise InputError(f"{place}: needs a 'completion', or 'messages' that end with an answer")
     asked = Conversation.of(exchange, place) if exchange.prompt else None

@@ -16,6 +16,12 @@ PROMPT_KEYS = ("prompt", "instruction", "question", "query", "input")
 ANSWER_KEYS = ("completion", "output", "response", "answer")
 TURNS_KEYS = ("messages", "conversations", "conversation")
 
+OPENS_EVENTS = re.compile(
+    r'\s*(data: ?\{\s*"|event: ?(message_start|ping|response\.\w+)\b|: [A-Z ]+\r?\n)'
+)
+"""The start of server-sent events, in which most APIs stream."""
+
+_EVENT_FIELDS = ("event:", "id:", "retry:", ":")
 _JSON, _TABLE = {".jsonl", ".ndjson", ".json"}, {".csv", ".tsv"}
 _COLUMNS = {*PROMPT_KEYS, *ANSWER_KEYS, *TURNS_KEYS}
 _OPENS_JSON = re.compile(r'\s*(\{\s*"|\[\s*\[?\s*\{|[\[{]\s*$|\[".*"\]\s*$)')
@@ -50,16 +56,26 @@ def _suffixes(path: Path) -> set[str]:
     return {*last[-1:]} & (_JSON | _TABLE) or {*last}
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    """The file's name says what it is, or else its first line. Plain text keeps its blank lines."""
-    lines, start = read_exact_lines(path, _LONGEST), []
+def read_records(path: Path, exact: bool = False) -> Iterator[Record]:
+    """Read a file in the layout that its name shows, or else its first line.
+
+    Plain text keeps its blank lines.
+
+    Args:
+        exact: keep the white space of plain text, and a table's rows that hold nothing else.
+    """
+    lines = read_exact_lines(path, _LONGEST)
+    start = []
     for line in lines:
         start.append(line)
         if line.strip():
             break
-    first, lines = start[-1] if start else "", chain(start, lines)
+    first = start[-1] if start else ""
+    lines = chain(start, lines)
     if _suffixes(path) & _TABLE:
-        return _table(lines, first, path)
+        return _table(lines, first, path, exact)
+    if OPENS_EVENTS.match(first):
+        return _lines(map(event_data, lines), path)
     if _suffixes(path) & _JSON or _OPENS_JSON.match(first):
         return (
             _document("".join(lines), path) if _OPENS_DOCUMENT.match(first) else _lines(lines, path)
@@ -69,7 +85,16 @@ def read_records(path: Path) -> Iterator[Record]:
             f"{path} could be a table with a header, or hold one text a line; end its name with "
             ".csv, or else remove its first line"
         )
-    return (Record(n, f"{path}, line {n}", clean_line(line)) for n, line in enumerate(lines, 1))
+    texts = (line.rstrip("\r\n") if exact else clean_line(line) for line in lines)
+    return (Record(n, f"{path}, line {n}", text) for n, text in enumerate(texts, 1))
+
+
+def event_data(line: str) -> str:
+    """Return the JSON in a line of server-sent events, or an empty text if it has none."""
+    if line.startswith(_EVENT_FIELDS):
+        return ""
+    data = line.removeprefix("data:").strip()
+    return "" if data == "[DONE]" else data
 
 
 def _lines(lines: Iterator[str], path: Path) -> Iterator[Record]:
@@ -132,7 +157,7 @@ def _delimiter(header: str) -> str | None:
     return next((d for d in names if names[d] & _COLUMNS), None)
 
 
-def _table(lines: Iterator[str], first: str, path: Path) -> Iterator[Record]:
+def _table(lines: Iterator[str], first: str, path: Path, exact: bool) -> Iterator[Record]:
     if not first.strip():
         return
     if not (delimiter := _delimiter(first)):
@@ -152,7 +177,7 @@ def _table(lines: Iterator[str], first: str, path: Path) -> Iterator[Record]:
                 header = [name.strip().lower() for name in row]
                 if twice := sorted(name for name in _COLUMNS if header.count(name) > 1):
                     raise InputError(f"{place}: two columns are named '{twice[0]}'; rename one")
-            elif any(map(str.strip, row)):
+            elif any(map(str.strip, row)) or (exact and header and any(row)):
                 yield Record(number, place, _cells(header, row, place))
             number = rows.line_num + 1
     except csv.Error as error:

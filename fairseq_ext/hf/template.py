@@ -1,7 +1,9 @@
 """From conversations to a Hugging Face model's tokens, through its own chat template."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from inspect import signature
 from itertools import takewhile
 from pathlib import Path
@@ -11,7 +13,16 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.text import printable
 from fairseq_ext.hf.conversations import Conversation
-from fairseq_ext.hf.messages import Message, arguments_of, as_object, as_text, said, with_arguments
+from fairseq_ext.hf.messages import (
+    REASONING_KEYS,
+    Message,
+    arguments_of,
+    as_object,
+    as_text,
+    reasoning_of,
+    said,
+    with_arguments,
+)
 from fairseq_ext.hf.pretrained import load_config, load_settings, load_tokenizer
 from fairseq_ext.models.hugging_face import max_positions
 
@@ -33,6 +44,9 @@ class Template:
     def __init__(self, tokenizer: Any, config: Any, settings: Any) -> None:
         """`settings` is the model's generation config."""
         self.tokenizer, self.positions = tokenizer, max_positions(config)
+        source = str(tokenizer.chat_template)
+        self._knows_developer = "developer" in source
+        self._reasoning_keys = [key for key in REASONING_KEYS if _reads_key(source, key)]
         self._words = getattr(config.get_text_config(), "vocab_size", len(tokenizer))
         stops = getattr(settings, "eos_token_id", None)
         stops = stops if isinstance(stops, list) else [stops]
@@ -105,18 +119,68 @@ class Template:
         return Example(prompt, context, rest[:size])
 
     def _render(self, conversation: Conversation, answer: Message | None) -> list[int]:
-        """Most templates want tool arguments as objects. The rest fail, or print them as Python."""
-        messages = conversation.messages + ([answer] if answer else [])
+        """Return the tokens of a conversation, with an answer or else ready for one."""
+        turns = conversation.messages + ([answer] if answer else [])
+        messages = [self._in_own_terms(turn) for turn in turns]
+        messages = self._with_one_system_prompt(messages)
+        try:
+            return self._render_calls(conversation, messages, not answer)
+        except InputError:
+            # That of gpt-oss refuses reasoning and content together before a tool call.
+            folded = [self._with_content_as_reasoning(message) for message in messages]
+            if folded == messages:
+                raise
+            return self._render_calls(conversation, folded, not answer)
+
+    def _in_own_terms(self, message: Message) -> Message:
+        """Name a turn's role and reasoning as the template does, or it would drop them unseen."""
+        if message["role"] == "developer" and not self._knows_developer:
+            message = message | {"role": "system"}
+        if reasoning := reasoning_of(message):
+            message = message | dict.fromkeys(self._reasoning_keys, reasoning)
+        return message
+
+    def _with_one_system_prompt(self, messages: list[Message]) -> list[Message]:
+        """Join the system prompts that open a conversation, if the template takes only one."""
+        opening = list(takewhile(lambda turn: turn["role"] in ("system", "developer"), messages))
+        if len(opening) < 2 or self._takes_several_system_prompts:
+            return messages
+        joined = said("system", "\n\n".join(turn["content"] for turn in opening))
+        return [joined, *messages[len(opening) :]]
+
+    @cached_property
+    def _takes_several_system_prompts(self) -> bool:
+        messages = [said("system", "First."), said("system", "Second."), said("user", "Ready?")]
+        with suppress(InputError):
+            text = self.decode(self._apply(Conversation("", messages), messages, True))
+            return "First." in text and "Second." in text
+        return False
+
+    def _with_content_as_reasoning(self, message: Message) -> Message:
+        """Move what a turn says before its tool calls to the end of its reasoning."""
+        reasoning = reasoning_of(message)
+        if not (self._reasoning_keys and reasoning and message.get("tool_calls")):
+            return message
+        both = f"{reasoning}\n\n{message['content']}".rstrip()
+        return message | dict.fromkeys(self._reasoning_keys, both) | {"content": ""}
+
+    def _render_calls(
+        self, conversation: Conversation, messages: list[Message], asks: bool
+    ) -> list[int]:
+        """Apply the template with tool arguments in the form that it needs.
+
+        Most templates want objects. The rest fail, or print them as Python.
+        """
         objects = [with_arguments(message, as_object) for message in messages]
         given = [arguments for message in objects for arguments in arguments_of(message)]
         if not given:
-            return self._apply(conversation, messages, not answer)
+            return self._apply(conversation, messages, asks)
         with suppress(InputError):
-            text = self.decode(tokens := self._apply(conversation, objects, not answer))
+            text = self.decode(tokens := self._apply(conversation, objects, asks))
             if not any(one and isinstance(one, dict) and str(one) in text for one in given):
                 return tokens
         texts = [with_arguments(message, as_text) for message in messages]
-        return self._apply(conversation, texts, not answer)
+        return self._apply(conversation, texts, asks)
 
     def _apply(self, conversation: Conversation, messages: list[Message], asks: bool) -> list[int]:
         apply, kwargs = self.tokenizer.apply_chat_template, conversation.template_kwargs
@@ -150,6 +214,11 @@ class Template:
         added = self.tokenizer.added_tokens_decoder
         closing = self.plain(text.rpartition(_PROBE)[2]) if _PROBE in text else []
         return next((t for t in closing if t in added and added[t].content.strip()), None)
+
+
+def _reads_key(source: str, key: str) -> bool:
+    """Tell whether a template's source looks a key up in any object."""
+    return re.search(rf"[.'\"]{key}\b", source) is not None
 
 
 def _shared(first: list[int], second: list[int]) -> int:

@@ -106,7 +106,7 @@ def test_files_as_people_save_them(tmp_path):
         ('{"messages": [{"role": "assistant", "content": "a"}]}', "the prompt is empty"),
         ('{"messages": [{"from": "human"}]}', "needs a 'role'"),
         ('{"messages": [{"role": "bot", "content": "a"}]}', "has the role 'bot'"),
-        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "needs text"),
+        ('{"messages": [{"role": "user", "content": {"type": "image"}}]}', "needs text"),
         ('{"messages": [{"role": "tool", "content": "a"}]}', "refuses it: no tools here"),
         (json.dumps({"prompt": "z" * 500}), "the model has 400 positions"),
     ],
