@@ -48,4 +48,5 @@ def _watch(lines: object) -> Callable[[], bool]:
         return lambda: False
     poller = select.poll()
     poller.register(descriptor, select.POLLIN)
-    return lambda: bool(poller.poll(0))
+    # macOS cannot ask a terminal, and answers that the descriptor is invalid.
+    return lambda: any(not events & select.POLLNVAL for _, events in poller.poll(0))
