@@ -11,6 +11,7 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+from fairseq.distributed import LegacyDistributedDataParallel
 from fairseq.trainer import Trainer
 
 from fairseq_ext.errors import InputError
@@ -54,6 +55,7 @@ def apply() -> bool:
             except _PassTooLargeError:
                 pass  # Out of this block, the failed pass lets go of its tensors.
             self.splitter.halve(self, samples)
+            _clear_failed_pass(self)
 
     Trainer.__init__ = __init__
     Trainer.train_step = train_step
@@ -96,9 +98,15 @@ class _Splitter:
             )
         self._parts *= 2
         logger.warning("the GPU's memory is short, so each batch goes in %d parts", self._parts)
-        trainer.zero_grad()
-        gc.collect()
-        torch.cuda.empty_cache()
+
+
+def _clear_failed_pass(trainer: Trainer) -> None:
+    trainer.zero_grad()
+    for module in trainer.model.modules():
+        if isinstance(module, LegacyDistributedDataParallel):
+            module.accumulate_grads = False  # An exception within its `no_sync` leaves this on.
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _train_pass(train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
