@@ -8,8 +8,9 @@ class InputError(ValueError):
 def overflow(model: object) -> InputError:
     """For scores that have come out as NaN or infinite."""
     return InputError(
-        f"{model} gives scores that are NaN or infinite: it overflows in this precision, so leave "
-        "out --fp16; or else its training diverged, so take an earlier checkpoint"
+        f"{model} gives scores that are NaN or infinite: if you asked for half precision, it "
+        "overflows there, so leave out --fp16; otherwise its training diverged, so take an earlier "
+        "checkpoint"
     )
 
 

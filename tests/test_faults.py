@@ -147,3 +147,4 @@ def test_a_fault_loses_nothing_and_a_rerun_gives_the_same(command, aligned, tmp_
             by_split = all(left.get(k) in (before.get(k), after.get(k)) for k in {*left, *before})
             assert left in (before, after) or (command[0] == "align" and by_split)
             assert run(command, place) == 0 and content(place) == after
+            assert not list(place.rglob("*-partial-*"))

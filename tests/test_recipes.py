@@ -121,8 +121,10 @@ def test_a_stage_is_redone_when_its_command_or_its_inputs_change(shell, tmp_path
 
     corpus = write_lines(tmp_path / "text" / "train.en", ["a"])
     assert names() == "prepare first second other" and names() == ""
-    assert names(SECOND="--lr 1") == "second"
-    assert names(SECOND="--lr 1", FIRST="--lr 1") == "first second"
+    assert names(TRAIN_FLAGS="--log-interval 5 --tensorboard-logdir=logs --no-progress-bar") == ""
+    assert names(SECOND="--log-interval 5 --lr 1 --teacher models/") == "second"
+    assert names(SECOND=f"--lr 1 --teacher {tmp_path}/models") == ""
+    assert names(SECOND="--lr 1 --teacher models", FIRST="--lr 1") == "first second"
     work = tmp_path / "runs" / "checkpoints" / "run"
     assert (work / "second.old1" / "saved").exists() and (work / "second.old2" / "saved").exists()
 

@@ -1,8 +1,6 @@
 """Writing a checkpoint that no training made, for `--finetune-from-model`."""
 
-import io
 import warnings
-from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +9,6 @@ from fairseq import options
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from omegaconf import OmegaConf
 from torch import Tensor
-
-from fairseq_ext.errors import InputError
 
 
 def training_config(data: Path, flags: list[str]) -> Any:
@@ -23,16 +19,6 @@ def training_config(data: Path, flags: list[str]) -> Any:
         cfg = convert_namespace_to_omegaconf(args)
     cfg.task.data = str(data.resolve())
     return cfg
-
-
-def check_training_flags(flags: list[str]) -> None:
-    """Raise in one line what `fairseq-train` would say after its usage."""
-    try:
-        with redirect_stderr(io.StringIO()) as said:
-            options.parse_args_and_arch(options.get_training_parser(), ["data", *flags])
-    except SystemExit:
-        cause = said.getvalue().strip().rpartition("error: ")[2]
-        raise InputError(f"fairseq-train would refuse its flags: {cause}") from None
 
 
 def write_start(path: Path, cfg: Any, weights: dict[str, Tensor]) -> None:

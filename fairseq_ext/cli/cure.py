@@ -12,15 +12,19 @@ import torch
 from fairseq_ext.cli import options
 from fairseq_ext.cli.curing.prompts import copying_tests, hold_out
 from fairseq_ext.cli.curing.summary import RIVALS, looping, summary
-from fairseq_ext.cli.pipeline.commands import Commands, working_in
+from fairseq_ext.cli.pipeline.commands import SAVES, Commands, Inputs, Place, working_in
+from fairseq_ext.cli.pipeline.stages import Recipe
+from fairseq_ext.cli.pipeline.training_flags import TrainingFlags
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.staging import staged
-from fairseq_ext.files.text import find_text
+from fairseq_ext.files.text import find_text, printable
 from fairseq_ext.generate.generation import ANSWER_LENGTH
+from fairseq_ext.hf.chat_folder import ChatFolder
 from fairseq_ext.hf.conversations import Conversation, read_conversations
 from fairseq_ext.hf.model import ARCHITECTURE
 from fairseq_ext.hf.model_files import fingerprint
+from fairseq_ext.hf.pretrained import check_causal, check_decoder_only, load_config, load_model
 from fairseq_ext.hf.template import Template
 from fairseq_ext.ops.loops import RULE_NGRAM
 
@@ -28,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 _UPDATES, _WARMUP = 186, 10
 _COPY_LENGTH = 100
+_RATE_WITHOUT_LORA = 2e-5
+"""Usual for fine-tuning all the weights, and not tuned here."""
 _TRAINING = (
     f"--task chat --arch {ARCHITECTURE} --criterion unlikelihood_seq --lora-rank 16 --batch-size 8 "
     "--optimizer adam --adam-betas (0.9,0.98) --clip-norm 1 --lr 5e-4 "
@@ -35,7 +41,7 @@ _TRAINING = (
     "--save-interval-updates 8 --keep-interval-updates 1 --no-epoch-checkpoints"
 )
 _COPYING = ("sentences", "passages")
-_OUTPUTS = ("prompts", "data", "before.json", "checkpoints", "model", "adapter")
+_OUTPUTS = ("prompts", "data", "before.json", SAVES, "model", "adapter")
 _PAGES = [f"{name}.{kind}" for name in ("report", *_COPYING) for kind in ("json", "html")]
 
 
@@ -66,12 +72,41 @@ def run(args: Namespace) -> None:
             f"--continuation-length must be above {RULE_NGRAM}, the length of a repeat"
         )
     args.cpu |= torch.cuda.is_available() and options.placement(args).device.type == "cpu"
+    flags = _training_flags(args)
+    check_decoder_only(load_config(args.model), args.model)
     prompts = _prompts(args)
-    with working_in(args.out, "cure", (*_OUTPUTS, *_PAGES)) as commands:
-        tables = _Cure(args, commands).run(prompts)
+    check_causal(load_model(args.model, "auto"), args.model)
+
+    texts = [find_text(path) for path in (args.prompts, args.test, args.sentences) if path]
+    with working_in(args.out, "cure", (*_OUTPUTS, *_PAGES), [args.model, *texts]) as commands:
+        tables = _Cure(args, flags, commands).run(prompts)
     print(summary(tables))
-    print(f"\nThe cured model is in {args.out / 'model'}\nIts adapter is in {args.out / 'adapter'}")
-    print(f"Read the answers in {args.out / 'report.html'}")
+    out = args.out
+    print(printable(f"\nThe cured model is in {out / 'model'}"))
+    if flags.args.lora_rank:
+        print(printable(f"Its adapter is in {out / 'adapter'}"))
+    print(printable(f"Read the answers in {out / 'report.html'}"))
+
+
+def _placement(args: Namespace) -> list[str]:
+    return [f"--{name}" for name in ("cpu", "fp16", "bf16") if getattr(args, name)]
+
+
+def _own_flags(args: Namespace) -> list[Any]:
+    """The flags of `fairseq-train`, before those of `--train-flags`."""
+    updates = args.max_update
+    flags = ["--finetune-from-model", args.out / "data" / "model.pt", *_TRAINING.split()]
+    flags += ["--ul-continuation-length", args.continuation_length or ANSWER_LENGTH]
+    flags += ["--warmup-updates", min(_WARMUP, updates // 2)]
+    flags += ["--total-num-update", updates, "--max-update", updates]
+    return [*flags, *_placement(args)]
+
+
+def _training_flags(args: Namespace) -> TrainingFlags:
+    flags = TrainingFlags(_own_flags(args), args.train_flags)
+    if getattr(flags.args, "lora_rank", 0):
+        return flags
+    return TrainingFlags([*_own_flags(args), "--lr", _RATE_WITHOUT_LORA], args.train_flags)
 
 
 def _prompts(args: Namespace) -> dict[str, list[Conversation]]:
@@ -90,36 +125,38 @@ def _prompts(args: Namespace) -> dict[str, list[Conversation]]:
 
 
 class _Cure:
-    def __init__(self, args: Namespace, commands: Commands) -> None:
-        self._args, self._out, self._data = args, args.out, args.out / "data"
+    def __init__(self, args: Namespace, flags: TrainingFlags, commands: Commands) -> None:
+        self._args = args
+        self._flags = flags
         self._commands = commands
-        self._placement = [f"--{name}" for name in ("cpu", "fp16", "bf16") if getattr(args, name)]
-        self._start = self._data / "model.pt"
-        self._cured = args.out / "checkpoints" / "checkpoint_last.pt"
+        self._out = args.out
+        self._data = args.out / "data"
 
     def run(self, prompts: dict[str, list[Conversation]]) -> dict[str, Any]:
         args, out = self._args, self._out
         files = {name: self._write(name, each) for name, each in prompts.items()}
         self._import(files["train"], files["test"])
+        if args.train_flags:
+            self._flags.rehearse(self._data, load_text=True)
         length = args.continuation_length or ANSWER_LENGTH
         answers = ["--continuation-length", length]
-        before = self._measure(["before.json"], [*answers, "--frames", 0], ["data"])
+        before = self._measure(["before.json"], [*answers, "--frames", 0], Inputs(["data"]))
         logger.info(looping(before))
-        self._train(length)
-        export = ["export-hf", self._data, "--path", self._cured, "--out"]
-        self._commands.make(["model"], [*export, out / "model"], ["checkpoints"])
-        self._commands.make(["adapter"], [*export, out / "adapter", "--adapter"], ["checkpoints"])
+        self._train()
+        self._export()
 
         rows = ["--path", out / "model", *(word for one in RIVALS for word in ("--rival", one))]
         copying = ["--continuation-length", min(length, _COPY_LENGTH), "--frames", 0, "--prompts"]
         tables = {}
         for name in ("report", *_COPYING):
-            flags = [*copying, files[name]] if name in _COPYING else answers
-            after = ["model", *[f"prompts/{name}.jsonl"] * (name in _COPYING)]
-            page = ["--html", out / f"{name}.html"]
-            tables[name] = self._measure(
-                [f"{name}.json", f"{name}.html"], rows + flags + page, after
-            )
+            if name in _COPYING:
+                flags = [*copying, files[name]]
+                inputs = Inputs(["model", f"prompts/{name}.jsonl"])
+            else:
+                flags = answers
+                inputs = Inputs(["model", "data"], stored=Inputs(["model"]))
+            words = [*rows, *flags, "--html", out / f"{name}.html"]
+            tables[name] = self._measure([f"{name}.json", f"{name}.html"], words, inputs)
         return tables
 
     def _write(self, name: str, conversations: list[Conversation]) -> Path:
@@ -129,32 +166,33 @@ class _Cure:
             with staged(self._out / output) as draft:
                 draft.write_text("".join(lines), "utf-8")
 
-        self._commands.run([output], lines, write)
+        self._commands.run([output], Recipe(lines), write)
         return self._out / output
 
     def _import(self, train: Path, test: Path) -> None:
-        kwargs = self._args.chat_template_kwargs
-        command = ["import-hf", self._args.model, "--out", self._data, "--train", train]
-        command += [
-            "--test",
-            test,
-            *(["--chat-template-kwargs", json.dumps(kwargs)] * bool(kwargs)),
-        ]
-        contents = fingerprint(self._args.model)
-        self._commands.make(
-            ["data"], command, ["prompts/train.jsonl", "prompts/test.jsonl"], contents
-        )
+        command = ["import-hf", Place(self._args.model), "--out", self._data]
+        command += ["--train", train, "--test", test]
+        if kwargs := self._args.chat_template_kwargs:
+            command += ["--chat-template-kwargs", json.dumps(kwargs)]
+        after = ["prompts/train.jsonl", "prompts/test.jsonl"]
+        self._commands.make(["data"], command, Inputs(after, fingerprint(self._args.model)))
 
-    def _train(self, length: int) -> None:
-        updates = self._args.max_update
-        flags = [
-            *("--finetune-from-model", self._start, *_TRAINING.split()),
-            *("--ul-continuation-length", length, "--warmup-updates", min(_WARMUP, updates // 2)),
-            *("--total-num-update", updates, "--max-update", updates),
-            *(*self._placement, *self._args.train_flags),
-        ]
-        self._commands.train(self._data, self._cured.parent, flags, updates, ["data"])
+    def _train(self) -> None:
+        """Other test prompts or a new model card make a new chat folder, but no new training."""
+        model = ChatFolder(self._data).working_digest()
+        recipe = Recipe([self._flags.essentials(), model], ["prompts/train.jsonl"])
+        stored = Recipe([*_own_flags(self._args), *self._args.train_flags], ["data"])
+        self._commands.train(self._data, self._flags, recipe, stored)
 
-    def _measure(self, outputs: list[str], flags: list[Any], after: list[str]) -> dict[str, Any]:
-        command = ["evaluate-lm", self._data, "--path", self._start, *flags, *self._placement]
-        return self._commands.measure(outputs, command, after)
+    def _export(self) -> None:
+        export = ["export-hf", self._data, "--path", self._out / SAVES / "checkpoint_last.pt"]
+        self._commands.make(["model"], [*export, "--out", self._out / "model"], Inputs([SAVES]))
+        if self._flags.args.lora_rank:
+            words = [*export, "--out", self._out / "adapter", "--adapter"]
+            self._commands.make(["adapter"], words, Inputs([SAVES]))
+        else:
+            self._commands.retire("adapter")
+
+    def _measure(self, outputs: list[str], flags: list[Any], inputs: Inputs) -> dict[str, Any]:
+        command = ["evaluate-lm", self._data, "--path", self._data / "model.pt", *flags]
+        return self._commands.measure(outputs, [*command, *_placement(self._args)], inputs)

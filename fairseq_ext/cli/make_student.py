@@ -6,33 +6,26 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from fairseq_ext.checkpoints.placement import has_usable_gpu
-from fairseq_ext.checkpoints.start import check_training_flags
 from fairseq_ext.cli import options
+from fairseq_ext.cli.making.hardware import Hardware, add_hardware
+from fairseq_ext.cli.making.preview import SHOWN
+from fairseq_ext.cli.making.student import FROM_NOTHING, Student
 from fairseq_ext.cli.making.teachers import Distilled, Source
 from fairseq_ext.cli.making.verdict import SLACK, judge, summary
-from fairseq_ext.cli.pipeline.commands import Commands, working_in
-from fairseq_ext.data.folder import DISTILLED, PreparedFolder
+from fairseq_ext.cli.pipeline.commands import SAVES, Commands, Inputs, working_in
+from fairseq_ext.cli.screening import add_screening
+from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.source_text import check_text_file
 from fairseq_ext.files.text import find_text
 from fairseq_ext.nat.export import fits_onnx
-from fairseq_ext.nat.sizing import Schedule, peak_rate, student_flags
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.nat.trimming import SIZE
+from fairseq_ext.shell import shell_word
 
 logger = logging.getLogger(__name__)
 
-_TRAINING = (
-    "--task translation_distill --criterion nat_fertility_loss --nat-glancing 0.5 "
-    "--label-smoothing 0.1 --optimizer adam --adam-betas (0.9,0.98) --weight-decay 0.01 "
-    "--clip-norm 1 --lr-scheduler polynomial_decay --eval-bleu --no-epoch-checkpoints "
-    "--save-interval-updates 500 --keep-interval-updates 1 --save-interval 1000000 "
-    "--validate-interval 1000000 --skip-invalid-size-inputs-valid-test"
-)
-_WARMUP_SHARE, _SINGLES = 0.04, 50
-_OUTPUTS = ("teacher", "text", "data", "trimmed", "checkpoints", "trial", "model")
+_SINGLES = 50
+_OUTPUTS = ("teacher", "text", "data", "trimmed", SAVES, "trial", "model")
 _REPORTS = ("trial.json", "report.json")
 
 
@@ -52,7 +45,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_prefix(parser)
     text = "more flags for fairseq-train, as in --train-flags='--decoder-layers 1'"
     add("--train-flags", type=shlex.split, default=[], metavar="FLAGS", help=text)
-    add("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    options.add_join_lines(parser)
+    add_screening(parser)
+    add_hardware(parser)
     options.add_teacher_dict(parser)
     options.add_tokenizer(parser)
 
@@ -60,62 +55,57 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     """All that can be checked quickly is checked before the folder is made."""
     text = find_text(args.text)
-    check_training_flags([*_TRAINING.split(), "--arch", "nat_fertility", *args.train_flags])
-    gpus = torch.cuda.device_count() if not args.cpu and has_usable_gpu() else 0
-    source = Source(args, gpus)
-    check_text_file(text, source.languages[0])
-    with working_in(args.out, "make-student", (*_OUTPUTS, *_REPORTS)) as commands:
+    hardware = Hardware.choose(args)
+    FROM_NOTHING.training_flags(args, hardware)  # Any student takes the same flags.
+    source = Source(args, hardware)
+    sentences = check_text_file(text, source.languages[0], args.join_lines)
+
+    inputs = [args.teacher, text, args.teacher_dict]
+    with working_in(args.out, "make-student", (*_OUTPUTS, *_REPORTS), inputs) as commands:
+        source.try_out(commands, sentences[-SHOWN:])
         distilled = source.distill(commands, text)
-        commands.add("align", ["align", distilled.data], [distilled.stage])
-        can_verify = _train(commands, distilled, args, gpus)
+        commands.add("align", ["align", distilled.data], Inputs([distilled.stage]))
+        student, can_verify = _student(distilled)
+        student.train(commands, distilled.data, args, hardware)
         print(_export(commands, distilled, can_verify, source.tokenizer_flags, args.beam))
-    model = shlex.quote(str(args.out / "model"))
-    print(f"\nTranslate with: fairseq-ext translate {model} < FILE")
+    print(f"\nTranslate with: fairseq-ext translate {shell_word(args.out / 'model')} < FILE")
 
 
-def _train(commands: Commands, distilled: Distilled, args: Namespace, gpus: int) -> bool:
-    """The result tells whether an export can hold the teacher."""
-    flags, rate, can_verify = _student(distilled)
-    targets = PreparedFolder(distilled.data).targets("train", DISTILLED)
-    updates, max_tokens, dropout = Schedule.of(int(targets.sizes.sum()), gpus, args.max_update)
-    flags += [*_TRAINING.split(), "--lr", f"{rate:.2g}", "--dropout", dropout]
-    flags += ["--max-tokens", max_tokens, "--warmup-updates", int(_WARMUP_SHARE * updates)]
-    flags += ["--total-num-update", updates, "--max-update", updates]
-    flags += ["--fp16"] if gpus else ["--cpu", "--fast-cpu", "--num-workers", 0]
-    flags += ["--distributed-world-size", max(gpus, 1), *args.train_flags]
-    commands.train(distilled.data, args.out / "checkpoints", flags, updates, ["align"])
-    return can_verify
-
-
-def _student(distilled: Distilled) -> tuple[list[Any], float, bool]:
-    """Its flags, its peak learning rate, and whether an export can hold the teacher too."""
+def _student(distilled: Distilled) -> tuple[Student, bool]:
+    """Size the student, and tell whether an export can hold its teacher too."""
     if not distilled.teacher:
-        return ["--arch", "nat_fertility_fast"], peak_rate(None), False
+        return FROM_NOTHING, False
     folder = PreparedFolder(distilled.data)
     teacher = load_teacher(distilled.teacher, folder, distilled.teacher_dict)
     if not (can_verify := fits_onnx(teacher)):
         logger.warning("the teacher is too large for an export, so that will not verify")
-    flags = [*student_flags(teacher), *distilled.teacher_flags, "--teacher-init", "all"]
-    return flags, peak_rate(teacher), can_verify
+    return Student.of(teacher, distilled.teacher_flags), can_verify
 
 
 def _export(
     commands: Commands, distilled: Distilled, can_verify: bool, tokenizer: list[Any], beam: int
 ) -> str:
     """The validation split chooses the export's settings, and the test split is for the table."""
-    out, data = commands.folder, distilled.data
-    student = out / "checkpoints" / "checkpoint_last.pt"
-    export = ["export", data, "--path", student, *tokenizer, *distilled.teacher_flags * can_verify]
-    verify = ["--verify", SLACK] * can_verify
-    evaluate = ["evaluate-mt", data, *distilled.teacher_flags, "--beam", beam, "--greedy", *verify]
-    evaluate += ["--cpu", *["--ctranslate2", "auto"] * bool(distilled.teacher)]
+    out = commands.folder
+    student = out / SAVES / "checkpoint_last.pt"
+    export = ["export", distilled.data, "--path", student, *tokenizer]
+    verify = []
+    if can_verify:
+        export += distilled.teacher_flags
+        verify = ["--verify", SLACK]
+    evaluate = ["evaluate-mt", distilled.data, *distilled.teacher_flags]
+    evaluate += ["--beam", beam, "--greedy", *verify, "--cpu"]
+    if distilled.teacher:
+        evaluate += ["--ctranslate2", "auto"]
 
     words = [*export, "--precision", "int8", "--out", out / "trial"]
-    commands.make(["trial"], words, ["checkpoints"])
+    commands.make(["trial"], words, Inputs([SAVES]))
     words = [*evaluate, "--split", "valid", "--path", student, "--path", out / "trial"]
-    verdict = judge(commands.measure(["trial.json"], words, ["trial"]))
+    verdict = judge(commands.measure(["trial.json"], words, Inputs(["trial"])))
 
-    words = [*export, "--precision", verdict.precision, *verify * verdict.falls_short]
-    commands.make(["model"], [*words, "--out", out / "model"], ["checkpoints"])
+    words = [*export, "--precision", verdict.precision]
+    if verdict.falls_short:
+        words += verify
+    commands.make(["model"], [*words, "--out", out / "model"], Inputs([SAVES]))
     words = [*evaluate, "--path", out / "model", "--singles", _SINGLES]
-    return summary(commands.measure(["report.json"], words, ["model"]), verdict)
+    return summary(commands.measure(["report.json"], words, Inputs(["model"])), verdict)

@@ -6,6 +6,7 @@ from pathlib import Path
 from fairseq_ext.checkpoints.flags import model_flags
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.cli import options
+from fairseq_ext.files.text import printable
 from fairseq_ext.nat.sizing import student_flags
 from fairseq_ext.nat.teacher import build_teacher
 from fairseq_ext.nat.teacher_loading import teacher_vocabularies
@@ -21,8 +22,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     checkpoint = Checkpoint(args.path)
     if not args.student:
-        print(*model_flags(checkpoint))
+        _print(model_flags(checkpoint))
         return
     words = teacher_vocabularies(checkpoint, None, None, args.teacher_dict)
     teacher = build_teacher(checkpoint, words.source_dictionary, words.target_dictionary)
-    print(*student_flags(teacher))
+    _print(student_flags(teacher))
+
+
+def _print(flags: list[str]) -> None:
+    """The words stay unquoted, for `$(...)`. Their values come from the checkpoint."""
+    print(printable(" ".join(flags)))

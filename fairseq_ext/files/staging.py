@@ -16,12 +16,16 @@ from fairseq_ext.errors import InputError
 def staged(path: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds.
 
-    A symbolic link at `path` is replaced, and what it points to stays as it is.
+    A symbolic link at `path` is replaced, and what it points to stays as it is. What killed
+    runs have left of the same `path` is then removed.
     """
+    abandoned = _drafts(path.parent, path.name)
     with _draft(path.parent, path.name) as draft:
         yield draft
         _settle(draft)
         draft.replace(path)
+    for stale in abandoned:
+        remove(stale)
 
 
 @contextmanager
@@ -58,7 +62,7 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def _new(path: Path) -> Iterator[Path]:
-    """Once `path` is there no other draft can become it, so those of killed runs are removed."""
+    """Like `staged`, but a failure also takes away the parent folders that it has made."""
     missing = [folder for folder in path.parents if not folder.exists()]
     try:
         with staged(path) as draft:
@@ -68,8 +72,6 @@ def _new(path: Path) -> Iterator[Path]:
             for folder in missing:
                 folder.rmdir()
         raise
-    for stale in _drafts(path.parent, path.name):
-        remove(stale)
 
 
 @contextmanager

@@ -19,13 +19,13 @@ def teacher_search(
     beam: int,
     lenpen: float = 1.0,
 ) -> System:
-    """It takes the teachers for its own. `ctranslate2` is a precision, or `auto` for its fastest
-    wherever the library is installed and can run the teacher."""
+    """It takes the teachers for its own. `ctranslate2` is a precision, or `auto` to use the
+    library wherever it can run the teacher: in int8 on a CPU, and else in the placement's."""
     is_wanted = ctranslate2 != "auto"
     if ctranslate2 and (is_wanted or (len(teachers) == 1 and find_spec("ctranslate2"))):
         module = require("fairseq_ext.nat.ctranslate", "ctranslate2")
-        fastest = "int8" if placement.device.type == "cpu" else "float16"
-        settings = placement.device, ctranslate2 if is_wanted else fastest, beam, lenpen
+        precision = ctranslate2 if is_wanted else _usual_precision(placement)
+        settings = placement.device, precision, beam, lenpen
         try:
             return module.TranslatorSearch(teachers[0], *settings)
         except module.NoGpuError as error:
@@ -36,3 +36,10 @@ def teacher_search(
             logger.info("CTranslate2 cannot run this teacher here, so fairseq's search runs")
     teachers = [teacher.to(*placement) for teacher in teachers]
     return BeamSearch(teachers, teachers[0].decoder.dictionary, beam, lenpen)
+
+
+def _usual_precision(placement: Placement) -> str:
+    """Choose CTranslate2's precision. It would overflow unnoticed, so float16 must be asked for."""
+    if placement.device.type == "cpu":
+        return "int8"
+    return str(placement.dtype).removeprefix("torch.")

@@ -43,7 +43,7 @@ stage() {
         DATA_STAGES+=("$name")
     fi
 
-    if [[ -e "$done" && "$(sed '$d' "$done")" == "$record" ]]; then
+    if [[ -e "$done" ]] && same_record "$(sed '$d' "$done")" "$record"; then
         echo "== $name: done before" >&2
         return
     fi
@@ -56,6 +56,13 @@ stage() {
     "${command[@]}" >&2
     printf '%s\nfinished %s\n' "$record" "$(date) $RANDOM" >"$done"
     rm "$begun"
+}
+
+# same_record OLD NEW: whether they differ in nothing that can change a result, such as a logging flag.
+same_record() {
+    if [[ "$1" == "$2" ]]; then return 0; fi
+    if [[ "${1##*$'\n'}" != "${2##*$'\n'}" ]]; then return 1; fi # The last line is the inputs' checksum.
+    python "$PLUGIN/cli/pipeline/neutral.py" "${1%$'\n'*}" "${2%$'\n'*}"
 }
 
 # inputs_of NAME WORD...: a checksum of the text and the model that the words name, and of the marks of the data

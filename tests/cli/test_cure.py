@@ -13,7 +13,7 @@ from fairseq_ext.cli.curing.prompts import hold_out
 from fairseq_ext.cli.curing.summary import summary
 from fairseq_ext.cli.pipeline import commands as pipeline
 from fairseq_ext.hf.conversations import Conversation
-from tests.chat import PAIRS, tiny_network, write_prompts
+from tests.chat import PAIRS, tiny_network, tiny_tokenizer, write_prompts
 from tests.support import ext, ext_error, snapshot, stock, write_lines
 
 
@@ -50,9 +50,85 @@ def test_a_cure_that_is_stopped_goes_on_and_redoes_only_what_has_changed(command
 
     moved = command[4] = shutil.move(out, tmp_path / "moved")
     assert ext(*command) == output.replace(str(out), str(moved)) and not commands()
+    respelt = [f"{command[1]}/", *command[2:-1], "--train-flags=--log-interval 5 --batch-size=8"]
+    ext("cure", *respelt)
+    assert not commands()
     write_lines(tmp_path / "sentences.txt", ["A jay sat."])
     ext(*command)
     assert len(commands()) == 2 and "An owl" in (moved / "sentences.old1.html").read_text()
+
+
+@pytest.mark.slow
+def test_new_test_prompts_and_a_new_model_card_are_measured_without_training(command, tmp_path):
+    model = command[1] = shutil.copytree(command[1], tmp_path / "model")
+    test = write_lines(tmp_path / "test.txt", ["Why?"])
+    with mock.patch.object(pipeline, "train", in_this_process):
+        ext(*command, "--test", test)
+    write_lines(test, ["How so?"])
+    write_lines(model / "README.md", ["A tiny model."])
+    with mock.patch.object(pipeline, "train", side_effect=AssertionError):
+        ext(*command, "--test", test)
+    assert "How so?" in (command[4] / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_cure_of_all_the_weights_ends_with_its_report(command):
+    with mock.patch.object(pipeline, "train", side_effect=in_this_process) as train:
+        output = ext(*command, "--train-flags=--lora-rank 0")
+    assert "Answers that loop" in output and "adapter" not in output
+    assert (command[4] / "model/config.json").is_file() and not (command[4] / "adapter").exists()
+    assert "--lr 2e-05" in " ".join(train.call_args.args[0])
+
+
+@pytest.mark.parametrize("content", ['[{"prompt": "Why?"}]', '{"prompt": "Why?"}', "{}", "Why?"])
+def test_a_users_file_with_the_records_name_stays_as_it_is(command, content):
+    out = command[4]
+    write_lines(out / "cure.json", [content])
+    write_lines(out / "data/mine.txt", ["Mine."])
+    before = snapshot(out)
+    assert "is no record of an earlier run" in ext_error(*command)
+    assert before.items() <= snapshot(out).items()
+
+
+def test_an_input_is_never_among_the_outputs(command, monkeypatch):
+    out = command[4]
+    write_prompts(out / "cure.json")
+    shutil.copytree(command[1], out / "model")
+    monkeypatch.chdir(out)
+    before = snapshot(out)
+    assert "is an input" in ext_error("cure", command[1], "cure.json", "--out", ".")
+    assert "is an input" in ext_error("cure", "model", command[2], "--out", ".")
+    assert snapshot(out) == before
+
+
+def test_wrong_flags_and_models_are_named_before_the_folder_is_made(command, tmp_path):
+    for flags, message in (
+        ("--lora-rnak 4", "unrecognized arguments: --lora-rnak"),
+        ("--no-save", "cannot set --no-save"),
+        ("--fp16", "needs a GPU"),
+    ):
+        assert message in ext_error(*command, f"--train-flags={flags}")
+    for kind, message in (
+        ("whisper", "has an encoder"),
+        ("t5", "has an encoder"),
+        ("vit", "is a vit model, not a causal language model"),
+    ):
+        transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path / kind)
+        assert message in ext_error("cure", tmp_path / kind, *command[2:])
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 324}
+    config = transformers.BertConfig(initializer_range=0.5, **sizes)
+    transformers.BertForMaskedLM(config).save_pretrained(tmp_path / "bert")
+    tiny_tokenizer().save_pretrained(tmp_path / "bert")
+    assert "sees later tokens" in ext_error("cure", tmp_path / "bert", *command[2:])
+    assert not command[4].exists()
+
+
+@pytest.mark.parametrize(
+    "flags", ["--lora-modules nothing", "--ul-alpha -1", "--arch transformer_lm"]
+)
+def test_a_wrong_value_among_the_flags_shows_before_any_measuring(command, flags):
+    assert "flags" in ext_error(*command, f"--train-flags={flags}")
+    assert not (command[4] / "before.json").exists()
 
 
 def test_training_shows_its_progress_and_the_cause_of_a_failure(tmp_path, monkeypatch, capsys):

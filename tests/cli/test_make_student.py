@@ -1,6 +1,8 @@
 import json
+import re
 import shlex
 import shutil
+from argparse import ArgumentParser
 from itertools import permutations
 from unittest import mock
 
@@ -8,10 +10,15 @@ import pytest
 import torch
 
 from fairseq_ext import InputError, Translator, cli
+from fairseq_ext.checkpoints.placement import Placement, choose_placement
+from fairseq_ext.cli.making.hardware import Hardware, add_hardware
+from fairseq_ext.cli.making.preview import show_translations
 from fairseq_ext.cli.making.verdict import Verdict, judge, summary
 from fairseq_ext.cli.pipeline import commands as pipeline
+from fairseq_ext.cli.pipeline.commands import Inputs
 from fairseq_ext.hf.encoder_decoder import EncoderDecoder
 from fairseq_ext.nat.sizing import Schedule
+from fairseq_ext.nat.teacher_search import teacher_search
 from fairseq_ext.nat.text_teacher import TextTeacher
 from tests.support import ext, ext_error, snapshot, stock, write_lines
 from tests.translators import ENGLISH, SHORT, save_ending, save_translator
@@ -65,6 +72,14 @@ def test_a_run_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
 
     moved = command[4] = shutil.move(out, tmp_path / "moved")
     assert ext(*command).partition("Translate")[0] == output.partition("Translate")[0]
+    assert not printed()
+    renamed = shutil.copy(source, tmp_path / "renamed.txt")
+    logging_flags = "--train-flags=--log-interval 7 --save-interval-updates 9 --seed 1"
+    with (
+        mock.patch.object(Hardware, "choose", return_value=Hardware(gpus=2)),
+        mock.patch.object(Hardware, "placement", choose_placement(cpu=True, fp16=False)),
+    ):
+        ext(*command[:2], renamed, *command[3:], logging_flags)
     assert not printed()
     write_lines(tmp_path / "train.en", (text / "valid.en").read_text().splitlines())
     with mock.patch.object(pipeline, "train", side_effect=KeyboardInterrupt):
@@ -160,13 +175,13 @@ def test_each_gpu_gets_a_shard(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     with pipeline.working_in(tmp_path / "out", "job", ()) as commands:
         for _ in range(2):
-            commands.add("stage", ["distill"], (), placement=["--fp16"], gpus=2)
+            commands.add("stage", ["distill"], Inputs(), neutral=["--fp16"], gpus=2)
         assert sorted((tmp_path / "log").read_text().splitlines()) == [
             "3 distill --fp16 2 0",
             "5 distill --fp16 2 1",
         ]
         with pytest.raises(InputError, match="shard 0 of other failed"):
-            commands.add("stage", ["other"], (), gpus=2)
+            commands.add("stage", ["other"], Inputs(), gpus=2)
 
 
 def test_mistakes_are_named_before_anything_is_made(teacher, student, tiny_llama, text, tmp_path):
@@ -189,10 +204,73 @@ def test_mistakes_are_named_before_anything_is_made(teacher, student, tiny_llama
         ([teacher, good, "-s", "xx", "-t", "en"], "other direction"),
         ([teacher, good, "--by-text"], "for a Hugging Face translator"),
         ([teacher, good, "--train-flags=--no-such-flag"], "unrecognized arguments: --no-such-flag"),
+        ([teacher, good, "--train-flags=--save-dir there"], "cannot set --save-dir"),
+        ([teacher, good, "--cpu", "--train-flags=--fp16"], "needs a GPU"),
     ):
         assert message in ext_error("make-student", *arguments, "--out", out) and not out.exists()
     write_lines(out / "model/notes.txt", ["Mine."])
     assert "model already exists" in ext_error("make-student", teacher, good, "--out", out)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--nat-glancing 7", "--encoder-attention-heads 5", "--total-num-update 0"]
+)
+def test_a_wrong_value_among_the_flags_shows_before_any_stage(teacher, text, tmp_path, flags):
+    command = ["make-student", teacher, text / "train.en", "--out", tmp_path, "--cpu"]
+    assert ext_error(*command, f"--train-flags={flags}").startswith("--train-flags: ")
+    assert not (tmp_path / "data").exists()
+
+
+def test_a_users_file_with_the_records_name_stays_as_it_is(teacher, text, tmp_path):
+    write_lines(tmp_path / "make-student.json", ['{"teacher": "mine"}'])
+    write_lines(tmp_path / "data/mine.txt", ["Mine."])
+    before = snapshot(tmp_path)
+    message = ext_error("make-student", teacher, text / "train.en", "--out", tmp_path)
+    assert "is no record of an earlier run" in message
+    assert before.items() <= snapshot(tmp_path).items()
+
+
+def test_some_translations_are_shown_before_any_long_stage(teacher, text, tmp_path, caplog):
+    with mock.patch.object(pipeline, "run_command", side_effect=KeyboardInterrupt):
+        cli.main(["make-student", str(teacher), str(text / "train.en"), "--out", str(tmp_path)])
+    sources = re.findall("source:  (.*)", caplog.text)
+    translations = re.findall("teacher: (.*)", caplog.text)
+    sides = [(text / f"train.{lang}").read_text().splitlines() for lang in ("en", "xx")]
+    references = dict(zip(*sides, strict=True))
+    assert len(sources) == len(translations) == 3
+    for source, translation in zip(sources, translations, strict=True):
+        assert set(translation.split()) & set(references[source].split())
+    assert "run the same command again" in caplog.text
+
+
+def test_a_rubbish_translation_is_marked_and_cannot_steer_the_terminal(caplog):
+    caplog.set_level("INFO")
+    show_translations(["A dog runs.\x1b[2J"], ["urban " * 200])
+    assert "(It loops.)" in caplog.text and "\\x1b[2J" in caplog.text and len(caplog.text) < 700
+
+
+@pytest.mark.parametrize(
+    ("capability", "given", "flags"),
+    [(9, [], ["--bf16"]), (7, [], []), (9, ["--fp32"], []), (7, ["--fp16"], ["--fp16"])],
+)
+def test_a_gpu_works_in_fp16_only_on_request(capability, given, flags):
+    parser = ArgumentParser()
+    add_hardware(parser)
+    with (
+        mock.patch("fairseq_ext.cli.making.hardware.has_usable_gpu", return_value=True),
+        mock.patch("torch.cuda.device_count", return_value=2),
+        mock.patch("torch.cuda.get_device_capability", return_value=(capability, 0)),
+    ):
+        hardware = Hardware.choose(parser.parse_args(given))
+    assert hardware.gpus == 2 and hardware.flags == flags
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_ctranslate2_takes_the_precision_that_the_gpu_was_given(dtype):
+    placement = Placement(torch.device("cuda"), getattr(torch, dtype))
+    with mock.patch("fairseq_ext.nat.ctranslate.TranslatorSearch") as search:
+        teacher_search([None], placement, "auto", 4)
+    assert search.call_args.args[2] == dtype
 
 
 def test_a_teacher_that_never_ends_is_named_before_the_training_text(text, tmp_path):

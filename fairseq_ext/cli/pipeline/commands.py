@@ -2,111 +2,160 @@
 
 import gc
 import json
+import logging
 import os
-import shlex
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from filelock import FileLock, Timeout
 
 import fairseq_ext
 from fairseq_ext.cli import run_command
-from fairseq_ext.cli.pipeline.stages import Stages
+from fairseq_ext.cli.pipeline.stages import Recipe, Stages
 from fairseq_ext.cli.pipeline.training import LOG_FLAGS, child_process, train
+from fairseq_ext.cli.pipeline.training_flags import TrainingFlags
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import staged
+from fairseq_ext.shell import shell_line
+
+logger = logging.getLogger(__name__)
 
 Words = Sequence[Any]
+SAVES = "checkpoints"
+"""The training's stage, and its folder."""
 _MAIN = "import sys; from fairseq_ext.cli import main; sys.exit(main())"
 
 
+class Place(str):
+    """A word that names a model or a file as the user has spelt it. It counts as a `Path`."""
+
+
+class Inputs(NamedTuple):
+    """What a command reads. It stands for each `Path`, so a file's name and place redo nothing."""
+
+    after: Sequence[str] = ()
+    """The stages that the command builds on."""
+    contents: str = ""
+    """A digest of its other inputs."""
+    stored: "Inputs | None" = None
+    """The same as a record of format 1 has it, if that differs."""
+
+
 class Commands(Stages):
-    """`after` names the stages that one builds on, and `contents` is a digest of other inputs."""
+    """A command also gets its `neutral` words, but its result stands whatever they are."""
 
     def make(
-        self, outputs: Sequence[str], words: Words, after: Sequence[str] = (), contents: str = ""
+        self, outputs: Sequence[str], words: Words, inputs: Inputs, neutral: Words = ()
     ) -> None:
-        """For a command whose output appears whole or not at all."""
+        """Run a command whose output appears whole or not at all."""
 
         def work() -> None:
             if not (self.folder / outputs[0]).exists():
-                _run(words)
+                _run([*words, *neutral])
 
-        self.run(outputs, _recipe(words, contents), work, after)
+        self.run(outputs, self._recipe(outputs[0], words, inputs), work)
 
     def add(
         self,
         name: str,
         words: Words,
-        after: Sequence[str],
-        contents: str = "",
+        inputs: Inputs,
         outputs: Sequence[str] = (),
-        placement: Words = (),
+        neutral: Words = (),
         gpus: int = 0,
     ) -> None:
-        """For one that adds to another's folder and resumes by itself, in a shard for each GPU.
-
-        Its result stands whatever the `placement`.
-        """
+        """Run a command that adds to another's folder and resumes by itself, in a shard a GPU."""
 
         def work() -> None:
             if gpus > 1:
-                _run_shards([*words, *placement], gpus)
+                _run_shards([*words, *neutral], gpus)
             else:
-                _run([*words, *placement])
+                _run([*words, *neutral])
 
-        self.run(outputs, _recipe(words, contents), work, after, name)
+        self.run(outputs, self._recipe(name, words, inputs), work, name)
 
-    def measure(self, outputs: Sequence[str], words: Words, after: Sequence[str]) -> dict[str, Any]:
-        """The first output is the JSON that the command prints."""
-        path, words = self.folder / outputs[0], [*words, "--json"]
+    def measure(self, outputs: Sequence[str], words: Words, inputs: Inputs) -> dict[str, Any]:
+        """Run a command that prints JSON, which becomes the first output."""
+        path = self.folder / outputs[0]
+        words = [*words, "--json"]
 
         def work() -> None:
             with staged(path) as draft, draft.open("w") as file, redirect_stdout(file):
                 _run(words)
 
-        self.run(outputs, _recipe(words, ""), work, after)
+        self.run(outputs, self._recipe(outputs[0], words, inputs), work)
         return json.loads(path.read_bytes())
 
-    def train(
-        self, data: Path, saves: Path, flags: Words, updates: int, after: Sequence[str]
-    ) -> None:
-        """Stock `fairseq-train`."""
-        plugin = Path(fairseq_ext.__file__).parent
-        words = [data, "--user-dir", plugin, "--save-dir", saves, *flags, *LOG_FLAGS]
+    def train(self, data: Path, flags: TrainingFlags, recipe: Recipe, stored: Recipe) -> None:
+        """Run stock `fairseq-train`. `stored` has its flags as a record of format 1 has them."""
+        saves = self.folder / SAVES
+        start = [data, "--user-dir", Path(fairseq_ext.__file__).parent, "--save-dir", saves]
 
         def work() -> None:
+            flags.check_resuming(saves / "checkpoint_last.pt")
             _free_memory()
-            train(_announced("fairseq-train", words), updates, saves / "train.log")
+            words = _announced("fairseq-train", [*start, *flags.words, *LOG_FLAGS])
+            train(words, flags.args.max_update, saves / "train.log")
 
-        self.run([saves.name], _recipe(words), work, after)
+        stored_words = _as_stored([*start, *stored.settings, *LOG_FLAGS])
+        self.migrate(SAVES, Recipe(stored_words, stored.after), recipe)
+        self.run([SAVES], recipe, work)
+
+    def _recipe(self, name: str, words: Words, inputs: Inputs) -> Recipe:
+        """Make a command's recipe, and move its stage there from a record of format 1."""
+        settings = ["PATH" if isinstance(word, Path | Place) else str(word) for word in words]
+        settings = [word for word in settings if word != "--cpu"]
+        recipe = Recipe([*settings, inputs.contents], inputs.after)
+        stored = inputs.stored or inputs
+        self.migrate(name, Recipe([*_as_stored(words), stored.contents], stored.after), recipe)
+        return recipe
 
 
 @contextmanager
-def working_in(folder: Path, job: str, outputs: Sequence[str]) -> Iterator[Commands]:
-    """`outputs` are the names of all that the job may write there."""
+def working_in(
+    folder: Path, job: str, outputs: Sequence[str], inputs: Iterable[str | Path | None] = ()
+) -> Iterator[Commands]:
+    """Hold a folder for one job. `outputs` are the names of all that it may write there."""
+    record = folder / f"{job}.json"
+    _check_apart(inputs, [record, *(folder / name for name in outputs)])
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / f".{job}.lock").acquire(blocking=False)
     except Timeout:
         raise InputError(f"another {job} is at work in {folder}") from None
     with lock:
-        yield Commands(folder / f"{job}.json", outputs)
+        try:
+            yield Commands(record, outputs)
+        except KeyboardInterrupt:
+            logger.info("stopped; run the same command again to go on")
+            raise
 
 
-def _recipe(words: Words, *more: str) -> list[str]:
-    """Without the places of the folder and the plugin, so that moving them redoes nothing."""
-    return [*(word.name if isinstance(word, Path) else str(word) for word in words), *more]
+def _check_apart(inputs: Iterable[str | Path | None], outputs: Sequence[Path]) -> None:
+    """Refuse an input that a stage could rename or replace."""
+    for given in inputs:
+        if not given or not Path(given).exists():
+            continue
+        for output in outputs:
+            if Path(given).resolve().is_relative_to(output.resolve()):
+                raise InputError(
+                    f"{given} is an input, and {output} would be an output; choose another --out"
+                )
+
+
+def _as_stored(words: Words) -> list[str]:
+    """Spell a command as a record of format 1 does."""
+    return [word.name if isinstance(word, Path) else str(word) for word in words]
 
 
 def _announced(program: str, words: Words) -> list[str]:
     arguments = list(map(str, words))
-    print(f"\n$ {program} {shlex.join(arguments)}", file=sys.stderr)
+    print(f"\n$ {program} {shell_line(arguments)}", file=sys.stderr)
     return arguments
 
 

@@ -2,49 +2,126 @@
 
 import ctypes
 import json
+import logging
 import re
 import signal
 import subprocess
 import sys
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
+from fairseq_ext.compat.save_on_request import REQUEST
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import printable
 
+logger = logging.getLogger(__name__)
+
 LOG_FLAGS = ("--log-format", "json", "--log-interval", "1")
+SAVE_SECONDS = 300
 _PR_SET_PDEATHSIG = 1
 _RESUMED = re.compile(r"Loaded checkpoint .* @ (\d+) updates")
+_SAVED = re.compile(r"Saved checkpoint .* @ (\d+) updates")
 _UPDATE = re.compile(r"\| train_inner \| (\{.*\})")
 _BLEU = re.compile(r'\| valid \| .*"valid_bleu": "?([\d.]+)')
+_SHORT_OF_MEMORY = re.compile(r"the GPU's memory is short.*")
 
 
 def train(flags: Sequence[str], updates: int, log: Path) -> None:
-    """`flags` must hold `LOG_FLAGS`. All that the program prints is added to the `log`."""
+    """Run `fairseq-train`, and have it save every few minutes, and at Ctrl-C.
+
+    `flags` must hold `LOG_FLAGS`. All that it prints is added to the `log`, in its `--save-dir`.
+    """
     command = [sys.executable, "-u", "-m", "fairseq_cli.train", *flags]
-    last = deque([""], maxlen=1)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     log.parent.mkdir(exist_ok=True)
     with (
         log.open("a", encoding="utf-8", buffering=1) as file,
         # An update that starts a round is far slower, so the time left comes from a plain mean.
         tqdm(desc="training", total=updates, unit="update", smoothing=0) as bar,
-        child_process(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
+        logging_redirect_tqdm(),
+        # In a session of its own, Ctrl-C does not reach it.
+        child_process(command, start_new_session=True, **pipes) as process,
     ):
-        for line in process.stdout or ():
-            file.write(line)
-            last.extend(filter(None, [line.strip()]))
-            _show(line, bar)
+        _Watcher(file, bar, log.parent / REQUEST).follow(process.stdout or ())
     if process.returncode:
-        cause = "it was killed, perhaps for want of memory" if process.returncode < 0 else last[0]
-        raise InputError(
-            f"fairseq-train failed ({printable(cause)}). Its log is {log}. Run the command again "
-            "to go on from the last save"
-        )
+        raise InputError(_describe_failure(process.returncode, log))
+
+
+def _describe_failure(status: int, log: Path) -> str:
+    with log.open(encoding="utf-8") as lines:
+        last = deque((line.strip() for line in lines if line.strip()), maxlen=1)
+    cause = last[0].removeprefix("fairseq_ext.errors.InputError: ") if last else "it said nothing"
+    if status < 0:
+        cause = "it was killed, perhaps for want of memory"
+    return (
+        f"fairseq-train failed ({printable(cause)}). Its log is {log}. Run the command again to go "
+        "on from the last save"
+    )
+
+
+class _Watcher:
+    """Reads the log of a training, shows its progress, and asks it to save."""
+
+    def __init__(self, file: TextIO, bar: tqdm, request: Path) -> None:
+        self._file = file
+        self._bar = bar
+        self._request = request
+        self._saved_update = 0
+        self._saved_time = time.monotonic()
+
+    def follow(self, lines: Iterable[str]) -> None:
+        try:
+            for line in lines:
+                self._read(line)
+        except KeyboardInterrupt:
+            if self._bar.n > self._saved_update:
+                self._save_before_stopping(lines)
+            raise
+        finally:
+            self._request.unlink(missing_ok=True)
+
+    def _save_before_stopping(self, lines: Iterable[str]) -> None:
+        logger.info("saving after this update; press Ctrl-C again to stop without that")
+        reached = self._bar.n
+        self._request.touch()
+        for line in lines:
+            self._read(line)
+            if self._saved_update >= reached:
+                logger.info("saved the training at update %d", self._saved_update)
+                return
+
+    def _read(self, line: str) -> None:
+        self._file.write(line)
+        bar = self._bar
+        if resumed := _RESUMED.search(line):
+            self._saved_update = int(resumed[1])
+            bar.initial = bar.n = bar.last_print_n = self._saved_update
+        elif saved := _SAVED.search(line):
+            self._saved_update = int(saved[1])
+            self._saved_time = time.monotonic()
+        elif shortage := _SHORT_OF_MEMORY.search(line):
+            logger.info(shortage[0])
+        elif bleu := _BLEU.search(line):
+            text = f"agreement with the teacher: {float(bleu[1]):.1f} BLEU"
+            bar.set_postfix_str(text, refresh=False)
+        elif update := _UPDATE.search(line):
+            self._count_update(json.loads(update[1]))
+
+    def _count_update(self, figures: dict[str, Any]) -> None:
+        if figures.get("loop") is not None:
+            text = f"{float(figures['loop']):.0%} of this batch loops"
+            self._bar.set_postfix_str(text, refresh=False)
+        self._bar.update(int(figures["num_updates"]) - self._bar.n)
+        if time.monotonic() - self._saved_time >= SAVE_SECONDS:
+            self._saved_time = time.monotonic()
+            self._request.touch()
 
 
 @contextmanager
@@ -63,15 +140,3 @@ def child_process(command: Sequence[str], **options: Any) -> Iterator["subproces
 def _end_with_parent() -> None:
     """If it outlived a run that is killed, the next run would write into the same folder."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _show(line: str, bar: tqdm) -> None:
-    if resumed := _RESUMED.search(line):
-        bar.initial = bar.n = bar.last_print_n = int(resumed[1])
-    elif bleu := _BLEU.search(line):
-        bar.set_postfix_str(f"agreement with the teacher: {float(bleu[1]):.1f} BLEU", refresh=False)
-    elif update := _UPDATE.search(line):
-        figures = json.loads(update[1])
-        if figures.get("loop") is not None:
-            bar.set_postfix_str(f"{float(figures['loop']):.0%} of this batch loops", refresh=False)
-        bar.update(int(figures["num_updates"]) - bar.n)
