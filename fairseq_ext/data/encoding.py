@@ -191,11 +191,9 @@ def _source_rows(
         if source.marks:  # Else stand-ins would hide that a whole text cannot be read.
             pieces = pieces + tokenizer.cut(" ".join(mark.text for mark in source.marks))
         total += len(pieces)
-        unknown += source.tokens.count(UNK)
-        if pieces == source.subwords:
-            lacking += source.tokens.count(UNK)
-        else:
+        if pieces != source.subwords or UNK in source.tokens:
             lacking += tokenizer.encode(pieces).count(UNK)
+            unknown += source.tokens.count(UNK)
         yield source.tokens
     _report_unknown(total, lacking, unknown, file, strict)
 

@@ -76,7 +76,6 @@ def trim(
     texts = [*map(folder.sources, training)], [folder.targets(s, DISTILLED) for s in training]
     old = folder.source_dictionary, folder.target_dictionary
     tokenizer = folder.tokenizer(config)
-    folder.complete_counts(config)
     with new_folder(out) as draft:
         teacher = load_teacher(teacher_path, folder, teacher_dict)
         kept = _kept(teacher, old, texts, tokenizer.subwords, size)

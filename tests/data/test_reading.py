@@ -22,7 +22,7 @@ RESPELT = [
     *("coun\xadcil", "bird\u200b", "\u200eboat", "ri\u2060ver", "old\xa0mill", "old‑mill"),
     *(unicodedata.normalize("NFD", "café"), "GREEN BOAT", "SMALL"),
 ]
-PROTECTED = ["Łukasz", "«the owl»", "—", "🦊", "<b>fox</b>", "{name}", "12%", "https://a.org/b"]
+PROTECTED = ["Łukasz", "«the owl»", "—", "🦊", "<b>fox</b>", "{name}", "12%", "@anna"]
 
 
 def sentences(count, oddities, seed=0):
@@ -147,7 +147,7 @@ def test_a_teacher_by_text_is_given_nothing_that_it_reads_as_unknown(marian, tmp
     model = EncoderDecoder(str(marian), None, None).model
     generate = type(model).generate
     with mock.patch.object(type(model), "generate", autospec=True, side_effect=generate) as spy:
-        ext("translate-hf", marian, tmp_path, "--beam", 1, "--cpu")
+        ext("translate-hf", marian, tmp_path, "--beam", 1, "--cpu", "--max-dropped", 1)
     tokenizer = EncoderDecoder(str(marian), None, None).tokenizer
     given = [row for call in spy.call_args_list for row in call.kwargs["input_ids"].tolist()]
     given = [[token for token in row if token != tokenizer.pad_token_id] for row in given]
@@ -160,3 +160,25 @@ def test_explain_shows_the_sentence_as_it_is_read(aligned, student):
         return ext("explain", aligned, "--path", student, "--text", text, "--cpu")
 
     assert explained("the f\xadox MET THE OWL .") == explained("the fox met the owl .")
+
+
+def test_text_alone_is_stored_as_the_translator_reads_it_with_its_stand_ins(imported, tmp_path):
+    text = write_lines(tmp_path / "text", sentences(300, [*RESPELT, *PROTECTED]))
+    ext("split-text", text, "-s", "en", "--out", tmp_path / "split")
+    ext("prepare", "--text", text, "--teacher", imported, "--out", tmp_path / "out")
+    folder = PreparedFolder(tmp_path / "out")
+    for split in "train", "valid", "test":
+        lines = (tmp_path / "split" / f"{split}.en").read_text("utf-8").splitlines()
+        rows = stored(folder, split)
+        assert rows == given_by_translator(folder, lines)
+        assert rows and not any(UNK in row for row in rows)
+
+
+def test_a_source_keeps_its_capitals_only_where_its_target_has_them(imported, tmp_path):
+    sources = ["THE FOX MET THE OWL.", "THE FOX MET THE OWL.", *ENGLISH * 3]
+    targets = ["Der Fuchs traf die Eule.", "DER FUCHS TRAF DIE EULE.", *GERMAN * 3]
+    ext(*prepare(tmp_path, sources, targets), "--vocab-size", 200)
+    folder = PreparedFolder(tmp_path / "out")
+    first, second, *_ = stored(folder, "train")
+    assert [first] == given_by_translator(folder, sources[:1])
+    assert text_of(folder, [first, second]) == ["The fox met the owl.", "THE FOX MET THE OWL."]

@@ -70,9 +70,18 @@ def test_a_tokenizer_file_has_scores_too(family, common, rare, tmp_path):
 
 @pytest.mark.parametrize("counts", [[], [1] * 8, [1] * 7 + [0], list(range(8))])
 def test_an_order_stands_where_nothing_speaks_against_it(counts):
-    symbols = [*SPECIAL, "d", "c", "b", "a"]
-    scores = {"d": -2, "c": -1, "b": -3, "a": -4}
+    symbols = [*SPECIAL, "of", "in", "by", "at"]
+    scores = {"of": -2, "in": -1, "by": -3, "at": -4}
     assert frequency_order(symbols, counts, mock.Mock(score=scores.get)).tolist() == [*range(8)]
+
+
+@pytest.mark.parametrize("flags", [[], ["--separate-dictionaries"]])
+def test_a_learnt_dictionary_keeps_its_order_in_an_export_without_counts(flags, text, tmp_path):
+    languages = ["-s", "en", "-t", "xx", "--vocab-size", 300]
+    ext("prepare", *languages, "--train", text / "train", *flags, "--out", tmp_path / "out")
+    tokenizer = PreparedFolder(tmp_path / "out").tokenizer()
+    order = frequency_order(tokenizer.source, (), tokenizer.subwords)
+    assert order.tolist() == list(range(len(tokenizer.source)))
 
 
 def test_an_alphabetical_translator_is_imported_with_counts_of_its_frequencies(tmp_path):

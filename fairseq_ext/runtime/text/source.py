@@ -69,8 +69,9 @@ class SourceReader:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "SourceReader":
+        """Make the reader that `translate` has for a model with this tokenizer."""
         spelling = Spelling(tokenizer)
-        return cls(tokenizer, spelling, SpanFinder(spelling.lacks))
+        return cls(tokenizer, spelling, SpanFinder(spelling.lacks, tokenizer.languages[0]))
 
     def read(self, sentence: str, numbers: bool = False, attempt: int = 0) -> Source:
         """Each `attempt` has other stand-ins. With `numbers`, long numbers get stand-ins too."""
@@ -108,10 +109,12 @@ class SourceReader:
             if mark.stand_in:
                 spelled = spelled[: mark.position] + mark.stand_in + spelled[mark.position + 1 :]
         cut = self._tokenizer.cut(spelled)
-        subwords = self._tokenizer.fit(cut)
-        return Source(
-            text, marks, spelled, shouted, cut, subwords, self._tokenizer.encode(subwords)
-        )
+        subwords = cut
+        tokens = self._tokenizer.encode(cut)
+        if UNK in tokens:
+            subwords = self._tokenizer.fit(cut)
+            tokens = self._tokenizer.encode(subwords)
+        return Source(text, marks, spelled, shouted, cut, subwords, tokens)
 
     def _take_out(self, sentence: str, spans: list[Span], attempt: int) -> tuple[str, list[Mark]]:
         visible = self._spelling.typography.visible

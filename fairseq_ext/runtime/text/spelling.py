@@ -14,7 +14,8 @@ APOSTROPHE_ENTITY = r"(?<=\w)&(?:apos|rsquo|#0?39|#x27|#8217);(?=\w)"
 
 _INVISIBLE = "\xad\u200b\u200e\u200f\u2060\ufeff"
 _LETTERS = re.compile(r"[^\W\d_]+")
-_MAY_BE_CAPITALS = re.compile(r"[^\W\d_a-z]{2}")
+_MAY_BE_CAPITAL = "[A-ZÀ-Þ\u0100-\U0010ffff]"
+_MAY_BE_CAPITALS = re.compile(_MAY_BE_CAPITAL + _MAY_BE_CAPITAL)  # It is slower with a count.
 _SHOUTED_SHARE = 0.8
 _LONGEST_ACRONYM = 3  # US, IT and WHO are not the words that they spell.
 _CAPITAL_NOUNS = ("de", "lb")
