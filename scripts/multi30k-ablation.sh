@@ -25,7 +25,7 @@ if [[ -z "$TEACHER" ]]; then
     TEACHER="$WORK/teacher/checkpoint_best.pt"
 fi
 
-stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER"
+distill_stage distill "$DATA" --teacher "$TEACHER"
 stage align fairseq-ext align "$DATA"
 stage align-references fairseq-ext align "$DATA" --targets references
 
@@ -71,7 +71,7 @@ stage rl+bp+kd fairseq-train "$DATA" --save-dir "$WORK/rl+bp+kd" "${TUNING[@]}"
 # A folder holds one set of distilled targets, so those of beam search get another.
 stage beam-prepare fairseq-ext prepare -s en -t de --out "$DATA-beam" "${SUBWORDS[@]}" \
     --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
-stage beam-distill fairseq-ext distill "$DATA-beam" --teacher "$TEACHER" --beam 4
+distill_stage beam-distill "$DATA-beam" --teacher "$TEACHER" --beam 4
 stage beam-align fairseq-ext align "$DATA-beam"
 stage beam-targets fairseq-train "$DATA-beam" --save-dir "$WORK/beam-targets" "${STUDENT[@]}"
 

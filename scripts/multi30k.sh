@@ -45,7 +45,7 @@ if [[ -z "$TEACHER" ]]; then
     TEACHER="$WORK/teacher/checkpoint_best.pt"
 fi
 
-stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER" "${DISTILL[@]}"
+distill_stage distill "$DATA" --teacher "$TEACHER" "${DISTILL[@]}"
 stage align fairseq-ext align "$DATA"
 
 TRAINING=(

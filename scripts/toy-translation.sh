@@ -23,7 +23,7 @@ stage teacher fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/teach
     --lr-scheduler polynomial_decay --warmup-updates 100 --total-num-update 700 --max-update 700
 TEACHER="$WORK/teacher/checkpoint_best.pt"
 
-stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER"
+distill_stage distill "$DATA" --teacher "$TEACHER"
 stage align fairseq-ext align "$DATA"
 
 stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/student" \

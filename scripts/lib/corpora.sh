@@ -150,5 +150,14 @@ smoke_pairs() {
         plain_text 20 {train,valid,test}.{"$1","$2"} "${@:3}"
         SMOKE_FLAGS=(--{encoder,decoder}-{layers=1,embed-dim=32,ffn-embed-dim=32,attention-heads=2})
         SAMPLES=(2)
+        SMOKE_TARGETS=(--from "$TEXT/train.$2")
+        if (($# > 2)); then SMOKE_TARGETS+=(--extra-from "$TEXT/$3" --keep-copies); fi
     fi
+}
+
+# distill_stage NAME FOLDER FLAG...: a stage that runs `fairseq-ext distill`. With SMOKE=1 the teacher has
+# learnt nothing, and all that it writes is dropped. So the text of smoke_pairs then takes its place.
+distill_stage() {
+    stage "$1" fairseq-ext distill "${@:2}" ${SMOKE:+--max-dropped 1}
+    if [[ -n "${SMOKE:-}" ]]; then stage "$1-smoke" fairseq-ext distill "$2" "${SMOKE_TARGETS[@]}"; fi
 }

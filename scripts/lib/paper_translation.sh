@@ -35,7 +35,7 @@ if [[ -n "${PAPER:-}" ]]; then
     prepare
 fi
 
-stage distill fairseq-ext distill "$DATA" --teacher "$TEACHER" "${DISTILL[@]}"
+distill_stage distill "$DATA" --teacher "$TEACHER" "${DISTILL[@]}"
 stage align fairseq-ext align "$DATA"
 
 stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/student" \

@@ -110,7 +110,8 @@ def test_the_papers_model_has_none(aligned, student):
 
 def test_a_text_is_counted_once_and_another_is_added(aligned, guided, tmp_path):
     targets = PreparedFolder(aligned).targets("train", "distilled")
-    once = dict(zip(*np.unique(torch.cat(list(targets)), return_counts=True), strict=True))
+    kept = [row for row in targets if len(row) > 1]  # A loop of the teacher's has been dropped.
+    once = dict(zip(*np.unique(torch.cat(kept), return_counts=True), strict=True))
     flags = [*FLAGS, "--finetune-from-model", guided, "--bf16"]
     again = decoder_of(train(aligned, tmp_path / "again", *flags).path, aligned)
     assert token_counts(again.ngrams) == token_counts(again.shortlist.links) == once
@@ -121,7 +122,7 @@ def test_a_text_is_counted_once_and_another_is_added(aligned, guided, tmp_path):
     assert PreparedFolder(other).links("train", "distilled") is None
     ext("align", other, "--aligner", "builtin")
     more = decoder_of(train(other, tmp_path / "more", *flags).path, aligned)
-    added = {EOS: 2 * 520, 7: once.get(7, 0) + sum(once.values()) - 520}
+    added = {EOS: 2 * len(kept), 7: once.get(7, 0) + sum(once.values()) - len(kept)}
     assert token_counts(more.ngrams) == token_counts(more.shortlist.links) == once | added
 
 

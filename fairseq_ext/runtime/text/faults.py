@@ -115,6 +115,8 @@ def is_copy(source: str, translation: str) -> bool:
     A source with few ordinary words, such as a name, a number or a short heading, is never copied
     wrongly.
     """
+    if _is_clearly_rewritten(source, translation):
+        return False
     given = _prose_words(source)
     written = _prose_words(translation)
     ordinary = [word for word in given if not word[0].isupper()]
@@ -129,6 +131,14 @@ def is_copy(source: str, translation: str) -> bool:
     if _SENTENCE_END.search(source):
         return count >= _FEWEST_IN_A_SENTENCE
     return count >= _FEWEST_IN_A_HEADING
+
+
+def _is_clearly_rewritten(source: str, translation: str) -> bool:
+    """Whether many of the source's words are gone. This settles most real translations quickly."""
+    parts = source.split()
+    ordinary = [part for part in parts if part.isalpha() and part.islower()]
+    missing = [word for word in ordinary if word not in translation]
+    return len(missing) > max(len(parts) / 4, 1)
 
 
 def _prose_words(text: str) -> list[str]:
