@@ -13,7 +13,7 @@ from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.runtime.decoding import OPTIONS, SETTINGS, Decoding, check_guide, warn_of_numbers
 from fairseq_ext.runtime.engine import Sharing, Traits
-from fairseq_ext.runtime.graphs import GraphEngine, StoredGraph, usual_threads
+from fairseq_ext.runtime.graphs import GraphEngine, StoredGraph, WeightsFile, usual_threads
 from fairseq_ext.runtime.guidance import Guide
 from fairseq_ext.runtime.migration import with_logits
 from fairseq_ext.runtime.search import Search
@@ -130,12 +130,16 @@ def load_export(folder: Path, overrides: dict[str, Any]) -> tuple[Tokenizer, Sea
     has_ngrams = NGRAMS in digests
     guides = {"student": Guide.load(checked(NGRAMS))} if has_ngrams else {}
 
+    weights_names = [graph_files(stage)[1] for stage in stages("teacher" in models)]
+    weights = [WeightsFile(folder / name, digests[name]) for name in weights_names]
+
     def find(stage: str) -> StoredGraph:
-        file, weights = (folder / name for name in graph_files(stage))
-        content = file.read_bytes()
+        content = (folder / graph_files(stage)[0]).read_bytes()
         if stage == "decode" and manifest.format < 4:
             content = with_logits(content)
-        return StoredGraph(content, weights, digests[weights.name])
+        # A graph may also use the weights of an earlier one, such as its embeddings.
+        used = [file for file in weights if file.path.name.encode() in content]
+        return StoredGraph(content, used)
 
     engines = {
         role: GraphEngine(Traits(**traits), find, threads, manifest.sharing, guides.get(role))

@@ -3,9 +3,11 @@
 import hashlib
 import os
 import re
+import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from fairseq_ext.runtime.guidance import Guide
 _OLDEST = (1, 21, 1)
 _USUAL_THREADS = 4
 _SLOWER = ["SkipLayerNormFusion"]  # On a CPU, than the two operators that it replaces.
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _NUMBERS = {int: np.int64, float: np.float32}
 
 
@@ -37,50 +40,65 @@ def feed(names: list[str], inputs: dict[str, Any]) -> dict[str, np.ndarray]:
     return {name: np.asarray(inputs[name], _NUMBERS.get(type(inputs[name]))) for name in names}
 
 
-class StoredGraph:
-    """A graph in memory, whose weights are still in their file.
+class WeightsFile:
+    """A file of an export's weights, which stays open.
 
-    The file stays open. So a forked child can start a session of the same model, even if the folder
-    has since been moved, replaced or removed, or the child has changed its user.
+    So a forked child can start a session of the same model, even if the folder has since been
+    moved, replaced or removed, or the child has changed its user.
     """
 
-    def __init__(self, content: bytes, weights: Path, digest: str) -> None:
-        self.content = content
-        self._weights = weights.absolute()
+    def __init__(self, path: Path, digest: str) -> None:
+        self.path = path.absolute()
         self._digest = digest
-        self._stamp = _stamp(weights)
+        self._stamp = _stamp(path)
         if hasattr(os, "fork"):  # On Windows, an open file could not be removed.
-            self._descriptor = os.open(weights, os.O_RDONLY)
+            self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor).atexit = False
 
-    def attach(self, options: Any) -> bytes | None:
-        """Tell a session's options of the weights. The result must outlive the session's start."""
+    def is_in_place(self) -> bool:
+        return os.access(self.path, os.R_OK) and _stamp(self.path) == self._stamp
+
+    def read(self) -> bytes:
+        """Read the weights that were opened, and refuse them if they have been written over."""
+        if self.is_in_place():
+            return self.path.read_bytes()
+        if hasattr(os, "fork"):
+            size = os.fstat(self._descriptor).st_size
+            weights = os.pread(self._descriptor, size, 0)  # All children share the position.
+            if hashlib.sha256(weights).hexdigest() == self._digest:
+                return weights
+        raise InputError(
+            f"{self.path} has changed since the model was opened; make a new Translator"
+        )
+
+
+class StoredGraph(NamedTuple):
+    """A graph in memory, whose weights are still in the files of one folder."""
+
+    content: bytes
+    files: list[WeightsFile]
+
+    @contextmanager
+    def attached(self, options: Any) -> Iterator[None]:
+        """Tell a session's options of the weights. Start the session within this context."""
         add = getattr(options, "add_external_initializers_from_files_in_memory", None)
-        if not self._is_in_place():
-            weights = self._read_open_file() if add else None
-        elif add and self._weights.is_symlink():  # Recent releases follow no link out of a folder.
-            weights = self._weights.read_bytes()
+        in_place = all(file.is_in_place() for file in self.files)
+        # The releases that can take weights from memory follow no link out of a folder.
+        if add and (not in_place or any(file.path.is_symlink() for file in self.files)):
+            names = [file.path.name for file in self.files]
+            weights = [file.read() for file in self.files]
+            add(names, weights, [len(content) for content in weights])
+            yield
+        elif not in_place:
+            with tempfile.TemporaryDirectory() as folder:
+                for file in self.files:
+                    Path(folder, file.path.name).write_bytes(file.read())
+                options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
+                yield
         else:
-            key = "session.model_external_initializers_file_folder_path"
-            options.add_session_config_entry(key, str(self._weights.parent))
-            return None
-        if not add or weights is None:
-            raise InputError(
-                f"{self._weights} has changed since the model was opened; make a new Translator"
-            )
-        add([self._weights.name], [weights], [len(weights)])
-        return weights
-
-    def _is_in_place(self) -> bool:
-        return os.access(self._weights, os.R_OK) and _stamp(self._weights) == self._stamp
-
-    def _read_open_file(self) -> bytes | None:
-        """Read the weights that were opened, unless they have been written over."""
-        if not hasattr(os, "fork"):
-            return None
-        size = os.fstat(self._descriptor).st_size
-        weights = os.pread(self._descriptor, size, 0)  # All children share the file's position.
-        return weights if hashlib.sha256(weights).hexdigest() == self._digest else None
+            if self.files:
+                options.add_session_config_entry(_WEIGHTS_FOLDER, str(self.files[0].path.parent))
+            yield
 
 
 def _stamp(file: Path) -> tuple[int, int, int]:
@@ -154,12 +172,13 @@ class GraphEngine(Engine):
         if stage not in self._graphs:
             self._graphs[stage] = self._find(stage)
         graph = self._graphs[stage]
-        if isinstance(graph, StoredGraph):
-            _weights = graph.attach(options)
-            graph = graph.content
-        runner = self._library.InferenceSession(
-            graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER
-        )
+        with ExitStack() as stack:
+            if isinstance(graph, StoredGraph):
+                stack.enter_context(graph.attached(options))
+                graph = graph.content
+            runner = self._library.InferenceSession(
+                graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER
+            )
         inputs = [value.name for value in runner.get_inputs()]
         names = [value.name for value in runner.get_outputs()]
         outputs = dict(zip(OUTPUTS[TRACED_AS.get(stage, stage)], names, strict=False))

@@ -20,6 +20,11 @@ if "WITHOUT_OPENMP_PAUSE" in os.environ:
 
     openmp._find_pause = lambda: None
 
+if "WITHOUT_WEIGHTS_FROM_MEMORY" in os.environ:
+    import onnxruntime
+
+    onnxruntime.SessionOptions.add_external_initializers_from_files_in_memory = None
+
 ARGUMENTS = json.loads(sys.argv[1])
 LINES = Path(sys.argv[2]).read_text("utf-8").splitlines()
 translator = Translator(**ARGUMENTS)

@@ -60,6 +60,8 @@ def test_a_folder_of_links_opens(exported, lines, tmp_path):
         (tmp_path / "blobs").mkdir(exist_ok=True)
         (tmp_path / file.name).symlink_to(shutil.copy(file, tmp_path / "blobs" / str(number)))
     assert Translator(tmp_path).translate(lines) == Translator(exported).translate(lines)
+    expected = Translator(exported, npd_samples=2).translate(lines)  # Its graphs share weights.
+    assert Translator(tmp_path, npd_samples=2).translate(lines) == expected
 
 
 def test_int8_is_smaller_and_nearly_the_same(exported, aligned, student, teacher, lines, tmp_path):

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import onnxruntime
 import pytest
 
 from tests.support import write_lines
@@ -75,12 +74,14 @@ def test_a_checkpoint_survives_a_fork_with_an_old_openmp(run, aligned, student, 
     run(["child_with_a_translator_of_its_own"], folder=aligned, path=student)
 
 
-@pytest.mark.skipif(
-    not hasattr(onnxruntime.SessionOptions, "add_external_initializers_from_files_in_memory"),
-    reason="this ONNX Runtime reads weights only by their path",
-)
-def test_a_child_has_its_parent_s_model_whatever_became_of_the_folder(run, exported, tmp_path):
-    run(["replaced_folder"], folder=shutil.copytree(exported, tmp_path / "model"))
+@pytest.mark.parametrize("old_runtime", [False, True])
+def test_a_child_has_its_parent_s_model_whatever_became_of_the_folder(
+    run, exported, tmp_path, monkeypatch, old_runtime
+):
+    if old_runtime:
+        monkeypatch.setenv("WITHOUT_WEIGHTS_FROM_MEMORY", "1")
+    folder = shutil.copytree(exported, tmp_path / "model")
+    run(["replaced_folder"], folder=folder, npd_samples=2, verify=1)
 
 
 def test_a_child_refuses_weights_that_were_written_over(run, exported, tmp_path):
