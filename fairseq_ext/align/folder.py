@@ -37,8 +37,8 @@ def align_folder(
     logger.info("targets to align: %s", kinds)
     data = {split: (folder.sources(split), folder.targets(split, kinds[split])) for split in kinds}
     if not (trust_order or folder.is_order_trusted):
-        for split, rows in data.items():
-            _check_order(*rows, kinds[split], f"the {split} split of {folder.path}")
+        for split, sides in data.items():
+            _check_order(*sides, kinds[split], f"the {split} split of {folder.path}")
     corpus = Corpus(pair for rows in data.values() for pair in _pairs(*rows))
 
     covered, given, found = 0, corpus.blank_alignment(), None

@@ -1,5 +1,6 @@
 """The prepared folder: a stock `data-bin`, plus distilled targets, fertilities and links."""
 
+import glob
 import hashlib
 import uuid
 from collections.abc import Iterable
@@ -257,9 +258,13 @@ class PreparedFolder(Vocabularies):
     ) -> None:
         # The rows go to a new folder, and replacing the manifest is the one step that adopts them.
         prefix = Path("parts", f"{name}.{uuid.uuid4().hex[:8]}", "rows")
+        # Each such folder has a name of its own, so `staged` cannot find what killed runs left.
+        abandoned = list(self.path.glob(f"parts/.{glob.escape(name)}.{'?' * 8}-partial-*"))
         with staged(self.path / prefix.parent) as draft:
             draft.mkdir()
             write_rows(draft / prefix.name, rows, limit)
+        for stale in abandoned:
+            remove(stale)
         part = Part(prefix.as_posix(), digest_rows(self.path / prefix), origin, inputs)
         with self.lock(".lock"):
             self._manifest = Manifest.read(self.path) or self._manifest
