@@ -1,27 +1,38 @@
 """The training rule: which tokens of an answer are a loop, or repetitive prose."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from fairseq_ext.ops.candidates import NO_TOKEN, count_ngrams, ngram_tokens
-from fairseq_ext.repeats.loops import Word, find_loops, passages, stale_spans
+from fairseq_ext.repeats.loops import find_loops, passages, stale_spans
 from fairseq_ext.repeats.offsets import DecodedText
 from fairseq_ext.repeats.prose import structured_spans
+from fairseq_ext.repeats.runs import find_runs
+from fairseq_ext.repeats.words import Span, Word
 
 RULE_NGRAM = 8
 """So many tokens in a row make a repeat in prose, or a quotation."""
 
-_STEPS, _DIGITS = (
-    5,
-    3,
-)  # Without the text: the numbers that show a counter, and its greatest length.
+_STEPS = 5  # Without the text, so many numbers in a row show a counter.
+_DIGITS = 3  # The most tokens of such a counter.
 
 
 class Tokenizer(Protocol):
     def decode(self, tokens: list[int], /) -> str: ...
+
+
+class _Reading(NamedTuple):
+    """Masks that say what each token is part of."""
+
+    loop: Tensor
+    run: Tensor
+    """A run of white space, or of one sign or syllable, that the prompt does not hold."""
+    prose: Tensor
+    reply: Tensor
+    """What follows the reasoning."""
 
 
 def loop_mask(
@@ -46,45 +57,72 @@ def loop_mask(
     """
     if tokenizer is None and n is not None:
         return _repeats(tokens, n, prompt)
-    n, rows = RULE_NGRAM if n is None else n, tokens.cpu()
-    real, (looping, prose, reply) = rows != NO_TOKEN, torch.zeros(3, *rows.shape, dtype=torch.bool)
-    for row, kept in enumerate(real):
-        own = rows[row, kept].tolist()
-        found = _read_ids(own) if tokenizer is None else _read_text(own, tokenizer)
-        looping[row, kept], prose[row, kept], reply[row, kept] = found
-    looping, prose, reply = (x.to(tokens.device) for x in (looping, prose, reply))
+    if n is None:
+        n = RULE_NGRAM
+    reading = _read_rows(tokens, prompt, tokenizer)
 
-    marked = torch.zeros_like(looping)
-    for passage in (~reply, reply):
+    marked = reading.run
+    looping = reading.loop
+    for passage in (~reading.reply, reading.reply):
         text = tokens.long().masked_fill(~passage, NO_TOKEN)
-        marked |= _repeats(text.masked_fill(~prose, NO_TOKEN), n, prompt)
+        marked = marked | _repeats(text.masked_fill(~reading.prose, NO_TOKEN), n, prompt)
         if prompt is not None:
             quoted = count_ngrams(text, n) < count_ngrams(text, n, prompt)
-            looping &= ~ngram_tokens(quoted, n, text.size(1))
+            looping = looping & ~ngram_tokens(quoted, n, text.size(1))
     return marked | looping
 
 
 def _repeats(tokens: Tensor, n: int, prompt: Tensor | None) -> Tensor:
+    """Mark the n-grams that have come before, and more often than the prompt has them."""
     allowed = 1 if prompt is None else count_ngrams(tokens, n, prompt).clamp(min=1)
     return ngram_tokens(count_ngrams(tokens, n) >= allowed, n, tokens.size(1))
 
 
-def _read_text(tokens: list[int], tokenizer: Tokenizer) -> Tensor:
-    """[3, time] whether each token is in a loop, in prose, and after the reasoning."""
+def _read_rows(tokens: Tensor, prompt: Tensor | None, tokenizer: Tokenizer | None) -> _Reading:
+    """Read [batch, time] answers one by one on the CPU, for [batch, time] masks on their device."""
+    rows = tokens.cpu()
+    if prompt is None:
+        prompt = rows[:, :0]
+    masks = torch.zeros(len(_Reading._fields), *rows.shape, dtype=torch.bool)
+    for place, (row, asked) in enumerate(zip(rows, prompt.cpu(), strict=True)):
+        real = row != NO_TOKEN
+        if tokenizer is None:
+            reading = _read_ids(row[real].tolist())
+        else:
+            reading = _read_text(row[real].tolist(), asked[asked != NO_TOKEN].tolist(), tokenizer)
+        masks[:, place, real] = torch.stack(reading)
+    return _Reading(*masks.to(tokens.device))
+
+
+def _read_text(tokens: list[int], prompt: list[int], tokenizer: Tokenizer) -> _Reading:
+    """Read the text of one answer, for [time] masks."""
     decoded = DecodedText(tokens, tokenizer.decode)
     text = decoded.text
-    spans = find_loops(text, cycles_only=True), structured_spans(text), passages(text)[1:]
-    found = torch.tensor([decoded.mask(each) for each in spans], dtype=torch.bool)
-    found[1].logical_not_()
-    return found
+
+    def mask(spans: Iterable[Span]) -> Tensor:
+        return torch.tensor(decoded.mask(spans), dtype=torch.bool)
+
+    prose = ~mask(structured_spans(text))
+    loop = mask(find_loops(text))
+    # Right code may hold a long block twice, so outside prose a loop must also go round.
+    if (loop & ~prose).any():
+        loop &= prose | mask(find_loops(text, cycles_only=True))
+
+    # An indented prompt has many n-grams of spaces, so only a run that it holds whole is quoted.
+    runs = list(find_runs(text))
+    if runs:
+        asked = tokenizer.decode(prompt)
+        runs = [run for run in runs if text[run.start : run.end] not in asked]
+    return _Reading(loop=loop, run=mask(runs), prose=prose, reply=mask(passages(text)[1:]))
 
 
-def _read_ids(tokens: list[int]) -> Tensor:
-    """As `_read_text`, with a token for a word, and no prose."""
-    found = torch.zeros(3, len(tokens), dtype=torch.bool)
+def _read_ids(tokens: list[int]) -> _Reading:
+    """Read one answer without its text, for [time] masks. A token is a word, and none is prose."""
+    nothing = torch.zeros(len(tokens), dtype=torch.bool)
+    loop = nothing.clone()
     for start, end in stale_spans(_counted(tokens), cycles_only=True):
-        found[0, start:end] = True
-    return found
+        loop[start:end] = True
+    return _Reading(loop=loop, run=nothing, prose=nothing, reply=nothing)
 
 
 def _counted(tokens: list[int]) -> Iterator[Word]:

@@ -1,6 +1,7 @@
 """What an echo is: a reply of at least five words, the whole of which is in its prompt."""
 
-from fairseq_ext.repeats.loops import reply, words
+from fairseq_ext.repeats.loops import reply
+from fairseq_ext.repeats.words import words
 
 ECHO_WORDS = 5
 

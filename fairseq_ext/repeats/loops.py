@@ -1,71 +1,51 @@
-"""What a loop is: a stretch of 60 words in a row that brings no new pair of words."""
+"""What a loop is: 60 words in a row that bring no new pair of words, or an endless run."""
 
+import heapq
 import re
-from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
+from itertools import islice
+
+from fairseq_ext.repeats.counters import counted_lines
+from fairseq_ext.repeats.rows import read_rows
+from fairseq_ext.repeats.runs import find_runs
+from fairseq_ext.repeats.words import Span, Word, words
 
 LOOP_WORDS = 60
 END_OF_REASONING = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final")
 
-_RECENT = 8  # A counter follows on from one of so many numbers.
 _CYCLE_RUN = 16  # In a cycle, at least half of the runs of so many words are repeats.
-_COUNTER = object()
-# Thai and Lao, Tibetan, Burmese, Khmer, kana, and Chinese characters.
-_UNSPACED = (
-    "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f"
-    "\U00020000-\U000323af"
-)
-# Accents and vowel signs, which Python does not count as letters.
-_MARKS = "\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0981-\u0dff"
-# Every kind of word has a greatest length, so that one without end is a loop too.
-_WORD = re.compile(
-    rf"""[{_UNSPACED}]
-    | (?P<number>\d{{1,4}})
-    | (?:[^\W\d_{_UNSPACED}]|[{_MARKS}]){{1,16}}
-    | (?P<rule>[-=_*\#~.+/·—\u2500-\u259f])(?P=rule){{0,99}}
-    | (?P<sign>\S)(?P=sign){{0,3}}
-    | \n{{4}} | [ \t]{{100}}""",
-    re.VERBOSE,
-)
-
-
-class Word(NamedTuple):
-    start: int
-    end: int
-    key: Hashable
-    number: int | None = None
-
-
-class Span(NamedTuple):
-    start: int
-    end: int
-
-
-def words(text: str, start: int = 0, end: int | None = None) -> Iterator[Word]:
-    for found in _WORD.finditer(text, start, len(text) if end is None else end):
-        number = int(found["number"]) if found["number"] else None
-        yield Word(*found.span(), found["rule"] or found["sign"] or found[0], number)
+_CLOSING_SIGNS = 16  # At most so many signs at the start of a loop belong to the text before it.
 
 
 def passages(text: str) -> list[Span]:
-    """The reasoning and the reply are read apart, since a reply may repeat its own draft."""
+    """Cut an answer into its reasoning and its reply, since a reply may repeat its own draft."""
     found = END_OF_REASONING.search(text)
-    return [Span(0, found.end()), Span(found.end(), len(text))] if found else [Span(0, len(text))]
+    if found is None:
+        return [Span(0, len(text))]
+    return [Span(0, found.end()), Span(found.end(), len(text))]
 
 
 def reply(text: str) -> str:
     """An answer without its reasoning."""
-    return text[slice(*passages(text)[-1])]
+    return text[passages(text)[-1].start :]
 
 
 def find_loops(text: str, cycles_only: bool = False) -> Iterator[Span]:
-    """The characters of each loop, in time linear in the text's length."""
-    for passage in passages(text):
-        for start, end in stale_spans(_counted(words(text, *passage)), cycles_only):
-            # A sign that comes first closes the sentence before.
-            first = next((w for w in words(text, start, end) if text[w.start].isalnum()), None)
-            yield Span(first.start if first else start, end)
+    """Yield the characters of each loop, in order and in time linear in the text's length.
+
+    With `cycles_only`, a stretch of words counts only if it goes round, as a run always does.
+    """
+    found = heapq.merge(find_runs(text), _word_loops(text, cycles_only))
+    loop = next(found, None)
+    if loop is None:
+        return
+    for span in found:
+        if span.start < loop.end:
+            loop = Span(loop.start, max(loop.end, span.end))
+        else:
+            yield loop
+            loop = span
+    yield loop
 
 
 def loop_start(text: str) -> int | None:
@@ -73,14 +53,22 @@ def loop_start(text: str) -> int | None:
     return next((span.start for span in find_loops(text)), None)
 
 
-def _counted(given: Iterable[Word]) -> Iterator[Word]:
-    """A number that is one more than a recent one is a counter, and all counters are one word."""
-    recent: deque[int] = deque(maxlen=_RECENT)
-    for word in given:
-        is_counter = word.number is not None and word.number - 1 in recent
-        if word.number is not None:
-            recent.append(word.number)
-        yield word._replace(key=_COUNTER) if is_counter else word
+def _word_loops(text: str, cycles_only: bool) -> Iterator[Span]:
+    """Yield the characters of each long stretch of words that brings no new pair."""
+    for passage in passages(text):
+        if passage.end - passage.start <= LOOP_WORDS:
+            continue
+        given = read_rows(text, counted_lines(text, passage))
+        for span in stale_spans(given, cycles_only):
+            yield _from_first_word(text, span)
+
+
+def _from_first_word(text: str, span: Span) -> Span:
+    """Drop the signs that open a span, since they close the sentence before it."""
+    for word in islice(words(text, span.start, span.end), _CLOSING_SIGNS):
+        if text[word.start].isalnum():
+            return Span(word.start, span.end)
+    return span
 
 
 def stale_spans(given: Iterable[Word], cycles_only: bool) -> Iterator[Span]:
@@ -95,21 +83,27 @@ def stale_spans(given: Iterable[Word], cycles_only: bool) -> Iterator[Span]:
 
 
 def _stretches(given: Iterable[Word]) -> Iterator[list[Word]]:
-    """The words, cut before each one that brings a new pair.
+    """Cut the words before each one that brings a new pair.
 
-    A number also pairs with the number before it, or a grid of digits would soon run out of pairs.
+    A number also pairs with the number before it, or a list of digits would soon run out of pairs.
     """
-    seen: set[tuple[Hashable, ...]] = set()
+    pairs: set[tuple[Hashable, Hashable]] = set()
+    number_pairs: set[tuple[Hashable, Hashable]] = set()
     stretch: list[Word] = []
+    last_word: Hashable = None
     last_number: Hashable = None
     for word in given:
-        pairs: set[tuple[Hashable, ...]] = {(stretch[-1].key if stretch else None, word.key)}
+        pair = (last_word, word.key)
+        is_new = pair not in pairs
+        pairs.add(pair)
+        last_word = word.key
         if word.number is not None:
-            pairs.add((last_number, None, word.key))
+            pair = (last_number, word.key)
+            is_new = is_new or pair not in number_pairs
+            number_pairs.add(pair)
             last_number = word.key
-        if not pairs <= seen:
+        if is_new:
             yield stretch
-            seen |= pairs
             stretch = []
         stretch.append(word)
     yield stretch

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 
-from fairseq_ext.repeats.loops import Span
+from fairseq_ext.repeats.words import Span
 
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from fairseq_ext.repeats.loops import Span
+from fairseq_ext.repeats.words import RULING_SIGNS, WRITING, Span
 
 _LINE = re.compile(r"[^\n]*\n?")
 _FENCE = re.compile(r"\s*(```|~~~)")
-_LIST_ITEM = re.compile(r"\s*([-*•+]|\d+[.)]|[a-z][.)])\s+")
+LIST_ITEM = re.compile(r"\s*([-*•+]|\d+[.)]|[a-z][.)])\s+")
+RULED_LINE = re.compile(rf"[\s{RULING_SIGNS}]+")
+_LAYOUT = re.compile(rf"(?P<sign>[ {RULING_SIGNS}])(?P=sign){{3}}|[\u2500-\u259f]")
+"""Indentation, the padding of a column, a ruler, a row of dots, or part of a drawn box."""
 _STRUCTURED = re.compile(
     r"""[{}|\\\t=] | <[/!?a-zA-Z] | [a-zA-Z\d](_[a-zA-Z\d]|\(|\[) | ["']\s?:\s*["'\d\[a-z]
     | \S,[^\s\d"'”’] | \d,\d{1,2}\b | \d[a-zA-Z]+\d | \b0x\w
@@ -20,6 +23,7 @@ _STRUCTURED = re.compile(
 )
 _FIELD = re.compile(r"[^\s:]+( [^\s:]+){0,2}:(\*\*)?( \S+){0,3}\s*$")
 """A label with a short value, as in a form or in YAML."""
+_DEEP_INDENTATION = " " * 8  # A list item that is so far in is data, as in YAML.
 _LONGEST = 2000  # A line's kind shows within so many characters.
 
 
@@ -30,8 +34,19 @@ def structured_spans(text: str) -> Iterator[Span]:
         line = found[0][:_LONGEST]
         is_fence = bool(_FENCE.match(line)) and line.count("```") != 2
         is_fenced ^= is_fence
-        if item := _LIST_ITEM.match(line):
+        item = LIST_ITEM.match(line)
+        if item and not line.startswith(_DEEP_INDENTATION):
             line = line[item.end() :]
-        is_structured = line.strip() and (_STRUCTURED.search(line) or _FIELD.match(line))
-        if is_fence or is_fenced or is_structured:
+        if is_fence or is_fenced or _is_structured(line):
             yield Span(*found.span())
+
+
+def _is_structured(line: str) -> bool:
+    """Whether a line looks like data, code or layout. An empty one belongs to the prose."""
+    if _LAYOUT.search(line):
+        return True
+    if not line.strip():
+        return False
+    if line.isascii() and not WRITING.search(line):
+        return True
+    return bool(_STRUCTURED.search(line) or _FIELD.match(line) or RULED_LINE.fullmatch(line))

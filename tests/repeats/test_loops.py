@@ -7,8 +7,9 @@ import torch
 from fairseq_ext import ops
 from fairseq_ext.hf.conversations import read_conversations
 from fairseq_ext.repeats.echoes import is_echo
-from fairseq_ext.repeats.loops import Span, loop_start
+from fairseq_ext.repeats.loops import loop_start
 from fairseq_ext.repeats.offsets import DecodedText
+from fairseq_ext.repeats.words import Span
 from tests.chat import tiny_tokenizer
 from tests.repeats.texts import DRAFT, LOOPS, RIGHT, START, WORDS, structured
 from tests.support import ext_json
