@@ -37,7 +37,15 @@ def command_flags(name):
 def run_page(shell, names, folder, flags, models=None):
     script = "".join(block for name in names.split() for block in blocks(ROOT / "docs" / name))
     script = re.sub(r"\S+/((distil)?gpt2|SmolLM\S+)", str(models), script)
-    shorten = f'fairseq-train() {{ command fairseq-train "$@" {shlex.join(map(str, flags))}; }}\n'
+    shorten = f"""fairseq-train() {{
+        local more=()  # A teacher must learn to end its sentences, or `distill` stops.
+        if [[ "$*" == *"--save-dir teacher"* ]]; then
+            more=(--max-update 150 --warmup-updates 10 --lr 0.01 --dropout 0 --label-smoothing 0)
+            more+=(--save-interval 150 --validate-interval 150)
+        fi
+        command fairseq-train "$@" {shlex.join(map(str, flags))} "${{more[@]}}"
+    }}
+    """
     return shell(shorten + script, folder)
 
 

@@ -1,5 +1,6 @@
 """The link format, `source-target` counted from 0, and the way from links to fertilities."""
 
+import logging
 import re
 from collections.abc import Iterable
 
@@ -7,9 +8,14 @@ import numpy as np
 
 from fairseq_ext.align.corpus import Corpus, Ragged
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.text import name_lines
 from fairseq_ext.ops.fertility import MAX_FERTILITY
 
+logger = logging.getLogger(__name__)
+
 _LINK = re.compile(r"([0-9]+)-([0-9]+)")
+_MOST_RESPELT = 0.01
+"""The share of sources that may be shorter than their links, since `prepare` respells some."""
 
 
 def format_links(sources: np.ndarray) -> str:
@@ -20,14 +26,19 @@ def format_links(sources: np.ndarray) -> str:
 def parse_links(lines: Iterable[str], corpus: Corpus, pairs: Iterable[int], name: str) -> Ragged:
     """Read a line for each of `pairs`. Of a target's links, the one nearest the diagonal stays."""
     alignment = corpus.blank_alignment()
+    respelt: list[int] = []
     for number, (pair, line) in enumerate(zip(pairs, lines, strict=True), 1):
         sources, targets = len(corpus.sources[pair]), len(corpus.targets[pair])
-        links = []
+        links: list[tuple[float, int, int]] = []
         for link in line.split():
             match = _LINK.fullmatch(link)
             if not match:
                 raise InputError(f"{name}, line {number}: '{link}' is not a link such as 0-1")
             i, j = int(match[1]), int(match[2])
+            if i >= sources and j < targets and len(respelt) + 1 <= _MOST_RESPELT * len(corpus):
+                respelt.append(number)
+                links.clear()
+                break
             if i >= sources or j >= targets:
                 raise InputError(
                     f"{name}, line {number}: link {link} does not fit {sources} source and "
@@ -38,6 +49,9 @@ def parse_links(lines: Iterable[str], corpus: Corpus, pairs: Iterable[int], name
         row = alignment[pair]
         for _, i, j in sorted(links, reverse=True):
             row[j] = i
+    if respelt:
+        message = "%s has links past the source's end at %s; those pairs follow the diagonal"
+        logger.warning(message, name, name_lines(respelt))
     return alignment
 
 

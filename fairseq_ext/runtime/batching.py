@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from fairseq_ext.memory import in_halves
 from fairseq_ext.runtime.engine import EOS, PAD
 
 Row = Sequence[int] | np.ndarray
@@ -105,7 +106,8 @@ def in_batches(
     found: dict[int, _Result] = {}
 
     def run(batch: list[int]) -> int:
-        found.update(zip(batch, translate([sources[i] for i in batch]), strict=True))
+        results = in_halves(translate, [sources[i] for i in batch])
+        found.update(zip(batch, results, strict=True))
         return len(batch)
 
     with ThreadPoolExecutor(workers) if min(workers, len(batches)) > 1 else nullcontext() as pool:

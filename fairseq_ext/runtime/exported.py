@@ -65,9 +65,14 @@ def describe(
         "subwords": subwords.stored_as,
         **{name: getattr(tokenizer_config, name) for name in _WORDS},
     }
+    vocabulary = {
+        "source": tokenizer.source,
+        "target": tokenizer.target,
+        "source_counts": tokenizer.source_counts,
+    }
     # These have no line ends, which a copy through git or Windows might change.
     for name, content in (
-        (VOCABULARY, {"source": tokenizer.source, "target": tokenizer.target}),
+        (VOCABULARY, vocabulary),
         (MODELS, {role: asdict(traits) for role, traits in models.items()}),
     ):
         (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8")
@@ -157,7 +162,12 @@ def load_export(folder: Path, overrides: dict[str, Any]) -> tuple[Tokenizer, Sea
     kind, languages = manifest.subwords, manifest.languages
     subwords = _KINDS[kind](checked(kind)) if kind else Subwords()
     tokenizer = Tokenizer(
-        subwords, symbols["source"], symbols["target"], languages, manifest.tokenizer_config
+        subwords,
+        symbols["source"],
+        symbols["target"],
+        languages,
+        manifest.tokenizer_config,
+        symbols.get("source_counts", ()),
     )
     warn_of_numbers(decoding, engines["student"].traits)
     return tokenizer, Search(decoding, **engines)

@@ -7,9 +7,10 @@ DISTILL=(--beam 4)
 ADDITIONS=(--teacher-init all --nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5)
 if [[ -n "${PAPER:-}" ]]; then DISTILL=() ADDITIONS=(--nat-random-positional-start); fi
 
+# The papers take these corpora as they were published, with their noise.
 prepare() {
     stage prepare fairseq-ext prepare -s "$SOURCE" -t "$TARGET" --out "$DATA" "${VOCABULARY[@]}" \
-        --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
+        --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test" --trust-order
 }
 prepare
 

@@ -79,8 +79,11 @@ def test_a_run_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
         mock.patch.object(Hardware, "choose", return_value=Hardware(gpus=2)),
         mock.patch.object(Hardware, "placement", choose_placement(cpu=True, fp16=False)),
     ):
-        ext(*command[:2], renamed, *command[3:], logging_flags)
+        ext(*command[:2], renamed, *command[3:], logging_flags, "--max-dropped", 0.9)
     assert not printed()
+    with mock.patch.object(pipeline, "run_command", side_effect=KeyboardInterrupt):
+        cli.main([*map(str, command), "--keep-copies"])
+    assert printed() == ["distill"]
     write_lines(tmp_path / "train.en", (text / "valid.en").read_text().splitlines())
     with mock.patch.object(pipeline, "train", side_effect=KeyboardInterrupt):
         cli.main(list(map(str, command)))

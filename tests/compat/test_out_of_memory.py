@@ -10,6 +10,7 @@ from fairseq.tasks import FairseqTask
 from fairseq_ext import InputError
 from fairseq_ext.generate import generation, scoring
 from fairseq_ext.memory import in_halves
+from fairseq_ext.runtime.batching import in_batches
 from fairseq_ext.training.criterion import BaseCriterion
 from tests.chat import CHAT
 from tests.support import LM, STUDENT, TEACHER, ext_error, ext_json, train, weights
@@ -101,6 +102,15 @@ def test_answers_and_scores_are_the_same_in_smaller_batches(chat):
     assert split["ppl"] == pytest.approx(whole["ppl"], rel=1e-4)
     with limited(generation, 0):
         assert "ran out of memory" in ext_error(*command)
+
+
+def test_a_teachers_search_goes_on_in_smaller_batches():
+    def translate(rows):
+        if len(rows) > 2:
+            raise RuntimeError("CUDA failed with error out of memory")
+        return [sum(row) for row in rows]
+
+    assert in_batches(translate, [[n, 2] for n in range(7)], 100) == list(range(2, 9))
 
 
 def test_another_error_is_not_tried_again():

@@ -182,3 +182,11 @@ def test_a_source_keeps_its_capitals_only_where_its_target_has_them(imported, tm
     first, second, *_ = stored(folder, "train")
     assert [first] == given_by_translator(folder, sources[:1])
     assert text_of(folder, [first, second]) == ["The fox met the owl.", "THE FOX MET THE OWL."]
+
+
+def test_links_that_were_made_before_a_few_sources_were_respelt_still_serve(folder, caplog):
+    few = write_lines(folder.parent / "few", ["0-0", "99-0", *["0-0"] * 518])
+    ext("align", folder, "--from", few, "--aligner", "builtin")
+    assert "past the source's end at line 2;" in caplog.text
+    many = write_lines(folder.parent / "many", ["99-0"] * 10 + ["0-0"] * 510)
+    assert "link 99-0 does not fit" in ext_error("align", folder, "--from", many)

@@ -13,6 +13,7 @@ from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.nat.engines import tracing
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.student.shortlist import Shortlist
+from fairseq_ext.runtime.exported import load_export
 from fairseq_ext.runtime.frequency import frequency_order
 from fairseq_ext.runtime.subwords import SentencePieces, TokenizerJson
 from fairseq_ext.runtime.text.source import SourceReader
@@ -122,3 +123,8 @@ def test_a_shortlist_is_filled_up_with_the_most_frequent_tokens():
     shortlist.add(torch.tensor([words.index("w199")]))
     expected = {*SPECIAL, "w199", *(f"w{rank}" for rank in range(59))}
     assert {words[token] for token in shortlist.tokens.tolist()} == expected
+
+
+def test_an_export_keeps_the_counts_of_its_source_dictionary(exported, aligned):
+    tokenizer, _ = load_export(exported, {})
+    assert tokenizer.source_counts == PreparedFolder(aligned).source_dictionary.count

@@ -1,5 +1,7 @@
 """Where a line is cut into sentences, and what parts their translations."""
 
+import re
+
 import langcodes
 import pytest
 
@@ -107,3 +109,12 @@ def test_each_three_letter_code_has_the_rules_of_its_language():
         for code in language.to_alpha3("T"), language.to_alpha3("B"):
             assert languages.short_code(f"{code}_Latn") == short
     assert [languages.short_code(code) for code in ("pob", "als_Latn", "arb")] == ["pt", "sq", "ar"]
+
+
+def test_the_splitter_of_platforms_without_a_recent_sentencex(monkeypatch):
+    def segment(_language, text):
+        for sentence in re.split(r"(?<=\.)", text):
+            yield sentence.strip(" ")
+
+    monkeypatch.setattr("sentencex.segment", segment)
+    assert sentences_read("A dog. A cat.") == ["A dog.", "A cat."]

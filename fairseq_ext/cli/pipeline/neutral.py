@@ -47,6 +47,8 @@ VALIDATION_FLAGS = frozenset(
     )
 )
 """These can change which checkpoint is best, but not the last, unless validation steers the run."""
+_CHECKS = frozenset(("--max-dropped", "--trust-order"))
+"""Flags of our own commands that only decide whether they stop."""
 
 
 def same_command(first: str, second: str) -> bool:
@@ -59,7 +61,7 @@ def _essential_words(line: str) -> list[str]:
     is_neutral = False
     for word in line.split():
         if word.startswith("--"):
-            is_neutral = word.partition("=")[0] in NEUTRAL_FLAGS
+            is_neutral = word.partition("=")[0] in NEUTRAL_FLAGS | _CHECKS
         if not is_neutral:
             words.append(os.path.realpath(word))
     return words

@@ -106,7 +106,9 @@ class Splitter:
         bare = expose_final_numerals(self._language, _QUOTES.sub(" ", bare))
         position = 0
         openers = {span.start for span in spans if span.role is Role.OPEN}
-        for sentence in self._segment(self._language, bare)[:-1]:
+        # Before 1.0, the library gives a generator, whose last sentence may be blank.
+        sentences = [found for found in self._segment(self._language, bare) if found.strip()]
+        for sentence in sentences[:-1]:
             position = bare.index(sentence, position)
             start = end = position + len(sentence.rstrip())
             position += len(sentence)

@@ -5,7 +5,7 @@ import unicodedata
 from functools import lru_cache
 from itertools import groupby, pairwise
 
-from fairseq_ext.languages import primary
+from fairseq_ext.languages import short_code
 from fairseq_ext.runtime.engine import UNK
 from fairseq_ext.runtime.text.words import Range
 from fairseq_ext.runtime.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ class Spelling:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._source_lang, self._target_lang = map(primary, tokenizer.languages)
+        self._source_lang, self._target_lang = map(short_code, tokenizer.languages)
         self.is_caseless = "".join(tokenizer.source).islower()
         self.typography = Typography.of(tokenizer)
         self.lacks = lru_cache(_CACHED_WORDS)(self._lacks)
