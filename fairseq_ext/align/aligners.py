@@ -27,7 +27,8 @@ class Aligner:
         logger.info("aligning %d pairs with %s", count, self._binary or "the built-in aligner")
         if count < len(corpus):
             logger.warning(
-                "%d pairs have an empty side or one of over %d tokens, and get no links",
+                "%d pairs get no links: they were dropped, or have an empty side or one of over %d "
+                "tokens",
                 len(corpus) - count,
                 MAX_LENGTH,
             )

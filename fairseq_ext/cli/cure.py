@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
@@ -57,8 +56,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-update", type=options.positive, default=_UPDATES, metavar="N", help=text)
     text = f"the most tokens of an answer ({ANSWER_LENGTH})"
     add("--continuation-length", type=options.positive, metavar="N", help=text)
-    text = "more flags for fairseq-train, as in --train-flags='--batch-size 4'"
-    add("--train-flags", type=shlex.split, default=[], metavar="FLAGS", help=text)
+    options.add_train_flags(parser, "--batch-size 4")
     options.add_template_kwargs(parser)
     options.add_placement(parser)
 

@@ -1,7 +1,6 @@
 """`fairseq-ext make-student`."""
 
 import logging
-import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
@@ -43,8 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--vocab-size", type=options.positive, metavar="N", help=text)
     add("--by-text", action="store_true", help="learn from the teacher's translations alone")
     options.add_prefix(parser)
-    text = "more flags for fairseq-train, as in --train-flags='--decoder-layers 1'"
-    add("--train-flags", type=shlex.split, default=[], metavar="FLAGS", help=text)
+    options.add_train_flags(parser, "--decoder-layers 1")
     options.add_join_lines(parser)
     add_screening(parser)
     add_hardware(parser)

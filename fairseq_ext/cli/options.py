@@ -1,6 +1,7 @@
 """Arguments that several commands share. Importing this needs neither torch nor fairseq."""
 
 import json
+import shlex
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterable
 from contextlib import suppress
@@ -116,6 +117,18 @@ def _json_object(text: str) -> dict[str, Any]:
         if isinstance(found := json.loads(text), dict):
             return found
     raise ArgumentTypeError(f"{text!r} is no JSON object")
+
+
+def add_train_flags(parser: ArgumentParser, example: str) -> None:
+    text = f"more flags for fairseq-train, as in --train-flags='{example}'"
+    parser.add_argument("--train-flags", type=_words, default=[], metavar="FLAGS", help=text)
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} has a quote that is not closed") from None
 
 
 def add_output(parser: ArgumentParser) -> None:

@@ -85,7 +85,7 @@ def _report_joins(file: Path, joiner: LineJoiner) -> None:
         )
     if joiner.doubtful:
         logger.info(
-            "kept %d lines of %s apart that are of like length; if they are wrapped prose, give "
+            "kept %d lines of %s apart that may belong together; if they are wrapped prose, give "
             "--join-lines",
             joiner.doubtful,
             file,

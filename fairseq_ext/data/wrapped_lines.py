@@ -25,6 +25,7 @@ _FEWEST_BREAKS = 8
 _FEWEST_ENDS = 3
 _BROKEN_SHARE = 0.6
 """The least share of lines that are full and end within a sentence."""
+_RUN_ON_SHARE = 0.1
 _LINES_A_SUBTITLE = 2
 _LINES_A_SENTENCE = 10
 """The most that wrapped prose has, on average."""
@@ -67,10 +68,12 @@ class LineJoiner:
         """Group a block's lines into those that are to be joined."""
         if self._join_lines:
             return (run for lines in _between_blanks(block) for run in _part_paragraph(lines, 0))
-        if self._join_lines is None and (width := _wrapping_width(sample)):
-            if _reads_as_prose(sample, width):
+        if self._join_lines is None:
+            width = _wrapping_width(sample)
+            if width and _reads_as_prose(sample, width):
                 return _wrapped_runs(block, width)
-            self.doubtful += sum(map(bool, block))
+            if width or _often_runs_on(block):
+                self.doubtful += sum(map(bool, block))
         return [[line] for line in block if line]
 
 
@@ -100,6 +103,15 @@ def _wrapping_width(lines: list[str]) -> int | None:
         return None
     is_wrapped = len(_breaks(lines, width)) > _BROKEN_SHARE * len(pairs)
     return width if is_wrapped else None
+
+
+def _often_runs_on(lines: list[str]) -> bool:
+    """Whether many a sentence seems to go on in the next line, as in text of several widths."""
+    pairs = [pair for pair in pairwise(lines) if all(pair)]
+    runs_on = (
+        not _is_closed(line) and _is_small(following.lstrip()[0]) for line, following in pairs
+    )
+    return len(pairs) >= _FEWEST_BREAKS and _share(runs_on) > _RUN_ON_SHARE
 
 
 def _breaks(lines: list[str], width: int) -> list[tuple[str, str]]:

@@ -39,6 +39,10 @@ def adapted_from(name: str | Path) -> str | None:
     for start in (Path.cwd(), *adapter.resolve().parents):
         if _is_the_base(start / base, digest):
             return str(start / base)
+    # A folder that holds both the adapter and the chat folder may have been renamed.
+    beside = adapter.resolve().parent.joinpath(*Path(base).parts[-2:])
+    if _digest_of(beside) == digest:
+        return str(beside)
     raise InputError(
         f"found no {base} that the adapter {name} was trained from; put the original model's name "
         "or folder in its adapter_config.json, as base_model_name_or_path"
@@ -47,7 +51,10 @@ def adapted_from(name: str | Path) -> str | None:
 
 def _is_the_base(folder: Path, digest: str) -> bool:
     """Only a chat folder's copy has a digest to compare. Another folder is the user's choice."""
+    return (folder / "config.json").is_file() and _digest_of(folder) in (None, digest)
+
+
+def _digest_of(folder: Path) -> str | None:
+    """Read the digest of a chat folder's copy of its model."""
     manifest = folder.parent / "chat.json"
-    if not (folder / "config.json").is_file():
-        return False
-    return not manifest.is_file() or json.loads(manifest.read_bytes()).get("digest") == digest
+    return json.loads(manifest.read_bytes()).get("digest") if manifest.is_file() else None

@@ -8,7 +8,7 @@ from fairseq_ext.hf.apis.items import is_item
 from fairseq_ext.hf.apis.parts import sort_parts
 from fairseq_ext.hf.apis.responses import Response, find_response
 from fairseq_ext.hf.apis.tools import function_tools
-from fairseq_ext.hf.messages import Message, parse_messages, said
+from fairseq_ext.hf.messages import Message, parse_messages, reasoning_of, said
 from fairseq_ext.hf.records import ANSWER_KEYS, PROMPT_KEYS, TURNS_KEYS, parse_json
 
 _SESSION_KEYS = ("session_id", "sessionId", "conversation_id", "thread_id")
@@ -248,7 +248,10 @@ def _plain_answers(record: Fields, place: str) -> list[Message]:
     if not (key := _only(keys, record, "completion", place)):
         return []
     if isinstance(record[key], str):
-        return [said("assistant", record[key])]
+        answer = said("assistant", record[key])
+        if reasoning := reasoning_of(record):
+            answer["reasoning_content"] = reasoning
+        return [answer]
     turns = parse_messages(record[key], key, place)
     if [turn["role"] for turn in turns] not in ([], ["assistant"]):
         raise InputError(f"{place}: 'completion' must be text, or one message of the assistant")

@@ -189,7 +189,9 @@ def reasoning_of(message: Message) -> str:
     for key in REASONING_KEYS:
         if text := text_at(message, key):
             return text
-    return "".join(text_at(one, "text") for one in objects_at(message, "reasoning_details"))
+    details = [text_at(one, "text") for one in objects_at(message, "reasoning_details")]
+    blocks = [text_at(one, "thinking") for one in objects_at(message, "thinking_blocks")]
+    return "".join(details) or "".join(blocks)
 
 
 def call_keys(message: Message) -> list[str]:

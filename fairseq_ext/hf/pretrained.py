@@ -13,6 +13,8 @@ from fairseq_ext.hf.adapter_base import adapted_from
 
 
 def _load(loader: str, name: str | Path, **settings: Any) -> Any:
+    if str(name).startswith(("/", "./", "../")) and not Path(name).exists():
+        raise InputError(f"cannot load '{name}' as a Hugging Face model: there is no such folder")
     load = getattr(require("transformers", "hf"), loader).from_pretrained
     try:
         return load(str(name), trust_remote_code=False, **settings)

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ OPENS_EVENTS = re.compile(
 """The start of server-sent events, in which most APIs stream."""
 
 _EVENT_FIELDS = ("event:", "id:", "retry:", ":")
+_LONGEST_HEAD = 100  # Lines.
 _JSON, _TABLE = {".jsonl", ".ndjson", ".json"}, {".csv", ".tsv"}
 _COLUMNS = {*PROMPT_KEYS, *ANSWER_KEYS, *TURNS_KEYS}
 _OPENS_JSON = re.compile(r'\s*(\{\s*"|\[\s*\[?\s*\{|[\[{]\s*$|\[".*"\]\s*$)')
@@ -74,8 +75,11 @@ def read_records(path: Path, exact: bool = False) -> Iterator[Record]:
     lines = chain(start, lines)
     if _suffixes(path) & _TABLE:
         return _table(lines, first, path, exact)
-    if OPENS_EVENTS.match(first):
-        return _lines(map(event_data, lines), path)
+    head = list(islice(lines, _LONGEST_HEAD))
+    if (skipped := _lines_before_events(head)) is not None:
+        events = chain([""] * skipped, head[skipped:], lines)  # The lines keep their numbers.
+        return _lines(map(event_data, events), path)
+    lines = chain(head, lines)
     if _suffixes(path) & _JSON or _OPENS_JSON.match(first):
         return (
             _document("".join(lines), path) if _OPENS_DOCUMENT.match(first) else _lines(lines, path)
@@ -87,6 +91,24 @@ def read_records(path: Path, exact: bool = False) -> Iterator[Record]:
         )
     texts = (line.rstrip("\r\n") if exact else clean_line(line) for line in lines)
     return (Record(n, f"{path}, line {n}", text) for n, text in enumerate(texts, 1))
+
+
+def _lines_before_events(head: list[str]) -> int | None:
+    """Count the HTTP headers, comments and settings before a file's first server-sent event.
+
+    Return None if the file is no stream of events.
+    """
+    in_headers = False
+    for number, line in enumerate(head):
+        if OPENS_EVENTS.match(line):
+            return number
+        if line.startswith("HTTP/"):
+            in_headers = True
+        elif not line.strip():
+            in_headers = False
+        elif not (in_headers or line.startswith(_EVENT_FIELDS)):
+            break
+    return None
 
 
 def event_data(line: str) -> str:

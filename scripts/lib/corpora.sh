@@ -150,7 +150,7 @@ smoke_pairs() {
         plain_text 20 {train,valid,test}.{"$1","$2"} "${@:3}"
         SMOKE_FLAGS=(--{encoder,decoder}-{layers=1,embed-dim=32,ffn-embed-dim=32,attention-heads=2})
         SAMPLES=(2)
-        SMOKE_TARGETS=(--from "$TEXT/train.$2")
+        SMOKE_TARGETS=(--from "$TEXT/train.${TARGET:-$2}")
         if (($# > 2)); then SMOKE_TARGETS+=(--extra-from "$TEXT/$3" --keep-copies); fi
     fi
 }

@@ -59,7 +59,8 @@ def test_escape_codes_reach_no_terminal(prepared, student, exported, tmp_path):
         cli.main(["translate", str(exported), "--input", str(file)])
     outputs.append("".join(call.args[0] for call in terminal.write.call_args_list))
     assert all(text and not {"\x1b", "\x9b"} & {*text} for text in outputs)
-    assert all("\\x1b" in text for text in outputs[:3])
+    assert "[2J" not in outputs[0]  # `explain` shows what the model reads, which has no such code.
+    assert all("\\x1b" in text for text in outputs[1:3])
 
 
 def test_path():

@@ -87,7 +87,7 @@ def test_a_users_file_with_the_records_name_stays_as_it_is(command, content):
     write_lines(out / "data/mine.txt", ["Mine."])
     before = snapshot(out)
     assert "is no record of an earlier run" in ext_error(*command)
-    assert before.items() <= snapshot(out).items()
+    assert snapshot(out) == before
 
 
 def test_an_input_is_never_among_the_outputs(command, monkeypatch):
@@ -115,6 +115,7 @@ def test_wrong_flags_and_models_are_named_before_the_folder_is_made(command, tmp
     ):
         transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path / kind)
         assert message in ext_error("cure", tmp_path / kind, *command[2:])
+    assert "no such folder" in ext_error("cure", "./none", *command[2:])
     sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 324}
     config = transformers.BertConfig(initializer_range=0.5, **sizes)
     transformers.BertForMaskedLM(config).save_pretrained(tmp_path / "bert")
@@ -155,7 +156,8 @@ def test_mistakes_leave_the_folder_as_it_was(command, tmp_path):
         assert message in ext_error(*command[:2], file, *command[3:]) and not out.exists()
     write_lines(out / "model/notes.txt", ["Mine."])
     assert "model already exists" in ext_error(*command)
-    assert {str(name) for name in snapshot(out)} - {".cure.lock"} == {"model/notes.txt"}
+    assert {str(name) for name in snapshot(out)} == {"model/notes.txt"}
+    shutil.rmtree(out / "model")
     with FileLock(out / ".cure.lock"):
         assert "another cure is at work" in ext_error(*command)
 

@@ -224,13 +224,22 @@ def test_a_wrong_value_among_the_flags_shows_before_any_stage(teacher, text, tmp
     assert not (tmp_path / "data").exists()
 
 
+def test_a_student_that_cannot_start_from_its_teacher_is_named_first(
+    teacher, text, tmp_path, caplog
+):
+    command = ["make-student", teacher, text / "train.en", "--out", tmp_path, "--cpu"]
+    with mock.patch.object(pipeline, "run_command", side_effect=KeyboardInterrupt):
+        cli.main([*map(str, command), "--train-flags=--encoder-embed-dim 64"])
+    assert "nothing is copied" in caplog.text
+
+
 def test_a_users_file_with_the_records_name_stays_as_it_is(teacher, text, tmp_path):
     write_lines(tmp_path / "make-student.json", ['{"teacher": "mine"}'])
     write_lines(tmp_path / "data/mine.txt", ["Mine."])
     before = snapshot(tmp_path)
     message = ext_error("make-student", teacher, text / "train.en", "--out", tmp_path)
     assert "is no record of an earlier run" in message
-    assert before.items() <= snapshot(tmp_path).items()
+    assert snapshot(tmp_path) == before
 
 
 def test_some_translations_are_shown_before_any_long_stage(teacher, text, tmp_path, caplog):
@@ -306,6 +315,12 @@ def test_the_validation_split_chooses_the_precision_and_whether_to_verify():
     assert judge(table(99, 80, 40, 75, 40, 60)) == ("float32", True)
     assert judge(table(0, 0, 0, 0, 0, 0)).falls_short
     assert "translates in one pass" in summary(table(99, 80, 70, 75), Verdict("int8", False))
+
+
+def test_a_teacher_that_disagrees_with_itself_gets_the_blame():
+    verdict = Verdict("int8", True)
+    assert "unsure of this text" in summary(table(99, 15, 2, 14), verdict)
+    assert "far short" in summary(table(99, 80, 2, 75), verdict)
 
 
 def test_more_text_gets_more_updates_and_little_text_gets_dropout():

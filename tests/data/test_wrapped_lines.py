@@ -101,3 +101,12 @@ def test_joining_can_be_asked_for(tmp_path):
 def test_joining_can_be_forbidden(tmp_path):
     texts = sentences(ENGLISH, 80, sizes=(20, 30))
     assert not set(texts) & split(tmp_path, wrapped(texts, 50), "--no-join-lines")
+
+
+def test_prose_of_two_widths_gets_the_hint_and_whole_sentences_do_not(tmp_path, caplog):
+    texts = sentences(ENGLISH, 100)
+    ext("split-text", write_lines(tmp_path / "whole", texts), "-s", "en", "--out", tmp_path / "a")
+    assert "--join-lines" not in caplog.text
+    file = write_lines(tmp_path / "mixed", wrapped(texts[:50], 45) + wrapped(texts[50:], 110))
+    ext("split-text", file, "-s", "en", "--out", tmp_path / "b")
+    assert "give --join-lines" in caplog.text

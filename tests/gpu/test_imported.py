@@ -43,7 +43,7 @@ def test_it_reads_and_writes_as_on_the_cpu():
 @pytest.mark.slow
 def test_make_student_distils_and_trains_on_the_card(teacher, text, tmp_path, capsys):
     def train(flags, *_):
-        stock("train", *flags, "--num-workers", 0, "--fp16-init-scale", 1, cpu=False)
+        stock("train", *flags, "--num-workers", 0, cpu=False)
 
     with (
         on_gpu(),
@@ -53,5 +53,5 @@ def test_make_student_distils_and_trains_on_the_card(teacher, text, tmp_path, ca
         ext("make-student", teacher, text / "test.en", "--out", tmp_path, "--max-update", 2)
     make_student._export(*export.call_args.args)
     lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("$ ")]
-    assert ["--fp16" in line for line in lines[:4]] == [False, True, False, True]
+    assert ["--bf16" in line for line in lines[:4]] == [False, True, False, True]
     assert json.loads((tmp_path / "report.json").read_text())["rows"][0]["chrf"] > 50

@@ -54,6 +54,8 @@ def test_transformers_loads_the_adapter_from_where_it_was_made(work, tmp_path, m
     assert config["base_model_name_or_path"] == "./work/data/model"
     adapted = transformers.AutoModelForCausalLM.from_pretrained("work/adapter")
     torch.testing.assert_close(logits(adapted), logits(merged), atol=1e-4, rtol=1e-4)
+    renamed = work.rename(tmp_path / "renamed")
+    torch.testing.assert_close(logits(load_model(renamed / "adapter")), logits(merged))
 
 
 def test_a_model_of_the_hub_keeps_its_name(tmp_path):

@@ -44,7 +44,8 @@ def test_logits_equal_theirs(kind):
 
 
 @pytest.mark.parametrize(("kind", "rank"), [("llama", 0), ("qwen2", 2), ("gemma2", 2), ("gpt2", 2)])
-def test_import_train_and_export(tmp_path, kind, rank):
+def test_import_train_and_export(tmp_path, monkeypatch, kind, rank):
+    monkeypatch.chdir(tmp_path)  # An adapter names its base from there.
     source = save_tiny(tmp_path / "source", kind)
     data = import_chat(source, tmp_path)
     assert ext("model-flags", data / "model.pt") == "--arch hf_causal_lm\n"

@@ -86,6 +86,12 @@ def test_a_name_a_number_an_address_and_a_heading_may_be_copied(line):
     assert find_fault(line, line) is None
 
 
+def test_a_copy_in_capitals_is_found():
+    assert find_fault(SOURCE, SOURCE.upper()) is Fault.COPY
+    assert find_fault(SOURCE.upper(), SOURCE.upper()) is Fault.COPY
+    assert find_fault("NATO", "NATO") is None
+
+
 def test_a_blank_translation_is_a_fault():
     assert find_fault(SOURCE, " ") is Fault.BLANK
 

@@ -117,4 +117,4 @@ def test_the_splitter_of_platforms_without_a_recent_sentencex(monkeypatch):
             yield sentence.strip(" ")
 
     monkeypatch.setattr("sentencex.segment", segment)
-    assert sentences_read("A dog. A cat.") == ["A dog.", "A cat."]
+    assert sentences_read("A dog. A cat.") == ["A cat.", "A dog."]

@@ -2,6 +2,7 @@
 
 import logging
 from argparse import Namespace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from fairseq_ext.cli.making.preview import MAX_TOKENS, show_translations, transl
 from fairseq_ext.cli.making.student import FROM_NOTHING, Student
 from fairseq_ext.cli.options import VOCAB_SIZE
 from fairseq_ext.cli.pipeline.commands import Commands, Inputs, Place
+from fairseq_ext.cli.pipeline.stages import Recipe
 from fairseq_ext.cli.screening import screening_flags
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.source_text import SPLITS
@@ -105,32 +107,47 @@ class Source:
             flags += ["--teacher-dict", self._args.teacher_dict]
         return flags
 
+    @cached_property
+    def _digest(self) -> str:
+        """A digest of all that decides what the teacher writes."""
+        if self._is_checkpoint:
+            return digest_files(self._files)
+        return fingerprint(self._args.teacher, working_files)
+
     def _model_inputs(self, after: list[str]) -> Inputs:
         """The inputs of a command that reads the Hugging Face model."""
-        stored = Inputs(after, fingerprint(self._args.teacher))
-        return Inputs(after, fingerprint(self._args.teacher, working_files), stored)
+        return Inputs(after, self._digest, stored=Inputs(after, fingerprint(self._args.teacher)))
 
     def try_out(self, commands: Commands, sentences: list[str]) -> None:
-        """Import the teacher if need be, try the user's flags, and show some translations."""
-        args = self._args
+        """Import the teacher if need be, try the user's flags, and show some translations once."""
+        if not (self._is_checkpoint or self._by_text):
+            words = ["import-hf", self._name, *self._direction, "--out", self._out / "teacher"]
+            commands.make(["teacher"], words, self._model_inputs([]))
+        if self._args.train_flags:
+            self._rehearse()
+
+        def show() -> None:
+            show_translations(sentences, self._translate(sentences))
+
+        recipe = Recipe([self._digest, *self.languages, self._args.prefix, *sentences])
+        commands.run([], recipe, show, name="preview")
+
+    def _rehearse(self) -> None:
         if self._by_text:
-            if args.train_flags:
-                FROM_NOTHING.rehearse(args, self._hardware, None)
-            translator = self._translator()
-            translator.model.to(self._hardware.placement.device)
-            translations = TextTeacher(translator, args.beam, MAX_TOKENS).translate(sentences)
+            FROM_NOTHING.rehearse(self._args, self._hardware, None)
         else:
-            if not self._is_checkpoint:
-                command = ["import-hf", self._name, *self._direction]
-                command += ["--out", self._out / "teacher"]
-                commands.make(["teacher"], command, self._model_inputs([]))
             teacher, words = self._load_checkpoint()
-            if args.train_flags:
-                Student.of(teacher, self._teacher_flags).rehearse(args, self._hardware, words)
-            tokenizer = words.tokenizer(self._config)
-            placement = self._hardware.placement
-            translations = translate_sample(teacher, tokenizer, sentences, placement, args.beam)
-        show_translations(sentences, translations)
+            Student.of(teacher, self._teacher_flags).rehearse(self._args, self._hardware, words)
+
+    def _translate(self, sentences: list[str]) -> list[str]:
+        placement = self._hardware.placement
+        beam = self._args.beam
+        if self._by_text:
+            translator = self._translator()
+            translator.model.to(placement.device)
+            return TextTeacher(translator, beam, MAX_TOKENS).translate(sentences)
+        teacher, words = self._load_checkpoint()
+        return translate_sample(teacher, words.tokenizer(self._config), sentences, placement, beam)
 
     def distill(self, commands: Commands, text: Path) -> Distilled:
         """Have the teacher translate the text. `try_out` comes first."""
@@ -140,7 +157,7 @@ class Source:
         data = self._out / "data"
         given = self._teacher_flags
         if self._is_checkpoint:
-            inputs = Inputs(contents=digest_files([text]) + digest_files(self._files))
+            inputs = Inputs(contents=digest_files([text]) + self._digest)
         else:
             inputs = Inputs(["teacher"], digest_files([text]))
         words = ["prepare", "--text", text, *self._direction, *given, *self.tokenizer_flags]

@@ -15,6 +15,13 @@ _INT8_LOSS = 1.0
 """The BLEU of agreement that int8 may cost."""
 _FAR_SHORT = 0.75
 """Of the agreement of the teacher's own greedy search."""
+_UNSURE = 30
+"""Below this agreement of that search, the teacher is at fault. On its own text it has about 80."""
+_TEACHER_IS_UNSURE = (
+    "The teacher's two searches hardly agree, so it is unsure of this text, and no student can "
+    "mend that. Check that the text is in its source language, and of a kind that it knows. Read "
+    "its translations in report.json before you use the model."
+)
 
 
 class Verdict(NamedTuple):
@@ -63,11 +70,16 @@ def summary(table: Table, verdict: Verdict) -> str:
     note = (
         f"These are {len(first['translations'])} held-out sentences, on the CPU. The teacher runs "
         f"on {engine}, and the student in {verdict.precision}. Agreement is BLEU against the "
-        "teacher's own translations, not against references. Numbers is the share of the sources' "
-        f"{table['source_numbers']} that come through."
+        "teacher's own translations, not against references."
     )
+    if count := table["source_numbers"]:
+        note += (
+            f" The sources have {count} numbers, and that column is the share that come through."
+        )
     is_slower = any(row["single_seconds"] > first["single_seconds"] for row in verified)
     advice = _advice(verdict.falls_short, bool(verified), is_slower)
+    if any(row["bleu"] < _UNSURE for row in _rows(table, "teacher, greedy")):
+        advice = _TEACHER_IS_UNSURE
     return "\n\n".join([fitted(grid), *(textwrap.fill(text, WIDTH) for text in (note, advice))])
 
 
@@ -76,7 +88,7 @@ def _advice(falls_short: bool, can_verify: bool, is_slower: bool) -> str:
         offer = f" With --verify {SLACK}, the teacher checks each word." if can_verify else ""
         return f"The model translates in one pass.{offer}"
     if can_verify:
-        result = "so the model verifies by default; --verify inf turns that off."
+        result = "so the model verifies by default; `translate --verify inf` turns that off."
         result += " With such drafts, that is slower than the teacher alone." * is_slower
     else:
         result = "which cannot verify it."

@@ -123,6 +123,9 @@ def working_in(
     """Hold a folder for one job. `outputs` are the names of all that it may write there."""
     record = folder / f"{job}.json"
     _check_apart(inputs, [record, *(folder / name for name in outputs)])
+    Stages(
+        record, outputs
+    )  # It refuses a folder of the user's, before any lock file is left there.
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / f".{job}.lock").acquire(blocking=False)

@@ -60,10 +60,10 @@ def _describe_failure(status: int, log: Path) -> str:
     cause = last[0].removeprefix("fairseq_ext.errors.InputError: ") if last else "it said nothing"
     if status < 0:
         cause = "it was killed, perhaps for want of memory"
-    return (
-        f"fairseq-train failed ({printable(cause)}). Its log is {log}. Run the command again to go "
-        "on from the last save"
-    )
+    message = f"fairseq-train failed ({printable(cause)}). Its log is {log}"
+    if log.with_name("checkpoint_last.pt").is_file():
+        message += ". Run the command again to go on from the last save"
+    return message
 
 
 class _Watcher:

@@ -111,7 +111,7 @@ def _parse(words: Sequence[Any]) -> tuple[Namespace, dict[str, Any]]:
         with redirect_stderr(io.StringIO()) as said:
             args = options.parse_args_and_arch(parser, arguments)
     except SystemExit:
-        cause = said.getvalue().strip().rpartition("error: ")[2]
+        cause = said.getvalue().strip().rpartition("error: ")[2].replace("<lambda> ", "")
         raise InputError(f"fairseq-train would refuse its flags: {cause}") from None
     except ValueError as error:
         raise InputError(f"fairseq-train would refuse its flags: {error}") from None
@@ -139,8 +139,8 @@ def _build(cfg: Any, load_text: bool) -> None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """What the building logs belongs in the training's log."""
-    logging.disable(logging.WARNING)
+    """Show only warnings, such as that the student cannot start from its teacher."""
+    logging.disable(logging.INFO)
     try:
         yield
     finally:

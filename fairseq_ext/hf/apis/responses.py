@@ -79,7 +79,8 @@ def _decoded(text: str) -> Any:
 def _read_choices(response: Fields, place: str) -> Response | None:
     """Read a response of OpenAI's Chat Completions or Completions."""
     choices = objects_at(response, "choices")
-    choices = [one for one in choices if "message" in one or "finish_reason" in one]
+    if response.get("object") != "text_completion":
+        choices = [one for one in choices if "message" in one or "finish_reason" in one]
     if not choices:
         return None
     turns = [one.get("message") or said("assistant", one.get("text", "")) for one in choices]

@@ -25,6 +25,8 @@ class _Stream:
     chunks: list[Fields] = field(default_factory=list)
     finished: dict[str, bool] = field(default_factory=dict)
     """For the index of each choice."""
+    guests: dict[str, Record] = field(default_factory=dict)
+    """The records of the chunks that it has taken under another id, by their own keys."""
 
     def add(self, chunk: Fields) -> None:
         self.chunks.append(chunk)
@@ -80,11 +82,17 @@ def read_log(path: Path, exact: bool = False) -> Iterator[Record]:
         fields = record.value if isinstance(record.value, dict) else {}
         chunk = _chunk_of(fields)
         key = _stream_key(fields, chunk) if chunk else ""
+        # An id that comes twice shows that the ids name responses, and not chunks.
+        if key in streams and streams[key].guests:
+            _part_from_guests(streams, key)
+        elif latest in streams and key in streams[latest].guests:
+            _part_from_guests(streams, latest)
         if (
             key not in streams
             and latest in streams
             and streams[latest].takes_under_another_id(chunk)
         ):
+            streams[latest].guests[key] = record
             key = latest
         if key in streams and not streams[key].takes(chunk):
             yield streams.pop(key).record()
@@ -103,6 +111,17 @@ def read_log(path: Path, exact: bool = False) -> Iterator[Record]:
                 ended.append(key)
     for stream in streams.values():
         yield stream.record()
+
+
+def _part_from_guests(streams: dict[str, _Stream], host: str) -> None:
+    """Give a stream of its own to each chunk that the `host` has taken under another id."""
+    merged = streams[host]
+    records = {host: Record(merged.number, merged.place, merged.first)} | merged.guests
+    del streams[host]
+    for key, record in records.items():
+        assert isinstance(record.value, dict)
+        stream = streams.setdefault(key, _Stream(record.number, record.place, record.value))
+        stream.add(_chunk_of(record.value))
 
 
 def _chunk_of(record: Fields) -> Fields:

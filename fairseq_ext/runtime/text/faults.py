@@ -117,6 +117,9 @@ def is_copy(source: str, translation: str) -> bool:
     """
     if _is_clearly_rewritten(source, translation):
         return False
+    if translation.isupper():  # Then capitals are no sign of names.
+        source = source.lower()
+        translation = translation.lower()
     given = _prose_words(source)
     written = _prose_words(translation)
     ordinary = [word for word in given if not word[0].isupper()]
