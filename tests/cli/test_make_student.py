@@ -113,8 +113,11 @@ def test_any_other_translator_teaches_by_its_text(tmp_path, printed):
     assert "needs -t; it offers de, fr" in ext_error(*command)
     small = "--train-flags=--encoder-layers 1 --encoder-embed-dim 16 --encoder-ffn-embed-dim 16"
     with mock.patch.object(EncoderDecoder, "translate", shout):
-        output = ext(*command, "-t", "de", "--max-update", 1, small)
-    assert printed() == ["split-text", "translate-hf", "prepare", "align", *ENDING]
+        command += ["-t", "de", "--max-update", 1, small]
+        assert cli.main(list(map(str, command))) == 1  # This teacher only copies, in capitals.
+        assert printed() == ["split-text", "translate-hf"]
+        output = ext(*command, "--keep-copies")
+    assert printed() == ["translate-hf", "prepare", "align", *ENDING]
     assert "verified" not in output and "cannot verify" in output and not settings(out)["verify"]
     sources, targets = ((out / f"text/train.{lang}").read_text() for lang in ("en", "de"))
     assert json.loads((out / "report.json").read_text())["rows"][0]["exact"] == 1
@@ -160,9 +163,9 @@ def test_shards_of_a_teacher_by_text_resume_and_join_in_order(tmp_path):
         mock.patch("fairseq_ext.nat.text_teacher.CHUNK", 2),
     ):
         for shard in 0, 0:
-            ext(*command, "--shard-id", shard)
+            ext(*command, "--shard-id", shard, "--keep-copies")
         assert not (folder / "train.fr").exists()
-        ext(*command, "--shard-id", 1)
+        ext(*command, "--shard-id", 1, "--keep-copies")
     assert (folder / "train.fr").read_text().splitlines() == [line.upper() for line in ENGLISH]
     assert sorted(seen) == sorted(ENGLISH) and len(snapshot(folder)) <= 3
 

@@ -16,6 +16,7 @@ from fairseq_ext import InputError
 from fairseq_ext.cli.pipeline import commands as pipeline
 from fairseq_ext.cli.pipeline import training
 from fairseq_ext.cli.pipeline.commands import Inputs, Place
+from fairseq_ext.cli.pipeline.stages import Recipe
 from fairseq_ext.cli.pipeline.training_flags import TrainingFlags
 from fairseq_ext.files.staging import staged
 from fairseq_ext.shell import shell_line
@@ -50,6 +51,22 @@ def test_a_stage_in_a_record_of_format_1_is_not_redone(tmp_path):
         with pipeline.working_in(tmp_path, "job", ["data"]) as commands:
             commands.make(["data"], words, Inputs(contents="abc"))
     assert not (tmp_path / "data.old1").exists()
+
+
+def test_a_training_in_a_record_of_format_1_is_not_redone(tmp_path):
+    """The key is the one that release 8532c1a stored for these flags."""
+    key = "f812ed0f4894b5cf18176d29b5fda79858b7a052a0e1d54babce1973215c8eb2"
+    write_lines(tmp_path / "job.json", [json.dumps({"checkpoints": {"key": key, "done": "1"}})])
+    (tmp_path / "checkpoints").mkdir()
+    for given in ([], ["--log-interval", "5"]):
+        flags = TrainingFlags(["--arch", "transformer", "--lr", 1], given)
+        with (
+            pipeline.working_in(tmp_path, "job", ["checkpoints"]) as commands,
+            mock.patch.object(pipeline, "train") as training_run,
+        ):
+            recipe = Recipe([flags.essentials()])
+            commands.train(tmp_path / "data", flags, recipe, stored=Recipe(flags.words))
+        training_run.assert_not_called()
 
 
 def test_only_flags_that_can_change_the_last_checkpoint_count():

@@ -115,11 +115,11 @@ def is_copy(source: str, translation: str) -> bool:
     A source with few ordinary words, such as a name, a number or a short heading, is never copied
     wrongly.
     """
-    if _is_clearly_rewritten(source, translation):
-        return False
     if translation.isupper():  # Then capitals are no sign of names.
         source = source.lower()
         translation = translation.lower()
+    if _is_clearly_rewritten(source, translation):
+        return False
     given = _prose_words(source)
     written = _prose_words(translation)
     ordinary = [word for word in given if not word[0].isupper()]
