@@ -47,7 +47,7 @@ def run(args: Namespace) -> None:
     )
     text = next(read_lines(Path("-")), "") if args.text is None else args.text
     check_text(text, "--text")
-    source = SourceReader.of(tokenizer).read_paired(clean_line(text))
+    source = SourceReader(tokenizer).read_paired(clean_line(text))
     tokenizer.check([source.cut], "the sentence")
     pieces = source.subwords
     if not 0 < len(pieces) < search.source_limit:

@@ -61,7 +61,7 @@ class Side(NamedTuple):
         if is_target:
             sentences = _cut_targets(tokenizer, lines, file)
             return encode_checked(self.dictionary, sentences, file, strict, tokenizer.subwords)
-        reader = SourceReader.of(tokenizer)
+        reader = SourceReader(tokenizer)
         if is_alone:
             sources = map(reader.read, lines)
         else:

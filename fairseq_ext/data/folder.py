@@ -15,7 +15,7 @@ from fairseq_ext.data.manifest import Manifest, Part
 from fairseq_ext.data.storage import Row, Rows, digest_rows, has_rows, read_rows, write_rows
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.staging import remove, staged
+from fairseq_ext.files.staging import find_drafts, remove, staged
 from fairseq_ext.files.text import Extent, read_lines
 from fairseq_ext.languages import DATASET, language_pairs
 from fairseq_ext.ops.fertility import MAX_FERTILITY
@@ -259,7 +259,7 @@ class PreparedFolder(Vocabularies):
         # The rows go to a new folder, and replacing the manifest is the one step that adopts them.
         prefix = Path("parts", f"{name}.{uuid.uuid4().hex[:8]}", "rows")
         # Each such folder has a name of its own, so `staged` cannot find what killed runs left.
-        abandoned = list(self.path.glob(f"parts/.{glob.escape(name)}.{'?' * 8}-partial-*"))
+        abandoned = find_drafts(self.path / "parts", f"{glob.escape(name)}.{'?' * 8}")
         with staged(self.path / prefix.parent) as draft:
             draft.mkdir()
             write_rows(draft / prefix.name, rows, limit)

@@ -39,7 +39,12 @@ def _draft(folder: Path, name: str) -> Iterator[Path]:
 
 
 def _drafts(folder: Path, name: str) -> set[Path]:
-    return set(folder.glob(f".{glob.escape(name)}-partial-{'?' * 8}"))
+    return find_drafts(folder, glob.escape(name))
+
+
+def find_drafts(folder: Path, pattern: str) -> set[Path]:
+    """Find the unfinished files and folders whose final names would match a glob pattern."""
+    return set(folder.glob(f".{pattern}-partial-{'?' * 8}"))
 
 
 def _settle(draft: Path) -> None:

@@ -46,7 +46,7 @@ class TextReader:
     def __init__(self, tokenizer: Any, languages: tuple[str, str]) -> None:
         subwords = _OwnSubwords(tokenizer)
         ours = Tokenizer(subwords, [*_SPECIAL, *subwords.vocabulary()], [], languages)
-        self._reader = SourceReader.of(ours)
+        self._reader = SourceReader(ours)
         self._substitutes = {
             sign: plain
             for sign, plain in _SUBSTITUTES.items()

@@ -162,7 +162,7 @@ def _write_folder(
         shutil.copytree(folder.path / REFERENCES, draft / REFERENCES)
     trimmed = PreparedFolder(draft)
     smaller = Tokenizer(subwords, new[0].symbols, new[1].symbols, languages, config, new[0].count)
-    readers = SourceReader.of(tokenizer), SourceReader.of(smaller)
+    readers = SourceReader(tokenizer), SourceReader(smaller)
     for split in folder.splits():
         sides = [folder.sources(split)]
         if folder.has_references(split):

@@ -27,7 +27,7 @@ def translate_sample(
     beam: int,
 ) -> list[str]:
     """Translate sentences with a checkpoint's beam search. It moves the teacher."""
-    reader = SourceReader.of(tokenizer)
+    reader = SourceReader(tokenizer)
     rows = [reader.read_paired(sentence).tokens for sentence in sentences]
     search = teacher_search([teacher], placement, None, beam)
     return [tokenizer.text(output.tokens) for output in translate_rows(search, rows, MAX_TOKENS)]

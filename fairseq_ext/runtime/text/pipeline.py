@@ -11,8 +11,6 @@ from fairseq_ext.runtime.numbers import changes_numbers
 from fairseq_ext.runtime.search import Search
 from fairseq_ext.runtime.text.sentences import CLAUSE_MARKS, TERMINATORS, Kept, Splitter
 from fairseq_ext.runtime.text.source import Source, SourceReader
-from fairseq_ext.runtime.text.spans import SpanFinder
-from fairseq_ext.runtime.text.spelling import Spelling
 from fairseq_ext.runtime.text.target import Target, Word
 from fairseq_ext.runtime.text.words import has_letters
 from fairseq_ext.runtime.tokenizer import Tokenizer
@@ -78,11 +76,11 @@ class Pipeline:
 
     def __init__(self, tokenizer: Tokenizer, search: Search, split: bool) -> None:
         self._tokenizer, self._search, self._split = tokenizer, search, split
-        self._spelling = Spelling(tokenizer)
-        self._finder = finder = SpanFinder(self._spelling.lacks, tokenizer.languages[0])
+        self._reader = SourceReader(tokenizer)
+        self._spelling = self._reader.spelling
+        self._finder = self._reader.finder
         self._target_lang = tokenizer.languages[1]
-        self._splitter = Splitter(finder, tokenizer.languages, split)
-        self._reader = SourceReader(tokenizer, self._spelling, finder)
+        self._splitter = Splitter(self._finder, tokenizer.languages, split)
 
     def parse(self, line: str) -> list[Part]:
         """A line without line breaks, as its sentences and the text around them."""

@@ -64,20 +64,16 @@ class Source:
 class SourceReader:
     """Turns a sentence into a model's input, for translating and for training alike."""
 
-    def __init__(self, tokenizer: Tokenizer, spelling: Spelling, finder: SpanFinder) -> None:
-        self._tokenizer, self._spelling, self._finder = tokenizer, spelling, finder
-
-    @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "SourceReader":
-        """Make the reader that `translate` has for a model with this tokenizer."""
-        spelling = Spelling(tokenizer)
-        return cls(tokenizer, spelling, SpanFinder(spelling.lacks, tokenizer.languages[0]))
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.spelling = Spelling(tokenizer)
+        self.finder = SpanFinder(self.spelling.lacks, tokenizer.languages[0])
 
     def read(self, sentence: str, numbers: bool = False, attempt: int = 0) -> Source:
         """Each `attempt` has other stand-ins. With `numbers`, long numbers get stand-ins too."""
-        if self._finder.is_plain(sentence):
+        if self.finder.is_plain(sentence):
             return self.read_with(sentence, [])
-        return self.read_with(sentence, self._finder.find(sentence, numbers), attempt)
+        return self.read_with(sentence, self.finder.find(sentence, numbers), attempt)
 
     def read_paired(self, sentence: str, target: str = "") -> Source:
         """Read a sentence whose translation is, or will be, one of the text as it was written.
@@ -90,21 +86,21 @@ class SourceReader:
         keep_capitals = bool(source.shouted) and has_shouting(target)
         signs = []
         if UNK in source.tokens:
-            signs = [span for span in self._finder.find(sentence) if self._is_lost(sentence, span)]
+            signs = [span for span in self.finder.find(sentence) if self._is_lost(sentence, span)]
         if keep_capitals or signs:
             return self.read_with(sentence, signs, keep_capitals=keep_capitals)
         return source
 
     def _is_lost(self, sentence: str, span: Span) -> bool:
         """Tell whether a span is no word, and holds a character that the model cannot read."""
-        return span.role is not Role.WORD and self._spelling.lacks(sentence[span.start : span.end])
+        return span.role is not Role.WORD and self.spelling.lacks(sentence[span.start : span.end])
 
     def read_with(
         self, sentence: str, spans: list[Span], attempt: int = 0, keep_capitals: bool = False
     ) -> Source:
         """Read a sentence without these spans, or with stand-ins for them."""
         text, marks = self._take_out(sentence, spans, attempt)
-        spelled, shouted = self._spelling.respell(text, keep_capitals)
+        spelled, shouted = self.spelling.respell(text, keep_capitals)
         for mark in marks:
             if mark.stand_in:
                 spelled = spelled[: mark.position] + mark.stand_in + spelled[mark.position + 1 :]
@@ -117,7 +113,7 @@ class SourceReader:
         return Source(text, marks, spelled, shouted, cut, subwords, tokens)
 
     def _take_out(self, sentence: str, spans: list[Span], attempt: int) -> tuple[str, list[Mark]]:
-        visible = self._spelling.typography.visible
+        visible = self.spelling.typography.visible
         if not spans:
             return " ".join(visible(sentence).split()), []
         ends, starts = [0, *(s.end for s in spans)], [*(s.start for s in spans), len(sentence)]
@@ -160,7 +156,7 @@ class SourceReader:
     @cached_property
     def _stand_ins(self) -> list[list[str]]:
         """The letters and the digits that the model can both read and write."""
-        letters = _LETTERS.lower() if self._spelling.is_caseless else _LETTERS
+        letters = _LETTERS.lower() if self.spelling.is_caseless else _LETTERS
         written = set("".join(self._tokenizer.target[UNK + 1 :]))
         return [
             [c for c in kind if c in written and self._tokenizer.knows(c)]
