@@ -6,6 +6,7 @@
 # SENTENCES names a file of sentences for the copying tests. It needs the hf and report extras.
 MODEL=${1:?usage: $0 MODEL DIR} TEXT=${2:?usage: $0 MODEL DIR}
 source "$(dirname "$0")/lib/recipe.sh" chat
+plan cure
 
 if [[ ! -e "$(find_text "$TEXT/train.jsonl")" ]]; then download_instructions; fi
 TEST=$(find_text "$TEXT/${SPLIT:-test}.jsonl")
@@ -13,4 +14,4 @@ if [[ ! -e "$TEST" ]]; then TEST=; fi
 
 fairseq-ext cure "$MODEL" "$TEXT/train.jsonl" --out "$WORK" ${TEST:+--test "$TEST"} \
     ${SENTENCES:+--sentences "$SENTENCES"} ${UPDATES:+--max-update "$UPDATES"} \
-    --train-flags="${TRAIN_FLAGS:-}" ${SMOKE:+--max-update 2 --continuation-length 24}
+    --train-flags="${TRAIN_FLAGS:-}" ${SMOKE:+--max-update 2 --continuation-length 24} $(flags_of cure)

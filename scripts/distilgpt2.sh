@@ -8,6 +8,19 @@
 TEXT=${1:?usage: $0 DIR} UPDATES=${UPDATES:-200} JUDGE=${JUDGE:-openai-community/gpt2}
 source "$(dirname "$0")/lib/recipe.sh" distilgpt2
 
+LONG_RUNS=(control cured blended)
+SHORT_RUNS=(likelihood token sequence both random joint{,-weight,-prefixes,-onsets,-kl} cured-short)
+PLAN=(import adapted:import)
+if [[ "${ROWS:-}" == only ]]; then
+    LONG_RUNS=()
+else
+    PLAN+=({cured,control}:adapted blended:cured,control table:blended)
+fi
+if [[ -n "${ROWS:-}" ]]; then
+    PLAN+=("${SHORT_RUNS[@]/%/:adapted}" "rows:${SHORT_RUNS[*]} ${LONG_RUNS[*]}" rivals:likelihood)
+fi
+plan "${PLAN[@]}"
+
 download_wikitext2
 stage import fairseq-ext import-hf "${MODEL:-distilbert/distilgpt2}" --out "$DATA" \
     --train "$TEXT/train.txt" --valid "$TEXT/valid.txt" --test "$TEXT/test.txt"
@@ -44,10 +57,10 @@ if [[ "${ROWS:-}" != only ]]; then
     # Moving the weights part of the way back to the control wins back some perplexity.
     stage blended python "$ROOT/scripts/blend.py" "$WORK/control/checkpoint_last.pt" \
         "$WORK/cured/checkpoint_last.pt" 0.88 "$WORK/blended/checkpoint_last.pt"
-    for run in control cured blended; do LONG+=(--path "$WORK/$run/checkpoint_last.pt"); done
-    fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --show 2 --html "$WORK/results.html" \
+    for run in "${LONG_RUNS[@]}"; do LONG+=(--path "$WORK/$run/checkpoint_last.pt"); done
+    report table results.txt fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --show 2 --html "$WORK/results.html" \
         "${LONG[@]}" --tokens-per-sample 150 --judge "$JUDGE" \
-        --prefixes 100 --blocks 150 ${SMOKE:+--prefixes 2 --blocks 2} | tee "$WORK/results.txt"
+        --prefixes 100 --blocks 150 ${SMOKE:+--prefixes 2 --blocks 2}
 fi
 if [[ -z "${ROWS:-}" ]]; then exit; fi
 
@@ -70,14 +83,12 @@ stage joint-kl fairseq-train "$DATA" --save-dir "$WORK/joint-kl" "${SHORT[@]}" \
 stage cured-short fairseq-train "$DATA" --save-dir "$WORK/cured-short" "${SHORT[@]}" "${CURE[@]}"
 
 PATHS=()
-for run in likelihood token sequence both random joint{,-weight,-prefixes,-onsets,-kl} cured-short; do
-    PATHS+=(--path "$WORK/$run/checkpoint_last.pt")
-done
-fairseq-ext evaluate-lm "$DATA" --split valid --show 2 --html "$WORK/rows.html" \
+for run in "${SHORT_RUNS[@]}"; do PATHS+=(--path "$WORK/$run/checkpoint_last.pt"); done
+report rows rows.txt fairseq-ext evaluate-lm "$DATA" --split valid --show 2 --html "$WORK/rows.html" \
     "${PATHS[@]}" "${LONG[@]}" --tokens-per-sample 150 --judge "$JUDGE" --json \
-    --prefixes 24 --blocks 30 ${SMOKE:+--prefixes 2 --blocks 2} >"$WORK/rows.txt"
-python "$ROOT/scripts/plot_tradeoff.py" "$WORK/rows.txt" "$WORK/tradeoff.png"
-fairseq-ext evaluate-lm "$DATA" --split valid --show 2 --html "$WORK/rivals.html" \
+    --prefixes 24 --blocks 30 ${SMOKE:+--prefixes 2 --blocks 2} >/dev/null
+if is_chosen rows; then python "$ROOT/scripts/plot_tradeoff.py" "$WORK/rows.txt" "$WORK/tradeoff.png"; fi
+report rivals rivals.txt fairseq-ext evaluate-lm "$DATA" --split valid --show 2 --html "$WORK/rivals.html" \
     --path "$WORK/likelihood/checkpoint_last.pt" --tokens-per-sample 150 --judge "$JUDGE" \
     --search={beam:10,greedy+block:4,top-k:3,top-k:50,nucleus:0.3,nucleus:0.9} \
-    --prefixes 24 --blocks 30 ${SMOKE:+--prefixes 2 --blocks 2} | tee "$WORK/rivals.txt"
+    --prefixes 24 --blocks 30 ${SMOKE:+--prefixes 2 --blocks 2}

@@ -5,6 +5,7 @@
 # sentencepiece.model; without it they are learnt. It needs the test extra.
 TEXT=${1:?usage: $0 DIR [SUBWORDS]} SUBWORDS=(--vocab-size 8000) SPLIT=${SPLIT:-test} SAMPLES=(10)
 source "$(dirname "$0")/lib/recipe.sh" europarl
+plan prepare teacher:prepare student:teacher {table,speed}:student
 if [[ -n "${2:-}" ]]; then SUBWORDS=(--sentencepiece "$2/sentencepiece.model" --dict "$2/dict.txt"); fi
 smoke_pairs en fr
 SMOKE_FLAGS+=(--max-update 60 --warmup-updates 1 --lr 0.01) # So that the teacher ends its sentences.
@@ -23,19 +24,25 @@ stage teacher fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/teach
     --lr-scheduler polynomial_decay --warmup-updates 800 --total-num-update 16000 --max-update 16000
 TEACHER="$WORK/teacher/checkpoint_last.pt" STUDENT="$WORK/student"
 
-fairseq-ext make-student "$TEACHER" "$TEXT/train.en" --teacher-dict "$DATA" --out "$STUDENT" \
+# make-student keeps its own marks, and takes this node's cards. fairseq must not see a SLURM job around it.
+report student student.txt env -u SLURM_JOB_NODELIST -u SLURM_STEP_NODELIST \
+    fairseq-ext make-student "$TEACHER" "$TEXT/train.en" --teacher-dict "$DATA" --out "$STUDENT" \
     ${SMOKE:+--max-update 2} --train-flags="${TRAIN_FLAGS:-}"
 
 # The references come in only here. `translate` also guards numbers, so its text gets rows of its own.
 TRANSLATE=(fairseq-ext translate "$STUDENT/model" --no-split --input "$DATA/references/$SPLIT.en")
-"${TRANSLATE[@]}" --verify inf >"$WORK/translated"
-"${TRANSLATE[@]}" --verify 2 --npd-samples "${SAMPLES[0]}" >"$WORK/ranked-and-verified"
-(cd "$WORK" && fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --cpu --bootstrap --show 3 --teacher "$TEACHER" \
-    --greedy --path "$STUDENT/model" --verify 2 --compare translated --compare ranked-and-verified) | tee "$WORK/results.txt"
+table() {
+    announce table "${TRANSLATE[@]}" --verify inf >"$WORK/translated"
+    announce table "${TRANSLATE[@]}" --verify 2 --npd-samples "${SAMPLES[0]}" >"$WORK/ranked-and-verified"
+    cd "$WORK"
+    announce table fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --cpu --bootstrap --show 3 --teacher "$TEACHER" \
+        --greedy --path "$STUDENT/model" --verify 2 --compare translated --compare ranked-and-verified "$@"
+}
+report table results.txt table
 
 TIMING=(--singles 100 --batched 400 --max-tokens 256 1024 --npd --verify 2 --rounds 3
     --only '^(fast student(, ver.*)?, ONNX|CTranslate2, greedy), int8[^,]*(, a batch a thread)?(, linked.*)?$|beam 4, int8.*thread, linked')
 if [[ -n "${SMOKE:-}" ]]; then TIMING=(--singles 1 --batched 1 --rounds 1 --npd --only 'greedy, int8[^,]*$'); fi
 CHECKPOINT="$STUDENT/checkpoints/checkpoint_last.pt"
-python "$ROOT/benchmarks/translation.py" "$STUDENT/data" "$TEACHER" "$CHECKPOINT" --fast "$CHECKPOINT" \
-    --scored-on "$DATA" --split "$SPLIT" --device cpu "${TIMING[@]}" | tee "$WORK/speed.txt"
+report speed speed.txt python "$ROOT/benchmarks/translation.py" "$STUDENT/data" "$TEACHER" "$CHECKPOINT" \
+    --fast "$CHECKPOINT" --scored-on "$DATA" --split "$SPLIT" --device cpu "${TIMING[@]}"

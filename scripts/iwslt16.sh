@@ -18,12 +18,13 @@ or put {train,valid,test}.{en,de} in $TEXT, with one sentence a line"
 }
 talks() { member "train.tags.de-en.$1" | grep --text -v '^\s*<'; }
 segments() { member "IWSLT16.TED.$1.de-en.$2.xml" | sed -n 's|^\s*<seg id="[0-9]*">\(.*\)</seg>\s*$|\1|p'; }
-for lang in en de; do
-    gather "train.$lang" talks "$lang"
-    gather "valid.$lang" segments tst2012 "$lang"
-    gather "test.$lang" segments tst2013 "$lang"
-done
-smoke_pairs en de
+get_text() {
+    for lang in en de; do
+        gather "train.$lang" talks "$lang"
+        gather "valid.$lang" segments tst2012 "$lang"
+        gather "test.$lang" segments tst2013 "$lang"
+    done
+}
 
 VOCABULARY=(--vocab-size 20000 --separate-dictionaries)
 TEACHER_SHAPE=(

@@ -4,11 +4,21 @@
 #   scripts/multi30k-ablation.sh DIR [TEACHER]      as for multi30k.sh
 TEXT=${1:?usage: $0 DIR [TEACHER]} UPDATES=${UPDATES:-200} SPLIT=${SPLIT:-valid}
 source "$(dirname "$0")/lib/recipe.sh" multi30k-ablation
+source "$ROOT/scripts/lib/ready_teacher.sh" "${2:-}"
+NEW_STUDENTS=(
+    paper references uniform-copy no-positional-attention no-self-mask no-teacher-start repeat-penalty
+    1-decoder-start 2-rich-inputs 3-glancing 4-spare-copies
+)
+TUNED_STUDENTS=(kd rl bp rl+bp+kd)
+RUNS=("${NEW_STUDENTS[@]}" "${TUNED_STUDENTS[@]}" beam-targets)
+plan "${PLAN[@]}" align:distill align-references:align \
+    "${NEW_STUDENTS[@]/%/:align-references}" "${TUNED_STUDENTS[@]/%/:paper}" \
+    beam-prepare:align-references beam-distill:beam-prepare beam-align:beam-distill beam-targets:beam-align \
+    "table:${RUNS[*]}"
 
 download_multi30k
 smoke_pairs en de
 
-source "$ROOT/scripts/lib/ready_teacher.sh" "${2:-}"
 stage prepare fairseq-ext prepare -s en -t de --out "$DATA" "${SUBWORDS[@]}" \
     --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test"
 
@@ -76,9 +86,5 @@ stage beam-align fairseq-ext align "$DATA-beam"
 stage beam-targets fairseq-train "$DATA-beam" --save-dir "$WORK/beam-targets" "${STUDENT[@]}"
 
 PATHS=()
-for run in paper references uniform-copy no-positional-attention no-self-mask no-teacher-start \
-    repeat-penalty 1-decoder-start 2-rich-inputs 3-glancing 4-spare-copies kd rl bp rl+bp+kd \
-    beam-targets; do
-    PATHS+=(--path "$WORK/$run/checkpoint_last.pt")
-done
-fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --bootstrap "${PATHS[@]}" | tee "$WORK/results.txt"
+for run in "${RUNS[@]}"; do PATHS+=(--path "$WORK/$run/checkpoint_last.pt"); done
+report table results.txt fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --bootstrap "${PATHS[@]}"

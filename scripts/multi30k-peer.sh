@@ -4,6 +4,7 @@
 TEXT=${1:?usage: $0 DIR [TEACHER]} UPDATES=${UPDATES:-1000} SPLIT=${SPLIT:-test}
 source "$(dirname "$0")/lib/recipe.sh" "multi30k${PAPER:+-paper}"
 source "$ROOT/scripts/lib/after_multi30k.sh" "${2:-}"
+plan plain-data:align peer:plain-data short:align peer-table:peer,short
 
 ADDITIONS=(--nat-rich-inputs --nat-glancing 0.5 --nat-spare-copies 0.5 --nat-no-self-mask)
 if [[ -n "${PAPER:-}" ]]; then ADDITIONS=(--nat-random-positional-start); fi
@@ -22,9 +23,12 @@ stage short fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/short" 
     --task translation_distill --criterion nat_fertility_loss --arch nat_fertility_small --fast-cpu \
     --teacher "$TEACHER" --teacher-init all "${ADDITIONS[@]}" "${BOTH[@]}"
 
-fairseq-generate "$DATA" --user-dir "$PLUGIN" --gen-subset "$SPLIT" --task translation_lev \
-    --path "$WORK/peer/checkpoint_last.pt" --iter-decode-max-iter 0 --beam 1 --batch-size 1 \
-    >"$WORK/translation_lev.$SPLIT"
-# --nat-remove-repeats is for the peer's text, which it helps.
-fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --bootstrap --path "$WORK/short/checkpoint_last.pt" \
-    --compare "$WORK/translation_lev.$SPLIT" --nat-remove-repeats | tee "$WORK/peer.txt"
+table() {
+    announce peer-table fairseq-generate "$DATA" --user-dir "$PLUGIN" --gen-subset "$SPLIT" --task translation_lev \
+        --path "$WORK/peer/checkpoint_last.pt" --iter-decode-max-iter 0 --beam 1 --batch-size 1 \
+        >"$WORK/translation_lev.$SPLIT"
+    # --nat-remove-repeats is for the peer's text, which it helps.
+    announce peer-table fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --bootstrap \
+        --path "$WORK/short/checkpoint_last.pt" --compare "$WORK/translation_lev.$SPLIT" --nat-remove-repeats "$@"
+}
+report peer-table peer.txt table

@@ -5,6 +5,7 @@
 TEXT=${1:?usage: $0 DIR [TEACHER]} UPDATES=${UPDATES:-4500} SPLIT=${SPLIT:-test}
 source "$(dirname "$0")/lib/recipe.sh" multi30k
 source "$ROOT/scripts/lib/after_multi30k.sh" "${2:-}"
+plan shallow:align speed:shallow,student,fast
 
 # With alpha 0 this criterion is label-smoothed cross-entropy, in less time and memory.
 stage shallow fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/shallow" \
@@ -19,6 +20,6 @@ stage shallow fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/shall
 
 TIMING=(--singles 100 --max-tokens 256 1024 4096 --npd 10 --rounds 5 --only int8) # Each side is fastest in int8.
 if [[ -n "${SMOKE:-}" ]]; then TIMING=(--singles 1 --batched 1 --rounds 1 --npd --only '^(fast student|shallow student, greedy), (ONNX, )?int8[^,]*(, linked.*)?$'); fi
-python "$ROOT/benchmarks/translation.py" "$DATA" "$TEACHER" "$WORK/student/checkpoint_last.pt" \
+report speed speed.txt python "$ROOT/benchmarks/translation.py" "$DATA" "$TEACHER" "$WORK/student/checkpoint_last.pt" \
     --fast "$WORK/fast/checkpoint_last.pt" --shallow "$WORK/shallow/checkpoint_last.pt" \
-    --split "$SPLIT" --device cpu --plot "$WORK/frontier.png" "${TIMING[@]}" | tee "$WORK/speed.txt"
+    --split "$SPLIT" --device cpu --plot "$WORK/frontier.png" "${TIMING[@]}"

@@ -6,6 +6,13 @@
 # TEACHER is a checkpoint, or a folder with teacher.pt. Beside it lie dict.txt and sentencepiece.model.
 TEXT=${1:?usage: $0 DIR [TEACHER]} SAMPLES=(10 100)
 source "$(dirname "$0")/lib/recipe.sh" "multi30k${PAPER:+-paper}"
+source "$ROOT/scripts/lib/ready_teacher.sh" "${2:-}"
+PLAN+=(align:distill student:align)
+if [[ -n "${PAPER:-}" ]]; then
+    plan "${PLAN[@]}" tuned:student {model,table}:tuned
+else
+    plan "${PLAN[@]}" model:student fast:align fast-model:fast table:student,fast
+fi
 
 # What we add to the paper's method. PAPER=1 leaves it out.
 DISTILL=(--beam 4)
@@ -28,7 +35,6 @@ else
     smoke_pairs en de
 fi
 
-source "$ROOT/scripts/lib/ready_teacher.sh" "${2:-}"
 stage prepare fairseq-ext prepare -s en -t de --out "$DATA" "${SUBWORDS[@]}" \
     --train "$TEXT/train" --valid "$TEXT/valid" --test "$TEXT/test" "${MORE_TEXT[@]}"
 
@@ -78,5 +84,5 @@ if [[ -z "${PAPER:-}" ]]; then
     STUDENTS+=(--path "$WORK/fast/checkpoint_last.pt" --verify 3)
 fi
 
-fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
-    "${STUDENTS[@]}" --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" | tee "$WORK/results.txt"
+report table results.txt fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
+    "${STUDENTS[@]}" --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}"

@@ -3,6 +3,8 @@
 #   scripts/numbers.sh DIR      the text is written into DIR, unless it is there
 TEXT=${1:?usage: $0 DIR} UPDATES=${UPDATES:-1500} SPLIT=${SPLIT:-test}
 source "$(dirname "$0")/lib/recipe.sh" numbers
+plan prepare align:prepare blank:align table:blank
+use_one_card
 if [[ ! -e "$(find_text "$TEXT/test.xx")" ]]; then python "$ROOT/scripts/numbers_corpus.py" "$TEXT"; fi
 smoke_pairs en xx
 
@@ -18,5 +20,5 @@ STUDENT=(--user-dir "$PLUGIN" --task translation_distill --criterion nat_fertili
     --lr-scheduler polynomial_decay --warmup-updates 50 --total-num-update "$UPDATES" --max-update "$UPDATES")
 stage blank fairseq-train "$DATA" --save-dir "$WORK/blank" "${STUDENT[@]}"
 
-fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --fertility-decoding running --show 3 \
-    --path "$WORK/blank/checkpoint_last.pt" | tee "$WORK/results.txt"
+report table results.txt fairseq-ext evaluate-mt "$DATA" --split "$SPLIT" --fertility-decoding running --show 3 \
+    --path "$WORK/blank/checkpoint_last.pt"

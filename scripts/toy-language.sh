@@ -3,6 +3,8 @@
 #   scripts/toy-language.sh DIR      DIR comes from toy_corpus.py
 TEXT=${1:?usage: $0 DIR}
 source "$(dirname "$0")/lib/recipe.sh" toy-language
+plan prepare likelihood:prepare unlikelihood:likelihood table:unlikelihood
+use_one_card
 
 plain_text 100 {train,valid,test}.txt
 stage prepare fairseq-preprocess --only-source --destdir "$DATA" \
@@ -27,6 +29,6 @@ stage unlikelihood fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/
     --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.01 --clip-norm 1 --lr 2e-3 \
     --lr-scheduler polynomial_decay --warmup-updates 20 --total-num-update 300 --max-update 300
 
-fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --json --html "$WORK/results.html" \
+report table results.json fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --json --html "$WORK/results.html" \
     --path "$WORK/likelihood/checkpoint_last.pt" --path "$WORK/unlikelihood/checkpoint_last.pt" \
-    ${SMOKE:+--prefixes 2 --blocks 2} >"$WORK/results.json"
+    ${SMOKE:+--prefixes 2 --blocks 2} >/dev/null

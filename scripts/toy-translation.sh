@@ -3,6 +3,8 @@
 #   scripts/toy-translation.sh DIR      DIR comes from toy_corpus.py
 TEXT=${1:?usage: $0 DIR}
 source "$(dirname "$0")/lib/recipe.sh" toy-translation
+plan prepare teacher:prepare distill:teacher align:distill student:align {model,table}:student
+use_one_card
 smoke_pairs en xx
 
 # What we add to the paper's method. PAPER=1 leaves it out.
@@ -38,5 +40,5 @@ stage student fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/stude
 
 stage model fairseq-ext export "$DATA" --out "$WORK/model" \
     --path "$WORK/student/checkpoint_last.pt" --teacher "$TEACHER"
-fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --json \
-    --path "$WORK/student/checkpoint_last.pt" --teacher "$TEACHER" >"$WORK/results.json"
+report table results.json fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --json \
+    --path "$WORK/student/checkpoint_last.pt" --teacher "$TEACHER" >/dev/null

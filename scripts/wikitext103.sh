@@ -5,11 +5,10 @@
 TEXT=${1:?usage: $0 DIR}
 source "$(dirname "$0")/lib/recipe.sh" wikitext103
 source "$ROOT/scripts/lib/papers.sh"
+plan prepare {likelihood,token}:prepare sequence:likelihood both:token table:sequence,both
 
-# The authors' update has 24 batches, on 8 GPUs. It takes as many cards as can share those evenly.
-WORLD=$((CARDS > 24 ? 24 : CARDS > 0 ? CARDS : 1))
-while ((24 % WORLD)); do WORLD=$((WORLD - 1)); done
-SPREAD=(--distributed-world-size "$WORLD" --update-freq $((24 / WORLD))) SMOKE_FLAGS=(--update-freq 1)
+UPDATE_FREQ=24 # The authors' update has 3 batches on each of 8 GPUs.
+SMOKE_FLAGS=(--update-freq 1)
 
 for split in train valid test; do
     gather "wiki.$split.tokens" unpack https://wikitext.smerity.com/wikitext-103-v1.zip \
@@ -19,7 +18,7 @@ plain_text 100 wiki.{train,valid,test}.tokens
 stage prepare fairseq-preprocess --only-source --destdir "$DATA" \
     --trainpref "$TEXT/wiki.train.tokens" --validpref "$TEXT/wiki.valid.tokens" --testpref "$TEXT/wiki.test.tokens"
 
-SIZE=(--decoder-layers 16 --decoder-embed-dim 1024 --decoder-ffn-embed-dim 4096 --decoder-attention-heads 8 --fp16)
+SIZE=(--decoder-layers 16 --decoder-embed-dim 1024 --decoder-ffn-embed-dim 4096 --decoder-attention-heads 8)
 if [[ -n "${SMOKE:-}" ]]; then SIZE=(--decoder-{layers=1,{embed,ffn-embed,input,output}-dim=16}); fi
 MODEL=(
     --task language_modeling --arch transformer_lm_big "${SIZE[@]}"
@@ -52,8 +51,11 @@ stage both fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/both" "$
     --save-interval-updates 100 --keep-interval-updates 1 \
     --finetune-from-model "$WORK/token/checkpoint_best.pt"
 
-fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --show 2 --html "$WORK/results.html" \
-    --path "$WORK/likelihood/checkpoint_best.pt" --path "$WORK/token/checkpoint_best.pt" \
-    --path "$WORK/sequence/checkpoint_best.pt" --path "$WORK/both/checkpoint_best.pt" \
-    --search all --search beam:10+block:4 ${SMOKE:+--prefixes 2 --blocks 2} | tee "$WORK/results.txt"
-unlikelihood_figures | tee -a "$WORK/results.txt"
+table() {
+    announce table fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --show 2 --html "$WORK/results.html" \
+        --path "$WORK/likelihood/checkpoint_best.pt" --path "$WORK/token/checkpoint_best.pt" \
+        --path "$WORK/sequence/checkpoint_best.pt" --path "$WORK/both/checkpoint_best.pt" \
+        --search all --search beam:10+block:4 ${SMOKE:+--prefixes 2 --blocks 2} "$@"
+    unlikelihood_figures
+}
+report table results.txt table

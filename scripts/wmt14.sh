@@ -11,12 +11,13 @@ training_text() {
     unpack https://statmt.org/wmt13/training-parallel-commoncrawl.tgz "commoncrawl.de-en.$1"
     unpack https://statmt.org/wmt14/training-parallel-nc-v9.tgz "training/news-commentary-v9.de-en.$1"
 }
-for side in en:src de:ref; do
-    gather "train.${side%:*}" training_text "${side%:*}"
-    gather "valid.${side%:*}" sacrebleu --test-set wmt13 --language-pair en-de --echo "${side#*:}"
-    gather "test.${side%:*}" sacrebleu --test-set wmt14/full --language-pair en-de --echo "${side#*:}"
-done
-smoke_pairs en de
+get_text() {
+    for side in en:src de:ref; do
+        gather "train.${side%:*}" training_text "${side%:*}"
+        gather "valid.${side%:*}" sacrebleu --test-set wmt13 --language-pair en-de --echo "${side#*:}"
+        gather "test.${side%:*}" sacrebleu --test-set wmt14/full --language-pair en-de --echo "${side#*:}"
+    done
+}
 
 VOCABULARY=(--vocab-size 32000)
 TEACHER_SHAPE=(--share-all-embeddings)

@@ -11,12 +11,13 @@ training_text() {
         "training-parallel-ep-v8/europarl-v8.ro-en.$1"
     unpack https://object.pouta.csc.fi/OPUS-SETIMES/v2/moses/en-ro.txt.zip "SETIMES.en-ro.$1"
 }
-for side in en:src ro:ref; do
-    gather "train.${side%:*}" training_text "${side%:*}"
-    gather "valid.${side%:*}" sacrebleu --test-set wmt16/dev --language-pair en-ro --echo "${side#*:}"
-    gather "test.${side%:*}" sacrebleu --test-set wmt16 --language-pair en-ro --echo "${side#*:}"
-done
-smoke_pairs en ro
+get_text() {
+    for side in en:src ro:ref; do
+        gather "train.${side%:*}" training_text "${side%:*}"
+        gather "valid.${side%:*}" sacrebleu --test-set wmt16/dev --language-pair en-ro --echo "${side#*:}"
+        gather "test.${side%:*}" sacrebleu --test-set wmt16 --language-pair en-ro --echo "${side#*:}"
+    done
+}
 
 VOCABULARY=(--vocab-size 40000)
 TEACHER_SHAPE=(--share-all-embeddings)

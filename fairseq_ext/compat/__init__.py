@@ -12,6 +12,7 @@ _REPAIRS = (
     "last_batch",
     "dummy_batch",
     "resumed_batches",
+    "resumed_ranks",
     "old_numpy",
     "encoder_fast_path",
     "bfloat16",
@@ -20,10 +21,12 @@ _REPAIRS = (
     "damaged_data",
     "byte_pieces",
     "hyphenated_languages",
+    "shared_flags",
     "validation_bleu",
     "mbart_task",
     "before_saving",
     "out_of_memory",
+    "shared_batches",  # After out_of_memory, which then cuts up one rank's rows.
     "save_on_request",
 )
 

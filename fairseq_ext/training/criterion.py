@@ -64,6 +64,9 @@ class BaseConfig(FairseqDataclass):
         False, "on a CPU, train with bfloat16 products if it has them, and with cheaper dropout"
     )
     plain_gpu: bool = flag(False, PLAIN_GPU_HELP)
+    share_batches: bool = flag(
+        False, "deal the rows of each batch out among the ranks, so that more ranks keep the batch"
+    )
     sentence_avg: bool = II("optimization.sentence_avg")
 
 
@@ -106,7 +109,7 @@ class BaseCriterion(FairseqCriterion):
         raise NotImplementedError
 
     def split_batch(self, sample: Sample, parts: int) -> list[Sample]:
-        """Cut a batch into at most so many micro-batches, for `compat.out_of_memory`."""
+        """Cut a batch into at most so many micro-batches, to fit a card or to share among ranks."""
         return split_batch(sample, parts, self.padding_idx)
 
     @classmethod

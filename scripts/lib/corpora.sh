@@ -6,6 +6,27 @@ stop() {
     exit 1
 }
 
+# lock --shared|--exclusive FILE: wait for that lock, and keep it until this subshell ends.
+lock() {
+    local descriptor status=0
+    exec {descriptor}>>"$2"
+    flock "$1" --nonblock --conflict-exit-code 75 "$descriptor" || status=$?
+    if ((status == 75)); then
+        echo "== waiting for another process, which holds $2" >&2
+        flock "$1" "$descriptor"
+    elif ((status != 0)); then
+        echo "== cannot lock $2, so run only one recipe at a time in that folder" >&2
+    fi
+}
+
+# claim FILE: let no other process write FILE.partial until this subshell ends, and remove what is left of it then.
+claim() {
+    CLAIMED="$1.partial"
+    mkdir -p "$(dirname "$1")"
+    lock --exclusive "$CLAIMED"
+    trap 'rm -f "$CLAIMED"' EXIT
+}
+
 # find_text FILE: print the name under which the file is there, plain or compressed; or else FILE.
 find_text() {
     local file
@@ -46,7 +67,8 @@ check() {
 # fetch URL FILE: keep the reply only if it is whole. Plain text shows that by its last newline alone.
 fetch() (
     partial="$2.partial" advice="get the file another way, and save it as $2"
-    trap 'rm -f "$partial"' EXIT
+    claim "$2"
+    if [[ -e "$2" ]]; then return; fi # Another process was first.
     curl --fail --location --create-dirs --output "$partial" "$1" || stop "cannot download $1; $advice"
     if ! is_whole "$partial" || [[ "$2" != *.@(zip|tgz|gz|bz2|xz) && $(tail -c 1 "$partial" | wc -l) -eq 0 ]]; then
         stop "the reply from $1 is empty, cut short or not the file; $advice"
@@ -83,8 +105,8 @@ gather() (
     if [[ -e "$file" ]]; then
         check "$file"
     else
-        mkdir -p "$TEXT"
-        trap 'rm -f "$file.partial"' EXIT
+        claim "$file"
+        if [[ -e "$file" ]]; then return; fi # Another process was first.
         "${@:2}" >"$file.partial"
         is_whole "$file.partial" || stop "cannot make $file: '${*:2}' gave no text"
         mv "$file.partial" "$file"
@@ -127,18 +149,24 @@ download_instructions() {
     done
 }
 
+# copy_text FILE COPY RANGE: write these lines of the file, or all for an empty range, decompressed.
+copy_text() (
+    claim "$2"
+    if [[ "$2" -nt "$1" ]]; then return; fi # Another process was first.
+    read_text "$1" | sed -n "${3}p" >"$2.partial"
+    mv "$2.partial" "$2"
+)
+
 # plain_text LINES FILE...: move TEXT to a folder with these files decompressed, for fairseq-preprocess.
 # With SMOKE=1 it has only their first LINES.
 plain_text() {
     local file copy
-    mkdir -p "$WORK/text"
     for file in "${@:2}"; do
         copy="$WORK/text/$file" file=$(find_text "$TEXT/$file")
         if [[ ! "$copy" -nt "$file" ]]; then
             [[ -e "$file" ]] || stop "found no $file, plain or compressed"
             check "$file"
-            read_text "$file" | sed -n "${SMOKE:+1,$1}p" >"$copy.partial"
-            mv "$copy.partial" "$copy"
+            copy_text "$file" "$copy" "${SMOKE:+1,$1}"
         fi
     done
     TEXT="$WORK/text"

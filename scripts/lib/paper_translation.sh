@@ -1,6 +1,19 @@
 # The translation recipe of Gu et al. (2018), from the text to the table. Source it after a corpus's settings.
-# Those are the authors' own, for one GPU. Their peak rate is 1 / sqrt(width * warm-up).
+# Those are the authors' own. Their peak rate is 1 / sqrt(width * warm-up). Their update is one batch on one GPU,
+# so several cards share its rows. The corpus's function get_text puts the text into $TEXT.
 source "$ROOT/scripts/lib/papers.sh"
+
+PLAN=(prepare teacher:prepare distill:teacher align:distill student:align)
+if [[ -n "${PAPER:-}" ]]; then # All marks but the teacher's are then in the folders of the paper's student.
+    FOLDER_OF[teacher]=$WORK
+    enter "$CORPUS-$DIRECTION-paper"
+    plan "${PLAN[@]}" tuned:student {model,table}:tuned
+    enter "$CORPUS-$DIRECTION"
+else
+    plan "${PLAN[@]}" {model,table}:student
+fi
+get_text
+smoke_pairs "${LANGUAGES[@]}"
 
 # What we add to the paper's method. PAPER=1 leaves it out.
 DISTILL=(--beam 4)

@@ -3,14 +3,18 @@
 # export_and_score RUN STUDENT...: export the student that validates best, and score them all.
 export_and_score() {
     local students=("${@:2}") best
-    best=$(python "$ROOT/scripts/best_student.py" "${students[@]}")
-    stage model fairseq-ext export "$DATA" --out "$WORK/model" --path "$best" --teacher "$TEACHER"
-    {
-        fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
-            "${students[@]/#/--path=}" --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" \
-            --greedy --singles 200 ${SMOKE:+--singles 1}
-        nat_figures "$1"
-    } | tee "$WORK/results.txt"
+    if is_chosen model; then
+        best=$(python "$ROOT/scripts/best_student.py" "${students[@]}")
+        stage model fairseq-ext export "$DATA" --out "$WORK/model" --path "$best" --teacher "$TEACHER"
+    fi
+    report table results.txt nat_table "$1" "${students[@]/#/--path=}"
+}
+
+# nat_table RUN FLAG...: print our table for the students in these flags, and the paper's.
+nat_table() {
+    announce table fairseq-ext evaluate-mt "$DATA" --split "${SPLIT:-test}" --bootstrap --tokenized-bleu --show 3 \
+        --teacher "$TEACHER" --npd-samples "${SAMPLES[@]}" --greedy --singles 200 ${SMOKE:+--singles 1} "${@:2}"
+    nat_figures "$1"
 }
 
 # Table 1 of Gu et al. (2018), arXiv:1711.02281, for a corpus and direction such as wmt14-en-de.
@@ -37,11 +41,12 @@ nat_figures() {
 unlikelihood_figures() {
     cat <<'END'
 
-Welleck et al. (2019), test split                     greedy                beam 10
+Welleck et al. (2019), WikiText-103, test split       greedy                beam 10
               ppl    acc    rep   wrep   uniq    seq-rep-4  uniq-seq    seq-rep-4  uniq-seq
 likelihood  25.64  0.395  0.627  0.352  11849        0.442     10845        0.523      9530
 token       26.91  0.390  0.577  0.311  12728        0.283     13195        0.336     11753
 sequence    25.42  0.399  0.609  0.335  12779        0.137     13144        0.019     18352
 both        26.72  0.395  0.559  0.293  13759        0.058     15428        0.013     19151
+The paper's rep and wrep are for a window of 128 tokens.
 END
 }

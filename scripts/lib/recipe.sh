@@ -1,7 +1,9 @@
 # What the recipes share. Source it with the run's name. It sets PLUGIN, DATA and WORK.
 #   OUT=folder   where data-bin/NAME and checkpoints/NAME go (default: the checkout)
 #   SMOKE=1      tiny models and a few updates, to check that every stage runs
-#   TRAIN_FLAGS  more flags for each fairseq-train, such as --fp16
+#   STAGES       the stages to run, such as "distill align" (default: all)
+#   TRAIN_FLAGS  more flags for each fairseq-train; STUDENT_FLAGS and the like are for one stage
+#   PRECISION    bf16, fp16 or fp32, on cards (default: bf16 if all have it, and else fp16)
 set -euo pipefail
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
@@ -17,83 +19,86 @@ enter() {
 }
 enter "$1"
 source "$ROOT/scripts/lib/corpora.sh"
+source "$ROOT/scripts/lib/marks.sh"
+source "$ROOT/scripts/lib/plan.sh"
+source "$ROOT/scripts/lib/cards.sh"
 
-CARDS=0
-if command -v nvidia-smi >/dev/null; then
-    CARDS=$(python -c 'import torch; from fairseq_ext.checkpoints.placement import has_usable_gpu
-print(has_usable_gpu() * torch.cuda.device_count())')
-    if ((CARDS == 0)); then export CUDA_VISIBLE_DEVICES=; fi
-fi
-# fairseq-train would take every card, and multiply the batch. These flags are no part of a stage's mark.
-SPREAD=(--distributed-world-size 1)
 SMOKE_FLAGS=() # With SMOKE=1, each training gets these too.
+UPDATE_FREQ=1  # The batches of an update, on all cards together. It is no part of a stage's mark.
 
 # stage NAME COMMAND...: print the command and run it, unless that very command has finished before
 # on the same inputs. Its output is a log. A stopped training goes on where it was saved.
 stage() {
-    local name=$1 command=("${@:2}") done="$WORK/$1.done" begun="$WORK/$1.begun" saves inputs record
-    saves=$(value_of --save-dir "$@")
-    if [[ -n "$saves" ]]; then
+    local name=$1 command=("${@:2}")
+    if [[ -n "$(value_of --save-dir "$@")" ]]; then
         command+=(--log-file "$WORK/$name.log" --log-format simple --no-epoch-checkpoints)
         command+=(--num-workers 0 ${TRAIN_FLAGS:-} ${SMOKE:+--max-update 2 "${SMOKE_FLAGS[@]}"})
     fi
-    inputs=$(inputs_of "$name" "${command[@]}")
-    record="$(without_places "${command[*]}")"$'\n'"after $inputs"
+    command+=($(flags_of "$name"))
     if [[ "$2 $3" == @(fairseq-ext\ @(prepare|distill|align|import-hf)|fairseq-preprocess\ *) ]]; then
         DATA_STAGES+=("$name")
     fi
 
-    if [[ -e "$done" ]] && same_record "$(sed '$d' "$done")" "$record"; then
+    if ! is_chosen "$name"; then
+        if is_outdated "$name" "${command[@]}"; then OUTDATED[$name]=1; fi
+    elif is_done "$name" "${command[@]}"; then
         echo "== $name: done before" >&2
+    else
+        run_stage "$name" "${command[@]}"
+    fi
+}
+
+# run_stage NAME COMMAND...: run it under the stage's locks, and write its mark.
+run_stage() (
+    name=$1
+    shift
+    hold "$name"
+    if is_done "$name" "$@"; then
+        echo "== $name: done by another process" >&2
         return
     fi
-    if [[ -e "$done" || (-e "$begun" && "$(<"$begun")" != "$inputs") ]]; then set_aside "$saves"; fi
+
+    saves=$(value_of --save-dir "$@")
+    inputs=$(inputs_of "$name" "$@")
+    begin "$name" "$inputs" "$saves"
     set_aside "$(value_of '@(--out|--destdir)' "$@")"
-    rm -f "$done"
-    echo "$inputs" >"$begun"
-    if [[ -n "$saves" ]]; then command=("${@:2}" "${SPREAD[@]}" "${command[@]:$#-1}"); fi
-    echo "== $name:$(printf ' %q' "${command[@]}")" >&2
-    "${command[@]}" >&2
-    printf '%s\nfinished %s\n' "$record" "$(date) $RANDOM" >"$done"
-    rm "$begun"
+    if [[ -n "$saves" ]]; then
+        train_on_cards "$name" "$@" >&2
+    elif [[ "$1 $2" == "fairseq-ext distill" ]]; then
+        distill_on_cards "$name" "$@" >&2
+    else
+        announce "$name" "$@" >&2
+    fi
+    finish "$name" "$inputs" "$@"
+)
+
+# report NAME FILE COMMAND...: a stage whose output is a result, which also goes to FILE in $WORK.
+# It runs whenever it is chosen, so its mark serves only the stages that need it.
+report() (
+    name=$1
+    file="$WORK/$2"
+    shift 2
+    if ! is_chosen "$name"; then return 0; fi
+    hold "$name"
+    rm -f "$WORK/$name.done"
+    trap 'rm -f "$file.partial"' EXIT
+    announce "$name" "$@" $(flags_of "$name") | tee "$file.partial"
+    mv "$file.partial" "$file"
+    touch "$WORK/$name.done"
+)
+
+# announce NAME COMMAND...: print the command and run it.
+announce() {
+    echo "== $1:$(printf ' %q' "${@:2}")" >&2
+    "${@:2}"
 }
 
-# same_record OLD NEW: whether they differ in nothing that can change a result, such as a logging flag.
-same_record() {
-    if [[ "$1" == "$2" ]]; then return 0; fi
-    if [[ "${1##*$'\n'}" != "${2##*$'\n'}" ]]; then return 1; fi # The last line is the inputs' checksum.
-    python "$PLUGIN/cli/pipeline/neutral.py" "${1%$'\n'*}" "${2%$'\n'*}"
-}
-
-# inputs_of NAME WORD...: a checksum of the text and the model that the words name, and of the marks of the data
-# stages and of each stage whose folder they name. So a stage is redone after any that it builds on.
-inputs_of() {
-    local file name
-    {
-        for file in "$WORK"/*.done; do
-            name=$(basename "$file" .done)
-            if [[ "$name" == "$1" ]]; then continue; fi
-            if [[ " ${DATA_STAGES[*]} " == *" $name "* || "$*" == *"$WORK/$name/"* ]]; then cat "$file"; fi
-        done
-        while (($# > 1)); do
-            if [[ "$1" == import-hf && -d "$2" ]]; then find -L "$2" -maxdepth 1 -type f -print0 | sort -z | xargs -0r cat; fi
-            if [[ "$1" == --@(train|valid|test|extra|prompts)?(pref) ]]; then
-                for file in "$2" "$2".*; do
-                    if [[ -f "$file" ]]; then cat "$file"; fi
-                done
-            fi
-            shift
-        done
-    } | cksum
-}
-
-# without_places TEXT: with names for the folders, so that moving them redoes nothing.
-without_places() {
-    local text=${1//"$WORK"/WORK}
-    text=${text//"$DATA"/DATA}
-    text=${text//"$PLUGIN"/PLUGIN}
-    text=${text//"$ROOT"/ROOT}
-    echo "${text//" $TEXT/"/ TEXT/}"
+# flags_of NAME: print the user's flags for that stage alone. Those of fast-model are in FAST_MODEL_FLAGS.
+flags_of() {
+    local name=${1#[0-9]-} # No variable's name starts with a digit.
+    local variable=${name//[^a-z0-9]/_}_FLAGS
+    variable=${variable^^}
+    printf '%s' "${!variable:-}"
 }
 
 # value_of PATTERN WORD...: the word after the flag that matches, if there is one.
@@ -102,14 +107,4 @@ value_of() {
     while shift && (($# > 1)); do
         if [[ "$1" == $pattern ]]; then echo "$2" && return; fi
     done
-}
-
-# set_aside FOLDER: make room for a stage's new output, and keep the old.
-set_aside() {
-    local number=1
-    if [[ -d "$1" ]]; then
-        while [[ -e "$1.old$number" ]]; do number=$((number + 1)); done
-        mv "$1" "$1.old$number"
-        echo "== the earlier $1 is now $1.old$number" >&2
-    fi
 }

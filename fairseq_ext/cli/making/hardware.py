@@ -1,4 +1,4 @@
-"""The cards that `make-student` works on, and its precision there."""
+"""The cards that `make-student` and the recipes work on, and their precision there."""
 
 from argparse import ArgumentParser, Namespace
 from typing import Any, NamedTuple
@@ -20,6 +20,19 @@ def add_hardware(parser: ArgumentParser) -> None:
     precision.add_argument("--fp32", action="store_true", help=text)
 
 
+def count_cards() -> int:
+    """Count the visible cards, or give 0 if this PyTorch cannot use them."""
+    if not has_usable_gpu():
+        return 0
+    return torch.cuda.device_count()
+
+
+def all_have_bfloat16(cards: int) -> bool:
+    """Whether each of the first so many cards computes in bfloat16."""
+    oldest = min(torch.cuda.get_device_capability(card)[0] for card in range(cards))
+    return oldest >= _FIRST_WITH_BFLOAT16
+
+
 class Hardware(NamedTuple):
     gpus: int
     precision: str | None = None
@@ -28,13 +41,12 @@ class Hardware(NamedTuple):
     @classmethod
     def choose(cls, args: Namespace) -> "Hardware":
         """Take all the cards. Unless the user asks for fp16, the precision cannot overflow."""
-        if args.cpu or not has_usable_gpu():
+        gpus = 0 if args.cpu else count_cards()
+        if not gpus:
             return CPU
-        gpus = torch.cuda.device_count()
         if args.fp16:
             return cls(gpus, "fp16")
-        oldest = min(torch.cuda.get_device_capability(card)[0] for card in range(gpus))
-        if args.fp32 or oldest < _FIRST_WITH_BFLOAT16:
+        if args.fp32 or not all_have_bfloat16(gpus):
             return cls(gpus)
         return cls(gpus, "bf16")
 

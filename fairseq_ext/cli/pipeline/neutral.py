@@ -49,6 +49,8 @@ VALIDATION_FLAGS = frozenset(
 """These can change which checkpoint is best, but not the last, unless validation steers the run."""
 _CHECKS = frozenset(("--max-dropped", "--trust-order"))
 """Flags of our own commands that only decide whether they stop."""
+_PRECISIONS = frozenset(("--bf16", "--fp16"))
+"""A recipe chooses these by the cards at hand, and a finished stage stands on any hardware."""
 
 
 def same_command(first: str, second: str) -> bool:
@@ -61,7 +63,7 @@ def _essential_words(line: str) -> list[str]:
     is_neutral = False
     for word in line.split():
         if word.startswith("--"):
-            is_neutral = word.partition("=")[0] in NEUTRAL_FLAGS | _CHECKS
+            is_neutral = word.partition("=")[0] in NEUTRAL_FLAGS | _CHECKS | _PRECISIONS
         if not is_neutral:
             words.append(os.path.realpath(word))
     return words
