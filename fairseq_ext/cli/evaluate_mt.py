@@ -1,55 +1,94 @@
 """`fairseq-ext evaluate-mt`."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, Namespace
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from tabulate import tabulate
 
 from fairseq_ext.bleu import TOKENIZER_HELP, TOKENIZERS
+from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.cli import options
 from fairseq_ext.cli.screening import add_trust_order
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
 from fairseq_ext.evaluate.formats import fitted
+from fairseq_ext.evaluate.frontier import Curves, Frontier, Point
+from fairseq_ext.evaluate.other_models import check_other_model
 from fairseq_ext.evaluate.quality import Score, TranslationTest
 from fairseq_ext.files.naming import short_names
 from fairseq_ext.files.text import printable
-from fairseq_ext.flags import given_flags
+from fairseq_ext.flags import flag_of, given_flags
 from fairseq_ext.hf.encoder_decoder import EncoderDecoder
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.student_loading import load_student, read_student
+from fairseq_ext.nat.student_loading import is_student, load_student
 from fairseq_ext.nat.teacher import Teacher
 from fairseq_ext.nat.teacher_loading import load_teacher
 from fairseq_ext.nat.teacher_search import teacher_search
 from fairseq_ext.nat.text_teacher import TextSearch, TextTeacher
+from fairseq_ext.ops.products import has_bfloat16
 from fairseq_ext.runtime.batching import System
 from fairseq_ext.runtime.decoding import Decoding, check_teacher
-from fairseq_ext.runtime.exported import load_export
+from fairseq_ext.runtime.exported import MANIFEST, load_export
 from fairseq_ext.runtime.search import Search
 
 _SEVERAL = "fertility_decoding", "ngram_weight", "verify", "npd_samples"
+_BEAM = 4
+_SINGLES = 50
+
+_Row = Callable[[TranslationTest, str, int | None], Score]
+"""It decodes and scores, given the test, its own name, and how many sentences to time alone."""
+_Rows = dict[str, _Row]
+"""The rows of one model, by name."""
+
+
+class _FlagsOfLastPath(Action):
+    """Keeps each list of flags under the number of the --path before it."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, values: Any, option: str | None = None
+    ) -> None:
+        if not namespace.path:
+            raise ArgumentError(self, "must follow the --path that it is for")
+        by_path = namespace.generate_flags
+        by_path.setdefault(len(namespace.path) - 1, []).append(values)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     options.add_folder(parser)
-    text = "a student's checkpoint or export; may be repeated"
+    text = "a student's checkpoint or export, or any fairseq translator; may be repeated"
     add("--path", type=Path, action="append", required=True, help=text)
+    add(
+        "--generate-flags",
+        type=options.flag_words,
+        action=_FlagsOfLastPath,
+        default={},
+        metavar="FLAGS",
+        help="flags of fairseq-generate for the --path before, if that is no student, as in "
+        "--generate-flags='--beam 1'; each time that it is given makes a row",
+    )
     options.add_decoding(parser, several=_SEVERAL)
     add("--split", default="test", help="default: test")
-    add("--beam", type=options.positive, default=4, help="the teacher's (4)")
+    add("--beam", type=options.positive, help=f"the teacher's ({_BEAM})")
     add("--greedy", action="store_true", help="add a row for the teacher's greedy search")
     options.add_ctranslate2(parser)
     text = "a Hugging Face translator to compare with, in place of a --teacher"
     add("--hf-teacher", metavar="MODEL", help=text)
     options.add_prefix(parser)
-    text = "also time so many evenly spaced sentences, one at a time"
+    text = (
+        "also time so many evenly spaced sentences, one at a time "
+        f"({_SINGLES} with --plot or a --path that is no student)"
+    )
     add("--singles", type=options.positive, metavar="N", help=text)
+    text = "draw BLEU against speed, as a .png, .svg or .pdf"
+    add("--plot", type=Path, metavar="FILE", help=text)
     text = "another system's output, as for distill --from; may be repeated"
     add("--compare", type=Path, action="append", default=[], metavar="FILE", help=text)
     text = "the split's original references (default: the folder's own)"
@@ -57,7 +96,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_trust_order(parser)
     add("--detokenize", action="store_true", help="undo Moses's tokenisation before scoring")
     add("--bleu-tokenizer", choices=TOKENIZERS, default="auto", help=TOKENIZER_HELP)
-    add("--bootstrap", action="store_true", help="test each row against the first one-pass row")
+    text = "give intervals, and test each row against the first row of a --path"
+    add("--bootstrap", action="store_true", help=text)
     add("--tokenized-bleu", action="store_true", help="also give BLEU on Moses tokens")
     options.add_max_tokens(parser, 2048)
     options.add_output(parser)
@@ -91,9 +131,18 @@ def _name(decoding: Decoding, is_guided: bool) -> str:
     return f"{name}, guided" if weight is None else f"{name}, guided, weight {weight:g}"
 
 
-def _teachers(args: Namespace, folder: PreparedFolder) -> dict[str, System]:
-    placement, systems = options.placement(args), dict[str, System]()
-    beams = {f"teacher, beam {args.beam}": args.beam}
+def _row(system: System, engine: str) -> _Row:
+    def run_system(test: TranslationTest, name: str, singles: int | None) -> Score:
+        return replace(test.run(name, system, singles), engine=engine)
+
+    return run_system
+
+
+def _teacher_rows(args: Namespace, folder: PreparedFolder) -> _Rows:
+    placement = options.placement(args)
+    rows = {}
+    width = args.beam or _BEAM
+    beams = {f"teacher, beam {width}": width}
     if args.greedy:
         beams["teacher, greedy"] = 1
     if args.hf_teacher:
@@ -101,12 +150,14 @@ def _teachers(args: Namespace, folder: PreparedFolder) -> dict[str, System]:
         translator = EncoderDecoder(args.hf_teacher, *languages, args.prefix)
         translator.model.to(*placement)
         for name, beam in beams.items():
-            systems[name] = TextSearch(TextTeacher(translator, beam, args.max_tokens), folder)
+            text_search = TextSearch(TextTeacher(translator, beam, args.max_tokens), folder)
+            rows[name] = _row(text_search, "transformers")
     for name, beam in beams.items() if args.teacher else ():
         teacher = load_teacher(args.teacher, folder, args.teacher_dict)
         search = teacher_search([teacher], placement, args.ctranslate2, beam)
-        systems[f"{name}, {search.engine}" if search.engine else name] = search
-    return systems
+        full_name = f"{name}, {search.engine}" if search.engine else name
+        rows[full_name] = _row(search, search.engine or "fairseq")
+    return rows
 
 
 def _exported(path: Path, folder: PreparedFolder, decoding: Decoding) -> Search:
@@ -118,33 +169,114 @@ def _exported(path: Path, folder: PreparedFolder, decoding: Decoding) -> Search:
     return search
 
 
-def _students(args: Namespace, folder: PreparedFolder, ranker: Teacher | None) -> dict[str, System]:
-    systems, build = dict[str, System](), list[Callable[[Decoding], Search]]()
-    for path in args.path:
-        if path.is_dir():
-            build.append(cache(partial(_exported, path, folder)))
+def _student_engine(path: Path, decoding: Decoding) -> str:
+    """Name what runs a student, with its precision where --fp16 and --bf16 do not set that."""
+    if path.is_dir():
+        manifest = json.loads((path / MANIFEST).read_text("utf-8-sig"))
+        return f"ONNX Runtime in {manifest['precision']}"
+    if decoding.nat_onnx:
+        return f"ONNX Runtime in {decoding.nat_onnx}"
+    if decoding.nat_bf16 and has_bfloat16():
+        return "fairseq-ext with --nat-bf16"
+    return "fairseq-ext"
+
+
+def _student_rows(
+    args: Namespace, model: Checkpoint | Path, folder: PreparedFolder, ranker: Teacher | None
+) -> _Rows:
+    """Make a row for each way to decode a student's checkpoint, or the folder of its export."""
+    search: Callable[[Decoding], Search]
+    if isinstance(model, Path):
+        path = model
+        search = cache(partial(_exported, path, folder))
+    else:
+        path = model.path
+        student = load_student(model, folder).to(*options.placement(args))
+        search = partial(Engines(student).search, teacher=ranker)
+    engine = search(_decodings(args, is_guided=False)[0]).student
+    is_guided = engine.guide is not None
+    rows = {}
+    for decoding in _decodings(args, is_guided):
+        name = _name(decoding.suiting(engine.traits), is_guided)
+        rows[name] = _row(search(decoding), _student_engine(path, decoding))
+    return rows
+
+
+def _is_other(model: Checkpoint | Path) -> bool:
+    """Tell whether a checkpoint or an export's folder holds anything else than a student."""
+    return isinstance(model, Checkpoint) and not is_student(model)
+
+
+def _read_models(args: Namespace) -> dict[Path, Checkpoint | Path]:
+    """Read each checkpoint once, and refuse the flags that would do nothing for these models."""
+    models = {
+        path: path if path.is_dir() else Checkpoint(path) for path in dict.fromkeys(args.path)
+    }
+    students = [path for path, model in models.items() if not _is_other(model)]
+    for number in args.generate_flags:
+        if args.path[number] in students:
+            raise InputError(
+                f"{args.path[number]} is a student, so it takes no --generate-flags; it follows "
+                "this command's own flags, such as --npd-samples"
+            )
+
+    remedy = "give a model its own flags after its --path, as in --generate-flags='--beam 1'"
+    given = list(given_flags(Decoding, args))
+    if args.compare and "nat_remove_repeats" in given:
+        given.remove("nat_remove_repeats")
+    if given and not students:
+        raise InputError(f"{flag_of(given[0])} is for students, and no --path is one; {remedy}")
+    if len(students) < len(models):
+        if args.beam and not (args.teacher or args.hf_teacher):
+            raise InputError(f"--beam is for a --teacher, and there is none; {remedy}")
+        if args.ctranslate2 and not args.teacher:
+            raise InputError("--ctranslate2 is for a --teacher; it runs no model of a --path")
+    for decoding in _decodings(args, is_guided=False):
+        check_teacher(decoding, args.teacher or all(path.is_dir() for path in students))
+    return models
+
+
+def _path_rows(
+    args: Namespace,
+    models: dict[Path, Checkpoint | Path],
+    folder: PreparedFolder,
+    ranker: Teacher | None,
+) -> list[_Rows]:
+    """Make the rows of each model, in the order of their --path."""
+    short = dict(zip(args.path, short_names(args.path), strict=True))
+    flags_of_rows: dict[Path, list[list[str]]] = {path: [] for path in models}
+    for number, path in enumerate(args.path):
+        flags_of_rows[path] += args.generate_flags.get(number, [[]])
+
+    groups = []
+    for path, model in models.items():
+        rows: _Rows = {}
+        if isinstance(model, Checkpoint) and _is_other(model):
+            placement = options.placement(args)
+            others = check_other_model(model, flags_of_rows[path], folder, args.split, placement)
+            for settings, other in others.items():
+                rows[f"{short[path]} {settings}".rstrip()] = other.run
         else:
-            student = load_student(read_student(path), folder).to(*options.placement(args))
-            build.append(partial(Engines(student).search, teacher=ranker))
-    for search, short in zip(build, short_names(args.path), strict=True):
-        prefix = f"{short}, " if len(args.path) > 1 else ""
-        engine = search(_decodings(args, False)[0]).student
-        for decoding in _decodings(args, is_guided := engine.guide is not None):
-            systems[prefix + _name(decoding.suiting(engine.traits), is_guided)] = search(decoding)
-    return systems
+            prefix = f"{short[path]}, " if len(args.path) > 1 else ""
+            for name, row in _student_rows(args, model, folder, ranker).items():
+                rows[prefix + name] = row
+        groups.append(rows)
+    return groups
 
 
-def _table(scores: dict[str, Score], split: str, numbers: int) -> str:
+def _table(scores: dict[str, Score], split: str, numbers: int, with_engines: bool) -> str:
     first = next(iter(scores.values()))
     speed = first.sentences_per_second
     rows = [
         {
             split: name,
             "BLEU": f"{score.bleu:.2f}",
+            "± (BLEU)": None if score.bleu_margin is None else f"{score.bleu_margin:.2f}",
             "share": first.bleu and f"{score.bleu / first.bleu:.1%}",
             "p (BLEU)": score.bleu_p and f"{score.bleu_p:.3f}",
             "tokenised": score.tokenized_bleu and f"{score.tokenized_bleu:.2f}",
             "chrF": f"{score.chrf:.2f}",
+            "± (chrF)": None if score.chrf_margin is None else f"{score.chrf_margin:.2f}",
             "p (chrF)": score.chrf_p and f"{score.chrf_p:.3f}",
             "exact": f"{score.exact:.1%}",
             f"numbers (of {numbers})": f"{score.numbers or 0:.1%}" if numbers else None,
@@ -156,6 +288,7 @@ def _table(scores: dict[str, Score], split: str, numbers: int) -> str:
             "speed-up, one": alone
             and first.single_seconds
             and f"{first.single_seconds / alone:.1f}",
+            "engine": score.engine if with_engines else None,
         }
         for name, score in scores.items()
     ]
@@ -164,39 +297,71 @@ def _table(scores: dict[str, Score], split: str, numbers: int) -> str:
     return fitted([shown, *cells])
 
 
+def _point(name: str, score: Score) -> Point:
+    assert score.single_seconds and score.sentences_per_second
+    return Point(name, score.bleu, 1 / score.single_seconds, score.sentences_per_second)
+
+
+def _print_json(test: TranslationTest, scores: dict[str, Score]) -> None:
+    rows = [{"system": name, **asdict(score)} for name, score in scores.items()]
+    about = {"signature": test.signature, "notes": test.notes}
+    print(json.dumps(about | {"source_numbers": test.source_numbers, "rows": rows}))
+
+
+def _print_text(args: Namespace, test: TranslationTest, scores: dict[str, Score]) -> None:
+    for line in spread(len(test.references), args.show) if args.show else ():
+        texts = {"source": test.source(line), "reference": test.references[line]}
+        texts |= {name: score.translations[line] for name, score in scores.items()}
+        shown = ((printable(name), printable(text)) for name, text in texts.items())
+        print(tabulate(shown, tablefmt="plain", disable_numparse=True), end="\n\n")
+    signed = {name: score.signature for name, score in scores.items() if score.signature}
+    print(_table(scores, args.split, test.source_numbers, with_engines=bool(signed)))
+    print(test.signature)
+    for name, signature in signed.items():
+        print(printable(f"{name}: {signature}"))
+    notes = [*test.notes, *(f"{name}, {n}" for name, one in scores.items() for n in one.notes)]
+    for note in notes:
+        print(printable(f"note: {note}"))
+
+
 def run(args: Namespace) -> None:
     if args.greedy and not (args.teacher or args.hf_teacher):
         raise InputError("--greedy needs a --teacher")
     if args.teacher and args.hf_teacher:
         raise InputError("give either --teacher or --hf-teacher")
-    for decoding in _decodings(args, is_guided=False):
-        check_teacher(decoding, args.teacher or all(path.is_dir() for path in args.path))
+    frontier = Frontier(args.plot) if args.plot else None
+    models = _read_models(args)
+    singles = args.singles
+    if singles is None and (frontier or any(map(_is_other, models.values()))):
+        singles = _SINGLES
+
     folder = options.folder(args)
     ranker = None
     if args.teacher:
         ranker = load_teacher(args.teacher, folder, args.teacher_dict).to(*options.placement(args))
     scoring = args.bleu_tokenizer, args.references, args.detokenize, ranker, args.trust_order
     test = TranslationTest(folder, args.split, args.max_tokens, *scoring)
-    others = {str(file): test.compare(file, "nat_remove_repeats" in args) for file in args.compare}
-    teachers = _teachers(args, folder)
-    systems = teachers | _students(args, folder, ranker)
-    scores = {name: test.run(name, system, args.singles) for name, system in systems.items()}
-    scores |= others
-    every = list(scores.values())
-    if args.tokenized_bleu:
-        test.add_tokenized_bleu(every)
-    if args.bootstrap and len(every) > 1:
-        test.add_p_values(every, every[len(teachers)])
-    if args.json:
-        rows = [{"system": name, **asdict(score)} for name, score in scores.items()]
-        about = {"signature": test.signature, "notes": test.notes}
-        print(json.dumps(about | {"source_numbers": test.source_numbers, "rows": rows}))
-        return
-    for line in spread(len(test.references), args.show) if args.show else ():
-        texts = {"source": test.source(line), "reference": test.references[line]}
-        texts |= {name: score.translations[line] for name, score in scores.items()}
-        shown = ((name, printable(text)) for name, text in texts.items())
-        print(tabulate(shown, tablefmt="plain", disable_numparse=True), end="\n\n")
-    notes = [*test.notes, *(f"{name}, {n}" for name, one in scores.items() for n in one.notes)]
-    table = _table(scores, args.split, test.source_numbers)
-    print(table, test.signature, *(f"note: {n}" for n in notes), sep="\n")
+    files = {str(file): test.compare(file, "nat_remove_repeats" in args) for file in args.compare}
+    teacher_rows = _teacher_rows(args, folder)
+    groups = [teacher_rows, *_path_rows(args, models, folder, ranker)]
+    del models  # A student has its own copy of the weights by now.
+
+    curves: Curves | None
+    with frontier.drawing() if frontier else nullcontext() as curves:
+        scores = {}
+        for rows in groups:
+            for name, row in rows.items():
+                scores[name] = row(test, name, singles)
+            if curves is not None and rows:
+                curves.append([_point(name, scores[name]) for name in rows])
+        scores |= files
+        every = list(scores.values())
+        if args.tokenized_bleu:
+            test.add_tokenized_bleu(every)
+        if args.bootstrap:
+            test.add_bootstrap(every, every[len(teacher_rows)])
+        # The table comes before the picture, so that a full disk cannot lose both.
+        if args.json:
+            _print_json(test, scores)
+        else:
+            _print_text(args, test, scores)

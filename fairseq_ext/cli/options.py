@@ -121,10 +121,10 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def add_train_flags(parser: ArgumentParser, example: str) -> None:
     text = f"more flags for fairseq-train, as in --train-flags='{example}'"
-    parser.add_argument("--train-flags", type=_words, default=[], metavar="FLAGS", help=text)
+    parser.add_argument("--train-flags", type=flag_words, default=[], metavar="FLAGS", help=text)
 
 
-def _words(text: str) -> list[str]:
+def flag_words(text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError:

@@ -21,12 +21,12 @@ from fairseq_ext.data.decoded import cutter, is_cut, read_translations
 from fairseq_ext.data.folder import AGREEMENT, DISTILLED, PreparedFolder
 from fairseq_ext.data.order import check_corpus_order
 from fairseq_ext.estimates import spread
-from fairseq_ext.files.text import name_lines
+from fairseq_ext.files.text import name_lines, printable
 from fairseq_ext.generate.scoring import score as score_texts
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.nat.teacher import Teacher
-from fairseq_ext.runtime.batching import CUT_SHORT, System, translate_rows
+from fairseq_ext.runtime.batching import CUT_SHORT, Row, System, translate_rows
 from fairseq_ext.runtime.engine import EOS, UNK
 from fairseq_ext.runtime.numbers import numbers_of
 from fairseq_ext.runtime.tokenizer import Moses, encode
@@ -55,6 +55,13 @@ class Score:
     tokenized_bleu: float | None = None
     bleu_p: float | None = None
     chrf_p: float | None = None
+    bleu_margin: float | None = None
+    """Half the width of BLEU's 95% bootstrap interval."""
+    chrf_margin: float | None = None
+    engine: str | None = None
+    """What has run the model. A compared file has none."""
+    signature: str | None = None
+    """What a citation needs of a model that is neither a student nor the teacher."""
     notes: list[str] = field(default_factory=list)
     """What a reader of these figures must know."""
 
@@ -68,12 +75,25 @@ def _p_value(result: Any, score: float, baseline: float) -> float:
     return 1.0 if score == baseline else result.p_value
 
 
+def _margin(result: Any) -> float:
+    """Read half the width of the 95% interval from a result of sacreBLEU's bootstrap."""
+    return float(result.ci)
+
+
 def _lengths(texts: list[str]) -> np.ndarray:
     return np.array([len(text) for text in texts])
 
 
 def _note(lines: list[int], text: str) -> list[str]:
     return [f"{name_lines([i + 1 for i in lines])}: {text}"] if lines else []
+
+
+def first_usable(system: System, sources: Sequence[Row]) -> list[Row]:
+    """Find the first source that is neither empty nor too long. The list has one, or none."""
+    for source in sources:
+        if 1 < len(source) <= system.source_limit:
+            return [source]
+    return []
 
 
 class TranslationTest:
@@ -162,23 +182,36 @@ class TranslationTest:
     def source(self, line: int) -> str:
         return self._folder.source_text(self._sources[line])
 
-    def run(self, name: str, system: System, singles: int | None = None) -> Score:
-        translate_rows(system, self._sources[:1], 1)  # An engine prepares itself at its first use.
-        with tqdm(desc=name, total=len(self._sources), unit=" sentences") as bar:
+    def run(
+        self,
+        name: str,
+        system: System,
+        singles: int | None = None,
+        sources: Sequence[Row] | None = None,
+    ) -> Score:
+        """Translate the split in batches and `singles` sentences alone, and time and score that.
+
+        `sources` are the split's own, for a system that needs them in another form.
+        """
+        if sources is None:
+            sources = self._sources
+        # An engine prepares itself at its first use.
+        translate_rows(system, first_usable(system, sources), 1)
+        with tqdm(desc=printable(name), total=len(sources), unit=" sentences") as bar:
             start = time.perf_counter()
             settings = self._max_tokens, bar.update, system.workers
-            outputs = translate_rows(system, self._sources, *settings)
+            outputs = translate_rows(system, sources, *settings)
             speed = len(outputs) / (time.perf_counter() - start)
         rows = [one.tokens for one in outputs]
         score, limit = self.score(rows, speed), system.source_limit
-        alone = [self._sources[i] for i in spread(len(rows), singles)] if singles else []
+        alone = [sources[i] for i in spread(len(rows), singles)] if singles else []
         for _ in range(2 if alone else 0):  # A GPU first records a graph for each length.
             start = time.perf_counter()
             for source in alone:
                 translate_rows(system, [source], 1)
             score.single_seconds = (time.perf_counter() - start) / len(alone)
         score.notes += _note(
-            [i for i, source in enumerate(self._sources) if len(source) > limit],
+            [i for i, source in enumerate(sources) if len(source) > limit],
             f"the source is too long, at over {limit - 1} tokens; an empty translation is scored",
         )
         score.notes += _note([i for i, one in enumerate(outputs) if one.cut_short], CUT_SHORT)
@@ -254,8 +287,8 @@ class TranslationTest:
         for score in scores:
             score.tokenized_bleu = metric.corpus_score(cut(score.translations), None).score
 
-    def add_p_values(self, scores: list[Score], baseline: Score) -> None:
-        """sacreBLEU's paired bootstrap, of each other score against `baseline`."""
+    def add_bootstrap(self, scores: list[Score], baseline: Score) -> None:
+        """Give each score its margins, and each other than `baseline` its p-values against it."""
         others = [score for score in scores if score is not baseline]
         texts = [self._scored(score.translations) for score in (baseline, *others)]
         systems: Any = [(str(number), own) for number, own in enumerate(texts)]
@@ -266,3 +299,8 @@ class TranslationTest:
         ):
             score.bleu_p = _p_value(bleu, score.bleu, baseline.bleu)
             score.chrf_p = _p_value(chrf, score.chrf, baseline.chrf)
+        for score, bleu, chrf in zip(
+            [baseline, *others], results["BLEU"], results["chrF2"], strict=True
+        ):
+            score.bleu_margin = _margin(bleu)
+            score.chrf_margin = _margin(chrf)

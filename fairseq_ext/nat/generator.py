@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from fairseq.data import Dictionary, data_utils
 from fairseq.sequence_generator import SequenceGenerator
-from torch import Tensor
+from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError, overflow
 from fairseq_ext.files.text import printable
@@ -87,7 +87,7 @@ class BeamSearch(System):
             teacher.requires_grad_()
             teacher.make_generation_fast_(beamable_mm_beam_size=beam, need_attn=False)
             last = teacher.decoder.output_projection or teacher.decoder.adaptive_softmax.head
-            last.register_forward_hook(_watch_half)
+            watch_overflow(last, "the teacher")
         self.source_limit = min(teacher.encoder.max_positions() for teacher in self._teachers)
         self._generator = SequenceGenerator(
             self._teachers,
@@ -112,7 +112,14 @@ class BeamSearch(System):
         return [Output(row, len(row) > most) for row in rows]
 
 
-def _watch_half(_: object, __: object, logits: Tensor) -> None:
-    """The search would quietly drop a beam that has overflowed, and go on with a worse one."""
-    if logits.dtype == torch.float16 and not logits.amax(dim=-1).isfinite().all():
-        raise overflow("the teacher")
+def watch_overflow(output_layer: nn.Module, model_name: object) -> None:
+    """Make an output layer raise an `InputError` when its logits overflow in float16.
+
+    A search would quietly drop a beam that has overflowed, and go on with a worse one.
+    """
+
+    def check(_: object, __: object, logits: Tensor) -> None:
+        if logits.dtype == torch.float16 and not logits.amax(dim=-1).isfinite().all():
+            raise overflow(model_name)
+
+    output_layer.register_forward_hook(check)

@@ -18,6 +18,20 @@ from fairseq_ext.nat.teacher_check import translates
 def load_teacher(path: Path, folder: Vocabularies, dictionary: Path | None = None) -> Teacher:
     """A frozen teacher in evaluation mode, on the CPU."""
     checkpoint = Checkpoint(path)
+    is_checked = check_dictionaries(checkpoint, folder, "the teacher", dictionary)
+    teacher = build_teacher(checkpoint, folder.source_dictionary, folder.target_dictionary)
+    if not is_checked:
+        _check_on_pairs(teacher, path, folder)
+    return teacher
+
+
+def check_dictionaries(
+    checkpoint: Checkpoint, folder: Vocabularies, name: str, dictionary: Path | None = None
+) -> bool:
+    """Refuse a model of the other direction, or one whose dictionaries are not the folder's.
+
+    The result tells whether both of its dictionaries were found. `name` is for the message.
+    """
     languages = folder.source_lang, folder.target_lang
     saved = checkpoint.check_direction(*languages)
 
@@ -32,14 +46,11 @@ def load_teacher(path: Path, folder: Vocabularies, dictionary: Path | None = Non
         for index, (their_symbol, our_symbol) in pairs:
             if their_symbol != our_symbol:
                 raise InputError(
-                    f"the teacher's dictionary {file} differs from {folder.path}/dict.{lang}.txt: "
+                    f"{name}'s dictionary {file} differs from {folder.path}/dict.{lang}.txt: "
                     f"symbol {index} is {their_symbol!r}, not {our_symbol!r}; prepare the data "
-                    "with the teacher's --dict"
+                    f"with {name}'s --dict"
                 )
-    teacher = build_teacher(checkpoint, *dictionaries)
-    if not is_checked:
-        _check_on_pairs(teacher, path, folder)
-    return teacher
+    return is_checked
 
 
 def teacher_vocabularies(
@@ -49,7 +60,7 @@ def teacher_vocabularies(
     saved = checkpoint.check_direction(source, target)
     own = [*filter(None, saved)]
     if len(own) < 2:
-        own = [*_inferred_languages(checkpoint, dictionary, source, target)]
+        own = [*inferred_languages(checkpoint, dictionary, source, target)]
     source, target = source or own[0], target or own[1]
     files = []
     for lang, saved_lang in zip((source, target), saved, strict=True):
@@ -66,10 +77,13 @@ def teacher_vocabularies(
     return words
 
 
-def _inferred_languages(
+def inferred_languages(
     checkpoint: Checkpoint, dictionary: Path | None, source: str | None, target: str | None
 ) -> tuple[str, str]:
-    """Without --source-lang, fairseq takes the direction of its folder, and does not save it."""
+    """Find a model's languages from its training folder, and refuse the other direction.
+
+    Without --source-lang, fairseq takes the direction of that folder, and does not save it.
+    """
     for place in filter(Path.is_dir, _places(checkpoint, dictionary)):
         pairs = language_pairs(file.name for file in place.iterdir())
         if len(pairs) == 1:

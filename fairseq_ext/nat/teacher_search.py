@@ -19,8 +19,11 @@ def teacher_search(
     beam: int,
     lenpen: float = 1.0,
 ) -> System:
-    """It takes the teachers for its own. `ctranslate2` is a precision, or `auto` to use the
-    library wherever it can run the teacher: in int8 on a CPU, and else in the placement's."""
+    """Build the beam search of a teacher or an ensemble. It moves and changes the teachers.
+
+    `ctranslate2` is a precision, or `auto` to use that library wherever it can run the teacher:
+    in int8 on a CPU, and else in the placement's precision.
+    """
     is_wanted = ctranslate2 != "auto"
     if ctranslate2 and (is_wanted or (len(teachers) == 1 and find_spec("ctranslate2"))):
         module = require("fairseq_ext.nat.ctranslate", "ctranslate2")
