@@ -3,8 +3,8 @@
 Importing the package imports neither torch nor fairseq. Once fairseq is loaded, before or after it,
 fairseq is repaired and knows the criterions, the models and the tasks.
 
-The public Python names are those in `__all__`, here and in `fairseq_ext.ops`. Everything else is
-private and may change in any release.
+The public Python names are those in `__all__`, here, in `fairseq_ext.ops` and in
+`fairseq_ext.api`. Everything else is private and may change in any release.
 """
 
 import os

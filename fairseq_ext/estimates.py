@@ -1,6 +1,7 @@
-"""Means with bootstrap intervals, and a paired test between two of them."""
+"""Means and counts with intervals, and a paired test between two means."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,13 @@ from numpy.typing import ArrayLike
 RESAMPLES = 1000
 SWAPS = 10_000
 _AT_ONCE = 50
+_DEVIATIONS = 1.96  # So many on each side hold 95% of a normal distribution.
 
 
 class Estimate(NamedTuple):
     value: float
     interval: tuple[float, float] | None = None
-    """95%, from resampling the segments. A figure that is no mean has none."""
+    """95%, over other samples of as many segments."""
     segments: np.ndarray | None = None
     """[2, segments] each one's sum and count."""
 
@@ -35,6 +37,23 @@ def mean(
     ratios = transform(totals[0] / totals[1])
     low, high = np.percentile(ratios[1:], [2.5, 97.5])
     return Estimate(float(ratios[0]), (float(low), float(high)), segments)
+
+
+def distinct(segments: Iterable[Iterable[Hashable]]) -> Estimate:
+    """Count the distinct values of all segments, with an interval from the jackknife.
+
+    Resampling would not do, since a segment that is drawn twice adds no value. The jackknife's
+    variance is on average no less than the true one (Efron and Stein, 1981).
+    """
+    sets = [set(segment) for segment in segments]
+    holders = Counter(value for values in sets for value in values)
+    count = len(holders)
+    if len(sets) < 2:
+        return Estimate(count)
+    lost_without = [sum(holders[value] == 1 for value in values) for values in sets]
+    variance = (len(sets) - 1) * np.var(lost_without)
+    margin = _DEVIATIONS * float(np.sqrt(variance))
+    return Estimate(count, (max(count - margin, 0.0), count + margin))
 
 
 def paired_p(first: Estimate, second: Estimate) -> float | None:

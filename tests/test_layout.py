@@ -19,7 +19,7 @@ LAYERS = [
     {"align", "models"},
     {"generate", "hf"},
     {"nat", "unlikelihood"},
-    {"evaluate", "translator"},
+    {"api", "evaluate", "translator"},
     {"cli"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

@@ -13,7 +13,6 @@ from fairseq.models import (
 from omegaconf import OmegaConf
 
 from fairseq_ext.checkpoints.reading import Checkpoint
-from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag_of
 
 # These belong to the task, but the model reads them.
@@ -23,10 +22,8 @@ _TASK_FLAGS = ("add_bos_token", "max_source_positions", "max_target_positions")
 def model_flags(checkpoint: Checkpoint) -> list[str]:
     """Those that differ from the architecture's defaults. No word holds a space."""
     name, saved = checkpoint.architecture, checkpoint.cfg.model
-    if name not in ARCH_MODEL_REGISTRY:
-        raise InputError(f"{checkpoint.path} has the unknown architecture '{name}'")
     parser = ArgumentParser(argument_default=SUPPRESS)
-    ARCH_MODEL_REGISTRY[name].add_args(parser)
+    checkpoint.kind.add_args(parser)
     if OmegaConf.is_config(saved):
         saved = Namespace(**OmegaConf.to_container(saved))  # type: ignore[arg-type]
     ARCH_CONFIG_REGISTRY[name](saved)

@@ -20,6 +20,8 @@ from fairseq_ext.compat.checked_loading import always_safe, load_checked
 from fairseq_ext.compat.soundness import check_finite
 from fairseq_ext.errors import InputError
 
+_UNKNOWN = "which is not registered; give the folder that defines it as --user-dir"
+
 
 def read_state(path: Path) -> dict[str, Any]:
     """All that the file holds, as it was saved. Nothing can turn the safe loader off."""
@@ -47,7 +49,7 @@ def _upgrade(state: dict[str, Any], path: Path) -> dict[str, Any]:
     """What fairseq does to a checkpoint once it has unpickled it."""
     for name, known in (("arch", models.ARCH_MODEL_REGISTRY), ("task", tasks.TASK_REGISTRY)):
         if (value := getattr(state.get("args"), name, None)) and value not in known:
-            raise InputError(f"{path} was trained with --{name} {value}, which this fairseq lacks")
+            raise InputError(f"{path} was trained with --{name} {value}, {_UNKNOWN}")
     if state.get("cfg") is not None:
         state["cfg"] = _as_config(state["cfg"])
     with warnings.catch_warnings():
@@ -99,9 +101,15 @@ class Checkpoint:
         return getattr(self.cfg.model, "_name", None) or self.cfg.model.arch
 
     @property
-    def kind(self) -> type:
-        """The model's class, or `object` if this fairseq does not know it."""
-        return models.ARCH_MODEL_REGISTRY.get(self.architecture, object)
+    def kind(self) -> type[models.BaseFairseqModel]:
+        """The model's class."""
+        self.check_registered()
+        return models.ARCH_MODEL_REGISTRY[self.architecture]
+
+    def check_registered(self) -> None:
+        """Refuse an unknown architecture. The --user-dir that the file names could be any code."""
+        if self.architecture not in models.ARCH_MODEL_REGISTRY:
+            raise InputError(f"{self.path} was trained with --arch {self.architecture}, {_UNKNOWN}")
 
     def check_direction(self, source: str | None, target: str | None) -> tuple[str | None, ...]:
         """Refuse a model of the other direction. The result is the two languages that it saved."""
@@ -124,6 +132,7 @@ class Checkpoint:
     @single_precision()
     def build(self, source: Dictionary, target: Dictionary) -> models.BaseFairseqModel:
         """The frozen model, in evaluation mode. Building it leaves the random state as it was."""
+        self.check_registered()
         task = SimpleNamespace(
             source_dictionary=source, target_dictionary=target, supports_fertilities=True
         )

@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 
+from fairseq_ext.cli import user_dir
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.text import printable
@@ -54,12 +55,16 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         if argv[:1] == [name]:
             module = require(f"{__name__}.{name.replace('-', '_')}")
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            if name in user_dir.COMMANDS:
+                user_dir.add_user_dir(command)
+            command.set_defaults(run=module.run, user_dir=None)
     return parser.parse_args(argv)
 
 
 def run_command(argv: list[str]) -> None:
     args = _parse(argv)
+    if args.user_dir:
+        user_dir.import_user_dir(args.user_dir)
     args.run(args)
 
 

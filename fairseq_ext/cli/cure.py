@@ -76,7 +76,8 @@ def run(args: Namespace) -> None:
     check_causal(load_model(args.model, "auto"), args.model)
 
     texts = [find_text(path) for path in (args.prompts, args.test, args.sentences) if path]
-    with working_in(args.out, "cure", (*_OUTPUTS, *_PAGES), [args.model, *texts]) as commands:
+    outputs = (*_OUTPUTS, *_PAGES)
+    with working_in(args.out, "cure", outputs, [args.model, *texts], args.user_dir) as commands:
         tables = _Cure(args, flags, commands).run(prompts)
     print(summary(tables))
     out = args.out

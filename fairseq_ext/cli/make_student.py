@@ -59,7 +59,8 @@ def run(args: Namespace) -> None:
     sentences = check_text_file(text, source.languages[0], args.join_lines)
 
     inputs = [args.teacher, text, args.teacher_dict]
-    with working_in(args.out, "make-student", (*_OUTPUTS, *_REPORTS), inputs) as commands:
+    outputs = (*_OUTPUTS, *_REPORTS)
+    with working_in(args.out, "make-student", outputs, inputs, args.user_dir) as commands:
         source.try_out(commands, sentences[-SHOWN:])
         distilled = source.distill(commands, text)
         commands.add("align", ["align", distilled.data], Inputs([distilled.stage]))

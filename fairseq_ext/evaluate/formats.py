@@ -45,7 +45,7 @@ def grids(table: Table) -> dict[str, Grid]:
 
 
 def legend(table: Table) -> str:
-    text = "Ranges are 95% bootstrap intervals."
+    text = "Ranges are 95% intervals."
     if table.baseline:
         text += f" p is from a paired permutation test against {table.baseline.label}."
     return text

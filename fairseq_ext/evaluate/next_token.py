@@ -7,7 +7,7 @@ from fairseq.data import Dictionary, TokenBlockDataset
 from torch import Tensor
 
 from fairseq_ext.data.storage import Rows
-from fairseq_ext.estimates import Estimate, Figures, mean, spread
+from fairseq_ext.estimates import Estimate, Figures, distinct, mean, spread
 
 WINDOWS = (16, 32, 128, 512)
 
@@ -45,7 +45,7 @@ def prediction_figures(blocks: list[Block], predictions: list[Tensor]) -> Figure
         figures[f"rep/{n}"] = share(lambda back, _, n=n: back <= n)  # type: ignore[misc]
     for n in WINDOWS:
         figures[f"wrep/{n}"] = share(lambda back, wrong, n=n: wrong & (back <= n))  # type: ignore[misc]
-    return figures | {"uniq": Estimate(len(torch.cat(predictions).unique()))}
+    return figures | {"uniq": distinct(best.tolist() for best in predictions)}
 
 
 def _distance_back(inputs: Tensor, predictions: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from fairseq_ext.estimates import Estimate, Figures, mean, paired_p
+from fairseq_ext.estimates import Estimate, Figures, distinct, mean, paired_p
 from fairseq_ext.files.naming import short_names
 from fairseq_ext.generate.rules import GenerationConfig
 from fairseq_ext.ops import seq_rep
 from fairseq_ext.ops.divergence import frequency_divergence
-from fairseq_ext.ops.repetition import ORDERS, uniq_seq
+from fairseq_ext.ops.repetition import ORDERS
 from fairseq_ext.repeats.loops import loop_start
 
 HUMAN = "human"
@@ -129,7 +129,7 @@ def repetition_figures(
     shares = {n: [seq_rep([text], n) for text in texts] for n in orders}
     found = {n: each for n, each in shares.items() if any(one is not None for one in each)}
     figures = {f"{unit}seq-rep-{n}": share(each) for n, each in found.items()}
-    return figures | {f"{unit}uniq-seq": Estimate(uniq_seq(texts))}
+    return figures | {f"{unit}uniq-seq": distinct(texts)}
 
 
 def frequency_figures(texts: Texts, human: Texts) -> Figures:

@@ -103,8 +103,8 @@ class FertilityCriterion(BaseCriterion):
 
     def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
         decoder, alpha = model.decoder, self.cfg.nat_repeat_alpha
-        copies, width, targets, revealed = self._decoder_inputs(decoder, pairs)
-        features, real = decoder(pairs.encoded, copies, width, revealed=revealed)
+        copies, width, targets, revealed = self._decoder_inputs(model, pairs)
+        features, real = model.decode_features(pairs.encoded, copies, width, revealed=revealed)
         hidden = real if revealed is None else real & (revealed < 0)
         taught, gain = Selection(hidden), features.new_zeros((), dtype=torch.float32)
         if decoder.variant.spare_copies:  # An alignment runs through revealed positions too.
@@ -139,17 +139,18 @@ class FertilityCriterion(BaseCriterion):
         return loss + fertility_loss, log
 
     def _decoder_inputs(
-        self, decoder: FertilityDecoder, pairs: Pairs
+        self, model: FertilityTransformer, pairs: Pairs
     ) -> tuple[Tensor, int, Tensor, Tensor | None]:
         """The copies [batch, source], their width, the targets, and those to reveal, if any."""
+        decoder = model.decoder
         variant, glances = decoder.variant, decoder.training and self.cfg.nat_glancing
         bound = int(most_copies(decoder, pairs) * (_LONGEST_FIT if variant.spare_copies else 1))
         copies = _copies(decoder, pairs, min(bound, decoder.max_positions()))
         width = output_width(copies, bound, decoder.max_positions())
         targets, revealed = pairs.targets, None
         if glances:
-            with evaluating(decoder):
-                features, real = decoder(pairs.encoded, copies, width)
+            with evaluating(model):
+                features, real = model.decode_features(pairs.encoded, copies, width)
                 if variant.spare_copies:
                     targets = _spell(decoder, features, real, targets)[0]
                 outputs = Selection(real)

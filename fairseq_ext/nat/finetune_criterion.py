@@ -78,10 +78,10 @@ class FinetuneCriterion(FertilityCriterion):
             limit = min(self._limit(decoder), most_copies(decoder, pairs))
             copies = decoder.copies(pairs.fertilities, pairs.sources, limit)
             width = output_width(copies, limit, limit)
-            bp = self._reward(decoder, read, pairs, copies, width)[0]
+            bp = self._reward(model, read, pairs, copies, width)[0]
         if not cfg.nat_no_rl:
             lines = sample["lines"] if "lines" in sample else sample["id"].tolist()
-            rl = self._reinforce(decoder, read, pairs, _uniforms(lines, pairs.sources))
+            rl = self._reinforce(model, read, pairs, _uniforms(lines, pairs.sources))
         for name, term in (("kd", kd), ("bp", bp), ("rl", rl)):
             log[name] = term.detach()
             log[f"{name}_tokens"] = tokens if used[name] else 0
@@ -92,10 +92,11 @@ class FinetuneCriterion(FertilityCriterion):
         return min(decoder.max_positions(), self._reading.teacher.max_length - 1)
 
     def _reward(
-        self, decoder: FertilityDecoder, read: _Read, pairs: Pairs, copies: Tensor, width: int
+        self, model: FertilityTransformer, read: _Read, pairs: Pairs, copies: Tensor, width: int
     ) -> tuple[Tensor, Tensor]:
         """The batch's summed reward, with its gradient, and each row's mean reward for a token."""
-        features, real = decoder(pairs.encoded, copies, width)
+        decoder = model.decoder
+        features, real = model.decode_features(pairs.encoded, copies, width)
         rows = CPU_ROWS if real.is_cpu else GPU_BYTES // (4 * len(decoder.dictionary))
         size = max(rows // width, 1)
         chunks = zip(*(x.split(size) for x in (features, real, pairs.encoded.tokens)), strict=True)
@@ -119,12 +120,13 @@ class FinetuneCriterion(FertilityCriterion):
         return summed, written.restore(each, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
 
     def _reinforce(
-        self, decoder: FertilityDecoder, read: _Read, pairs: Pairs, uniforms: Tensor
+        self, model: FertilityTransformer, read: _Read, pairs: Pairs, uniforms: Tensor
     ) -> Tensor:
         """`uniforms` is [batch, source]. The average fertilities' reward is the baseline."""
+        decoder = model.decoder
         lengths = pairs.encoded.real.sum(dim=1)
         probabilities = word_probabilities(pairs.logits, lengths)
-        with evaluating(decoder):
+        with evaluating(model):
             drawn = sample_fertilities(probabilities, uniforms[:, None])
             tried = torch.cat([drawn, average_fertilities(probabilities)[:, None]], dim=1)
             tried = make_decodable(tried, probabilities[..., 0], lengths, self._limit(decoder))
@@ -132,7 +134,7 @@ class FinetuneCriterion(FertilityCriterion):
             # No shape bounds a sample's length, so here a GPU makes the host wait.
             widths = tried.sum(dim=2).amax(dim=0).tolist()
             sampled, average = (
-                self._reward(decoder, read, pairs, copies, width)[1]
+                self._reward(model, read, pairs, copies, width)[1]
                 for copies, width in zip(tried.unbind(1), widths, strict=True)
             )
         # A reward summed over the output would pay for short outputs, as every term is negative.

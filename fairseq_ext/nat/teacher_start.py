@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _Weights = dict[str, Tensor]
 _POSITIONS = "embed_positions.weight"
+_STACKS = ("encoder.", "decoder.")
 _LAYER = re.compile(r"(.*layers\.)(\d+)(\..*)")
 
 
@@ -97,9 +98,19 @@ def start_from_teacher(
 
 
 def start_from_student(student: FertilityTransformer, larger: FertilityTransformer) -> None:
-    """Copy all that the student has. The other may have more layers and feed-forward units."""
+    """Copy all that the student has. The other may have more layers and feed-forward units.
+
+    What a subclass has added or replaced keeps its fresh weights, unless the other has it too.
+    """
     ours = _all_of(student)
-    theirs = _reduced(_all_of(larger), ours)
+    trained = _all_of(larger)
+    in_stacks = {name: weight for name, weight in trained.items() if name.startswith(_STACKS)}
+    beside = {name: weight for name, weight in trained.items() if name not in in_stacks}
+    theirs = _reduced(in_stacks, ours) | beside
+    fresh = [name for name in ours if name not in theirs and not name.startswith(_STACKS)]
+    if fresh:
+        logger.info("--student-init lacks %s, which start afresh", ", ".join(fresh))
+        ours = {name: weight for name, weight in ours.items() if name not in fresh}
     if odd := [name for name, shape in _shapes(ours).items() if _shapes(theirs).get(name) != shape]:
         raise InputError(
             f"--student-init has nothing that fits {odd[0]}; the two students may differ only in "

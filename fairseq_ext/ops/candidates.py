@@ -101,6 +101,25 @@ def context_candidates(
     return lazy[:].reshape(lazy.shape)
 
 
+def candidate_sets(
+    listed: Tensor, targets: Tensor, *, never: Sequence[int], always: Sequence[int]
+) -> Tensor:
+    """Turn any lists of candidates into what the losses take: sets without the position's target.
+
+    Args:
+        listed: [batch, time, any] token ids, with `NO_TOKEN` in the unused places.
+        targets: [batch, time]
+
+    Returns:
+        [batch, time, any + len(always)], with `NO_TOKEN` for each token that was taken out.
+    """
+    fixed = token_ids(tuple(always), targets.device).expand(*targets.shape, -1)
+    tokens = torch.cat([listed.to(targets), fixed], dim=2).sort(dim=2).values
+    dropped = (tokens == targets[..., None]) | among(tokens, never)
+    dropped[..., 1:] |= tokens[..., 1:] == tokens[..., :-1]
+    return tokens.masked_fill(dropped, NO_TOKEN)
+
+
 def count_ngrams(tokens: Tensor, n: int, others: Tensor | None = None) -> Tensor:
     """How often each n-gram has occurred earlier in its row, or else occurs in its row of `others`.
 

@@ -5,7 +5,6 @@ from typing import Any, Optional
 
 import torch
 from fairseq.criterions import register_criterion
-from fairseq.dataclass import ChoiceEnum
 from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 from omegaconf import II
@@ -15,7 +14,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag
 from fairseq_ext.generate.rules import GREEDY
 from fairseq_ext.models.training import autoregressive, with_features
-from fairseq_ext.ops import NO_TOKEN, loop_mask, repeat_mask
+from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.candidates import onsets
 from fairseq_ext.ops.loops import RULE_NGRAM
 from fairseq_ext.ops.pairwise import leads, pairwise_penalty
@@ -32,10 +31,9 @@ from fairseq_ext.training.criterion import (
 from fairseq_ext.training.modes import without_dropout
 from fairseq_ext.unlikelihood.detour import Detours
 from fairseq_ext.unlikelihood.reference_model import ReferenceModel
-from fairseq_ext.unlikelihood.rollout import Rollout, RolloutSource
+from fairseq_ext.unlikelihood.rollout import Rollout
+from fairseq_ext.unlikelihood.rules import NGRAM, Continuations, find_rule
 from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
-
-_Candidates: Any = ChoiceEnum(["repeat", "completion", "random", "loop"])
 
 # Every batch logs every key, or ranks could not add their logs up.
 _NO_TOKEN_LOG = {"nll_loss": 0.0, "nll_tokens": 0, "ul_loss": 0.0, "ul_tokens": 0}
@@ -47,8 +45,10 @@ class SequenceConfig(TokenConfig):
     ul_seq_rate: Optional[float] = flag(
         None, "the share of updates that are sequence-level: 0.5, or for chat 1"
     )
-    ul_candidates: Optional[_Candidates] = flag(
-        None, "which positions of a continuation are penalised: repeat, or for chat loop"
+    ul_candidates: Optional[str] = flag(
+        None,
+        "which positions of a continuation are penalised: repeat (the default), random, "
+        "completion, loop (the default for chat), or a rule that your --user-dir registers",
     )
     ul_ngram: Optional[int] = flag(
         None, f"the length of the n-grams that may not come twice: 4, or for loop {RULE_NGRAM}"
@@ -76,29 +76,27 @@ class SequenceConfig(TokenConfig):
 
 @register_criterion("unlikelihood_seq", dataclass=SequenceConfig)
 class SequenceCriterion(TokenCriterion):
+    """It has the public methods of `TokenCriterion`."""
+
+    Config = SequenceConfig
     cfg: Any  # A `SequenceConfig`, with its defaults filled in.
 
-    def __init__(
-        self, cfg: SequenceConfig, task: FairseqTask, rollouts: RolloutSource | None = None
-    ) -> None:
-        super().__init__(cfg, task, rollouts)
+    def __init__(self, cfg: SequenceConfig, task: FairseqTask) -> None:
+        super().__init__(cfg, task)
         fill_defaults(
             cfg, ul_seq_rate=0.5, ul_candidates="repeat", ul_seq_weight=1.0, ul_kl_weight=0.0
         )
-        self._rule = str(cfg.ul_candidates)
-        if cfg.ul_ngram is None:
-            cfg.ul_ngram = RULE_NGRAM if self._rule == "loop" else 4
+        self._rule = find_rule(str(cfg.ul_candidates))
+        fill_defaults(cfg, ul_ngram=self._rule.ngram or NGRAM)
         for name in ("ul_seq_rate", "ul_penalize_prob", "ul_detour_prob"):
             check_range(cfg, name, 0, 1)
         for name in ("ul_ngram", "ul_loop_window", "ul_prefixes_per_row"):
             check_range(cfg, name, 1)
         for name in ("ul_seq_weight", "ul_kl_weight"):
             check_range(cfg, name, 0)
-        if self._rule != "random":
-            check_range(
-                cfg, "ul_continuation_length", 1 if cfg.ul_count_prefix else cfg.ul_ngram + 1
-            )
-        if cfg.ul_count_prefix and self._rule == "loop":
+        if self._rule.ngram and not cfg.ul_count_prefix:
+            check_range(cfg, "ul_continuation_length", self.cfg.ul_ngram + 1)
+        if cfg.ul_count_prefix and self._rule.finds_loops:
             raise InputError(
                 "--ul-candidates loop allows quotations, so takes no --ul-count-prefix"
             )
@@ -112,7 +110,7 @@ class SequenceCriterion(TokenCriterion):
         if self.rollouts.is_sequence_level(model, sample, cfg.ul_seq_rate):
             lists = tuple(self.never), tuple(self.always)
             detours = Detours(cfg.ul_ngram, cfg.ul_detour_prob, cfg.ul_count_prefix, *lists)
-            search = detours if self._rule == "completion" else GREEDY
+            search = detours if self._rule.takes_detours else GREEDY
             rollout = self.rollouts.roll_out(model, sample, cfg.ul_prefixes_per_row, search)
         if rollout is None:
             loss, size, log = super().objective(model, sample)
@@ -154,20 +152,20 @@ class SequenceCriterion(TokenCriterion):
 
     def _unwanted(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         """[rollouts, time] tokens, with `NO_TOKEN` elsewhere; and the marks of the rule alone."""
-        tokens, cfg = rollout.tokens, self.cfg
-        if (noted := rollout.generated.unwanted) is not None:
-            return noted, noted != NO_TOKEN
-        if self._rule == "random":
-            repeats = torch.rand(tokens.shape, device=tokens.device) < cfg.ul_penalize_prob
-        elif self._rule == "loop":
-            own = tokens.masked_fill(tokens == self.padding_idx, NO_TOKEN)
-            tokenizer = self.rollouts.tokenizer
-            repeats = loop_mask(own, cfg.ul_ngram, prompt=rollout.prefixes, tokenizer=tokenizer)
-        else:
-            prefix = rollout.prefixes if cfg.ul_count_prefix else None
-            repeats = repeat_mask(tokens, cfg.ul_ngram, prefix=prefix)
-        marked = (repeats & ~among(tokens, self.never)) | among(tokens, self.always)
-        return tokens.masked_fill(~marked, NO_TOKEN), repeats
+        noted = rollout.generated.unwanted
+        continuations = Continuations(
+            tokens=self._without_padding(rollout.tokens),
+            prefixes=self._without_padding(rollout.prefixes),
+            dictionary=self.task.target_dictionary,
+            cfg=self.cfg,
+            tokenizer=self.rollouts.tokenizer,
+            noted=noted,
+        )
+        repeats = self._rule.mark(continuations)
+        # After a detour, the token to penalise is not the one that was written.
+        choices = rollout.tokens if noted is None else noted
+        marked = (repeats & ~among(choices, self.never)) | among(choices, self.always)
+        return choices.masked_fill(~marked, NO_TOKEN), repeats
 
     def _penalty(
         self,
@@ -183,14 +181,14 @@ class SequenceCriterion(TokenCriterion):
             marks = onsets(marks & ~always) | always
         penalized = Selection(marks)
         rows = penalized.rows(features)
-        if not (self.cfg.ul_pairwise or self._rule == "loop"):
+        if not (self.cfg.ul_pairwise or self._rule.finds_loops):
             candidates = penalized.rows(unwanted, NO_TOKEN)[:, None]
             return self.loss(model, rows, None, candidates, 1.0).loss
         noted = rollout.generated.others
         others = None if noted is None else penalized.rows(noted)
         found = leads(autoregressive(model).logits(rows), penalized.rows(unwanted), others)
         found = penalized.restore(found, torch.inf)
-        if self._rule != "loop" or self.cfg.ul_onsets_only:
+        if not self._rule.finds_loops or self.cfg.ul_onsets_only:
             return pairwise_penalty(found, marks, 1)
         window = min(self.cfg.ul_loop_window, self.cfg.ul_ngram)
         weakest = pairwise_penalty(found.masked_fill(always, torch.inf), repeats, window)

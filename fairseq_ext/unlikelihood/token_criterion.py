@@ -1,11 +1,13 @@
 """`unlikelihood_token`: cross-entropy, plus a penalty on the tokens that came before."""
 
+from argparse import ArgumentParser
 from dataclasses import dataclass
-from typing import Any, Optional, cast
+from typing import Any, ClassVar, Optional, cast
 
 from fairseq import utils
 from fairseq.criterions import register_criterion
 from fairseq.data import Dictionary
+from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 from torch import Tensor
@@ -22,7 +24,7 @@ from fairseq_ext.ops import (
     linear_unlikelihood_loss,
     unlikelihood_loss,
 )
-from fairseq_ext.ops.candidates import repeated_ngrams
+from fairseq_ext.ops.candidates import candidate_sets, repeated_ngrams
 from fairseq_ext.ops.selection import Selection, count
 from fairseq_ext.ops.unlikelihood import Candidates
 from fairseq_ext.training.criterion import (
@@ -59,11 +61,13 @@ class TokenConfig(BaseConfig):
 
 @register_criterion("unlikelihood_token", dataclass=TokenConfig)
 class TokenCriterion(BaseCriterion):
+    """A subclass may override `candidates`, `objective`, and fairseq's `reduce_metrics`."""
+
+    Config: ClassVar[type[TokenConfig]] = TokenConfig
+    """The dataclass of its flags, which a subclass extends to add its own."""
     cfg: TokenConfig
 
-    def __init__(
-        self, cfg: TokenConfig, task: FairseqTask, rollouts: RolloutSource | None = None
-    ) -> None:
+    def __init__(self, cfg: TokenConfig, task: FairseqTask) -> None:
         super().__init__(cfg, task)
         fill_defaults(cfg, ul_continuation_length=100)
         for name in ("ul_alpha", "ul_window", "ul_valid_prefixes"):
@@ -80,10 +84,17 @@ class TokenCriterion(BaseCriterion):
                 "--ul-always-penalize; take it out of one"
             )
         lengths = cfg.ul_prefix_length, cast(int, cfg.ul_continuation_length)
-        self.rollouts = rollouts or Prefixes(task, *lengths, getattr(cfg, "train_subset", None))
+        prefixes = Prefixes(task, *lengths, getattr(cfg, "train_subset", None))
+        self.rollouts: RolloutSource = getattr(task, "rollout_source", prefixes)
         if {*self.rollouts.ends} & {*self.always}:
             raise InputError("the end of a turn cannot be in --ul-always-penalize")
         self.never += self.rollouts.ends
+
+    @classmethod
+    def add_args(cls, parser: ArgumentParser) -> None:
+        """Give a subclass our flags even if it was registered without a dataclass."""
+        config = getattr(cls, "__dataclass", None) or cls.Config
+        gen_parser_from_dataclass(parser, config())
 
     def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
         loss, size, log = self.objective(model, sample)
@@ -99,6 +110,7 @@ class TokenCriterion(BaseCriterion):
         return loss, size, log
 
     def objective(self, model: BaseFairseqModel, sample: Sample) -> Result:
+        """Return the batch's summed loss, the size that divides it, and a log of sums."""
         if hasattr(model, "fertility_predictor"):
             raise InputError("a nat_fertility model trains with --criterion nat_fertility_loss")
         targets = sample["target"]
@@ -112,19 +124,42 @@ class TokenCriterion(BaseCriterion):
         }
         return terms.loss, len(targets) if self.cfg.sentence_avg else sample["ntokens"], log
 
+    def candidates(self, targets: Tensor) -> Candidates:
+        """List the tokens to penalise at each position of true text: its earlier targets.
+
+        Args:
+            targets: [batch, time], with `NO_TOKEN` for padding.
+
+        Returns:
+            [batch, time, any] token ids, with `NO_TOKEN` in the unused places; or their lazy form.
+        """
+        return ContextCandidates(
+            targets, window=self.cfg.ul_window, never=self.never, always=self.always
+        )
+
+    def _candidate_rows(self, targets: Tensor, real: Selection) -> Candidates:
+        """Give the loss the candidates of the real positions of [batch, time] targets."""
+        targets = self._without_padding(targets)
+        listed = self.candidates(targets)
+        if isinstance(listed, ContextCandidates):
+            return listed.select(real)
+        if listed.dim() != 3 or listed.shape[:2] != targets.shape or listed.is_floating_point():
+            raise InputError(
+                f"candidates() must return token ids of shape [batch, time, any] for targets "
+                f"{list(targets.shape)}, and returned {listed.dtype} of shape {list(listed.shape)}"
+            )
+        never = [self.padding_idx, *self.never]
+        sets = candidate_sets(listed, targets, never=never, always=self.always)
+        return real.rows(sets, NO_TOKEN)
+
+    def _without_padding(self, tokens: Tensor) -> Tensor:
+        return tokens.masked_fill(tokens == self.padding_idx, NO_TOKEN)
+
     def token_loss(self, model: BaseFairseqModel, sample: Sample, alpha: float) -> LossTerms:
         """Of the sample's [batch, time] targets. An `alpha` of 0 gives the likelihood alone."""
         targets = sample["target"]
         real = Selection(targets != self.padding_idx)
-        candidates = None
-        if alpha:
-            candidates = ContextCandidates(
-                targets,
-                self.padding_idx,
-                window=self.cfg.ul_window,
-                never=self.never,
-                always=self.always,
-            ).select(real)
+        candidates = self._candidate_rows(targets, real) if alpha else None
         wanted = real.rows(targets, NO_TOKEN)
         return with_features(
             model,

@@ -72,6 +72,30 @@ def test_new_test_prompts_and_a_new_model_card_are_measured_without_training(com
 
 
 @pytest.mark.slow
+def test_a_labs_rule_reaches_the_training_which_is_redone_when_it_changes(
+    command, tmp_path, capsys
+):
+    rule = [
+        "from fairseq_ext.api import register_candidates",
+        "register_candidates('cure-lab')(lambda found: found.tokens >= 0)",
+    ]
+    source = write_lines(tmp_path / "cure_lab" / "__init__.py", rule)
+    command += ["--user-dir", source.parent, "--train-flags=--ul-candidates cure-lab"]
+    with (
+        mock.patch.object(pipeline.user_dir, "check_imports_plugin"),
+        mock.patch.object(pipeline, "train", side_effect=in_this_process) as train,
+    ):
+        ext(*command)
+        printed = [line for line in capsys.readouterr().err.splitlines() if line.startswith("$ ")]
+        assert all(f"--user-dir {source.parent}" in line for line in printed[1:])
+        ext(*command)
+        assert train.call_count == 1
+        write_lines(source, [*rule, "STRENGTH = 2"])
+        train.side_effect = KeyboardInterrupt
+        assert cli.main(list(map(str, command))) == 130
+
+
+@pytest.mark.slow
 def test_a_cure_of_all_the_weights_ends_with_its_report(command):
     with mock.patch.object(pipeline, "train", side_effect=in_this_process) as train:
         output = ext(*command, "--train-flags=--lora-rank 0")

@@ -102,7 +102,7 @@ def test_fine_tuning_shows_the_teacher_no_blank():
     assert blanks
     sources, copies = padded(SOURCES), padded(COPIES, value=0)
     given = mock.Mock(encoded=model.encode(sources)[0]), copies, int(copies.sum(dim=1).max())
-    reward, _ = criterion._reward(model.decoder, criterion._reading.of(sources, model), *given)
+    reward, _ = criterion._reward(model, criterion._reading.of(sources, model), *given)
     assert_same_loss(-reward, plain, model.parameters())
 
 

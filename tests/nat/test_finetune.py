@@ -80,7 +80,7 @@ def test_with_spare_copies_the_teacher_reads_no_repeats(judge):
     model, criterion = setup(judge, "--nat-spare-copies", 1, STORED)
     copies, sources = [[3, 1, 2, 1], [3, 1]], padded(SOURCES)
     given = mock.Mock(encoded=model.encode(sources)[0]), padded(copies, value=0), 7
-    found, _ = criterion._reward(model.decoder, criterion._reading.of(sources, model), *given)
+    found, _ = criterion._reward(model, criterion._reading.of(sources, model), *given)
     plain = sum(
         reward(model, judge, *pair, tidy=True) for pair in zip(SOURCES, copies, strict=True)
     )

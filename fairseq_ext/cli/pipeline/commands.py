@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock, Timeout
 
 import fairseq_ext
-from fairseq_ext.cli import run_command
+from fairseq_ext.cli import run_command, user_dir
 from fairseq_ext.cli.pipeline.stages import Recipe, Stages
 from fairseq_ext.cli.pipeline.training import LOG_FLAGS, child_process, train
 from fairseq_ext.cli.pipeline.training_flags import TrainingFlags
@@ -49,6 +49,11 @@ class Inputs(NamedTuple):
 class Commands(Stages):
     """A command also gets its `neutral` words, but its result stands whatever they are."""
 
+    def __init__(self, record: Path, outputs: Sequence[str], lab: Path | None = None) -> None:
+        """`lab` is the workflow's --user-dir."""
+        super().__init__(record, outputs)
+        self._lab = lab
+
     def make(
         self, outputs: Sequence[str], words: Words, inputs: Inputs, neutral: Words = ()
     ) -> None:
@@ -56,7 +61,7 @@ class Commands(Stages):
 
         def work() -> None:
             if not (self.folder / outputs[0]).exists():
-                _run([*words, *neutral])
+                _run(self._with_lab([*words, *neutral]))
 
         self.run(outputs, self._recipe(outputs[0], words, inputs), work)
 
@@ -73,9 +78,9 @@ class Commands(Stages):
 
         def work() -> None:
             if gpus > 1:
-                _run_shards([*words, *neutral], gpus)
+                _run_shards(self._with_lab([*words, *neutral]), gpus)
             else:
-                _run([*words, *neutral])
+                _run(self._with_lab([*words, *neutral]))
 
         self.run(outputs, self._recipe(name, words, inputs), work, name)
 
@@ -86,7 +91,7 @@ class Commands(Stages):
 
         def work() -> None:
             with staged(path) as draft, draft.open("w") as file, redirect_stdout(file):
-                _run(words)
+                _run(self._with_lab(words))
 
         self.run(outputs, self._recipe(outputs[0], words, inputs), work)
         return json.loads(path.read_bytes())
@@ -94,7 +99,10 @@ class Commands(Stages):
     def train(self, data: Path, flags: TrainingFlags, recipe: Recipe, stored: Recipe) -> None:
         """Run stock `fairseq-train`. `stored` has its flags as a record of format 1 has them."""
         saves = self.folder / SAVES
-        start = [data, "--user-dir", Path(fairseq_ext.__file__).parent, "--save-dir", saves]
+        plugin = self._lab or Path(fairseq_ext.__file__).parent
+        start = [data, "--user-dir", plugin, "--save-dir", saves]
+        if self._lab:  # Its code may hold the model, the criterion or the rule.
+            recipe = Recipe([*recipe.settings, user_dir.digest_code(self._lab)], recipe.after)
 
         def work() -> None:
             flags.check_resuming(saves / "checkpoint_last.pt")
@@ -105,6 +113,11 @@ class Commands(Stages):
         stored_words = _as_stored([*start, *stored.settings, *LOG_FLAGS])
         self.migrate(SAVES, Recipe(stored_words, stored.after), recipe)
         self.run([SAVES], recipe, work)
+
+    def _with_lab(self, words: Words) -> Words:
+        if self._lab and words[0] in user_dir.COMMANDS:
+            return [*words, "--user-dir", self._lab]
+        return words
 
     def _recipe(self, name: str, words: Words, inputs: Inputs) -> Recipe:
         """Make a command's recipe, and move its stage there from a record of format 1."""
@@ -118,11 +131,20 @@ class Commands(Stages):
 
 @contextmanager
 def working_in(
-    folder: Path, job: str, outputs: Sequence[str], inputs: Iterable[str | Path | None] = ()
+    folder: Path,
+    job: str,
+    outputs: Sequence[str],
+    inputs: Iterable[str | Path | None] = (),
+    lab: Path | None = None,
 ) -> Iterator[Commands]:
-    """Hold a folder for one job. `outputs` are the names of all that it may write there."""
+    """Hold a folder for one job. `outputs` are the names of all that it may write there.
+
+    `lab` is the job's --user-dir.
+    """
+    if lab:
+        user_dir.check_imports_plugin(lab)
     record = folder / f"{job}.json"
-    _check_apart(inputs, [record, *(folder / name for name in outputs)])
+    _check_apart([*inputs, lab], [record, *(folder / name for name in outputs)])
     Stages(
         record, outputs
     )  # It refuses a folder of the user's, before any lock file is left there.
@@ -133,7 +155,7 @@ def working_in(
         raise InputError(f"another {job} is at work in {folder}") from None
     with lock:
         try:
-            yield Commands(record, outputs)
+            yield Commands(record, outputs, lab)
         except KeyboardInterrupt:
             logger.info("stopped; run the same command again to go on")
             raise

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from typing import Any
 
-from fairseq.models import register_model_architecture
+from fairseq.models import ARCH_MODEL_REGISTRY, register_model_architecture
 from fairseq.models.transformer import base_architecture
 from omegaconf import DictConfig
 
@@ -39,7 +39,7 @@ def _read_hydra(args: DictConfig) -> None:
         for name, value in (args.pop(group, None) or {}).items():
             args[f"{group}_{name}"] = value
     parser = ArgumentParser()
-    FertilityTransformer.add_args(parser)
+    ARCH_MODEL_REGISTRY.get(args._name, FertilityTransformer).add_args(parser)
     base_architecture(filled := Namespace())
     known = {"_name", "arch", "quant_noise", "max_source_positions", "max_target_positions"}
     known |= {*vars(filled), *(action.dest for action in parser._actions)}

@@ -61,6 +61,9 @@ class FertilityTransformer(TransformerModel):
 
     `encode` and `decode` are the student's two stages. Padding changes none of their results, and
     they read no value back to the host. So they run on `meta` tensors, and can be traced.
+
+    A subclass may override `add_args`, `__init__`, `adapt_encoder` and `adapt_decoder`, and may
+    replace `fertility_predictor`. Training and every engine pass through those.
     """
 
     encoder: FertilityEncoder
@@ -124,10 +127,42 @@ class FertilityTransformer(TransformerModel):
             TransformerConfig.from_namespace(args), tgt_dict, embed_tokens, Variant.read(args)
         )
 
+    def adapt_encoder(self, states: Tensor, real: Tensor) -> Tensor:
+        """Change the encoder's output, before the fertility predictor and the decoder read it.
+
+        Args:
+            states: [batch, source, encoder width]; the result has the same shape.
+            real: [batch, source] booleans, false at padding, which must not change the result.
+        """
+        return states
+
+    def adapt_decoder(self, features: Tensor, real: Tensor) -> Tensor:
+        """Change the decoder's output, before the output layer reads it.
+
+        Args:
+            features: [batch, output, decoder width]; the result has the same shape.
+            real: [batch, output] booleans, false at padding, which must not change the result.
+        """
+        return features
+
     def encode(self, tokens: Tensor, kernels: Kernels = PLAIN) -> tuple[Encoded, Tensor]:
         """Encode [batch, source] tokens, and give fertility logits [batch, source, classes]."""
         encoded = self.encoder(tokens, kernels)
-        return encoded, self.fertility_predictor(encoded.states)
+        states = self.adapt_encoder(encoded.states, encoded.real)
+        return encoded._replace(states=states), self.fertility_predictor(states)
+
+    def decode_features(
+        self,
+        encoded: Encoded,
+        copies: Tensor,
+        width: int,
+        rows: Tensor | None = None,
+        revealed: Tensor | None = None,
+        kernels: Kernels = PLAIN,
+    ) -> tuple[Tensor, Tensor]:
+        """Run the decoder up to its output layer. `FertilityDecoder.forward` has the shapes."""
+        features, real = self.decoder(encoded, copies, width, rows, revealed, kernels)
+        return self.adapt_decoder(features, real), real
 
     def decode(
         self,
@@ -140,9 +175,9 @@ class FertilityTransformer(TransformerModel):
     ) -> Choices:
         """The best tokens for [batch, source] copies. The decoder describes the arguments.
 
-        Training calls it alone, since the loss brings its own form of the output layer.
+        Training stops at `decode_features`, since the loss brings its own form of the output layer.
         """
-        features, real = self.decoder(encoded, copies, width, rows, kernels=kernels)
+        features, real = self.decode_features(encoded, copies, width, rows, kernels=kernels)
         sources = encoded.tokens if rows is None else encoded.tokens.index_select(0, rows)
         return self.decoder.choose(features, real, sources, unkpen, kernels)
 

@@ -1,12 +1,12 @@
 """`--task chat`: training the model of a chat folder on its prompts."""
 
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any, Optional, cast
 
 import numpy as np
+from fairseq.criterions import CRITERION_REGISTRY
 from fairseq.data import Dictionary, data_utils, iterators
 from fairseq.dataclass import FairseqDataclass
 from fairseq.tasks import FairseqTask, register_task
@@ -21,13 +21,10 @@ from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.training.criterion import Sample, check_range, fill_defaults
 from fairseq_ext.unlikelihood.chat.answers import Answers, AnswerSettings
 from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, Draw, in_rounds
+from fairseq_ext.unlikelihood.rules import find_rule
 from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
 from fairseq_ext.unlikelihood.token_criterion import TokenCriterion
 
-_CRITERIONS: dict[str, Callable[..., TokenCriterion]] = {
-    "unlikelihood_seq": SequenceCriterion,
-    "unlikelihood_token": TokenCriterion,
-}
 _DEFAULTS = {"ul_seq_rate": 1.0, "ul_candidates": "loop", "ul_seq_weight": 2.0, "ul_kl_weight": 1.0}
 _OPENING_LENGTH = 8
 
@@ -60,6 +57,10 @@ def _name_of(cfg: DictConfig | Namespace, flag_name: str) -> str:
     return getattr(cfg, "_name", None) or getattr(cfg, flag_name)
 
 
+def _criterion_class(cfg: DictConfig | Namespace) -> type:
+    return CRITERION_REGISTRY.get(_name_of(cfg, "criterion"), object)
+
+
 class _TokenizerDictionary(Dictionary):
     """The tokenizer's symbols under its own ids. Padding is none of them."""
 
@@ -74,6 +75,8 @@ class _TokenizerDictionary(Dictionary):
 @register_task("chat", dataclass=ChatConfig)
 class ChatTask(FairseqTask):
     cfg: ChatConfig
+    rollout_source: Answers
+    """Where the criterion gets its continuations."""
 
     def __init__(self, cfg: ChatConfig, **_: object) -> None:
         super().__init__(cfg)
@@ -89,7 +92,8 @@ class ChatTask(FairseqTask):
     def _answer_length(self) -> int:
         """Of the model's own answers, if the criterion has it write any."""
         criterion = self.cfg.criterion_settings
-        if _name_of(criterion, "criterion") != "unlikelihood_seq" or criterion.ul_seq_rate == 0:
+        writes = issubclass(_criterion_class(criterion), SequenceCriterion)
+        if not writes or criterion.ul_seq_rate == 0:
             return 0
         return criterion.ul_continuation_length or ANSWER_LENGTH
 
@@ -109,14 +113,17 @@ class ChatTask(FairseqTask):
     def build_criterion(
         self, cfg: DictConfig | Namespace, from_checkpoint: bool = False
     ) -> TokenCriterion:
-        if not (kind := _CRITERIONS.get(_name_of(cfg, "criterion"))):
-            raise InputError(f"--task chat needs --criterion {' or '.join(_CRITERIONS)}")
+        kind = _criterion_class(cfg)
+        if not issubclass(kind, TokenCriterion):
+            raise InputError("--task chat needs --criterion unlikelihood_seq or unlikelihood_token")
         for name in ("ul_prefix_length", "ul_prefixes_per_row"):
             if getattr(cfg, name, None):
                 raise InputError(f"--task chat gives whole prompts, so has no {flag_of(name)}")
         fill_defaults(cfg, ul_continuation_length=ANSWER_LENGTH, **_DEFAULTS)
         opening = self.cfg.sampled_opening
-        has_detours = str(getattr(cfg, "ul_candidates", "")) == "completion"
+        has_detours = (
+            issubclass(kind, SequenceCriterion) and find_rule(cfg.ul_candidates).takes_detours
+        )
         if opening and has_detours:
             raise InputError(
                 "--ul-candidates completion varies the answers by its detours, so takes no "
@@ -131,7 +138,8 @@ class ChatTask(FairseqTask):
             train_subset=self.cfg.train_subset,
             has_adapters=bool(getattr(self.cfg.model_settings, "lora_rank", 0)),
         )
-        return kind(cfg, self, Answers(self.folder, settings))
+        self.rollout_source = Answers(self.folder, settings)
+        return kind(cast(TokenCriterion.Config, cfg), self)
 
     def build_generator(self, *_: object, **__: object) -> None:
         raise InputError("to see a chat model's answers, run `fairseq-ext evaluate-lm --show N`")
