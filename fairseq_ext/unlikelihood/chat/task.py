@@ -23,7 +23,7 @@ from fairseq_ext.unlikelihood.chat.answers import Answers, AnswerSettings
 from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, Draw, in_rounds
 from fairseq_ext.unlikelihood.rules import find_rule
 from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
-from fairseq_ext.unlikelihood.token_criterion import TokenCriterion
+from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
 
 _DEFAULTS = {"ul_seq_rate": 1.0, "ul_candidates": "loop", "ul_seq_weight": 2.0, "ul_kl_weight": 1.0}
 _OPENING_LENGTH = 8
@@ -139,7 +139,7 @@ class ChatTask(FairseqTask):
             has_adapters=bool(getattr(self.cfg.model_settings, "lora_rank", 0)),
         )
         self.rollout_source = Answers(self.folder, settings)
-        return kind(cast(TokenCriterion.Config, cfg), self)
+        return kind(cast(TokenConfig, cfg), self)
 
     def build_generator(self, *_: object, **__: object) -> None:
         raise InputError("to see a chat model's answers, run `fairseq-ext evaluate-lm --show N`")
