@@ -23,10 +23,35 @@ COMMON=(
     --optimizer adam --adam-betas '(0.9,0.98)' --weight-decay 0.1 --clip-norm 1 --lr-scheduler polynomial_decay
     --save-interval-updates 400 --keep-interval-updates 1 --disable-validation
 )
-FROM_SCRATCH=(--lr 2e-3 --warmup-updates 300 --total-num-update 5600 --max-update 5600)
+FROM_SCRATCH=(--lr 2.5e-3 --warmup-updates 300 --total-num-update 6800 --max-update 6800)
 
 stage likelihood fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/likelihood" "${COMMON[@]}" \
     --criterion unlikelihood_token --ul-alpha 0 "${FROM_SCRATCH[@]}"
 
 stage token fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/token" "${COMMON[@]}" \
     --criterion unlikelihood_token --ul-alpha 1 "${FROM_SCRATCH[@]}"
+
+FINE_TUNING=(--lr 3e-4 --warmup-updates 30 --total-num-update 1500 --max-update 1500)
+
+stage sequence fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/sequence" "${COMMON[@]}" \
+    --criterion unlikelihood_seq --ul-alpha 0 "${FINE_TUNING[@]}" \
+    --finetune-from-model "$WORK/likelihood/checkpoint_last.pt"
+
+stage both fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/both" "${COMMON[@]}" \
+    --criterion unlikelihood_seq --ul-alpha 1 "${FINE_TUNING[@]}" \
+    --finetune-from-model "$WORK/token/checkpoint_last.pt"
+
+# Both losses in each update, and a pairwise penalty on each choice that would repeat a trigram.
+stage ours fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/ours" "${COMMON[@]}" \
+    --criterion unlikelihood_seq --ul-alpha 0 "${FINE_TUNING[@]}" \
+    --ul-seq-rate 1 --ul-joint --ul-candidates completion --ul-ngram 3 --ul-pairwise --ul-seq-weight 1.5 \
+    --finetune-from-model "$WORK/likelihood/checkpoint_last.pt"
+
+table() {
+    local run paths=()
+    for run in likelihood token sequence both ours; do paths+=(--path "$WORK/$run/checkpoint_last.pt"); done
+    announce table fairseq-ext evaluate-lm "$DATA" --split "${SPLIT:-test}" --bootstrap --show 2 --html "$WORK/results.html" \
+        "${paths[@]}" --search greedy --search beam:10 --prefixes 500 ${SMOKE:+--prefixes 2 --blocks 2} "$@"
+    unlikelihood_figures
+}
+report table results.txt table
