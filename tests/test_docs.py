@@ -18,6 +18,7 @@ from tests.support import ROOT, ext, sizes, write_lines
 from tests.translators import SHORT, save_ending, save_translator
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+TINY_LM = [*sizes("decoder"), "--decoder-input-dim", 32, "--decoder-output-dim", 32]
 
 
 def blocks(page, language="bash"):
@@ -37,6 +38,11 @@ def command_flags(name):
 def run_page(shell, names, folder, flags, models=None):
     script = "".join(block for name in names.split() for block in blocks(ROOT / "docs" / name))
     script = re.sub(r"\S+/((distil)?gpt2|SmolLM\S+)", str(models), script)
+    return run_shortened(shell, script, folder, flags)
+
+
+def run_shortened(shell, script, folder, flags):
+    """Run a script, with these flags added to each of its trainings."""
     shorten = f"""fairseq-train() {{
         local more=()  # A teacher must learn to end its sentences, or `distill` stops.
         if [[ "$*" == *"--save-dir teacher"* ]]; then
@@ -47,6 +53,58 @@ def run_page(shell, names, folder, flags, models=None):
     }}
     """
     return shell(shorten + script, folder)
+
+
+def criterion_of(checkpoint):
+    return torch.load(checkpoint, weights_only=False)["cfg"]["criterion"]
+
+
+@pytest.mark.slow
+def test_the_readme(shell, tales, prepared, teacher, tmp_path):
+    shutil.copytree(tales, tmp_path / "text-bin")
+    shutil.copytree(prepared, tmp_path / "data-bin")
+    shutil.copy(teacher, tmp_path / "teacher.pt")
+    unlikelihood, translation = blocks(ROOT / "README.md")[0].split("\n# A student")
+    variables = unlikelihood.partition("\n#")[0]
+
+    run_shortened(shell, unlikelihood, tmp_path, ["--max-update", 2, *TINY_LM])
+    assert criterion_of(tmp_path / "both/checkpoint_last.pt")["_name"] == "unlikelihood_seq"
+    flags = ["--max-update", 2, *sizes("encoder", "decoder")]
+    assert "H-12\t" in run_shortened(shell, f"{variables}\n#{translation}", tmp_path, flags)
+
+
+@pytest.mark.slow
+def test_the_method_of_the_unlikelihood_paper(shell, text, tmp_path):
+    for split in ("train", "valid", "test"):
+        shutil.copy(text / "test.txt", tmp_path / f"wiki.{split}.tokens")
+    script = "".join(blocks(ROOT / "docs" / "papers.md")[:2])
+    flags = ["--max-update", 2, "--update-freq", 1, *TINY_LM]
+    output = run_shortened(shell, script.replace("--bootstrap", "--prefixes 2"), tmp_path, flags)
+
+    for column in ("seq-rep-4", "uniq-seq", "ppl", "acc", "rep/128", "wrep/128", "beam:10"):
+        assert column in output
+    for run, name, alpha in (
+        ("likelihood", "unlikelihood_token", 0),
+        ("token", "unlikelihood_token", 1),
+        ("sequence", "unlikelihood_seq", 0),
+        ("both", "unlikelihood_seq", 1),
+    ):
+        criterion = criterion_of(tmp_path / run / "checkpoint_best.pt")
+        assert (criterion["_name"], criterion["ul_alpha"]) == (name, alpha)
+
+
+@pytest.mark.slow
+def test_the_method_of_the_translation_paper(shell, text, tmp_path):
+    for split in ("train", "valid", "test"):
+        shutil.copy(text / "test.en", tmp_path / f"{split}.en")
+        shutil.copy(text / "test.xx", tmp_path / f"{split}.de")
+    script = "".join(blocks(ROOT / "docs" / "papers.md")[2:])
+    flags = ["--max-update", 2, *sizes("encoder", "decoder")]
+    script = script.replace("--singles 200", "--singles 1")
+    script = re.sub("--npd-samples 10( 100)?", "--npd-samples 2", script)
+    output = run_shortened(shell, script, tmp_path, flags)
+    for mark in ("rl_advantage", "H-12\t", "teacher, greedy", "NPD, 2 samples"):
+        assert mark in output
 
 
 @pytest.mark.slow
