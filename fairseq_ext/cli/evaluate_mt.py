@@ -220,7 +220,7 @@ def _read_models(args: Namespace) -> dict[Path, Checkpoint | Path]:
                 "this command's own flags, such as --npd-samples"
             )
 
-    remedy = "give a model its own flags after its --path, as in --generate-flags='--beam 1'"
+    remedy = "another model takes its flags from the --generate-flags after its --path"
     given = list(given_flags(Decoding, args))
     if args.compare and "nat_remove_repeats" in given:
         given.remove("nat_remove_repeats")

@@ -34,6 +34,7 @@ _NOT_FOR_A_ROW = (
     "no_seed_provided",
 )
 """These ask for more than the best translation, or need more than one model and a source."""
+_FOR_ANY_GENERATOR = ("seed", "nat_remove_repeats")
 _MAIN_SETTINGS = ("beam", "iter_decode_max_iter")
 """A row's name has those that its generator reads, even at their defaults."""
 
@@ -72,10 +73,11 @@ class GenerateFlags:
     def __init__(self, words: list[str], task: type[FairseqTask], model_name: str) -> None:
         self._words = words
         self._model_name = model_name
-        parser = _Parser(model_name, add_help=False, allow_abbrev=False)
+        parser = _Parser(model_name, add_help=False, allow_abbrev=False, conflict_handler="resolve")
         options.add_generation_args(parser)
-        parser.add_argument("--seed", type=int)
         task.add_args(parser)
+        parser.add_argument("--seed", type=int)
+        parser.add_argument("--nat-remove-repeats", action="store_true")
         for action in parser._actions:  # So the result holds only what was given.
             action.default = SUPPRESS
             action.required = False
@@ -89,7 +91,7 @@ class GenerateFlags:
         self._task_names = _decoding_settings(task)
         for name in self._given:
             steers_search = name in _DEFAULTS and name not in _NOT_FOR_A_ROW
-            if not (steers_search or name == "seed" or name in self._task_names):
+            if not (steers_search or name in _FOR_ANY_GENERATOR or name in self._task_names):
                 self._refuse_foreign(flag_of(name))
 
     def _refuse_foreign(self, word: str) -> NoReturn:
@@ -101,6 +103,10 @@ class GenerateFlags:
     @property
     def seed(self) -> int:
         return self._given.get("seed", _DEFAULT_SEED)
+
+    @property
+    def removes_repeats(self) -> bool:
+        return "nat_remove_repeats" in self._given
 
     @property
     def task_settings(self) -> dict[str, Any]:
@@ -127,7 +133,7 @@ class GenerateFlags:
             if name in idle:
                 raise InputError(
                     f"{flag_of(name)} would do nothing for {self._model_name}, which decodes with "
-                    f"{type(generator).__name__} and {self.describe(names_read)}; leave it out"
+                    f"{type(generator).__name__}, given {shlex.join(self._words)}; leave it out"
                 )
 
     def _passed_over(self, model: BaseFairseqModel) -> set[str]:

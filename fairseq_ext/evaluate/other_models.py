@@ -1,27 +1,17 @@
 """The rows of a translator that is no student, once it is known to suit the folder."""
 
-from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
 from fairseq import utils
 
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.errors import InputError
-from fairseq_ext.estimates import spread
 from fairseq_ext.evaluate.generate_flags import GenerateFlags
 from fairseq_ext.evaluate.quality import Score, TranslationTest
 from fairseq_ext.evaluate.task_search import TaskSearch, translation_task
 from fairseq_ext.languages import UNNAMED
 from fairseq_ext.nat.teacher_loading import check_dictionaries, inferred_languages
-from fairseq_ext.runtime.batching import translate_rows
-
-_TRIAL_LINES = 100
-_TRIAL_BATCH_TOKENS = 1024
-_LEAST_RARE_SHARE = 0.1
-"""A model must find so many of the rare tokens. Copying the source finds fewer."""
 
 
 @dataclass
@@ -37,6 +27,8 @@ class OtherModel:
     folder: PreparedFolder
     split: str
     placement: Placement
+    doubts: list[str]
+    """Why the model may not suit the folder, as notes for its row."""
 
     def build_search(self) -> TaskSearch:
         return TaskSearch(self.checkpoint, self.flags, self.folder, self.split, self.placement)
@@ -47,6 +39,7 @@ class OtherModel:
             score = test.run(name, search, singles, search.lines)
         score.engine = search.engine
         score.signature = search.signature
+        score.notes += self.doubts
         return score
 
 
@@ -60,57 +53,33 @@ def check_other_model(
     """Try a checkpoint with each row's flags, and return the rows by their settings in words."""
     task = translation_task(checkpoint)
     parsed = [GenerateFlags(words, task, str(checkpoint.path)) for words in flags_of_rows]
-    doubt = _find_doubt(checkpoint, folder)
+    doubts = _check_suits(checkpoint, folder)
     rows = {}
     for flags in parsed:
-        model = OtherModel(checkpoint, flags, folder, split, placement)
-        search = model.build_search()
-        if doubt and not _finds_rare_tokens(search, folder, split):
-            raise InputError(doubt)
-        doubt = None
-        rows[search.settings] = model
+        model = OtherModel(checkpoint, flags, folder, split, placement, doubts)
+        rows[model.build_search().settings] = model
     return rows
 
 
-def _find_doubt(checkpoint: Checkpoint, folder: PreparedFolder) -> str | None:
-    """Refuse a model that does not suit the folder. If no file can tell, word the doubt."""
-    path = checkpoint.path
+def _check_suits(checkpoint: Checkpoint, folder: PreparedFolder) -> list[str]:
+    """Refuse a model that does not suit the folder. Return a note on what no file can settle.
+
+    The model's text could not settle it either: a weak model writes as badly as one whose
+    dictionary has another order.
+    """
     ours = folder.source_lang, folder.target_lang
     own = checkpoint.check_direction(*ours)
     if not all(own):
         own = inferred_languages(checkpoint, None, *ours)
-    has_dictionaries = check_dictionaries(checkpoint, folder, str(path))
-    if own not in (ours, UNNAMED):
-        return f"{path} translates {own[0]} to {own[1]}, and not {ours[0]} to {ours[1]}"
-    if not has_dictionaries:
-        return (
-            f"found no dictionary for {path}, and its text does not show that it has that of "
-            f"{folder.path}; copy the dict.LANG.txt files that it was trained with beside it"
+    doubts = []
+    if not check_dictionaries(checkpoint, folder, str(checkpoint.path)):
+        doubts.append(
+            "its dictionaries were not found, and its scores hold only if they are those of "
+            f"{folder.path}; copy its dict.LANG.txt files beside it to have that checked"
         )
-    return None
-
-
-def _finds_rare_tokens(search: TaskSearch, folder: PreparedFolder, split: str) -> bool:
-    """Tell whether a model writes the rarest quarter of some references' tokens, beyond chance.
-
-    With the same words in another order, a model would load and get a low score that is not its
-    own. Dictionaries of one language start alike, so the common tokens tell nothing.
-    """
-    if not folder.has_targets(split):
-        return False
-    targets = folder.targets(split, folder.scored_against(split))
-    numbers = spread(len(search.lines), _TRIAL_LINES)
-    references = [targets[number].tolist() for number in numbers]
-    first_rare = np.quantile(np.concatenate(references), 0.75, method="lower")
-    wanted = [Counter(token for token in row if token >= first_rare) for row in references]
-    lines = [search.lines[number] for number in numbers]
-    written = [Counter(one.tokens) for one in translate_rows(search, lines, _TRIAL_BATCH_TOKENS)]
-
-    found = _count_shared(wanted, written)
-    by_chance = _count_shared(wanted, written[1:] + written[:1])
-    total = sum(tokens.total() for tokens in wanted)
-    return found > 2 * by_chance and found >= _LEAST_RARE_SHARE * total
-
-
-def _count_shared(first: list[Counter[int]], second: list[Counter[int]]) -> int:
-    return sum((one & other).total() for one, other in zip(first, second, strict=True))
+    if own not in (ours, UNNAMED):
+        doubts.append(
+            f"it was trained to translate {own[0]} to {own[1]}, and is scored on {ours[0]} to "
+            f"{ours[1]}"
+        )
+    return doubts

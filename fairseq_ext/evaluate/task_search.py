@@ -10,6 +10,7 @@ from typing import Any
 import fairseq
 import torch
 from fairseq import tasks, utils
+from fairseq.data import RoundRobinZipDatasets
 from fairseq.models import BaseFairseqModel, FairseqEncoderModel, FairseqLanguageModel
 from fairseq.sequence_generator import SequenceGenerator
 from fairseq.tasks import TASK_REGISTRY, FairseqTask
@@ -22,7 +23,7 @@ from fairseq_ext.compat.checked_loading import always_safe
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.errors import InputError, overflow
 from fairseq_ext.evaluate.generate_flags import GenerateFlags, is_stock
-from fairseq_ext.evaluate.quality import first_usable
+from fairseq_ext.evaluate.quality import first_usable, without_repeats
 from fairseq_ext.files.text import one_line
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.memory import is_out_of_memory
@@ -82,6 +83,7 @@ class TaskSearch(System):
     ) -> None:
         self._path = checkpoint.path
         self._device = placement.device
+        self._removes_repeats = flags.removes_repeats
         self._vocabulary_size = len(folder.target_dictionary)
         rows = folder.sources(split)
         self.lines = [Line(rows[number].tolist(), number) for number in range(len(rows))]
@@ -130,6 +132,8 @@ class TaskSearch(System):
     def _load_dataset(self, checkpoint: Checkpoint, split: str) -> None:
         self._task.load_dataset(split, task_cfg=checkpoint.cfg.task)
         self._dataset = self._task.dataset(split)
+        if isinstance(self._dataset, RoundRobinZipDatasets):  # It numbers its lines by length.
+            self._dataset = self._dataset.datasets[self._dataset.eval_key]
         if len(self._dataset) != len(self.lines):
             raise InputError(
                 f"the task of {self._path} reads {len(self._dataset)} sentences from the {split} "
@@ -175,13 +179,16 @@ class TaskSearch(System):
 
     def _output(self, hypothesis: dict[str, Any], source_width: int) -> Output:
         """Strip the symbols that `fairseq-generate` strips, wherever they stand."""
-        score = hypothesis.get("score")
-        if score is not None and torch.as_tensor(score).isnan():
-            raise overflow(self._path)
         written = hypothesis["tokens"].tolist()
+        score = hypothesis.get("score")
+        # The mean score of no tokens is NaN too.
+        if written and score is not None and torch.as_tensor(score).isnan():
+            raise overflow(self._path)
         kept = (token for token in written if token not in self._special)
         # A task may have added symbols of its own, such as <mask>, to the dictionary.
         tokens = [token if token < self._vocabulary_size else UNK for token in kept]
+        if self._removes_repeats:
+            tokens = without_repeats(tokens)
         return Output([*tokens, EOS], self._is_cut_short(len(written), source_width))
 
     def _is_cut_short(self, length: int, source_width: int) -> bool:
