@@ -27,7 +27,7 @@ TEACHER="$WORK/teacher/checkpoint_last.pt" STUDENT="$WORK/student"
 # make-student keeps its own marks, and takes this node's cards. fairseq must not see a SLURM job around it.
 report student student.txt env -u SLURM_JOB_NODELIST -u SLURM_STEP_NODELIST \
     fairseq-ext make-student "$TEACHER" "$TEXT/train.en" --teacher-dict "$DATA" --out "$STUDENT" \
-    ${SMOKE:+--max-update 2} --train-flags="${TRAIN_FLAGS:-}"
+    ${SMOKE:+--max-update 2 --max-dropped 1} --train-flags="${TRAIN_FLAGS:-}"
 
 # The references come in only here. `translate` also guards numbers, so its text gets rows of its own.
 TRANSLATE=(fairseq-ext translate "$STUDENT/model" --no-split --input "$DATA/references/$SPLIT.en")

@@ -111,6 +111,8 @@ def precision_flags(precision: str, flags: Namespace) -> list[str]:
     if saved["fp16"] and not saved["fp16_no_flatten_grads"]:
         return ["--fp16"]
     if not (saved["fp16"] or saved["bf16"]):
+        if precision != "fp32":
+            print("== this training began in fp32, so it goes on in that", file=sys.stderr)
         return PRECISION_FLAGS["fp32"]
     if precision == "fp32":
         return PRECISION_FLAGS["bf16"]  # It runs on a CPU too.
@@ -133,7 +135,9 @@ def launch(command: list[str], cards: Cards) -> list[str]:
         return [*command, "--distributed-init-method", f"tcp://127.0.0.1:{free_port()}"]
     tasks = [f"--nodes={cards.nodes}", f"--ntasks={cards.total}"]
     tasks += [f"--ntasks-per-node={cards.per_node}", "--kill-on-bad-exit=1"]
-    return ["srun", *tasks, *command, "--distributed-port", str(free_port())]
+    # fairseq checks its ranks against these, so they must count this step, and not the whole job.
+    step = ["env", f"SLURM_NNODES={cards.nodes}", f"SLURM_NTASKS_PER_NODE={cards.per_node}"]
+    return ["srun", *tasks, *step, *command, "--distributed-port", str(free_port())]
 
 
 def spread(command: list[str], at_hand: Cards, precision: str) -> list[str]:

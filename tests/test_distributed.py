@@ -1,5 +1,7 @@
 """Two real processes on loopback, and runs that are stopped and resumed."""
 
+import json
+import re
 import shlex
 import shutil
 import socket
@@ -52,13 +54,23 @@ def two_ranks(shell, data, out, *flags, program="fairseq-train"):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [program, *train_flags(data, out, 1000), "--user-dir", PLUGIN, *flags]
+    command = [program, *train_flags(data, out, 1000), "--user-dir", PLUGIN, "--num-workers", 1]
+    command += [*flags, "--log-format", "json", "--log-file", f"{out}.log"]
     command += ["--cpu", "--ddp-backend", "legacy_ddp", "--distributed-backend", "gloo"]
-    command += ["--distributed-world-size", 2, "--distributed-no-spawn", "--num-workers", 1]
+    command += ["--distributed-world-size", 2, "--distributed-no-spawn"]
     command += ["--distributed-init-method", f"tcp://127.0.0.1:{port}", "--distributed-rank"]
     line = shlex.join(map(str, ["timeout", 240, *command]))
     shell(f"{line} 0 & {line} 1; wait $!", out.parent)
     return out / "checkpoint_last.pt"
+
+
+def assert_same_epochs(two, one):
+    """The two ranks logged the updates, the batch and the loss of the one process."""
+    log = two.parent.with_suffix(".log").read_text()
+    epochs = [json.loads(line) for line in re.findall(r'\{.*"train_loss".*\}', log)]
+    for ours, theirs in zip(epochs, one.train, strict=True):
+        for key in ("num_updates", "bsz", "wpb", "loss"):
+            assert float(ours[f"train_{key}"]) == pytest.approx(float(theirs[key]), abs=2e-3), key
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -83,7 +95,41 @@ def test_two_ranks_resume_and_match_one_process(request, shell, tmp_path, name):
     )
     one = train(data, tmp_path / "one", *flags, "--update-freq", 4, updates=4)
     assert [log["num_updates"] for log in one.train] == [2, 4]
+    assert_same_epochs(two, one)
     torch.testing.assert_close(weights(two), weights(one.path), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_two_ranks_that_share_each_batch_match_one_process(request, shell, tmp_path, name):
+    data, flags = data_and_flags(request, name)
+    if name == "tune":
+        flags = [*flags, "--nat-rl-scale", 0]
+    flags = [*flags, *SGD, "--max-tokens", 2000, "--max-epoch", 1, "--num-workers", 0]
+    two = two_ranks(shell, data, tmp_path / "two", *flags, "--share-batches")
+    one = train(data, tmp_path / "one", *flags, updates=1000)
+    assert one.train[0]["num_updates"] > 2
+    assert_same_epochs(two, one)
+    torch.testing.assert_close(weights(two), weights(one.path), atol=1e-5, rtol=1e-4)
+
+
+def test_a_rank_without_a_row_of_a_shared_batch_adds_nothing(shell, tales, tmp_path):
+    flags = [*TOKEN, *SGD, "--batch-size", 1, "--max-update", 3, "--num-workers", 0]
+    two = two_ranks(shell, tales, tmp_path / "two", *flags, "--share-batches")
+    one = train(tales, tmp_path / "one", *flags)
+    assert_same_epochs(two, one)
+    torch.testing.assert_close(weights(two), weights(one.path), atol=1e-5, rtol=1e-4)
+
+
+def test_a_run_goes_on_within_an_epoch_on_another_number_of_ranks(shell, tales, tmp_path):
+    flags = [*TOKEN, *SGD, "--batch-size", 8, "--disable-validation", "--num-workers", 0]
+    out = tmp_path / "moved"
+    train(tales, out, *flags, "--update-freq", 2, updates=2)
+    two_ranks(shell, tales, out, *flags, "--max-update", 4)
+    two_ranks(shell, tales, out, *flags, "--max-update", 6, "--update-freq", 2, "--share-batches")
+    moved = train(tales, out, *flags, "--update-freq", 2, updates=8)
+    whole = train(tales, tmp_path / "whole", *flags, "--update-freq", 2, updates=8)
+    assert len(whole.train) == 1
+    torch.testing.assert_close(weights(moved.path), weights(whole.path), atol=1e-5, rtol=1e-4)
 
 
 SHORT_OF_MEMORY = """

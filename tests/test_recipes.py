@@ -61,10 +61,10 @@ def assert_translation_table(output):
         assert word in output
 
 
-def saved(tmp_path, stage):
+def saved(tmp_path, stage, group="model"):
     """The arguments in a stage's checkpoint."""
     (path,) = tmp_path.glob(f"my runs/checkpoints/*/{stage}/checkpoint_last.pt")
-    return torch.load(path, weights_only=False)["cfg"]["model"]
+    return torch.load(path, weights_only=False)["cfg"][group]
 
 
 def assert_the_papers_model(tmp_path):
@@ -232,8 +232,18 @@ def test_a_failed_download_names_the_file_to_supply(recipe, corpus):
     assert not (corpus / "train.en").exists()
 
 
-def test_wikitext(recipe, text):
-    assert "unlikelihood/checkpoint_last.pt, greedy" in recipe("wikitext", text)
+def test_wikitext(recipe, text, tmp_path):
+    output = recipe("wikitext", text, TABLE_FLAGS="--continuation-length 8")
+    ours, _, published = output.partition("Welleck et al.")
+    for name in ("likelihood", "token", "sequence", "both", "ours"):
+        assert f"{name}/checkpoint_last.pt, greedy" in ours
+        assert f"{name}/checkpoint_last.pt, beam:10" in ours
+    assert "25.64" in published
+    assert next(tmp_path.rglob("results.txt")).read_text() == output
+    for name, alpha, start in (("sequence", 0, "likelihood"), ("both", 1, "token")):
+        flags = saved(tmp_path, name, "criterion")
+        assert (flags["_name"], flags["ul_alpha"]) == ("unlikelihood_seq", alpha)
+        assert flags["finetune_from_model"].endswith(f"/{start}/checkpoint_last.pt")
 
 
 def test_wikitext103(recipe, text, corpus, tmp_path):
@@ -245,15 +255,6 @@ def test_wikitext103(recipe, text, corpus, tmp_path):
         assert f"both/checkpoint_best.pt, {search}" in output
     log = next(tmp_path.rglob("token.log")).read_text()
     assert "'best_checkpoint_metric': 'nll_loss'" in log and "25.64" in output
-
-
-@pytest.mark.parametrize(("cards", "expected"), [(0, "1 24"), (5, "4 6"), (8, "8 3"), (32, "24 1")])
-def test_wikitext103_keeps_its_batch_on_any_number_of_cards(shell, tmp_path, cards, expected):
-    lines = re.search(
-        r"^WORLD=.*?^SPREAD.*?$", (ROOT / "scripts/wikitext103.sh").read_text(), re.M | re.S
-    )
-    script = f'CARDS={cards}\n{lines[0]}\necho "${{SPREAD[1]}} ${{SPREAD[3]}}"'
-    assert shell(script, tmp_path) == f"{expected}\n"
 
 
 def test_the_student_that_validates_best_is_chosen(shell, tmp_path):

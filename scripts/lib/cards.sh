@@ -23,9 +23,10 @@ use_one_card() {
 
 # train_on_cards NAME COMMAND...: run a training on as many cards as can share its batch.
 train_on_cards() {
-    local command=("${@:2}") words
-    if ((UPDATE_FREQ > 1)) && [[ " $* " != *" --update-freq"* ]]; then
-        command+=(--update-freq "$UPDATE_FREQ")
+    local command=("${@:2}") words ranks=1
+    if [[ "$*" =~ .*--distributed-world-size[\ =]([1-9][0-9]*) ]]; then ranks=${BASH_REMATCH[1]}; fi
+    if ((UPDATE_FREQ > ranks)) && [[ " $* " != *" --update-freq"* ]]; then
+        command+=(--update-freq $((UPDATE_FREQ / ranks))) # The ranks that a user names share the batches too.
     fi
     words=$(python "$ROOT/scripts/spread.py" "$NODES" "$CARDS" "$PRECISION" "${command[@]}")
     mapfile -t command <<<"$words"

@@ -9,7 +9,7 @@ stop() {
 # lock --shared|--exclusive FILE: wait for that lock, and keep it until this subshell ends.
 lock() {
     local descriptor status=0
-    exec {descriptor}>>"$2"
+    exec {descriptor}<>"$2" # On NFS, a shared lock needs a file that is open for reading.
     flock "$1" --nonblock --conflict-exit-code 75 "$descriptor" || status=$?
     if ((status == 75)); then
         echo "== waiting for another process, which holds $2" >&2

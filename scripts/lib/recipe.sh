@@ -74,6 +74,7 @@ run_stage() (
 
 # report NAME FILE COMMAND...: a stage whose output is a result, which also goes to FILE in $WORK.
 # It runs whenever it is chosen, so its mark serves only the stages that need it.
+# A COMMAND that is a function announces its own commands.
 report() (
     name=$1
     file="$WORK/$2"
@@ -82,7 +83,9 @@ report() (
     hold "$name"
     rm -f "$WORK/$name.done"
     trap 'rm -f "$file.partial"' EXIT
-    announce "$name" "$@" $(flags_of "$name") | tee "$file.partial"
+    command=("$@" $(flags_of "$name"))
+    if [[ $(type -t "$1") != function ]]; then command=(announce "$name" "${command[@]}"); fi
+    "${command[@]}" | tee "$file.partial"
     mv "$file.partial" "$file"
     touch "$WORK/$name.done"
 )

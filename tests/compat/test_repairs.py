@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fairseq import checkpoint_utils, utils
+from fairseq import checkpoint_utils, options, utils
 from fairseq.data import data_utils
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from tests.support import LM, PLUGIN, TEACHER, best_texts, stock, train, train_flags, weights
 
@@ -25,6 +26,21 @@ def test_no_sentence_is_dropped_from_the_batches(count, limit):
 
 def test_a_stock_teacher_decodes_every_sentence(prepared, teacher):
     assert list(best_texts(stock("generate", prepared, "--path", teacher))) == list(range(13))
+
+
+def test_moses_needs_no_languages_on_the_command_line(prepared, teacher):
+    flags = [prepared, "--path", teacher, "--beam", 1, "--sacrebleu", "--tokenizer", "moses"]
+    inferred = best_texts(stock("generate", *flags))
+    assert len(inferred) == 13
+    assert inferred == best_texts(stock("generate", *flags, "-s", "en", "-t", "xx"))
+
+
+def test_moses_takes_the_languages_of_the_folder(tmp_path):
+    (tmp_path / "test.fr-de.fr.idx").touch()
+    flags = [str(tmp_path), "--tokenizer", "moses"]
+    args = options.parse_args_and_arch(options.get_generation_parser(), flags)
+    cfg = convert_namespace_to_omegaconf(args)
+    assert (cfg.tokenizer.source_lang, cfg.tokenizer.target_lang) == ("fr", "de")
 
 
 def test_a_stock_teacher_trains_on_every_sentence_and_resumes_with_bleu(prepared, tmp_path):
