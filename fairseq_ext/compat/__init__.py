@@ -14,6 +14,7 @@ _REPAIRS = (
     "resumed_batches",
     "resumed_ranks",
     "old_numpy",
+    "length_beam",
     "encoder_fast_path",
     "bfloat16",
     "swish",

@@ -1,5 +1,6 @@
-"""Supply the names that `--sample-break-mode eos` and `--num-batch-buckets` need and numpy removed.
+"""Supply the names that numpy has removed, and that parts of fairseq need.
 
+Those are `--sample-break-mode eos`, `--num-batch-buckets` and the training of `nacrf_transformer`.
 Only the fairseq modules that use them see the stand-in.
 """
 
@@ -8,10 +9,12 @@ from typing import Any
 
 import numpy as np
 from fairseq.data import data_utils, language_pair_dataset, token_block_dataset
+from fairseq.modules import dynamic_crf_layer
 
 
 class _Numpy:
     compat = SimpleNamespace(long=int)
+    float = float
 
     @staticmethod
     def percentile(values: Any, q: Any, interpolation: Any = "linear") -> Any:
@@ -24,5 +27,6 @@ class _Numpy:
 def apply() -> bool:
     if hasattr(np, "compat"):
         return False
-    data_utils.np = language_pair_dataset.np = token_block_dataset.np = _Numpy()
+    for module in (data_utils, language_pair_dataset, token_block_dataset, dynamic_crf_layer):
+        module.np = _Numpy()
     return True

@@ -19,7 +19,8 @@ _LONGEST_LABEL = 64
 
 def fitted(grid: Grid) -> str:
     """As several tables if it is wider than `WIDTH`, each with the first column and its own few."""
-    rows = [[textwrap.fill(one_line(label), _LONGEST_LABEL), *cells] for label, *cells in grid]
+    wrapper = textwrap.TextWrapper(_LONGEST_LABEL, break_on_hyphens=False)  # A flag stays whole.
+    rows = [[wrapper.fill(one_line(label)), *cells] for label, *cells in grid]
 
     def part(columns: list[int]) -> str:
         heading, *body = ([row[i] for i in (0, *columns)] for row in rows)

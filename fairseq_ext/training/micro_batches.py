@@ -23,6 +23,14 @@ class Share(NamedTuple):
             return cls(**sample["share"])
         return cls(sample["id"].tolist(), 0, 1)
 
+    def divide(self, number: int, total: int) -> "Share":
+        """Return one of `total` parts of this share, as a share of the whole batch.
+
+        A share takes `items[number::total]` of what is dealt out for the batch, so the parts
+        together take just this share's items.
+        """
+        return Share(self.ids, self.number + number * self.total, total * self.total)
+
 
 def _count_rows(sample: Sample) -> int:
     """The rows that the batch can be cut into. One with fields of another layout counts as one."""
@@ -41,13 +49,13 @@ def split_batch(sample: Sample, parts: int, pad: int) -> list[Sample]:
     total = min(parts, rows)
     if total == 1:
         return [sample]
-    ids = sample["id"].tolist()
+    whole = Share.of(sample)
     bounds = [rows * number // total for number in range(total + 1)]
     micro_batches = []
     for number, (start, end) in enumerate(pairwise(bounds)):
         micro_batch = _take_rows(sample, slice(start, end), pad)
         # fairseq rebuilds a sample's containers as it moves them, and knows no named tuples.
-        micro_batch["share"] = Share(ids, number, total)._asdict()
+        micro_batch["share"] = whole.divide(number, total)._asdict()
         micro_batches.append(micro_batch)
     return micro_batches
 

@@ -23,6 +23,7 @@ TRAINING = {
     "cmlm": [*REFINING, "--arch", "cmlm_transformer", "--noise", "random_mask"],
     "levenshtein": [*REFINING, "--arch", "levenshtein_transformer", "--noise", "random_delete"],
     "nat": [*REFINING, "--arch", "nonautoregressive_transformer", "--noise", "full_mask"],
+    "crf": [*REFINING, "--arch", "nacrf_transformer", "--noise", "full_mask"],
     "insertion": [*REFINING, "--arch", "insertion_transformer", "--noise", "random_delete"],
     "shallow": [*TEACHER, "--task", "translation_distill", "--encoder-layers", 2],
     "lstm": ["--task", "translation", "--arch", "lstm", *LSTM],
@@ -96,6 +97,7 @@ def rewritten(source, path, change):
         ("cmlm", "--iter-decode-max-iter 0", "--iter-decode-max-iter 3 --iter-decode-with-beam 3"),
         ("levenshtein", "--iter-decode-max-iter 2", "--iter-decode-eos-penalty 3"),
         ("nat", "--iter-decode-max-iter 0", "--iter-decode-with-beam 3"),
+        ("crf", "--iter-decode-max-iter 0", "--iter-decode-with-beam 3"),
         ("insertion", f"{EAGER} --iter-decode-max-iter 1", f"{EAGER} --iter-decode-max-iter 2"),
         ("shallow", "--beam 1 --max-len-b 9", "--max-len-b 9 --no-repeat-ngram-size 2"),
         ("lstm", "--beam 1 --max-len-b 9", "--beam 2 --min-len 11 --max-len-b 12"),
@@ -109,6 +111,12 @@ def test_each_row_has_the_text_of_fairseq_generate(prepared, trained, name, firs
         assert row["system"].endswith(flags)
         assert row["translations"] == generated(prepared, path, task, flags)
     assert rows[0]["translations"] != rows[1]["translations"]
+
+
+def test_a_length_beam_works_in_bfloat16(prepared, trained):
+    flags = ["--iter-decode-max-iter 0", "--iter-decode-max-iter 0 --iter-decode-with-beam 3"]
+    one, three = ext_json(*command(prepared, trained("cmlm"), *flags), "--bf16")["rows"]
+    assert all(three["translations"]) and three["translations"] != one["translations"]
 
 
 def test_a_multilingual_model_takes_the_folders_direction(prepared, trained):
