@@ -35,6 +35,8 @@ def mean(
     totals = np.column_stack([segments.sum(axis=1), *resampled])  # [2, 1 + RESAMPLES]
     totals = totals[:, totals[1] > 0]
     ratios = transform(totals[0] / totals[1])
+    if size < 2:  # Resampling one segment would give an interval of no width.
+        return Estimate(float(ratios[0]), None, segments)
     low, high = np.percentile(ratios[1:], [2.5, 97.5])
     return Estimate(float(ratios[0]), (float(low), float(high)), segments)
 

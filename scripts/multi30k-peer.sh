@@ -2,6 +2,7 @@
 # fairseq's own one-pass model against ours, with the same sizes, distilled data and short training.
 #   scripts/multi30k-peer.sh DIR [TEACHER]      after multi30k.sh, with the same arguments
 TEXT=${1:?usage: $0 DIR [TEACHER]} UPDATES=${UPDATES:-1000} SPLIT=${SPLIT:-test}
+source "$(dirname "$0")/lib/switches.sh"
 source "$(dirname "$0")/lib/recipe.sh" "multi30k${PAPER:+-paper}"
 source "$ROOT/scripts/lib/after_multi30k.sh" "${2:-}"
 plan plain-data:align peer:plain-data short:align peer-table:peer,short

@@ -5,6 +5,7 @@
 # into it; but if DIR has train.en already, extra.en is downloaded only with EXTRA=1.
 # TEACHER is a checkpoint, or a folder with teacher.pt. Beside it lie dict.txt and sentencepiece.model.
 TEXT=${1:?usage: $0 DIR [TEACHER]} SAMPLES=(10 100)
+source "$(dirname "$0")/lib/switches.sh"
 source "$(dirname "$0")/lib/recipe.sh" "multi30k${PAPER:+-paper}"
 source "$ROOT/scripts/lib/ready_teacher.sh" "${2:-}"
 PLAN+=(align:distill student:align)

@@ -225,6 +225,31 @@ def test_every_decoder_runs_what_a_subclass_has_trained(aligned, teacher, studen
     assert row["translations"] == list(generated.values())
 
 
+def test_a_subclass_that_reads_padding_is_refused(aligned, tmp_path, monkeypatch):
+    def unmasked_mean(self, states, real):
+        return states + self.layers[0](states.mean(dim=1, keepdim=True))
+
+    flags = [*STUDENT, "--arch", "test_adapted", "--disable-validation"]
+    for method in ("adapt_encoder", "adapt_decoder"):
+        with monkeypatch.context() as patch:
+            patch.setattr(Adapted, method, unmasked_mean)
+            with pytest.raises(InputError, match=f"padding changes the result of Adapted.{method}"):
+                train(aligned, tmp_path / method, *flags, updates=1)
+
+    def gated_mean(self, states, real):
+        return states + self.layers[0].bias * states.mean(dim=1, keepdim=True)
+
+    def start_at_zero(self, *arguments, stock=Adapted.__init__):
+        stock(self, *arguments)
+        nn.init.zeros_(self.layers[0].bias)
+
+    monkeypatch.setattr(Adapted, "adapt_encoder", gated_mean)
+    monkeypatch.setattr(Adapted, "__init__", start_at_zero)
+    path = train(aligned, tmp_path / "gated", *flags, updates=10).path
+    error = ext_error("export", aligned, "--path", path, "--out", tmp_path / "model")
+    assert "padding changes" in error and not (tmp_path / "model").exists()
+
+
 def test_every_command_that_names_a_checkpoint_takes_a_user_dir():
     for name in cli._COMMANDS:
         flags = command_flags(name)

@@ -278,6 +278,18 @@ def test_a_stages_flags_reach_it_alone_and_redo_what_builds_on_it(mocked):
     assert value(calls[0], "--seed") == "3"
 
 
+def test_a_distillation_that_fails_leaves_the_finished_one_standing(mocked):
+    mocked("wmt14")
+    with pytest.raises(AssertionError):
+        mocked("wmt14", DISTILL_FLAGS="--bean 7", FAIL="--bean 7")
+    assert stages(mocked("wmt14")) == "evaluate-mt"
+
+
+def test_a_switch_that_is_0_is_off(mocked):
+    (call,) = mocked("wmt14", STAGES="prepare", PAPER=0, SMOKE=0)
+    assert value(call, "--out").endswith("/wmt14-en-de")
+
+
 def test_the_papers_student_takes_the_teacher_of_a_plain_run(mocked):
     mocked("wmt14", STAGES="prepare teacher")
     calls = mocked("wmt14", PAPER=1, STAGES="prepare distill align student tuned")

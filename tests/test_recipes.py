@@ -129,13 +129,13 @@ def test_a_stage_is_redone_when_its_command_or_its_inputs_change(shell, tmp_path
     assert (work / "second.old1" / "saved").exists() and (work / "second.old2" / "saved").exists()
 
     with pytest.raises(AssertionError):
-        names(FAIL="first")
-    assert names(FIRST="--fp16") == "first saved second"  # A stopped training goes on.
+        names(FIRST="--lr 2", FAIL="first")
+    assert names(FIRST="--lr 2 --fp16") == "first saved second"  # A stopped training goes on.
 
     (tmp_path / "runs").rename(tmp_path / "moved")
-    assert names(out="moved", FIRST="--fp16") == ""
+    assert names(out="moved", FIRST="--lr 2 --fp16") == ""
     write_lines(corpus, ["b"])
-    assert names(out="moved", FIRST="--fp16") == "prepare first second other"
+    assert names(out="moved", FIRST="--lr 2 --fp16") == "prepare first second other"
 
 
 def test_multi30k_and_a_rerun_that_trains_nothing(recipe, text, corpus, tmp_path):
@@ -262,6 +262,32 @@ def test_the_student_that_validates_best_is_chosen(shell, tmp_path):
         torch.save({"extra_state": {"best": bleu}}, tmp_path / name)
     script = shlex.quote(str(ROOT / "scripts/best_student.py"))
     assert shell(f"python {script} a b c", tmp_path) == "b\n"
+
+
+def test_a_slip_in_the_flags_loses_no_finished_stage(shell, tmp_path):
+    def run(**variables):
+        script = STAGES.format(root=shlex.quote(str(ROOT)))
+        return shell(script, tmp_path, OUT=tmp_path, **variables)
+
+    write_lines(tmp_path / "text" / "train.en", ["a"])
+    run(FIRST="--lr 1")
+    first = tmp_path / "checkpoints" / "run" / "first"
+    write_lines(first / "saved", ["a day's work"])
+    with pytest.raises(AssertionError):
+        run(FIRST="--lr 1 --sed 2", FAIL="first")
+    assert run(FIRST="--lr 1").count("done before") == 4
+    assert (first / "saved").read_text() == "a day's work\n"
+
+    assert "It had finished as: make first" in run()  # The flag is forgotten.
+    assert run(FIRST="--lr 1").count("brought back") == 2
+    assert (first / "saved").read_text() == "a day's work\n"
+
+
+def test_flags_for_no_stage_get_a_warning(shell, tmp_path):
+    script = f"source {shlex.quote(str(ROOT))}/scripts/lib/recipe.sh run; plan fast-model 2>&1"
+    variables = dict.fromkeys(("TRAIN_FLAGS", "FAST_MODEL_FLAGS", "FAST_FLAGS"), "--seed 2")
+    output = shell(script, tmp_path, OUT=tmp_path, **variables)
+    assert re.findall(r"(\w+) is for no stage", output) == ["FAST_FLAGS"]
 
 
 def test_a_replaced_base_model_changes_a_stages_inputs(shell, tmp_path):

@@ -18,9 +18,8 @@ from omegaconf import OmegaConf
 
 from fairseq_ext.compat.checked_loading import always_safe, load_checked
 from fairseq_ext.compat.soundness import check_finite
+from fairseq_ext.compat.unknown_model import UNREGISTERED
 from fairseq_ext.errors import InputError
-
-_UNKNOWN = "which is not registered; give the folder that defines it as --user-dir"
 
 
 def read_state(path: Path) -> dict[str, Any]:
@@ -49,7 +48,7 @@ def _upgrade(state: dict[str, Any], path: Path) -> dict[str, Any]:
     """What fairseq does to a checkpoint once it has unpickled it."""
     for name, known in (("arch", models.ARCH_MODEL_REGISTRY), ("task", tasks.TASK_REGISTRY)):
         if (value := getattr(state.get("args"), name, None)) and value not in known:
-            raise InputError(f"{path} was trained with --{name} {value}, {_UNKNOWN}")
+            raise InputError(f"{path} was trained with --{name} {value}, {UNREGISTERED}")
     if state.get("cfg") is not None:
         state["cfg"] = _as_config(state["cfg"])
     with warnings.catch_warnings():
@@ -109,7 +108,9 @@ class Checkpoint:
     def check_registered(self) -> None:
         """Refuse an unknown architecture. The --user-dir that the file names could be any code."""
         if self.architecture not in models.ARCH_MODEL_REGISTRY:
-            raise InputError(f"{self.path} was trained with --arch {self.architecture}, {_UNKNOWN}")
+            raise InputError(
+                f"{self.path} was trained with --arch {self.architecture}, {UNREGISTERED}"
+            )
 
     def check_direction(self, source: str | None, target: str | None) -> tuple[str | None, ...]:
         """Refuse a model of the other direction. The result is the two languages that it saved."""

@@ -23,6 +23,8 @@ _REPAIRS = (
     "byte_pieces",
     "hyphenated_languages",
     "shared_flags",
+    "sacrebleu_flag",
+    "unknown_model",
     "validation_bleu",
     "mbart_task",
     "before_saving",

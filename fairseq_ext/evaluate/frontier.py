@@ -84,6 +84,9 @@ def _draw_panel(axes: Any, curves: Curves, speed: str) -> list[Any]:
         shapes = _MARKERS[number // 10 :] + _MARKERS[: number // 10]
         for place, shape in zip(places, cycle(shapes)):
             markers += axes.plot(*place, shape, color=colour, markersize=8)
-    axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
+    axes.set_xscale("log", base=2)  # One fast row would push all others to the left edge.
+    axes.xaxis.set_major_formatter("{x:g}")
+    slowest, fastest = axes.get_xlim()
+    axes.set_xlim(slowest / 1.5, fastest * 1.5)  # It then holds at least one tick.
     axes.grid(alpha=0.3)
     return markers

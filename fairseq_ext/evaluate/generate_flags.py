@@ -1,5 +1,6 @@
 """One model's own flags of `fairseq-generate`: parsing them, and refusing those without effect."""
 
+import difflib
 import inspect
 import shlex
 from argparse import SUPPRESS, ArgumentParser, Namespace
@@ -85,7 +86,7 @@ class GenerateFlags:
         self._given: dict[str, Any] = vars(parsed)
 
         if unknown:
-            self._refuse_foreign(unknown[0])
+            self._refuse_foreign(unknown[0], _spelling_hint(unknown[0]))
         if "data" in self._given:
             self._refuse_foreign(self._given["data"])
         self._task_names = _decoding_settings(task)
@@ -94,10 +95,10 @@ class GenerateFlags:
             if not (steers_search or name in _FOR_ANY_GENERATOR or name in self._task_names):
                 self._refuse_foreign(flag_of(name))
 
-    def _refuse_foreign(self, word: str) -> NoReturn:
+    def _refuse_foreign(self, word: str, hint: str = "") -> NoReturn:
         raise InputError(
             f"--generate-flags of {self._model_name} cannot take {word}: it takes only those flags "
-            "of fairseq-generate that steer one model's search for its best translation"
+            f"of fairseq-generate that steer one model's search for its best translation{hint}"
         )
 
     @property
@@ -154,6 +155,13 @@ class GenerateFlags:
             if "eos_penalty" not in inspect.signature(refine).parameters:
                 idle.add("iter_decode_eos_penalty")
         return idle
+
+
+def _spelling_hint(word: str) -> str:
+    """Suggest the flag of a search that a word nearly spells, as the end of a message."""
+    flags = [flag_of(name) for name in _DEFAULTS if name not in _NOT_FOR_A_ROW]
+    close = difflib.get_close_matches(word.partition("=")[0], flags, n=1, cutoff=0.8)
+    return f". Did you mean {close[0]}?" if close else ""
 
 
 def _decoding_settings(task: type[FairseqTask]) -> set[str]:

@@ -199,6 +199,6 @@ class _Distillation:
         if drops.are_too_many and len(drops.lines_with(Fault.BLANK)) == drops.judged:
             raise InputError(
                 f"the teacher ends none of its translations of {self._split}; is the text in its "
-                "language?"
+                "language, and has the teacher trained for long enough?"
             )
         drops.check(place)

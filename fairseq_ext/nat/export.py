@@ -15,7 +15,7 @@ from fairseq_ext.files.staging import new_folder, writing
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.engines.tracing import trace
 from fairseq_ext.nat.statistics import complete
-from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.nat.student.model import FertilityTransformer, check_padding
 from fairseq_ext.nat.teacher import Teacher
 from fairseq_ext.runtime import exported
 from fairseq_ext.runtime.decoding import Decoding, check_guide, warn_of_numbers
@@ -52,6 +52,7 @@ def export_student(
             "the teacher is too large for ONNX, whose graphs hold 2 GB; make its vocabulary "
             "smaller with `fairseq-ext trim`, or leave out --teacher"
         )
+    check_padding(student)  # A module that starts at zero shows its fault only once trained.
     tokenizer = words.tokenizer(tokenizer_config)
     words.complete_counts(tokenizer_config)  # For the calibration of int8.
     complete(student, words)

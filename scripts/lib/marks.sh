@@ -16,7 +16,7 @@ is_outdated() {
 # begin NAME INPUTS SAVES: take the stage's mark away. Its saves stay only if it was stopped on these inputs.
 begin() {
     local done="$WORK/$1.done" begun="$WORK/$1.begun"
-    if [[ -e "$done" || (-e "$begun" && "$(<"$begun")" != "$2") ]]; then set_aside "$3"; fi
+    if [[ -e "$done" || (-e "$begun" && "$(<"$begun")" != "$2") ]]; then set_aside "$1" "$3"; fi
     rm -f "$done"
     echo "$2" >"$begun"
 }
@@ -73,12 +73,48 @@ without_places() {
     echo "${text//" $TEXT/"/ TEXT/}"
 }
 
-# set_aside FOLDER: make room for a stage's new output, and keep the old.
+# set_aside NAME FOLDER: make room for a stage's new output. Keep the old, and its mark if it had finished.
 set_aside() {
-    local number=1
-    if [[ -d "$1" ]]; then
-        while [[ -e "$1.old$number" ]]; do number=$((number + 1)); done
-        mv "$1" "$1.old$number"
-        echo "== the earlier $1 is now $1.old$number" >&2
+    local folder=$2 number=1
+    if [[ ! -d "$folder" ]]; then return; fi
+    if [[ -z "$(ls -A "$folder")" ]]; then
+        rmdir "$folder"
+        return
+    fi
+    while [[ -e "$folder.old$number" ]]; do number=$((number + 1)); done
+    rm -f "$folder.old$number.mark" # The user may have removed an old folder, and left this.
+    if [[ -e "$WORK/$1.done" ]]; then mv "$WORK/$1.done" "$folder.old$number.mark"; fi
+    mv "$folder" "$folder.old$number"
+    echo "== the earlier $folder is now $folder.old$number" >&2
+}
+
+# find_earlier FOLDER INPUTS COMMAND...: print the folder, if one was set aside, that this command made of these inputs.
+find_earlier() {
+    local mark
+    if [[ -z "$1" ]]; then return; fi
+    for mark in "$1".old*.mark; do
+        if [[ -d "${mark%.mark}" ]] && same_record "$(sed '$d' "$mark")" "$(record_of "${@:2}")"; then
+            echo "${mark%.mark}"
+            return
+        fi
+    done
+}
+
+# bring_back NAME FOLDER EARLIER: make an earlier output the stage's own again. What was built on it then stands too.
+bring_back() {
+    set_aside "$1" "$2"
+    rm -f "$WORK/$1.done" "$WORK/$1.begun"
+    mv "$3" "$2"
+    mv "$3.mark" "$WORK/$1.done"
+    echo "== $1: done before, and brought back from $3" >&2
+}
+
+# keep_mark_on_failure NAME: if this subshell fails, put the stage's mark back.
+# That is for a stage without a folder of its own, such as distill. It replaces its result only as it succeeds.
+keep_mark_on_failure() {
+    KEPT_PATH="$WORK/$1.done"
+    if [[ -e "$KEPT_PATH" ]]; then
+        KEPT_MARK=$(<"$KEPT_PATH")
+        trap 'if [[ ! -e "$KEPT_PATH" ]]; then echo "$KEPT_MARK" >"$KEPT_PATH"; fi' EXIT
     fi
 }

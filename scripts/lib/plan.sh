@@ -23,6 +23,18 @@ plan() {
     for name in "${PLANNED[@]}"; do
         if is_chosen "$name"; then check_needs "$name" "${CHOSEN[@]:-${PLANNED[@]}}"; fi
     done
+    warn_of_unused_flags
+}
+
+# warn_of_unused_flags: name each variable of flags that is for no stage. Other programs have such variables too.
+warn_of_unused_flags() {
+    local name variable known=(TRAIN_FLAGS)
+    for name in "${PLANNED[@]}"; do known+=("$(variable_of "$name")"); done
+    for variable in $(compgen -e); do
+        if [[ "$variable" == *_FLAGS && "${!variable}" == --* ]] && ! is_among "$variable" "${known[@]}"; then
+            echo "== warning: $variable is for no stage. This recipe reads: ${known[*]}" >&2
+        fi
+    done
 }
 
 # check_needs NAME COMING...: stop unless each stage that it needs has finished, or is one of the coming.

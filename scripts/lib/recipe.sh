@@ -9,6 +9,7 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 if ! command -v fairseq-ext >/dev/null; then PATH="$ROOT/.venv/bin:$PATH"; fi
 PLUGIN=$(fairseq-ext path)
+source "$ROOT/scripts/lib/switches.sh"
 
 # enter NAME: from here on, work in the folders of that run.
 enter() {
@@ -59,9 +60,20 @@ run_stage() (
     fi
 
     saves=$(value_of --save-dir "$@")
+    out=$(value_of '@(--out|--destdir)' "$@")
     inputs=$(inputs_of "$name" "$@")
+    if [[ -e "$WORK/$name.done" ]]; then
+        echo "== the command or the inputs of $name have changed. It had finished as: $(head -1 "$WORK/$name.done")" >&2
+    fi
+    earlier=$(find_earlier "${saves:-$out}" "$inputs" "$@")
+    if [[ -n "$earlier" ]]; then
+        bring_back "$name" "${saves:-$out}" "$earlier"
+        return
+    fi
+
+    if [[ -z "$saves$out" ]]; then keep_mark_on_failure "$name"; fi
+    set_aside "$name" "$out"
     begin "$name" "$inputs" "$saves"
-    set_aside "$(value_of '@(--out|--destdir)' "$@")"
     if [[ -n "$saves" ]]; then
         train_on_cards "$name" "$@" >&2
     elif [[ "$1 $2" == "fairseq-ext distill" ]]; then
@@ -98,10 +110,15 @@ announce() {
 
 # flags_of NAME: print the user's flags for that stage alone. Those of fast-model are in FAST_MODEL_FLAGS.
 flags_of() {
+    local variable=$(variable_of "$1")
+    printf '%s' "${!variable:-}"
+}
+
+# variable_of NAME: print the name of the variable with that stage's flags.
+variable_of() {
     local name=${1#[0-9]-} # No variable's name starts with a digit.
     local variable=${name//[^a-z0-9]/_}_FLAGS
-    variable=${variable^^}
-    printf '%s' "${!variable:-}"
+    echo "${variable^^}"
 }
 
 # value_of PATTERN WORD...: the word after the flag that matches, if there is one.

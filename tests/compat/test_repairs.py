@@ -35,6 +35,22 @@ def test_moses_needs_no_languages_on_the_command_line(prepared, teacher):
     assert inferred == best_texts(stock("generate", *flags, "-s", "en", "-t", "xx"))
 
 
+def test_the_sacrebleu_flag_scores_with_sacrebleu(prepared, teacher):
+    def score(*flags):
+        output = stock("generate", prepared, "--path", teacher, "--beam", 1, *flags)
+        return output.partition("Generate test with beam=1: ")[2].splitlines()[0]
+
+    assert score("--sacrebleu") == score("--scoring", "sacrebleu") != score()
+
+
+def test_an_architecture_that_is_not_registered_is_named(prepared, teacher, tmp_path):
+    state = torch.load(teacher, weights_only=True)
+    state["cfg"]["model"]._name = "of_a_lab"
+    torch.save(state, tmp_path / "lab.pt")
+    with pytest.raises(ValueError, match=r"--arch of_a_lab, .* --user-dir"):
+        stock("generate", prepared, "--path", tmp_path / "lab.pt")
+
+
 def test_moses_takes_the_languages_of_the_folder(tmp_path):
     (tmp_path / "test.fr-de.fr.idx").touch()
     flags = [str(tmp_path), "--tokenizer", "moses"]

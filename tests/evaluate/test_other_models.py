@@ -243,7 +243,7 @@ def test_a_language_model_is_refused(prepared, language_model):
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("cmlm", "--bean 4", "cannot take --bean"),
+        ("cmlm", "--bean 4", "Did you mean --beam?"),
         ("cmlm", "4", "cannot take 4"),
         ("cmlm", "--nbest 2", "cannot take --nbest"),
         ("cmlm", "--source-lang xx", "cannot take --source-lang"),

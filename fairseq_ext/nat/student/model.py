@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import TypeVar
 
+import torch
 from fairseq.data import Dictionary
 from fairseq.models import register_model
 from fairseq.models.transformer import TransformerConfig, TransformerModel
@@ -20,6 +21,7 @@ from fairseq_ext.nat.student.decoder import Choices, FertilityDecoder
 from fairseq_ext.nat.student.encoder import Encoded, FertilityEncoder
 from fairseq_ext.nat.student.variant import Variant
 from fairseq_ext.ops.fertility import MAX_FERTILITY
+from fairseq_ext.training.modes import evaluating
 from fairseq_ext.transformer.framed import allow_swish
 from fairseq_ext.transformer.kernels import PLAIN, Kernels
 
@@ -104,13 +106,15 @@ class FertilityTransformer(TransformerModel):
                 raise InputError(f"nat_fertility does not support {flag_of(name)}")
         if getattr(args, "share_all_embeddings", False) and not _can_share(args, task):
             set_value(args, "share_all_embeddings", False)
-        if not from_hydra:
-            return super().build_model(args, task)
-        # Of Hydra's settings, fairseq would hand on only those that a stock Transformer has.
-        flat = Namespace(**{str(k): value for k, value in args.items() if value is not None})
-        model = super().build_model(flat, task)
-        for name, value in vars(flat).items():
-            set_value(args, name, value)
+        if from_hydra:
+            # Of Hydra's settings, fairseq would hand on only those that a stock Transformer has.
+            flat = Namespace(**{str(k): value for k, value in args.items() if value is not None})
+            model = super().build_model(flat, task)
+            for name, value in vars(flat).items():
+                set_value(args, name, value)
+        else:
+            model = super().build_model(args, task)
+        check_padding(model)
         return model
 
     @classmethod
@@ -195,3 +199,36 @@ class FertilityTransformer(TransformerModel):
         if loss is None:
             raise InputError("a nat_fertility model trains with --criterion nat_fertility_loss")
         return loss(*self.encode(src_tokens))
+
+
+def check_padding(model: FertilityTransformer) -> None:
+    """Refuse a subclass whose own modules let padding change the other positions' results."""
+    if type(model) is FertilityTransformer:
+        return
+
+    def predict_fertilities(states: Tensor, real: Tensor) -> Tensor:
+        return model.fertility_predictor(model.adapt_encoder(states, real))
+
+    parts = {
+        "adapt_encoder": (model.adapt_encoder, model.cfg.encoder.embed_dim),
+        "fertility_predictor": (predict_fertilities, model.cfg.encoder.embed_dim),
+        "adapt_decoder": (model.adapt_decoder, model.decoder.output_projection.weight.shape[1]),
+    }
+    with evaluating(model):
+        for name, (function, width) in parts.items():
+            if _reads_padding(function, width):
+                raise InputError(
+                    f"padding changes the result of {type(model).__name__}.{name}, so a "
+                    "translation would depend on its batch; mask the places where `real` is false"
+                )
+
+
+def _reads_padding(function: Callable[[Tensor, Tensor], Tensor], width: int) -> bool:
+    """Try a function of [batch, time, width] states and their mask, with and without padding."""
+    length, padded_length = 4, 7
+    generator = torch.Generator().manual_seed(0)
+    states = torch.randn(1, padded_length, width, generator=generator)
+    real = torch.arange(padded_length)[None] < length
+    alone = function(states[:, :length].clone(), real[:, :length])
+    padded = function(states, real)[:, :length]
+    return not torch.allclose(alone, padded, rtol=1e-3, atol=1e-3)
