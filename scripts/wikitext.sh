@@ -31,7 +31,8 @@ stage likelihood fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/li
 stage token fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/token" "${COMMON[@]}" \
     --criterion unlikelihood_token --ul-alpha 1 "${FROM_SCRATCH[@]}"
 
-FINE_TUNING=(--lr 3e-4 --warmup-updates 30 --total-num-update 1500 --max-update 1500)
+# With more, so small a model learns to dodge the penalty, by writing words of which it is unsure.
+FINE_TUNING=(--lr 1e-4 --warmup-updates 10 --total-num-update 200 --max-update 200)
 
 stage sequence fairseq-train "$DATA" --user-dir "$PLUGIN" --save-dir "$WORK/sequence" "${COMMON[@]}" \
     --criterion unlikelihood_seq --ul-alpha 0 "${FINE_TUNING[@]}" \
