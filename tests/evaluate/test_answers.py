@@ -156,7 +156,8 @@ def test_the_printed_table_fits_a_terminal_and_loses_no_figure(tales, language_m
     assert max(map(len, lines)) <= 100 and signature.startswith("split:test")
     cells, (_, row) = " ".join(lines).split(), rows(*flags)
     for name in (name for name in row["intervals"] if name != "ppl"):
-        assert name in cells and f"{row[name]:.3f}" in cells
+        digits = 0 if name.startswith("uniq") else 3
+        assert name in cells and f"{row[name]:.{digits}f}" in cells
     assert not any(re.fullmatch(r"[\d.]+-[\d.]+", cell) for cell in cells)
 
 

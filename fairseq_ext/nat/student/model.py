@@ -165,7 +165,9 @@ class FertilityTransformer(TransformerModel):
         kernels: Kernels = PLAIN,
     ) -> tuple[Tensor, Tensor]:
         """Run the decoder up to its output layer. `FertilityDecoder.forward` has the shapes."""
-        features, real = self.decoder(encoded, copies, width, rows, revealed, kernels)
+        features, real = self.decoder(
+            encoded, copies, width, rows, revealed=revealed, kernels=kernels
+        )
         return self.adapt_decoder(features, real), real
 
     def decode(
