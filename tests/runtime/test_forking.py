@@ -62,6 +62,7 @@ def test_the_child_of_an_export_has_threads_again(run, exported):
 
 def test_a_checkpoint_and_its_teacher_survive_a_fork(run, aligned, student, teacher):
     programs = [*PROGRAMS, "child_keeps_its_threads"]
+    programs += ["busy_parent"] * 8  # Only some forks come just as a worker's thread is ending.
     run(programs, folder=aligned, path=student, teacher=teacher, verify=1)
 
 
