@@ -87,7 +87,8 @@ def test_time_is_linear(unit):
         assert loop_start(text) is not None
         return time.process_time() - start
 
-    assert seconds(320_000) < 64 * seconds(20_000)  # The square would take 256 times as long.
+    # The square would take 256 times as long in every try. A garbage collection can spoil one.
+    assert any(seconds(320_000) < 64 * seconds(20_000) for _ in range(3))
 
 
 def test_the_labelled_answers(corpora):
