@@ -20,6 +20,7 @@ from torch import nn
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.checkpoints.reading import Checkpoint, read_state, single_precision
 from fairseq_ext.compat.checked_loading import always_safe
+from fairseq_ext.compat.unknown_model import UNREGISTERED
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.errors import InputError, overflow
 from fairseq_ext.evaluate.generate_flags import GenerateFlags, is_stock
@@ -46,10 +47,7 @@ def translation_task(checkpoint: Checkpoint) -> type[FairseqTask]:
     name = _task_name(checkpoint)
     has_one_side = issubclass(checkpoint.kind, FairseqLanguageModel | FairseqEncoderModel)
     if name not in TASK_REGISTRY:
-        raise InputError(
-            f"{checkpoint.path} was trained with --task {name}, which is not registered; give the "
-            "folder that defines it as --user-dir"
-        )
+        raise InputError(f"{checkpoint.path} was trained with --task {name}, {UNREGISTERED}")
     task = TASK_REGISTRY[name]
     if has_one_side or (is_stock(task) and not hasattr(saved, "source_lang")):
         raise InputError(

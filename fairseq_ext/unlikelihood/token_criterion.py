@@ -83,9 +83,12 @@ class TokenCriterion(BaseCriterion):
                 f"'{task.target_dictionary[both[0]]}' is in both --ul-never-penalize and "
                 "--ul-always-penalize; take it out of one"
             )
-        lengths = cfg.ul_prefix_length, cast(int, cfg.ul_continuation_length)
-        prefixes = Prefixes(task, *lengths, getattr(cfg, "train_subset", None))
-        self.rollouts: RolloutSource = getattr(task, "rollout_source", prefixes)
+        self.rollouts: RolloutSource
+        if hasattr(task, "rollout_source"):
+            self.rollouts = task.rollout_source
+        else:
+            lengths = cfg.ul_prefix_length, cast(int, cfg.ul_continuation_length)
+            self.rollouts = Prefixes(task, *lengths, getattr(cfg, "train_subset", None))
         if {*self.rollouts.ends} & {*self.always}:
             raise InputError("the end of a turn cannot be in --ul-always-penalize")
         self.never += self.rollouts.ends
