@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from harness import parser, race, report
 
+from fairseq_ext.chat_logs.conversations import read_conversations
 from fairseq_ext.generate.generation import generate_all
 from fairseq_ext.generate.loop import Stops
 from fairseq_ext.generate.rules import GREEDY
-from fairseq_ext.hf.conversations import read_conversations
+from fairseq_ext.hf.causal.template import Template
 from fairseq_ext.hf.pretrained import load_pretrained
-from fairseq_ext.hf.template import Template
 from fairseq_ext.models.hugging_face import HuggingFaceModel
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.ops import NO_TOKEN

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.nat.teacher_loading import load_teacher
-from fairseq_ext.nat.teacher_start import start_from_teacher
+from fairseq_ext.nat.teacher.loading import load_teacher
+from fairseq_ext.nat.training.warm_start import start_from_teacher
 from fairseq_ext.training.fast_cpu import fast_cpu
 
 # isort: split

@@ -15,7 +15,7 @@ from fairseq_ext import Translator
 from fairseq_ext.cli import options
 from fairseq_ext.files.text import read_lines
 from fairseq_ext.flags import given_flags
-from fairseq_ext.runtime.decoding import Decoding
+from fairseq_ext.runtime.search.decoding import Decoding
 
 NOUNS = dict(
     pair.split(":")

@@ -27,18 +27,18 @@ from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.evaluate.quality import TranslationTest
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.generator import BeamSearch
-from fairseq_ext.nat.pair_dataset import load_pairs
-from fairseq_ext.nat.statistics import teach_shortlist
+from fairseq_ext.nat.engines.generator import BeamSearch
+from fairseq_ext.nat.student.loading import load_student, read_student
 from fairseq_ext.nat.student.shortlist import Shortlist
-from fairseq_ext.nat.student_loading import load_student, read_student
-from fairseq_ext.nat.teacher_loading import load_teacher
+from fairseq_ext.nat.teacher.loading import load_teacher
+from fairseq_ext.nat.training.dataset import load_pairs
+from fairseq_ext.nat.training.statistics import teach_shortlist
 from fairseq_ext.ops.products import has_bfloat16
 from fairseq_ext.runtime.batching import Output, Row, translate_rows
-from fairseq_ext.runtime.decoding import PRECISIONS, Decoding
-from fairseq_ext.runtime.engine import PAD
-from fairseq_ext.runtime.exported import load_export
-from fairseq_ext.runtime.subwords import SENTENCEPIECE
+from fairseq_ext.runtime.onnx.exported import load_export
+from fairseq_ext.runtime.search.decoding import PRECISIONS, Decoding
+from fairseq_ext.tokenization.special_ids import PAD
+from fairseq_ext.tokenization.subwords import SENTENCEPIECE
 
 if has_ctranslate2 := bool(find_spec("ctranslate2")):
     import ctranslate2

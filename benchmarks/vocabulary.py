@@ -12,7 +12,7 @@ import transformers
 from harness import report
 
 from fairseq_ext.files.text import read_lines
-from fairseq_ext.nat.trimming import SIZE, choose_tokens
+from fairseq_ext.nat.teacher.trimming import SIZE, choose_tokens
 
 arguments = argparse.ArgumentParser(description=__doc__)
 arguments.add_argument("model")

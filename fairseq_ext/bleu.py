@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sacrebleu.metrics import BLEU
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.languages import primary
+from fairseq_ext.tokenization.languages import primary
 
 logger = logging.getLogger(__name__)
 

@@ -20,9 +20,9 @@ _REGISTERED = (
     "unlikelihood.chat.task",
     "transformer.framed",
     "nat.student.architectures",
-    "nat.fertility_criterion",
-    "nat.finetune_criterion",
-    "nat.task",
+    "nat.training.fertility_criterion",
+    "nat.training.finetune_criterion",
+    "nat.training.task",
 )
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.runtime.decoding import Decoding
-from fairseq_ext.runtime.exported import load_export
 from fairseq_ext.runtime.forking import delaying_forks
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+from fairseq_ext.runtime.onnx.exported import load_export
+from fairseq_ext.runtime.search.decoding import Decoding
 from fairseq_ext.runtime.translator import TextTranslator
+from fairseq_ext.tokenization.config import TokenizerConfig
 
 if TYPE_CHECKING:
     import torch
@@ -55,7 +55,7 @@ class Translator(TextTranslator):
         if path is not None:
             paths = (Path(given) if given else None for given in (teacher, teacher_dict))
             settings = device, dtype, Decoding(**decoding), tokenizer_config
-            load = require("fairseq_ext.nat.translator_loading").load_search
+            load = require("fairseq_ext.nat.engines.loading").load_search
             tokenizer, search = load(Path(folder), Path(path), *paths, *settings)
         elif teacher or teacher_dict:
             raise InputError(

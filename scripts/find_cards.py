@@ -1,6 +1,6 @@
 """Print the number of usable cards, and the best precision that all of them have."""
 
-from fairseq_ext.cli.making.hardware import all_have_bfloat16, count_cards
+from fairseq_ext.workflows.make_student.hardware import all_have_bfloat16, count_cards
 
 cards = count_cards()
 if cards == 0:

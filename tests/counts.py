@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fairseq_ext.nat.student import shortlist
-from fairseq_ext.runtime.ngrams import ngram_keys
+from fairseq_ext.runtime.search.ngrams import ngram_keys
 from tests.support import EOS
 
 

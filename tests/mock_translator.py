@@ -9,11 +9,12 @@ import numpy as np
 import sentencepiece
 
 from fairseq_ext import Translator
-from fairseq_ext.runtime.decoding import Decoding
-from fairseq_ext.runtime.engine import EOS, PAD, Engine, Sharing, Traits
-from fairseq_ext.runtime.search import Search
-from fairseq_ext.runtime.subwords import SentencePieces
-from fairseq_ext.runtime.tokenizer import Tokenizer
+from fairseq_ext.runtime.search.decoding import Decoding
+from fairseq_ext.runtime.search.engine import Engine, Sharing, Traits
+from fairseq_ext.runtime.search.search import Search
+from fairseq_ext.tokenization.special_ids import EOS, PAD
+from fairseq_ext.tokenization.subwords import SentencePieces
+from fairseq_ext.tokenization.tokenizer import Tokenizer
 
 WORDS = """a the dog cat man woman black huge runs sees sleeps sings and on in with beach street
     Boston NATO I""".split()  # noqa: SIM905

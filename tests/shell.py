@@ -121,7 +121,7 @@ if __name__ == "__main__":
     from transformers import AutoTokenizer, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
     warm_up()
-    import fairseq_ext.nat.export  # noqa: F401
+    import fairseq_ext.nat.engines.export  # noqa: F401
 
     with _Server(sys.argv[1], _Handler) as listener:
         print("ready", flush=True)

@@ -16,7 +16,7 @@ from fairseq_ext.api import (
     register_candidates,
 )
 from fairseq_ext.cli import user_dir
-from fairseq_ext.cli.pipeline.commands import working_in
+from fairseq_ext.workflows.commands import working_in
 from tests import twins
 from tests.support import (
     LM,

@@ -15,7 +15,7 @@ import torch
 
 from fairseq_ext import InputError, cli
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.nat import distillation
+from fairseq_ext.nat.teacher import distillation
 from tests.support import ext, write_lines
 
 pytestmark = pytest.mark.slow

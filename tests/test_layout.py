@@ -11,15 +11,17 @@ from fairseq_ext import ops
 from tests.support import PLUGIN, ROOT
 
 LAYERS = [
-    {"errors", "extras", "estimates", "loading", "memory", "pieces", "shell"},
-    {"bleu", "flags", "gpu", "languages", "repeats"},
-    {"files", "ops", "compat"},
-    {"runtime"},
+    {"errors", "extras", "estimates", "loading", "memory", "shell"},
+    {"files", "flags", "gpu", "repeats"},
+    {"chat_logs", "ops", "tokenization"},
+    {"bleu"},
+    {"compat", "runtime"},
     {"data", "checkpoints", "training", "transformer"},
     {"align", "models"},
     {"generate", "hf"},
     {"nat", "unlikelihood"},
     {"api", "evaluate", "translator"},
+    {"workflows"},
     {"cli"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -60,7 +62,7 @@ def test_telemetry_is_off_before_onnx_runtime_loads(tmp_path, given, expected):
     """A stand-in takes the library's place, so nothing can be sent."""
     stand_in = "import os; print(os.environ['ORT_DISABLE_TELEMETRY'], flush=True); os._exit(0)"
     (tmp_path / "onnxruntime.py").write_text(stand_in)
-    code = "from fairseq_ext.runtime.graphs import GraphEngine; GraphEngine(None, None, 1)"
+    code = "from fairseq_ext.runtime.onnx.graphs import GraphEngine; GraphEngine(None, None, 1)"
     variables = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"} | given
     found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=variables)
     assert found.decode().strip() == expected
@@ -85,7 +87,7 @@ def test_ops_imports_no_fairseq():
         "import fairseq_ext, importlib.util; importlib.util.find_spec('fairseq'); import fairseq",
         "import fairseq_ext.nat.student.decoder, fairseq",
         "import fairseq_ext.data.folder, fairseq",
-        "import fairseq_ext.hf.model, fairseq",
+        "import fairseq_ext.hf.causal.model, fairseq",
         "import fairseq_ext.generate.scoring, fairseq",
         "import fairseq_ext.models.protocol, fairseq",
         "import fairseq_ext.evaluate.driver, fairseq",

@@ -8,24 +8,24 @@ from typing import Any
 
 import torch
 
+from fairseq_ext.chat_logs.conversations import Conversation, read_conversations
 from fairseq_ext.cli import options
-from fairseq_ext.cli.curing.prompts import copying_tests, hold_out
-from fairseq_ext.cli.curing.summary import RIVALS, looping, summary
-from fairseq_ext.cli.pipeline.commands import SAVES, Commands, Inputs, Place, working_in
-from fairseq_ext.cli.pipeline.stages import Recipe
-from fairseq_ext.cli.pipeline.training_flags import TrainingFlags
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import find_text, printable
 from fairseq_ext.generate.generation import ANSWER_LENGTH
-from fairseq_ext.hf.chat_folder import ChatFolder
-from fairseq_ext.hf.conversations import Conversation, read_conversations
-from fairseq_ext.hf.model import ARCHITECTURE
+from fairseq_ext.hf.causal.chat_folder import ChatFolder
+from fairseq_ext.hf.causal.model import ARCHITECTURE
+from fairseq_ext.hf.causal.template import Template
 from fairseq_ext.hf.model_files import fingerprint
 from fairseq_ext.hf.pretrained import check_causal, check_decoder_only, load_config, load_model
-from fairseq_ext.hf.template import Template
 from fairseq_ext.ops.loops import RULE_NGRAM
+from fairseq_ext.workflows.commands import SAVES, Commands, Inputs, Place, working_in
+from fairseq_ext.workflows.cure.prompts import copying_tests, hold_out
+from fairseq_ext.workflows.cure.summary import RIVALS, looping, summary
+from fairseq_ext.workflows.stages import Recipe
+from fairseq_ext.workflows.training_flags import TrainingFlags
 
 logger = logging.getLogger(__name__)
 

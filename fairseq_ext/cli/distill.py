@@ -10,9 +10,9 @@ from fairseq_ext.data.decoded import FORMATS, read_decoded
 from fairseq_ext.data.folder import EXTRA, PreparedFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import digest_files
-from fairseq_ext.nat.distillation import Shard, distill
-from fairseq_ext.nat.teacher_loading import load_teacher
-from fairseq_ext.nat.teacher_search import teacher_search
+from fairseq_ext.nat.teacher.distillation import Shard, distill
+from fairseq_ext.nat.teacher.loading import load_teacher
+from fairseq_ext.nat.teacher.search import teacher_search
 from fairseq_ext.runtime.batching import System
 
 

@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 import fairseq_ext
 from fairseq_ext.align.binary import find_binary
-from fairseq_ext.cli import gpu_trials
 from fairseq_ext.compat import apply_repairs
 from fairseq_ext.errors import InputError
+from fairseq_ext.evaluate import gpu_trials
 from fairseq_ext.gpu.guard import TOLERANCES
 from fairseq_ext.ops.products import has_bfloat16
 

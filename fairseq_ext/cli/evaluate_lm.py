@@ -5,6 +5,8 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from pathlib import Path
 
+from fairseq_ext.chat_logs.conversations import read_conversations
+from fairseq_ext.chat_logs.records import has_log_name
 from fairseq_ext.cli import options
 from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError
@@ -21,11 +23,9 @@ from fairseq_ext.files.text import find_text
 from fairseq_ext.generate.rules import SEARCH_HELP, GenerationConfig
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import fast_paths
-from fairseq_ext.hf.chat_folder import ChatFolder, is_chat_folder
-from fairseq_ext.hf.conversations import read_conversations
+from fairseq_ext.hf.causal.chat_folder import ChatFolder, is_chat_folder
 from fairseq_ext.hf.pretrained import is_checkpoint, load_config
-from fairseq_ext.hf.records import has_log_name
-from fairseq_ext.runtime.decoding import PLAIN_GPU_HELP
+from fairseq_ext.runtime.search.decoding import PLAIN_GPU_HELP
 
 _ALL = ("greedy", "beam:10", "top-k:3", "top-k:50", "nucleus:0.3", "nucleus:0.9", "greedy+block:4")
 

@@ -21,18 +21,18 @@ from fairseq_ext.evaluate.quality import Score, TranslationTest
 from fairseq_ext.evaluate.quality_table import print_json, print_text
 from fairseq_ext.files.naming import short_names
 from fairseq_ext.flags import flag_of, given_flags
-from fairseq_ext.hf.encoder_decoder import EncoderDecoder
+from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.student_loading import is_student, load_student
-from fairseq_ext.nat.teacher import Teacher
-from fairseq_ext.nat.teacher_loading import load_teacher
-from fairseq_ext.nat.teacher_search import teacher_search
-from fairseq_ext.nat.text_teacher import TextSearch, TextTeacher
+from fairseq_ext.nat.student.loading import is_student, load_student
+from fairseq_ext.nat.teacher.loading import load_teacher
+from fairseq_ext.nat.teacher.model import Teacher
+from fairseq_ext.nat.teacher.search import teacher_search
+from fairseq_ext.nat.teacher.text_teacher import TextSearch, TextTeacher
 from fairseq_ext.ops.products import has_bfloat16
 from fairseq_ext.runtime.batching import System
-from fairseq_ext.runtime.decoding import Decoding, check_teacher
-from fairseq_ext.runtime.exported import MANIFEST, load_export
-from fairseq_ext.runtime.search import Search
+from fairseq_ext.runtime.onnx.exported import MANIFEST, load_export
+from fairseq_ext.runtime.search.decoding import Decoding, check_teacher
+from fairseq_ext.runtime.search.search import Search
 
 _SEVERAL = "fertility_decoding", "ngram_weight", "verify", "npd_samples"
 _BEAM = 4

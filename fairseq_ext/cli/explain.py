@@ -12,13 +12,13 @@ from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import check_text, clean_line, printable, read_lines
 from fairseq_ext.flags import given_flags
-from fairseq_ext.nat.translator_loading import load_search
+from fairseq_ext.nat.engines.loading import load_search
 from fairseq_ext.runtime.batching import CUT_SHORT
-from fairseq_ext.runtime.decoding import Decoding
-from fairseq_ext.runtime.engine import UNK
+from fairseq_ext.runtime.search.decoding import Decoding
 from fairseq_ext.runtime.text.source import SourceReader
-from fairseq_ext.runtime.tokenizer import describe_unknown
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.special_ids import UNK
+from fairseq_ext.tokenization.tokenizer import describe_unknown
 
 logger = logging.getLogger(__name__)
 

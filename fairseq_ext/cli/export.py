@@ -10,17 +10,17 @@ from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.flags import flag_of, given_flags
-from fairseq_ext.nat.statistics import complete
-from fairseq_ext.nat.student.model import FORMAT
-from fairseq_ext.nat.student_loading import (
+from fairseq_ext.nat.student.loading import (
     is_student,
     load_student,
     read_student,
     student_vocabularies,
 )
-from fairseq_ext.nat.teacher_loading import load_teacher
-from fairseq_ext.runtime.decoding import PRECISIONS, SETTINGS, Decoding, check_teacher
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+from fairseq_ext.nat.student.model import FORMAT
+from fairseq_ext.nat.teacher.loading import load_teacher
+from fairseq_ext.nat.training.statistics import complete
+from fairseq_ext.runtime.search.decoding import PRECISIONS, SETTINGS, Decoding, check_teacher
+from fairseq_ext.tokenization.config import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def _export_folder(args: Namespace) -> None:
     check_teacher(decoding, args.teacher)
     checkpoint = average(map(read_student, args.path))
     words = student_vocabularies(checkpoint, args.folder)
-    require("fairseq_ext.nat.export").export_student(
+    require("fairseq_ext.nat.engines.export").export_student(
         load_student(checkpoint, words),
         load_teacher(args.teacher, words, args.teacher_dict) if args.teacher else None,
         words,

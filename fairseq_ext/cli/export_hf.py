@@ -7,8 +7,9 @@ import torch
 
 from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError
-from fairseq_ext.hf import conversion, wrapping
-from fairseq_ext.hf.chat_folder import ChatFolder, is_chat_folder
+from fairseq_ext.hf.causal import wrapping
+from fairseq_ext.hf.causal.chat_folder import ChatFolder, is_chat_folder
+from fairseq_ext.hf.gpt2 import conversion
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -3,14 +3,15 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
+from fairseq_ext.chat_logs.records import holds_records
 from fairseq_ext.cli.options import SPLITS, add_languages, add_template_kwargs
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import find_text
-from fairseq_ext.hf import conversion, wrapping
-from fairseq_ext.hf.encoder_decoder import EncoderDecoder
+from fairseq_ext.hf.causal import wrapping
+from fairseq_ext.hf.gpt2 import conversion
 from fairseq_ext.hf.pretrained import is_translator, load_config
-from fairseq_ext.hf.records import holds_records
-from fairseq_ext.hf.translator_import import import_translator
+from fairseq_ext.hf.translators.conversion import import_translator
+from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_ext.cli import options
-from fairseq_ext.cli.making.hardware import Hardware, add_hardware
-from fairseq_ext.cli.making.preview import SHOWN
-from fairseq_ext.cli.making.student import FROM_NOTHING, Student
-from fairseq_ext.cli.making.teachers import Distilled, Source
-from fairseq_ext.cli.making.verdict import SLACK, judge, summary
-from fairseq_ext.cli.pipeline.commands import SAVES, Commands, Inputs, working_in
 from fairseq_ext.cli.screening import add_screening
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.source_text import check_text_file
 from fairseq_ext.files.text import find_text
-from fairseq_ext.nat.export import fits_onnx
-from fairseq_ext.nat.teacher_loading import load_teacher
-from fairseq_ext.nat.trimming import SIZE
+from fairseq_ext.nat.engines.export import fits_onnx
+from fairseq_ext.nat.teacher.loading import load_teacher
+from fairseq_ext.nat.teacher.trimming import SIZE
 from fairseq_ext.shell import shell_word
+from fairseq_ext.workflows.commands import SAVES, Commands, Inputs, working_in
+from fairseq_ext.workflows.make_student.hardware import Hardware, add_hardware
+from fairseq_ext.workflows.make_student.preview import SHOWN
+from fairseq_ext.workflows.make_student.student import FROM_NOTHING, Student
+from fairseq_ext.workflows.make_student.teachers import Distilled, Source
+from fairseq_ext.workflows.make_student.verdict import SLACK, judge, summary
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from fairseq_ext.checkpoints.flags import model_flags
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.cli import options
 from fairseq_ext.files.text import printable
-from fairseq_ext.nat.sizing import student_flags
-from fairseq_ext.nat.teacher import build_teacher
-from fairseq_ext.nat.teacher_loading import teacher_vocabularies
+from fairseq_ext.nat.teacher.loading import teacher_vocabularies
+from fairseq_ext.nat.teacher.model import build_teacher
+from fairseq_ext.nat.training.sizing import student_flags
 
 
 def add_arguments(parser: ArgumentParser) -> None:

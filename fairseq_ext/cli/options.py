@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from fairseq_ext.extras import require
 from fairseq_ext.flags import add_flags
-from fairseq_ext.runtime.decoding import OPTIONS, TEACHER_DICT_HELP
+from fairseq_ext.runtime.search.decoding import OPTIONS, TEACHER_DICT_HELP
 
 if TYPE_CHECKING:
     from fairseq_ext.checkpoints.placement import Placement
@@ -65,7 +65,7 @@ def add_decoding(
 
 def add_tokenizer(parser: ArgumentParser) -> None:
     """How raw text is cut into the model's tokens. A flag that is not given stays out."""
-    add_flags(parser, fields(require("fairseq_ext.runtime.tokenizer_config").TokenizerConfig))
+    add_flags(parser, fields(require("fairseq_ext.tokenization.config").TokenizerConfig))
 
 
 def add_max_tokens(parser: ArgumentParser, default: int) -> None:

@@ -15,8 +15,8 @@ from fairseq_ext.data.encoding import Vocabulary
 from fairseq_ext.data.prepare import Corpus, prepare
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag_of, given_flags
-from fairseq_ext.nat.teacher_loading import teacher_vocabularies
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+from fairseq_ext.nat.teacher.loading import teacher_vocabularies
+from fairseq_ext.tokenization.config import TokenizerConfig
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -6,13 +6,13 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+from fairseq_ext.chat_logs.apis.streams import read_log
+from fairseq_ext.chat_logs.call_loops import CallLoops
+from fairseq_ext.chat_logs.exchanges import read_exchange
+from fairseq_ext.chat_logs.messages import Message, first_loop, parts_of, said
+from fairseq_ext.chat_logs.records import Record
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import name_lines, one_line
-from fairseq_ext.hf.apis.streams import read_log
-from fairseq_ext.hf.call_loops import CallLoops
-from fairseq_ext.hf.exchanges import read_exchange
-from fairseq_ext.hf.messages import Message, first_loop, parts_of, said
-from fairseq_ext.hf.records import Record
 from fairseq_ext.ops.repetition import ORDERS, seq_rep, uniq_seq
 
 logger = logging.getLogger(__name__)

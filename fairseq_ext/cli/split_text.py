@@ -8,7 +8,7 @@ from fairseq_ext.data.source_text import split_text
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import new_folder
 from fairseq_ext.files.text import find_text
-from fairseq_ext.languages import CODE
+from fairseq_ext.tokenization.languages import CODE
 
 
 def add_arguments(parser: ArgumentParser) -> None:

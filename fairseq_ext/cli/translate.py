@@ -9,8 +9,8 @@ from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import TextFile, printable
 from fairseq_ext.flags import given_flags
-from fairseq_ext.runtime.decoding import Decoding
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+from fairseq_ext.runtime.search.decoding import Decoding
+from fairseq_ext.tokenization.config import TokenizerConfig
 from fairseq_ext.translator import Translator
 
 

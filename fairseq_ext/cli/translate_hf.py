@@ -7,9 +7,9 @@ from pathlib import Path
 from fairseq_ext.cli import options
 from fairseq_ext.cli.screening import add_screening, chosen_screening
 from fairseq_ext.errors import InputError
-from fairseq_ext.hf.encoder_decoder import EncoderDecoder
-from fairseq_ext.nat.distillation import Shard
-from fairseq_ext.nat.text_teacher import TextTeacher
+from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
+from fairseq_ext.nat.teacher.distillation import Shard
+from fairseq_ext.nat.teacher.text_teacher import TextTeacher
 
 logger = logging.getLogger(__name__)
 

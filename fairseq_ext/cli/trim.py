@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fairseq_ext.cli import options
 from fairseq_ext.flags import given_flags
-from fairseq_ext.nat.trimming import SIZE, trim
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+from fairseq_ext.nat.teacher.trimming import SIZE, trim
+from fairseq_ext.tokenization.config import TokenizerConfig
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from fairseq.data import data_utils
 from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE
 
-from fairseq_ext.pieces import spell_bytes
+from fairseq_ext.tokenization.joining import spell_bytes
 
 
 def apply() -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fairseq.data import data_utils
 
-from fairseq_ext.languages import language_pairs
+from fairseq_ext.tokenization.languages import language_pairs
 
 
 def apply() -> bool:

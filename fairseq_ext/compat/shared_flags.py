@@ -17,7 +17,7 @@ from fairseq.data import data_utils
 from fairseq.data.encoders.moses_tokenizer import MosesTokenizerConfig
 from fairseq.dataclass import utils
 
-from fairseq_ext.languages import primary
+from fairseq_ext.tokenization.languages import primary
 
 
 def _folder_languages(args: Namespace) -> dict[str, str]:

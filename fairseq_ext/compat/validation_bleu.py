@@ -13,7 +13,7 @@ from typing import Any
 from fairseq.tasks.translation import TranslationTask
 
 from fairseq_ext.bleu import build_bleu, needs_segmenting
-from fairseq_ext.pieces import subword_scheme
+from fairseq_ext.tokenization.joining import subword_scheme
 
 logger = logging.getLogger(__name__)
 

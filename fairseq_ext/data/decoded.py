@@ -17,8 +17,8 @@ from fairseq_ext.data.storage import Row
 from fairseq_ext.data.subwords import MarkedSubwords
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import Extent, read_lines
-from fairseq_ext.pieces import piece_text
 from fairseq_ext.runtime.text.faults import Fault
+from fairseq_ext.tokenization.joining import piece_text
 
 logger = logging.getLogger(__name__)
 

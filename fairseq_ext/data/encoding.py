@@ -17,12 +17,12 @@ from fairseq_ext.data.subwords import train_sentencepiece
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import clean_line, name_lines
-from fairseq_ext.runtime.engine import UNK
-from fairseq_ext.runtime.subwords import SENTENCEPIECE, SentencePieces, Subwords
 from fairseq_ext.runtime.text.source import Source, SourceReader
 from fairseq_ext.runtime.text.spelling import Typography
-from fairseq_ext.runtime.tokenizer import Tokenizer, describe_unknown, encode
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.special_ids import UNK
+from fairseq_ext.tokenization.subwords import SENTENCEPIECE, SentencePieces, Subwords
+from fairseq_ext.tokenization.tokenizer import Tokenizer, describe_unknown, encode
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import find_drafts, remove, staged
 from fairseq_ext.files.text import Extent, read_lines
-from fairseq_ext.languages import DATASET, language_pairs
 from fairseq_ext.ops.fertility import MAX_FERTILITY
+from fairseq_ext.tokenization.languages import DATASET, language_pairs
 
 DISTILLED, REFERENCES = "distilled", "references"
 TARGET_CHOICES = ("auto", DISTILLED, REFERENCES)

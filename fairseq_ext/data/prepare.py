@@ -22,8 +22,8 @@ from fairseq_ext.data.storage import Row, write_rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import new_folder
 from fairseq_ext.files.text import Extent, find_text, name_lines, read_lines
-from fairseq_ext.languages import check_direction
-from fairseq_ext.runtime.engine import EOS
+from fairseq_ext.tokenization.languages import check_direction
+from fairseq_ext.tokenization.special_ids import EOS
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from fairseq_ext.data.storage import Row
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
 from fairseq_ext.files.text import name_lines
-from fairseq_ext.runtime.engine import EOS
 from fairseq_ext.runtime.text.faults import Fault, find_fault
+from fairseq_ext.tokenization.special_ids import EOS
 
 logger = logging.getLogger(__name__)
 

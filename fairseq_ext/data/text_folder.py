@@ -12,7 +12,7 @@ from fairseq_ext.data.dictionaries import load_dictionary
 from fairseq_ext.data.storage import Rows, has_rows, read_rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.pieces import piece_text, subword_scheme
+from fairseq_ext.tokenization.joining import piece_text, subword_scheme
 
 TOKENIZER = "tokenizer"
 """The subfolder in which `import-hf` keeps the Hugging Face tokenizer."""

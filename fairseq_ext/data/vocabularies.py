@@ -7,17 +7,17 @@ from typing import Any
 
 from fairseq_ext.data.dictionaries import find_dictionary, load_dictionary
 from fairseq_ext.errors import InputError
-from fairseq_ext.pieces import subword_scheme
-from fairseq_ext.runtime.frequency import complete_counts
-from fairseq_ext.runtime.subwords import (
+from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.frequency import complete_counts
+from fairseq_ext.tokenization.joining import subword_scheme
+from fairseq_ext.tokenization.subwords import (
     SENTENCEPIECE,
     TARGET_SENTENCEPIECE,
     TOKENIZER_JSON,
     SentencePieces,
     Subwords,
 )
-from fairseq_ext.runtime.tokenizer import Tokenizer, moses_mismatch
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+from fairseq_ext.tokenization.tokenizer import Tokenizer, moses_mismatch
 
 
 class Vocabularies:

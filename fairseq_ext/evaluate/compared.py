@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fairseq_ext.chat_logs.conversations import Conversation, read_exchanges
+from fairseq_ext.chat_logs.exchanges import Exchange
+from fairseq_ext.chat_logs.messages import whole_text
+from fairseq_ext.chat_logs.records import Record
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import Extent, clean_line
-from fairseq_ext.hf.conversations import Conversation, read_exchanges
-from fairseq_ext.hf.exchanges import Exchange
-from fairseq_ext.hf.messages import whole_text
-from fairseq_ext.hf.records import Record
 
 
 class Compared(NamedTuple):

@@ -7,9 +7,9 @@ import random
 from collections.abc import Sequence
 from contextlib import suppress
 
+from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.errors import InputError
-from fairseq_ext.hf.conversations import Conversation
-from fairseq_ext.hf.template import Example, Template
+from fairseq_ext.hf.causal.template import Example, Template
 from fairseq_ext.unlikelihood.chat.structured import HELD_OUT, TRAINED, Records, structured_task
 
 FRAMES = 10

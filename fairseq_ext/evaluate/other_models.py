@@ -10,8 +10,8 @@ from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.evaluate.generate_flags import GenerateFlags
 from fairseq_ext.evaluate.quality import Score, TranslationTest
 from fairseq_ext.evaluate.task_search import TaskSearch, translation_task
-from fairseq_ext.languages import UNNAMED
-from fairseq_ext.nat.teacher_loading import check_dictionaries, inferred_languages
+from fairseq_ext.nat.teacher.loading import check_dictionaries, inferred_languages
+from fairseq_ext.tokenization.languages import UNNAMED
 
 
 @dataclass

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from fairseq_ext.chat_logs.conversations import Conversation
+from fairseq_ext.chat_logs.messages import said, whole_text
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import Figures, mean, spread
@@ -16,12 +18,10 @@ from fairseq_ext.evaluate.frames import frame_examples
 from fairseq_ext.evaluate.table import Answer, Settings, Texts, Words
 from fairseq_ext.generate.generation import ANSWER_LENGTH
 from fairseq_ext.generate.scoring import Scores
-from fairseq_ext.hf.chat_folder import ChatFolder
-from fairseq_ext.hf.conversations import Conversation
-from fairseq_ext.hf.messages import said, whole_text
-from fairseq_ext.hf.model import load_checkpoint
+from fairseq_ext.hf.causal.chat_folder import ChatFolder
+from fairseq_ext.hf.causal.model import load_checkpoint
+from fairseq_ext.hf.causal.template import Example, Template
 from fairseq_ext.hf.pretrained import check_causal, is_checkpoint, load_pretrained
-from fairseq_ext.hf.template import Example, Template
 from fairseq_ext.models.hugging_face import HuggingFaceModel
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.ops.candidates import ends_repeat

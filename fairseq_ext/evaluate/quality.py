@@ -25,12 +25,12 @@ from fairseq_ext.files.text import name_lines, printable
 from fairseq_ext.generate.scoring import score as score_texts
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
-from fairseq_ext.nat.teacher import Teacher
+from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.runtime.batching import CUT_SHORT, Row, System, translate_rows
-from fairseq_ext.runtime.engine import EOS, UNK
-from fairseq_ext.runtime.numbers import numbers_of
-from fairseq_ext.runtime.tokenizer import Moses, encode
-from fairseq_ext.runtime.tokenizer_config import TokenizerConfig
+from fairseq_ext.runtime.text.numbers import numbers_of
+from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.special_ids import EOS, UNK
+from fairseq_ext.tokenization.tokenizer import Moses, encode
 
 _Token = TypeVar("_Token")
 _Item = TypeVar("_Item")

@@ -23,7 +23,7 @@ from fairseq_ext.evaluate.table import (
     loop_figures,
     repetition_figures,
 )
-from fairseq_ext.hf.conversion import as_stock_model, encode_text
+from fairseq_ext.hf.gpt2.conversion import as_stock_model, encode_text
 from fairseq_ext.hf.pretrained import is_checkpoint, load_pretrained
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.hugging_face import HuggingFaceModel

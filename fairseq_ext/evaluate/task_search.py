@@ -28,9 +28,9 @@ from fairseq_ext.evaluate.quality import first_usable, without_repeats
 from fairseq_ext.files.text import one_line
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.memory import is_out_of_memory
-from fairseq_ext.nat.generator import watch_overflow
+from fairseq_ext.nat.engines.generator import watch_overflow
 from fairseq_ext.runtime.batching import Output, Row, System, translate_rows
-from fairseq_ext.runtime.engine import BOS, EOS, PAD, UNK
+from fairseq_ext.tokenization.special_ids import BOS, EOS, PAD, UNK
 
 
 class Line(list[int]):

@@ -17,8 +17,8 @@ from fairseq_ext.evaluate.table import Answer, Settings, Texts, Words
 from fairseq_ext.hf.pretrained import is_checkpoint
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
-from fairseq_ext.pieces import piece_text
-from fairseq_ext.runtime.engine import EOS
+from fairseq_ext.tokenization.joining import piece_text
+from fairseq_ext.tokenization.special_ids import EOS
 
 
 class Translations(AnswerData):

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from fairseq_ext.memory import in_halves
-from fairseq_ext.runtime.engine import EOS, PAD
+from fairseq_ext.tokenization.special_ids import EOS, PAD
 
 Row = Sequence[int] | np.ndarray
 """Token ids, ending in end-of-sentence."""

@@ -11,10 +11,10 @@ from fairseq_ext.files.read_ahead import read_ahead
 from fairseq_ext.files.text import check_text
 from fairseq_ext.runtime.batching import in_batches
 from fairseq_ext.runtime.forking import delaying_forks
-from fairseq_ext.runtime.search import Search
+from fairseq_ext.runtime.search.search import Search
 from fairseq_ext.runtime.text.pipeline import Part, Pipeline, Sentence, SentenceDetails
 from fairseq_ext.runtime.text.sentences import Kept
-from fairseq_ext.runtime.tokenizer import Tokenizer
+from fairseq_ext.tokenization.tokenizer import Tokenizer
 
 _LINE_BREAK = re.compile(r"(\r?\n)")
 _STRAY_BREAK = re.compile(r"[\r\v\f\x1c-\x1e\x85\u2028\u2029]")

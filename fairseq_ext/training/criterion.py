@@ -19,7 +19,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag, flag_of
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import fast_paths
-from fairseq_ext.runtime.decoding import PLAIN_GPU_HELP
+from fairseq_ext.runtime.search.decoding import PLAIN_GPU_HELP
 from fairseq_ext.training.fast_cpu import fast_cpu
 from fairseq_ext.training.micro_batches import Sample, split_batch
 

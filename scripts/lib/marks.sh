@@ -39,7 +39,7 @@ record_of() {
 same_record() {
     if [[ "$1" == "$2" ]]; then return 0; fi
     if [[ "${1##*$'\n'}" != "${2##*$'\n'}" ]]; then return 1; fi # The last line is the inputs' checksum.
-    python "$PLUGIN/cli/pipeline/neutral.py" "${1%$'\n'*}" "${2%$'\n'*}"
+    python "$PLUGIN/workflows/neutral.py" "${1%$'\n'*}" "${2%$'\n'*}"
 }
 
 # inputs_of NAME WORD...: a checksum of the text and the model that the words name, and of the marks of the data

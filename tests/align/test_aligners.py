@@ -7,7 +7,7 @@ import pytest
 from fairseq_ext.align import builtin
 from fairseq_ext.align.corpus import Corpus
 from fairseq_ext.files.text import read_lines
-from fairseq_ext.runtime.subwords import SentencePieces
+from fairseq_ext.tokenization.subwords import SentencePieces
 from tests import twins
 from tests.support import ext, ext_error, write_lines
 

@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 
 from fairseq_ext.data.folder import EXTRA, PreparedFolder
-from fairseq_ext.hf.encoder_decoder import EncoderDecoder
-from fairseq_ext.runtime.decoding import Decoding
-from fairseq_ext.runtime.search import Search
+from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
+from fairseq_ext.runtime.search.decoding import Decoding
+from fairseq_ext.runtime.search.search import Search
 from fairseq_ext.runtime.translator import TextTranslator
 from tests.mock_translator import MockEngine
 from tests.support import UNK, ext, ext_error, prepare, write_lines

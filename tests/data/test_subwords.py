@@ -16,8 +16,8 @@ from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE, Sentencepi
 from fairseq_ext import InputError, Translator, cli
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.text_folder import TextFolder
-from fairseq_ext.runtime.subwords import MergeCodes, SentencePieces
-from fairseq_ext.runtime.tokenizer import Tokenizer
+from fairseq_ext.tokenization.subwords import MergeCodes, SentencePieces
+from fairseq_ext.tokenization.tokenizer import Tokenizer
 from tests.support import ext, ext_error, prepare, stock, write_lines
 
 AWKWARD = ["3 m² und ½ l …", "你好，世界！", "ﬁn ｶﾞ ™ ①", "می\u200cخواهم 👨\u200d👩", "한국어 Café"]

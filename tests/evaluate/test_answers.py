@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 
 from fairseq_ext import InputError
+from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.estimates import mean, paired_p
 from fairseq_ext.evaluate.frames import frame_examples
 from fairseq_ext.generate.rules import GenerationConfig, sample
-from fairseq_ext.hf.conversations import Conversation
-from fairseq_ext.hf.template import Template
+from fairseq_ext.hf.causal.template import Template
 from tests.chat import (
     END_OF_TURN,
     PAIRS,

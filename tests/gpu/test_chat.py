@@ -8,7 +8,7 @@ from tests.chat import import_chat, save_tiny
 from tests.gpu.card import on_gpu
 from tests.gpu.test_training import update
 from tests.support import ext_json
-from tests.unlikelihood.test_chat import build
+from tests.unlikelihood.chat.test_chat import build
 
 
 @pytest.mark.parametrize(("kind", "rank"), [("llama", 2), ("gemma2", 0)])

@@ -14,7 +14,7 @@ from fairseq_ext.generate.loop import Stops
 from fairseq_ext.generate.rules import GREEDY, GenerationConfig
 from fairseq_ext.gpu.guard import fast_paths
 from fairseq_ext.models.fairseq import FairseqModel
-from fairseq_ext.nat.teacher_loading import load_teacher
+from fairseq_ext.nat.teacher.loading import load_teacher
 from fairseq_ext.transformer.direct import DirectDecoder
 from fairseq_ext.unlikelihood.detour import Detours
 from tests.gpu.card import counting, on_gpu, watching_captures

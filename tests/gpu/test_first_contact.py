@@ -12,10 +12,10 @@ from fairseq_ext.cli import options
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.gpu.graphs import Graphs
 from fairseq_ext.gpu.guard import FastPath
-from fairseq_ext.nat import ctranslate
+from fairseq_ext.nat.teacher import ctranslate
 from tests.gpu.card import IS_REAL, on_gpu
 from tests.support import ext, ext_json
-from tests.unlikelihood.test_long_answers import Largest
+from tests.unlikelihood.chat.test_long_answers import Largest
 
 
 def test_no_attention_may_take_cudnn(chat, aligned, teacher, student, tales, language_model):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fairseq_ext.cli import make_student
-from fairseq_ext.cli.pipeline import commands
-from fairseq_ext.nat.teacher import TeacherReading
+from fairseq_ext.nat.teacher.model import TeacherReading
+from fairseq_ext.workflows import commands
 from tests.gpu.card import on_gpu
 from tests.gpu.test_continuing import translated
 from tests.gpu.test_translating import GUIDED, NPD, SOURCES, assert_same, models, search

@@ -239,7 +239,7 @@ def test_ranks_log_each_key_in_one_form_whatever_their_batch(device):
 @pytest.mark.parametrize("precision", ["", "--fp16"])
 def test_a_blank_and_a_shortlist_are_stored_as_on_the_cpu(runs, tmp_path, precision):
     flags = [*runs["fertility"], "--nat-spare-copies", 0.5, "--nat-blank", "--nat-shortlist"]
-    with mock.patch("fairseq_ext.nat.pair_dataset._SAMPLE", 30):
+    with mock.patch("fairseq_ext.nat.training.dataset._SAMPLE", 30):
         expected = weights(trained(flags, tmp_path / "cpu").path)
         with on_gpu():
             run = trained(flags, tmp_path, *precision.split(), "--fp16-init-scale", 8, cpu=False)

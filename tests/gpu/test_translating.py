@@ -11,8 +11,8 @@ from fairseq_ext import InputError, Translator
 from fairseq_ext.data.folder import DISTILLED, PreparedFolder
 from fairseq_ext.gpu import graphs
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.runtime import guidance
-from fairseq_ext.runtime.decoding import Decoding
+from fairseq_ext.runtime.search import guidance
+from fairseq_ext.runtime.search.decoding import Decoding
 from fairseq_ext.transformer.frozen import JoinedKernels
 from tests.counts import use_counts
 from tests.gpu.card import IS_REAL, counting, on_gpu, watching_captures

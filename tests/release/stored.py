@@ -107,7 +107,7 @@ def export_6():
     teacher = ["--teacher", "imported/model.pt"]
     text = write_lines(Path(tempfile.mkdtemp(), "text"), [f"Owl {n} sang." for n in range(99)])
     ext("prepare", "--text", text, *teacher, "--out", "alone")
-    with mock.patch("fairseq_ext.nat.distillation._targets", _first_tokens):
+    with mock.patch("fairseq_ext.nat.teacher.distillation._targets", _first_tokens):
         ext("distill", "alone", *teacher, "--cpu")
     ext("align", "alone", "--aligner", "builtin")
     with tempfile.TemporaryDirectory() as scratch:

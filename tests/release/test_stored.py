@@ -10,7 +10,7 @@ import torch
 
 from fairseq_ext import InputError, Translator
 from fairseq_ext.nat.student import model
-from fairseq_ext.runtime import exported
+from fairseq_ext.runtime.onnx import exported
 from fairseq_ext.transformer import framed
 from tests.chat import CHAT
 from tests.release import stored

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fairseq_ext import ops
-from fairseq_ext.hf.conversations import read_conversations
+from fairseq_ext.chat_logs.conversations import read_conversations
 from fairseq_ext.repeats.echoes import is_echo
 from fairseq_ext.repeats.loops import loop_start
 from fairseq_ext.repeats.offsets import DecodedText

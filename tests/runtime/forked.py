@@ -16,7 +16,7 @@ from pathlib import Path
 from fairseq_ext import InputError, Translator
 
 if "WITHOUT_OPENMP_PAUSE" in os.environ:
-    from fairseq_ext.nat import openmp
+    from fairseq_ext.nat.engines import openmp
 
     openmp._find_pause = lambda: None
 

@@ -17,13 +17,14 @@ from fairseq_ext.gpu.guard import FastPath
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.engines.whole import Decoded, WholeSearch
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.teacher import Teacher
+from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.runtime.batching import Row, padded
-from fairseq_ext.runtime.candidates import likeliest_sequences, uniform_draws
-from fairseq_ext.runtime.decoding import Decoding
-from fairseq_ext.runtime.engine import EOS, PAD, Engine
-from fairseq_ext.runtime.hypothesis import Hypothesis, distinct
-from fairseq_ext.runtime.search import Search
+from fairseq_ext.runtime.search.candidates import likeliest_sequences, uniform_draws
+from fairseq_ext.runtime.search.decoding import Decoding
+from fairseq_ext.runtime.search.engine import Engine
+from fairseq_ext.runtime.search.hypothesis import Hypothesis, distinct
+from fairseq_ext.runtime.search.search import Search
+from fairseq_ext.tokenization.special_ids import EOS, PAD
 from fairseq_ext.transformer.direct import DirectDecoder, DirectEncoder
 from fairseq_ext.transformer.frozen import JoinedKernels
 from fairseq_ext.transformer.weight_sharing import WeightState

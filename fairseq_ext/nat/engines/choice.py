@@ -8,12 +8,12 @@ from fairseq_ext.nat.engines.captured import CapturedSearch, Captures
 from fairseq_ext.nat.engines.eager import EagerEngine
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.teacher import Teacher
+from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.ops.products import has_bfloat16, suits_onednn
-from fairseq_ext.runtime.decoding import Decoding, check_guide, warn_of_numbers
-from fairseq_ext.runtime.engine import Engine, Sharing
-from fairseq_ext.runtime.graphs import GraphEngine
-from fairseq_ext.runtime.search import Search
+from fairseq_ext.runtime.onnx.graphs import GraphEngine
+from fairseq_ext.runtime.search.decoding import Decoding, check_guide, warn_of_numbers
+from fairseq_ext.runtime.search.engine import Engine, Sharing
+from fairseq_ext.runtime.search.search import Search
 from fairseq_ext.transformer.frozen import PackedKernels
 from fairseq_ext.transformer.kernels import PLAIN
 

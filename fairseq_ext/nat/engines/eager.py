@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from fairseq_ext.nat.engines.stages import Stages
-from fairseq_ext.runtime.engine import OPAQUE, OUTPUTS, Engine, Sharing
-from fairseq_ext.runtime.guidance import Guide
+from fairseq_ext.runtime.search.engine import OPAQUE, OUTPUTS, Engine, Sharing
+from fairseq_ext.runtime.search.guidance import Guide
 
 
 class EagerEngine(Engine):

@@ -16,7 +16,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from onnxruntime.quantization import QuantType, quant_utils, quantize_dynamic
 
-from fairseq_ext.runtime.graphs import feed
+from fairseq_ext.runtime.onnx.graphs import feed
 
 _LEVELS = 255
 

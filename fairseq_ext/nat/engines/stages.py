@@ -16,11 +16,12 @@ from fairseq_ext.models.fairseq import DirectModel, FairseqModel
 from fairseq_ext.nat.student.decoder import Choices
 from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.teacher import Teacher, log_probs, previous_tokens
+from fairseq_ext.nat.teacher.model import Teacher, log_probs, previous_tokens
 from fairseq_ext.ops.fertility import RULES, make_decodable, sample_fertilities, word_probabilities
 from fairseq_ext.ops.topk import blocked_top
-from fairseq_ext.runtime.engine import EOS, OUTPUTS, PAD, UNK, Traits
-from fairseq_ext.runtime.guidance import Guide
+from fairseq_ext.runtime.search.engine import OUTPUTS, Traits
+from fairseq_ext.runtime.search.guidance import Guide
+from fairseq_ext.tokenization.special_ids import EOS, PAD, UNK
 from fairseq_ext.transformer.attention import KVCache
 from fairseq_ext.transformer.direct import DirectDecoder, Memory
 from fairseq_ext.transformer.kernels import PLAIN, Kernels

@@ -24,9 +24,10 @@ from fairseq_ext.nat.engines.quantization import quantize
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.student.attention import PositionalAttention
 from fairseq_ext.runtime.batching import padded
-from fairseq_ext.runtime.engine import EOS, OPAQUE, OUTPUTS, TRACED_AS, UNK
-from fairseq_ext.runtime.frequency import frequency_order
-from fairseq_ext.runtime.graphs import GraphEngine
+from fairseq_ext.runtime.onnx.graphs import GraphEngine
+from fairseq_ext.runtime.search.engine import OPAQUE, OUTPUTS, TRACED_AS
+from fairseq_ext.tokenization.frequency import frequency_order
+from fairseq_ext.tokenization.special_ids import EOS, UNK
 from fairseq_ext.transformer.kernels import Kernels
 
 _OPSET = 17

@@ -10,9 +10,9 @@ from torch import Tensor
 from fairseq_ext.gpu.guard import difference, worst
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.ops.spare import without_fillers
-from fairseq_ext.runtime.engine import BOS, PAD
-from fairseq_ext.runtime.guidance import Guide
-from fairseq_ext.runtime.search import Plan
+from fairseq_ext.runtime.search.guidance import Guide
+from fairseq_ext.runtime.search.search import Plan
+from fairseq_ext.tokenization.special_ids import BOS, PAD
 
 _CHECKED_ROWS = 8
 

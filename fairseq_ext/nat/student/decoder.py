@@ -18,8 +18,8 @@ from fairseq_ext.nat.student.variant import Variant
 from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
 from fairseq_ext.ops.spare import adjacent_repeats, spare_copies
 from fairseq_ext.ops.topk import blocked_top, top
-from fairseq_ext.runtime.engine import BOS, EOS, PAD, UNK
-from fairseq_ext.runtime.guidance import CANDIDATES
+from fairseq_ext.runtime.search.guidance import CANDIDATES
+from fairseq_ext.tokenization.special_ids import BOS, EOS, PAD, UNK
 from fairseq_ext.transformer.kernels import PLAIN, Kernels
 
 _UNLISTED = -1e30

@@ -6,10 +6,10 @@ import numpy as np
 from fairseq.data import Dictionary
 
 from fairseq_ext.nat.student.counts import Counts
-from fairseq_ext.pieces import is_byte
-from fairseq_ext.runtime.engine import PAD, UNK
-from fairseq_ext.runtime.guidance import Guide
-from fairseq_ext.runtime.ngrams import NgramModel
+from fairseq_ext.runtime.search.guidance import Guide
+from fairseq_ext.runtime.search.ngrams import NgramModel
+from fairseq_ext.tokenization.joining import is_byte
+from fairseq_ext.tokenization.special_ids import PAD, UNK
 
 _MOST = 400_000  # Each takes 12 bytes of a checkpoint.
 _BONUS_UNIT = 0.001

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from fairseq_ext.nat.student.counts import Counts
 from fairseq_ext.nat.student.ngrams import namesakes
 from fairseq_ext.ops.spare import adjacent_repeats
-from fairseq_ext.runtime.engine import PAD
-from fairseq_ext.runtime.frequency import frequency_order
+from fairseq_ext.tokenization.frequency import frequency_order
+from fairseq_ext.tokenization.special_ids import PAD
 
 _BLOCK = 64  # `blocked_top` needs a length with many divisors.
 _LINKED = 7  # Tokens for each source token, besides the one that is spelled like it.

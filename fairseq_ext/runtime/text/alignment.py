@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fairseq_ext.runtime.engine import UNK
-from fairseq_ext.runtime.hypothesis import Hypothesis
-from fairseq_ext.runtime.search import Search
+from fairseq_ext.runtime.search.hypothesis import Hypothesis
+from fairseq_ext.runtime.search.search import Search
+from fairseq_ext.tokenization.special_ids import UNK
 
 _DECAY = 0.5
 """How fast a link weakens with each source token between its word and the copied one."""

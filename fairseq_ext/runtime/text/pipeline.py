@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
-from fairseq_ext.languages import has_sentence_spaces
 from fairseq_ext.runtime.batching import Row
-from fairseq_ext.runtime.hypothesis import Hypothesis
-from fairseq_ext.runtime.numbers import changes_numbers
-from fairseq_ext.runtime.search import Search
+from fairseq_ext.runtime.search.hypothesis import Hypothesis
+from fairseq_ext.runtime.search.search import Search
+from fairseq_ext.runtime.text.numbers import changes_numbers
 from fairseq_ext.runtime.text.sentences import CLAUSE_MARKS, TERMINATORS, Kept, Splitter
 from fairseq_ext.runtime.text.source import Source, SourceReader
 from fairseq_ext.runtime.text.target import Target, Word
 from fairseq_ext.runtime.text.words import has_letters
-from fairseq_ext.runtime.tokenizer import Tokenizer
+from fairseq_ext.tokenization.languages import has_sentence_spaces
+from fairseq_ext.tokenization.tokenizer import Tokenizer
 
 _Decode = Callable[[list[Row]], list[Hypothesis]]
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.languages import has_sentence_spaces, short_code
 from fairseq_ext.runtime.text.ordinals import expose_final_numerals, is_ordinal
 from fairseq_ext.runtime.text.spans import Role, Span, SpanFinder, blank_out
 from fairseq_ext.runtime.text.words import Range, has_letters, is_spaced
+from fairseq_ext.tokenization.languages import has_sentence_spaces, short_code
 
 CLAUSE_MARKS = ",;:，、；：،؛"
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from fairseq_ext.runtime.engine import UNK
 from fairseq_ext.runtime.text.spans import Role, Span, SpanFinder
 from fairseq_ext.runtime.text.spelling import Spelling, has_shouting
 from fairseq_ext.runtime.text.words import Range, has_letters, is_spaced
-from fairseq_ext.runtime.tokenizer import Tokenizer
+from fairseq_ext.tokenization.special_ids import UNK
+from fairseq_ext.tokenization.tokenizer import Tokenizer
 
 # Models copy a lone letter or digit more surely than any other word. These are a word in few
 # languages, and digits are for a span that is a number, or for a model without these letters.

@@ -8,11 +8,11 @@ from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
-from fairseq_ext.languages import short_code
-from fairseq_ext.runtime.numbers import find_long_numbers
+from fairseq_ext.runtime.text.numbers import find_long_numbers
 from fairseq_ext.runtime.text.ordinals import starts_with_ordinal
 from fairseq_ext.runtime.text.spelling import APOSTROPHE_ENTITY
 from fairseq_ext.runtime.text.words import Range, find_words, is_spaced
+from fairseq_ext.tokenization.languages import short_code
 
 
 class Role(Enum):

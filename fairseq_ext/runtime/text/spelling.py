@@ -5,10 +5,10 @@ import unicodedata
 from functools import lru_cache
 from itertools import groupby, pairwise
 
-from fairseq_ext.languages import short_code
-from fairseq_ext.runtime.engine import UNK
 from fairseq_ext.runtime.text.words import Range
-from fairseq_ext.runtime.tokenizer import Tokenizer
+from fairseq_ext.tokenization.languages import short_code
+from fairseq_ext.tokenization.special_ids import UNK
+from fairseq_ext.tokenization.tokenizer import Tokenizer
 
 APOSTROPHE_ENTITY = r"(?<=\w)&(?:apos|rsquo|#0?39|#x27|#8217);(?=\w)"
 

@@ -8,16 +8,16 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from fairseq_ext.runtime.engine import UNK
-from fairseq_ext.runtime.hypothesis import Hypothesis
-from fairseq_ext.runtime.search import Search
+from fairseq_ext.runtime.search.hypothesis import Hypothesis
+from fairseq_ext.runtime.search.search import Search
 from fairseq_ext.runtime.text.alignment import Evidence, best_gap, weigh_links
 from fairseq_ext.runtime.text.markup import place_marks, write_gap
 from fairseq_ext.runtime.text.source import UNKNOWN, Mark, Source
 from fairseq_ext.runtime.text.spans import UNNUMBERED
 from fairseq_ext.runtime.text.spelling import Spelling
 from fairseq_ext.runtime.text.words import Range, find_words, is_spaced
-from fairseq_ext.runtime.tokenizer import Tokenizer
+from fairseq_ext.tokenization.special_ids import UNK
+from fairseq_ext.tokenization.tokenizer import Tokenizer
 
 _CERTAIN = 1e6
 _PUNCTUATION = frozenset('.,;:!?()"“”„«»。，、；：！？')

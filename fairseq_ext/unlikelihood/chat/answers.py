@@ -13,8 +13,8 @@ from torch import Tensor
 from fairseq_ext.generate.generation import generate_all
 from fairseq_ext.generate.loop import Stops
 from fairseq_ext.generate.rules import Generated, GenerationConfig, Rule
-from fairseq_ext.hf.chat_folder import ChatFolder
-from fairseq_ext.hf.model import load_checkpoint
+from fairseq_ext.hf.causal.chat_folder import ChatFolder
+from fairseq_ext.hf.causal.model import load_checkpoint
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.loops import Tokenizer

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from fairseq.data import FairseqDataset
 
-from fairseq_ext.hf.template import Example
+from fairseq_ext.hf.causal.template import Example
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.padding import padded
 from fairseq_ext.training.criterion import Sample

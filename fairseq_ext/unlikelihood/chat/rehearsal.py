@@ -8,9 +8,9 @@ import random
 import re
 from contextlib import suppress
 
+from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.errors import InputError
-from fairseq_ext.hf.conversations import Conversation
-from fairseq_ext.hf.template import Example, Template
+from fairseq_ext.hf.causal.template import Example, Template
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.candidates import ends_repeat
 from fairseq_ext.training.criterion import Sample

@@ -15,8 +15,8 @@ from omegaconf import II, DictConfig
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag, flag_of
 from fairseq_ext.generate.generation import ANSWER_LENGTH, CACHE_POSITIONS
-from fairseq_ext.hf.chat_folder import ChatFolder
-from fairseq_ext.hf.model import ARCHITECTURE, CausalModel
+from fairseq_ext.hf.causal.chat_folder import ChatFolder
+from fairseq_ext.hf.causal.model import ARCHITECTURE, CausalModel
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.training.criterion import Sample, check_range, fill_defaults
 from fairseq_ext.unlikelihood.chat.answers import Answers, AnswerSettings

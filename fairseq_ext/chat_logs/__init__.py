@@ -1,0 +1,1 @@
+"""Reading logs of prompts and answers. It needs neither torch nor fairseq."""

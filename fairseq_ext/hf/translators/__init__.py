@@ -1,0 +1,1 @@
+"""Translators of Hugging Face, which are converted so that a student can start from them."""

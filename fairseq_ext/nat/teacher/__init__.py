@@ -1,0 +1,1 @@
+"""The autoregressive teacher: loading it, its search, distillation and trimming."""

@@ -1,0 +1,1 @@
+"""Training a student: the task, its criterions and its data."""

@@ -1,0 +1,1 @@
+"""Exported models: their folder, and the engine that runs their graphs."""

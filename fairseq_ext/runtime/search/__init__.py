@@ -1,0 +1,1 @@
+"""A student's searches, in numpy, on any engine."""

@@ -1,0 +1,6 @@
+"""The ids of the four special symbols that open every fairseq dictionary."""
+
+BOS = 0
+PAD = 1
+EOS = 2
+UNK = 3

@@ -1,0 +1,187 @@
+"""A student's n-grams and links: from training, through its checkpoint, to an export."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from fairseq_ext import InputError, Translator
+from fairseq_ext.data.folder import PreparedFolder
+from fairseq_ext.nat.engines.choice import Engines
+from fairseq_ext.nat.student import shortlist
+from fairseq_ext.nat.student.loading import load_student, read_student
+from fairseq_ext.nat.training import length
+from fairseq_ext.runtime.search.decoding import Decoding
+from tests.counts import as_format_2
+from tests.nat.engines.test_engines import GUIDED
+from tests.nat.engines.test_engines import student as random_student
+from tests.support import (
+    EOS,
+    PAD,
+    STUDENT,
+    best_texts,
+    dictionary,
+    ext,
+    ext_error,
+    random_rows,
+    stock,
+    train,
+    weights,
+)
+
+FLAGS = [*STUDENT, "--nat-spare-copies", 0.3, "--nat-shortlist", "--disable-validation"]
+
+
+@pytest.fixture(scope="module")
+def guided(aligned, student, tmp_path_factory):
+    flags = [*FLAGS, "--student-init", student, "--save-interval", 1000]
+    return train(aligned, tmp_path_factory.mktemp("guided"), *flags, updates=40).path
+
+
+@pytest.fixture
+def lines(text):
+    return (text / "test.en").read_text().splitlines()
+
+
+def decoder_of(path, folder):
+    return load_student(read_student(path), PreparedFolder(folder)).decoder
+
+
+def token_counts(counts):
+    return {k: n for k, n in zip(counts.keys, counts.counts, strict=True) if k < counts.size}
+
+
+def test_guiding_is_the_default_everywhere_and_needs_no_text(aligned, guided, lines, tmp_path):
+    (bare := tmp_path / "bare").mkdir()
+    for name in ("dict.en.txt", "dict.xx.txt", "sentencepiece.model"):
+        shutil.copy(aligned / name, bare)
+    ext("export", bare, "--path", guided, "--out", tmp_path / "model")
+    (links := tmp_path / "links").mkdir()  # Model caches keep their files so.
+    for file in (tmp_path / "model").iterdir():
+        (links / file.name).symlink_to(file)
+    flags = ["--task", "translation_distill", "--post-process", "sentencepiece", "--path", guided]
+    found = []
+    for options, more in (({}, []), ({"ngram_weight": 0}, ["--ngram-weight", 0])):
+        found.append(list(best_texts(stock("generate", aligned, *flags, *more)).values()))
+        for model in ((bare, guided), (links,)):
+            assert Translator(*model, split=False, **options).translate(lines) == found[-1]
+    assert found[0] != found[1]
+    ours, theirs = (next(Translator(*m).details(lines)) for m in ((bare, guided), (links,)))
+    (ours,), (theirs,) = ours["sentences"], theirs["sentences"]
+    assert ours == theirs | {"score": pytest.approx(theirs["score"], abs=1e-4)}
+
+    (links / "ngrams.npz").unlink()
+    with pytest.raises(InputError, match=r"ngrams\.npz is missing"):
+        Translator(links)
+
+
+def test_export_gives_an_older_student_the_n_grams_of_its_folder(aligned, guided, lines, tmp_path):
+    old, new = as_format_2(guided, tmp_path / "old.pt"), tmp_path / "new.pt"
+    assert not decoder_of(old, aligned).is_guided
+    assert "export` adds them" in ext_error(
+        "translate", aligned, "--path", old, "--ngram-weight", 1
+    )
+    ext("export", aligned, "--path", old, "--out", tmp_path / "model")
+    ext("export", aligned, "--path", old, "--out", new, "--checkpoint")
+    torch.testing.assert_close(weights(new), weights(guided), atol=0, rtol=0)
+    assert read_student(new).cfg.model.nat_format == 3
+    assert Translator(tmp_path / "model").translate(lines) == Translator(aligned, new).translate(
+        lines
+    )
+    ext("export", aligned, "--path", guided, old, "--out", tmp_path / "mean.pt", "--checkpoint")
+    assert decoder_of(tmp_path / "mean.pt", aligned).is_guided
+
+
+def test_without_its_text_an_older_student_is_exported_as_it_is(aligned, guided, tmp_path, caplog):
+    for name in ("dict.en.txt", "dict.xx.txt", "sentencepiece.model"):
+        shutil.copy(aligned / name, tmp_path)
+    old = as_format_2(guided, tmp_path / "old.pt")
+    ext("export", tmp_path, "--path", old, "--out", tmp_path / "mean.pt", "--checkpoint")
+    assert "gets no n-grams" in caplog.text
+    assert weights(tmp_path / "mean.pt").keys() == weights(old).keys()
+
+
+def test_the_papers_model_has_none(aligned, student):
+    assert all(x.is_floating_point() for x in weights(student).values())
+    error = ext_error("translate", aligned, "--path", student, "--ngram-weight", 0.3)
+    assert "needs a student with a blank" in error
+
+
+def test_a_text_is_counted_once_and_another_is_added(aligned, guided, tmp_path):
+    targets = PreparedFolder(aligned).targets("train", "distilled")
+    kept = [row for row in targets if len(row) > 1]  # A loop of the teacher's has been dropped.
+    once = dict(zip(*np.unique(torch.cat(kept), return_counts=True), strict=True))
+    flags = [*FLAGS, "--finetune-from-model", guided, "--bf16"]
+    again = decoder_of(train(aligned, tmp_path / "again", *flags).path, aligned)
+    assert token_counts(again.ngrams) == token_counts(again.shortlist.links) == once
+
+    other = shutil.copytree(aligned, tmp_path / "data")
+    folder = PreparedFolder(other)
+    folder.store_distilled("train", [[7] * (len(row) - 1) + [EOS] for row in targets], "test")
+    assert PreparedFolder(other).links("train", "distilled") is None
+    ext("align", other, "--aligner", "builtin")
+    more = decoder_of(train(other, tmp_path / "more", *flags).path, aligned)
+    added = {EOS: 2 * len(kept), 7: once.get(7, 0) + sum(once.values()) - len(kept)}
+    assert token_counts(more.ngrams) == token_counts(more.shortlist.links) == once | added
+
+
+def test_the_counts_survive_a_moving_average_and_resuming(aligned, guided, tmp_path):
+    for updates in (1, 2):
+        path = train(aligned, tmp_path, *FLAGS, "--store-ema", updates=updates).path
+    ours, theirs = (decoder_of(one, aligned).ngrams for one in (path, guided))
+    assert np.array_equal([ours.keys, ours.counts], [theirs.keys, theirs.counts])
+
+
+def test_the_stored_links_are_those_of_the_fertilities(aligned):
+    folder = PreparedFolder(aligned)
+    pairs = zip(
+        folder.links("train", "distilled"), folder.fertilities("train", "distilled"), strict=True
+    )
+    for links, fertilities in pairs:
+        assert (
+            links[:-1].bincount(minlength=len(fertilities))[1:].tolist()
+            == fertilities[:-1].tolist()
+        )
+
+
+def test_a_sentence_gets_the_common_tokens_and_those_of_its_own_links(monkeypatch):
+    for name, value in (("_BLOCK", 1), ("_FREQUENT", 1), ("_LINKED", 1), ("_MISSED", 0.1)):
+        monkeypatch.setattr(shortlist, name, value)
+    pairs = [(4, 15)] * 90 + [(4, 10)] * 30 + [(5, 11)] * 30 + [(6, 11)] * 30 + [(6, 12)] * 25
+    listed = shortlist.Shortlist(dictionary(), dictionary())
+    listed.links.add(0, lambda: shortlist.link_keys(*np.array(pairs).T, 16))
+    listed.add(torch.tensor([10, 11, 12, 13, 15]))
+    # 15 is frequent, 12 is no token's best, and 13 has no link at all.
+    assert listed.tokens.tolist() == [0, 1, 2, 3, 12, 13, 15]
+    found = listed.own(torch.tensor([[5, 6, 5, EOS], [4, 12, EOS, PAD]])).tolist()
+    assert [[token for token in row if token != PAD] for row in found] == [[5, 6, 11], [4, 10]]
+
+
+def test_a_linked_shortlist_decodes_as_if_the_other_tokens_were_banned():
+    short, whole = (random_student(*GUIDED, *more) for more in (["--nat-shortlist"], []))
+    listed, changed = short.decoder.shortlist, 0
+    sources = random_rows([1, 2, 3, 2, 1, 2], end=[EOS])
+    search = Engines(whole, frozen=False).search(Decoding())
+    for source, ours in zip(
+        sources, Engines(short).search(Decoding()).hypotheses(sources), strict=True
+    ):
+        bans = torch.full((16,), -1e9)
+        bans[listed.linked[source]] = bans[listed.tokens] = 0
+        changed += search.translate([source]) != [ours[0].output()]
+        with whole.decoder.output_projection.register_forward_hook(lambda *x, b=bans: x[2] + b):
+            ((theirs,),) = search.hypotheses([source])
+        assert ours[0].output() == theirs.output()
+        np.testing.assert_allclose(ours[0].scores, theirs.scores, atol=1e-4)
+    assert changed
+
+
+@pytest.mark.parametrize("step", [-1, 1.5])
+def test_the_fitted_bonus_gives_the_length_that_was_asked_for(step):
+    model, sources = random_student(*GUIDED), random_rows([9] * 70, end=[EOS])
+    ngrams, search = model.decoder.ngrams, Engines(model, False).search(Decoding())
+    ngrams.set_bonus(bonus := ngrams.cross_entropy() + step)
+    wanted = np.array([len(one.tokens) for one in search.translate(sources)])
+    ngrams.set_bonus(20)
+    length.fit_bonus(model, sources, wanted)
+    assert ngrams.guide.bonus == pytest.approx(bonus, abs=1e-3)
