@@ -25,7 +25,8 @@ arguments.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 64], h
 args = arguments.parse_args()
 
 network, tokenizer = load_pretrained(args.model)
-template, model = Template.of(network, tokenizer), HuggingFaceModel(network).to(args.device)
+template = Template.of(network, tokenizer)
+model = HuggingFaceModel(network).to(args.device)
 prompts = sorted((template.encode(one).prompt for one in read_conversations(args.prompts)), key=len)
 texts: dict[str, list[str]] = {}
 

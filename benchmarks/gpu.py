@@ -53,7 +53,8 @@ for command in (command for command in COMMANDS if re.search(args.only, command)
     print(f"$ python benchmarks/{name}.py", *flags, flush=True)
     if args.rehearse:
         flags += [*TINY[name].split(), "--rounds", "1"]
-    script, inputs = Path(__file__).with_name(f"{name}.py"), args.inputs * (name == "translation")
+    script = Path(__file__).with_name(f"{name}.py")
+    inputs = args.inputs * (name == "translation")
     sys.argv = [str(script), *inputs, "--device", args.device, "--rounds", str(args.rounds), *flags]
     try:
         runpy.run_path(str(script), run_name="__main__")

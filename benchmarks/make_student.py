@@ -28,7 +28,9 @@ args, flags = arguments.parse_known_args()
 def cost(copies: int) -> dict[str, float]:
     """The memory is that of the command and of its training together, polled ten times a second."""
     with tempfile.TemporaryDirectory() as scratch:
-        text, peak, start = Path(scratch, "text"), 0, time.perf_counter()
+        text = Path(scratch, "text")
+        peak = 0
+        start = time.perf_counter()
         with text.open("w", encoding="utf-8") as stream:
             for word in OPENINGS[:copies]:
                 stream.writelines(f"{word} {line}\n" for line in read_lines(args.text))

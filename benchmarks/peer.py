@@ -21,7 +21,8 @@ from fairseq.tasks import TASK_REGISTRY
 from fairseq.tasks.translation_lev import TranslationLevenshteinTask
 from fairseq_cli.train import cli_main
 
-teacher, folder = Path(sys.argv.pop(1)), PreparedFolder(Path(sys.argv[1]))
+teacher = Path(sys.argv.pop(1))
+folder = PreparedFolder(Path(sys.argv[1]))
 if folder.distilled_origin("train"):
     sys.exit(f"the peer would learn the references of {folder.path}; run `fairseq-ext export-data`")
 

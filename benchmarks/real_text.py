@@ -42,8 +42,10 @@ args = arguments.parse_args()
 translate = Translator(
     args.model, args.path, teacher=args.teacher, **given_flags(Decoding, args)
 ).translate
-sources, references = list(read_lines(args.sources)), list(read_lines(args.references))
-plain, rng = translate(sources), random.Random(0)
+sources = list(read_lines(args.sources))
+references = list(read_lines(args.references))
+plain = translate(sources)
+rng = random.Random(0)
 
 
 def bleu(found: list[str], wanted: list[str] = references, lowercase: bool = False) -> float:
@@ -73,7 +75,8 @@ def swap(word: str, new: str, text: str) -> str:
 
 
 def spans_kept() -> float:
-    spans, lines = rng.choices(SPANS, k=len(sources)), [line.split() for line in sources]
+    spans = rng.choices(SPANS, k=len(sources))
+    lines = [line.split() for line in sources]
     for span, words in zip(spans, lines, strict=True):
         words.insert(rng.randrange(len(words) + 1), span)
     found = translate(map(" ".join, lines))
@@ -82,7 +85,8 @@ def spans_kept() -> float:
 
 def names_kept() -> float:
     """A name takes the place of the person that a caption starts with, or else ends it."""
-    names, lines = rng.choices(NAMES, k=len(sources)), []
+    names = rng.choices(NAMES, k=len(sources))
+    lines = []
     for name, line in zip(names, sources, strict=True):
         named, count = re.subn(r"^An? (man|woman|boy|girl)\b", name, line)
         lines.append(named if count else f"{line.rstrip('.')} in {name}.")

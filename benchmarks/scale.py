@@ -40,7 +40,8 @@ def cost(command: list) -> tuple[float, float]:
 
 def steps(copies: int) -> dict[str, tuple[float, float]]:
     with tempfile.TemporaryDirectory() as scratch:
-        text, data = f"{scratch}/train", f"{scratch}/data"
+        text = f"{scratch}/train"
+        data = f"{scratch}/data"
         for lang, path in (("s", args.source), ("t", args.target)):
             with open(f"{text}.{lang}", "w", encoding="utf-8") as stream:
                 stream.writelines(f"{line}\n" for _ in range(copies) for line in read_lines(path))
@@ -53,7 +54,9 @@ def steps(copies: int) -> dict[str, tuple[float, float]]:
         return costs | {"load": cost([sys.executable, "-c", LOAD, data])}
 
 
-pairs, small, large = count_lines(args.source), steps(1), steps(args.copies)
+pairs = count_lines(args.source)
+small = steps(1)
+large = steps(args.copies)
 reach = (WMT14_PAIRS / pairs - 1) / (args.copies - 1)
 report(
     [

@@ -8,7 +8,8 @@ from fairseq_ext.checkpoints.untrained import untrained
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import fast_paths
 
-PREFIX, LENGTH = 50, 100
+PREFIX = 50
+LENGTH = 100
 
 arguments = parser(__doc__, rounds=3)
 SIZES = {"layers": 4, "width": 256, "heads": 4, "words": 33280, "prefixes": 10}
@@ -44,7 +45,9 @@ def plain() -> float:
 @without_cudnn_attention()
 def stepping() -> float:
     """It has fairseq's cache, and skips the output layer within the prefix."""
-    cache, tokens, chosen = {}, prefixes, []
+    cache = {}
+    tokens = prefixes
+    chosen = []
     for end in range(1, PREFIX):
         model.decoder.extract_features(tokens[:, :end], None, incremental_state=cache)
     for _ in range(LENGTH):

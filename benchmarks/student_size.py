@@ -58,7 +58,8 @@ def save_model(name: str, pieces: Path, out: Path) -> None:
     size, width, layers, heads, units = SHAPES[name]
     model = sentencepiece.SentencePieceProcessor(str(pieces))
     own = [model.id_to_piece(i) for i in range(3, len(model))]
-    is_marian, vocabulary = name != "NLLB-600M", out.with_suffix(".json")
+    is_marian = name != "NLLB-600M"
+    vocabulary = out.with_suffix(".json")
     symbols = ["<s>", "<pad>", "</s>", "<unk>", *own]
     symbols += [f"ж{i}" for i in range(len(symbols), size - (0 if is_marian else 100))]
     vocabulary.write_text(json.dumps({symbol: i for i, symbol in enumerate(symbols)}))
@@ -98,7 +99,9 @@ def untrained_student(data: Path, out: Path) -> None:
 def measure(name: str, text: Path, place: Path) -> dict[str, object]:
     save_model(name, text / "pieces", place / "hub")
     ext("import-hf", place / "hub", "-s", "en", "-t", "fr", "--out", place / "teacher")
-    teacher, data, student = place / "teacher/model.pt", place / "trimmed", place / "student.pt"
+    teacher = place / "teacher/model.pt"
+    data = place / "trimmed"
+    student = place / "student.pt"
     ext("prepare", "--teacher", teacher, "--train", text / "t", "--distilled", "--out", place / "d")
     ext("trim", place / "d", "--teacher", teacher, "--out", data)
     ext("align", data)
@@ -116,7 +119,8 @@ def measure(name: str, text: Path, place: Path) -> dict[str, object]:
 
 torch.manual_seed(0)
 with tempfile.TemporaryDirectory() as scratch:
-    text, table = Path(scratch), []
+    text = Path(scratch)
+    table = []
     sides = [[*islice(read_lines(file), args.lines)] for file in (args.source, args.target)]
     for lang, lines in zip(("en", "fr"), sides, strict=True):
         (text / f"t.{lang}").write_text("".join(f"{line}\n" for line in lines), "utf-8")

@@ -66,7 +66,8 @@ def cross_entropy() -> float:
 
 
 def dense_mask() -> float:
-    scores, own = log_probs(), targets[..., None]
+    scores = log_probs()
+    own = targets[..., None]
     earlier = torch.ones(time, time, dtype=torch.bool, device=args.device).tril(-1)
     seen = torch.where(earlier, targets[:, None], own)
     mask = torch.zeros_like(scores).scatter_(2, seen, 1).scatter_(2, own, 0)

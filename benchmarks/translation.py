@@ -66,11 +66,13 @@ arguments.add_argument("--nat-extra-copies", type=float, default=0.0, help="as i
 arguments.add_argument("--only", default="", help="a pattern for the rows, or for 'cold start'")
 args = arguments.parse_args()
 
-folder, on_cpu = PreparedFolder(args.folder), args.device == "cpu"
+folder = PreparedFolder(args.folder)
+on_cpu = args.device == "cpu"
 placement = Placement(torch.device(args.device), torch.float32 if on_cpu else torch.float16)
 precision = "float32" if on_cpu else "float16"
 scored = PreparedFolder(args.scored_on) if args.scored_on else folder
-test, stored = TranslationTest(scored, args.split, 2048), scored.sources(args.split)
+test = TranslationTest(scored, args.split, 2048)
+stored = scored.sources(args.split)
 sources = [stored[i].tolist() for i in range(len(stored))]
 threads = torch.get_num_threads()
 scratch = tempfile.TemporaryDirectory()
@@ -153,7 +155,8 @@ def tuned(path: Path, compute_type: str, beam: int, workers: int = 1, short: str
     share = {"inter_threads": workers, "intra_threads": max(threads // workers, 1)}
     converted = str(convert("float32", path, shortlist(short) if short else None))
     engine = ctranslate2.Translator(converted, args.device, compute_type=compute_type, **share)
-    symbols, target = folder.source_dictionary.symbols, folder.target_dictionary
+    symbols = folder.source_dictionary.symbols
+    target = folder.target_dictionary
 
     def translate(rows: list[Row], max_tokens: int) -> list[Output]:
         pieces = [[symbols[token] for token in row[:-1]] for row in rows]
@@ -201,7 +204,8 @@ searches = [("greedy", kind, 1) for kind in kinds]
 searches += [("beam 4", kind, 4) for kind in kinds if kind in (precision, f"int8_{precision}")]
 peers = {"CTranslate2": args.teacher} | ({"shallow student": args.shallow} if args.shallow else {})
 for (peer, path), (search, kind, beam) in product(peers.items(), searches):
-    name, build = f"{peer}, {search}, {kind}", partial(tuned, path, kind, beam)
+    name = f"{peer}, {search}, {kind}"
+    build = partial(tuned, path, kind, beam)
     builders[name] = build
     if on_cpu and threads > 1:
         builders[f"{name}, a batch a thread"] = partial(build, threads)

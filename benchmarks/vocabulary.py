@@ -31,7 +31,8 @@ def tokens(file: Path, count: int | None = None) -> torch.Tensor:
     return torch.tensor([*chain.from_iterable(rows)])
 
 
-held_out, table = {f"% of {f.parent.name}/{f.name}": tokens(f) for f in args.held_out}, []
+held_out = {f"% of {f.parent.name}/{f.name}": tokens(f) for f in args.held_out}
+table = []
 for count in args.lines:
     used = torch.zeros(len(embeddings), dtype=torch.bool)
     used[torch.cat([tokens(file, count) for file in args.text])] = True

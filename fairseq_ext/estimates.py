@@ -29,7 +29,8 @@ def mean(
 ) -> Estimate:
     """`transform` of the ratio of the totals, from each segment's sum and count."""
     segments = np.array([sums, counts], dtype=np.float64)  # [2, segments]
-    size, generator = segments.shape[1], np.random.default_rng(0)
+    size = segments.shape[1]
+    generator = np.random.default_rng(0)
     draws = (generator.integers(size, size=(_AT_ONCE, size)) for _ in range(RESAMPLES // _AT_ONCE))
     resampled = (segments[:, draw].sum(axis=2) for draw in draws)
     totals = np.column_stack([segments.sum(axis=1), *resampled])  # [2, 1 + RESAMPLES]
@@ -67,7 +68,8 @@ def paired_p(first: Estimate, second: Estimate) -> float | None:
         return None
     if first.segments.shape != second.segments.shape:
         return None
-    change, generator = second.segments - first.segments, np.random.default_rng(0)
+    change = second.segments - first.segments
+    generator = np.random.default_rng(0)
     change = change[:, change.any(axis=0)]  # [2, segments that differ]
     masks = (generator.random((change.shape[1], _AT_ONCE)) < 0.5 for _ in range(SWAPS // _AT_ONCE))
     moved = np.column_stack([np.zeros(2), *(change @ mask for mask in masks)])  # [2, 1 + SWAPS]

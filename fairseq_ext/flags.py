@@ -28,7 +28,8 @@ def add_flags(
 ) -> None:
     """A flag that is not given stays out of the result. `several` may take more than one value."""
     for option in options:
-        text, kinds = option.metadata["help"], (option.type, *get_args(option.type))
+        text = option.metadata["help"]
+        kinds = (option.type, *get_args(option.type))
         how = {
             key: option.metadata[key] for key in ("choices", "metavar") if key in option.metadata
         }
@@ -55,7 +56,8 @@ def given_flags(settings: type, *sources: object) -> dict[str, Any]:
 
 def check_flags(settings: Any) -> None:
     for option in fields(settings):
-        value, known = getattr(settings, option.name), option.metadata
+        value = getattr(settings, option.name)
+        known = option.metadata
         if "choices" in known and value not in (option.default, *known["choices"]):
             demand = f"one of {', '.join(known['choices'])}"
         elif "valid" in known and not known["valid"](value):

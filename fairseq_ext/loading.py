@@ -48,7 +48,8 @@ class _AfterImport:
     """A finder that leaves one module to the other finders, and acts once it has been imported."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action = name, action
+        self._name = name
+        self._action = action
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -69,7 +70,8 @@ class _AfterImport:
 
 class _Loader:
     def __init__(self, loader: Any, action: Callable[[], None]) -> None:
-        self._loader, self._action = loader, action
+        self._loader = loader
+        self._action = action
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

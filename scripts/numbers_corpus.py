@@ -33,7 +33,9 @@ def pair(rng: random.Random) -> tuple[str, str]:
 
 
 def write_corpus(folder: Path, size: int = 20_000) -> None:
-    rng, held_out, found = random.Random(1), size // 20, dict[str, str]()
+    rng = random.Random(1)
+    held_out = size // 20
+    found = dict[str, str]()
     while len(found) < size + 2 * held_out:
         found.setdefault(*pair(rng))
     pairs = rng.sample(list(found.items()), len(found))

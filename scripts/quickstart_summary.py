@@ -11,7 +11,8 @@ from tabulate import tabulate
 
 from fairseq_ext import Translator, ops
 
-WIDTH, SHOWN_WORDS = 100, 48
+WIDTH = 100
+SHOWN_WORDS = 48
 text, language, translation = map(Path, sys.argv[1:])
 
 

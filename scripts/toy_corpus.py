@@ -43,7 +43,8 @@ class World:
         self.invented = dict(zip(words, rng.sample(names, len(words)), strict=True))
 
     def tale(self, rng: random.Random) -> str:
-        subject, sentences = rng.choice(NOUNS), []
+        subject = rng.choice(NOUNS)
+        sentences = []
         for _ in range(40):
             verb, adjective, other = rng.choices(self.deeds[subject], (5, 4, 4, 3, 3, 3))[0]
             sentences.append(f"{subject} {verb} the {adjective} {other} .")
@@ -54,11 +55,13 @@ class World:
         source, target = self._clause(rng)
         if rng.random() < 0.4:
             more, translation = self._clause(rng)
-            source, target = f"{source} and {more}", f"{target} ye {translation}"
+            source = f"{source} and {more}"
+            target = f"{target} ye {translation}"
         return f"{source} .", f"{target} ."
 
     def _clause(self, rng: random.Random) -> tuple[str, str]:
-        verb, place = rng.choice(VERBS), rng.choice(PLACES)
+        verb = rng.choice(VERBS)
+        place = rng.choice(PLACES)
         helper = "ha " if VERBS.index(verb) % 2 else ""
         parts = [self._person(rng), (verb, helper + self.invented[verb]), self._person(rng)]
         if rng.random() < 0.5:
@@ -73,7 +76,8 @@ class World:
 
 
 def write_corpora(folder: Path, pairs: int = 12_000) -> None:
-    world, rng = World(), random.Random(1)
+    world = World()
+    rng = random.Random(1)
     folder.mkdir(parents=True, exist_ok=True)
     for split, count in (("train", pairs), ("valid", pairs // 40), ("test", pairs // 40)):
         sources, targets = zip(*(world.pair(rng) for _ in range(count)), strict=True)

@@ -21,7 +21,8 @@ THINKING = (
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n"
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
-END_OF_TEXT, END_OF_TURN = 0, 2
+END_OF_TEXT = 0
+END_OF_TURN = 2
 _SIZE = {
     "hidden_size": 16,
     "num_hidden_layers": 2,

@@ -99,7 +99,8 @@ def language_model(tales, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_gpt2(text, tmp_path_factory):
     """A random GPT-2 whose logits lie far below zero, as the real ones do."""
-    folder, pieces = tmp_path_factory.mktemp("gpt2"), ByteLevelBPETokenizer()
+    folder = tmp_path_factory.mktemp("gpt2")
+    pieces = ByteLevelBPETokenizer()
     pieces.train([str(text / "train.txt")], 300, special_tokens=["<|endoftext|>"])
     pieces.save_model(str(folder))
     tokenizer = transformers.GPT2Tokenizer.from_pretrained(folder)
@@ -109,7 +110,8 @@ def tiny_gpt2(text, tmp_path_factory):
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **size)
     )
-    model.transformer.wte.weight.data[:, 0], model.transformer.ln_f.bias.data[0] = 1, -100
+    model.transformer.wte.weight.data[:, 0] = 1
+    model.transformer.ln_f.bias.data[0] = -100
     model.transformer.ln_f.weight.data *= 2  # On a flat row, fairseq's added symbols take 1%.
     model.save_pretrained(folder)
     return folder

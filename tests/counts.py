@@ -12,7 +12,8 @@ from tests.support import EOS
 
 def use_counts(student):
     """Give an untrained student the n-grams of a random text and links, if it can have them."""
-    decoder, random = student.decoder, np.random.default_rng(0)
+    decoder = student.decoder
+    random = np.random.default_rng(0)
     text = random.choice([EOS, *range(4, 16)], 300, p=random.dirichlet(np.ones(13)))
     if decoder.ngrams is not None:
         decoder.ngrams.add(0, lambda: ngram_keys(np.append(text, EOS), 16))

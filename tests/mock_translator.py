@@ -23,7 +23,8 @@ CHARACTERS = f"{string.ascii_letters}{string.digits}.,;:!?'\"()-%&$ßé你好我
 
 @cache
 def _subword_model():
-    model, lines = io.BytesIO(), [" ".join(WORDS), " ".join(CHARACTERS)] * 20
+    model = io.BytesIO()
+    lines = [" ".join(WORDS), " ".join(CHARACTERS)] * 20
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines),
         model_writer=model,
@@ -40,11 +41,14 @@ def _subword_model():
 class MockEngine(Engine):
     """`model` maps a list of subwords to a list of subwords. The copies are spread evenly."""
 
-    sharing, guide = Sharing.ANY, None
+    sharing = Sharing.ANY
+    guide = None
 
     def __init__(self, model, symbols, limits):
-        self.traits, self.sources = Traits(*limits, rules=("argmax",)), []
-        self._model, self._symbols = model, symbols
+        self.traits = Traits(*limits, rules=("argmax",))
+        self.sources = []
+        self._model = model
+        self._symbols = symbols
 
     def _output(self, row):
         written = self._model([self._symbols[token] for token in row if token > EOS])
@@ -54,7 +58,8 @@ class MockEngine(Engine):
         if stage == "encode":
             copies = np.zeros_like(tokens)
             for own, row in zip(copies, tokens, strict=True):
-                length, size = (row > EOS).sum(), len(self._output(row))
+                length = (row > EOS).sum()
+                size = len(self._output(row))
                 own[: length + 1] = *np.diff(np.arange(length + 1) * size // length), 1
             return [tokens, tokens, np.zeros(1), copies]
         outputs = np.full((len(rows), width), PAD)

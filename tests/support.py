@@ -20,7 +20,9 @@ from fairseq_ext.compat.encoder_fast_path import is_copy
 
 ROOT = Path(__file__).parent.parent
 PLUGIN = ROOT / "fairseq_ext"
-PAD, EOS, UNK = 1, 2, 3
+PAD = 1
+EOS = 2
+UNK = 3
 
 
 def sizes(*sides, width=32):

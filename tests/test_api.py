@@ -93,7 +93,8 @@ class Adapted(FertilityTransformer):
 
     def __init__(self, args, encoder, decoder):
         super().__init__(args, encoder, decoder)
-        width, units = args.encoder_embed_dim, args.hidden_units
+        width = args.encoder_embed_dim
+        units = args.hidden_units
         self.layers = nn.ModuleList([nn.Linear(width, width), nn.Linear(width, width)])
         self.fertility_predictor = nn.Sequential(nn.Linear(width, units), nn.Linear(units, 50))
 

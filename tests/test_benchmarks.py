@@ -53,10 +53,8 @@ def test_the_gpu_script_rehearses_on_a_cpu(run, aligned, teacher, student):
 def test_aligner(run, text, tmp_path):
     program = write_lines(tmp_path / "fast_align", ["#!/bin/sh", 'sed "s/.*/0-0 1-1/" "$2"'])
     program.chmod(0o755)
-    pairs, gold = (
-        write_lines(tmp_path / "p", ["a b ||| c d"]),
-        write_lines(tmp_path / "g", ["1p1 1-2"]),
-    )
+    pairs = write_lines(tmp_path / "p", ["a b ||| c d"])
+    gold = write_lines(tmp_path / "g", ["1p1 1-2"])
     more = (text / "test.en", text / "test.xx")
     output = run("aligner", pairs, gold, *more, "--rounds", 1, FAST_ALIGN=str(program))
     assert "66.67" in output.splitlines()[3]  # 1 - (0 sure + 1 possible) / (2 found + 1 sure)

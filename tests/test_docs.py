@@ -133,7 +133,8 @@ def test_the_trainer_takes_the_penalty_of_the_chat_task(tmp_path, monkeypatch):
     code = blocks(ROOT / "docs" / "chat.md", "python")[0].replace("=200", "=30")
     exec(code.removesuffix("trainer.train()\n"), names)
     monkeypatch.setattr("fairseq_ext.ops.loops.structured_spans", lambda _: ())  # It is all signs.
-    trainer, network = names["trainer"], tiny_network(initializer_range=0.1)
+    trainer = names["trainer"]
+    network = tiny_network(initializer_range=0.1)
     batch = trainer.data_collator(trainer.train_dataset).to(trainer.model.device)
 
     penalty = size = 0

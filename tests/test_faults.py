@@ -23,7 +23,8 @@ pytestmark = pytest.mark.slow
 
 def content(place):
     """What a reader finds: the added parts, and all other visible files."""
-    found, folder = {}, PreparedFolder(place / "data")
+    found = {}
+    folder = PreparedFolder(place / "data")
     for name, load in (
         ("distilled", lambda: folder.targets("train", "distilled")),
         ("train", lambda: folder.fertilities("train", "distilled")),
@@ -55,7 +56,8 @@ def content(place):
 )
 def command(request, text, aligned, teacher, tmp_path, monkeypatch):
     """Arguments, for a working folder that has `data` and may get `out`."""
-    name, get = request.param, request.getfixturevalue
+    name = request.param
+    get = request.getfixturevalue
     monkeypatch.setattr(distillation, "CHUNK", 200)
     if name == "prepare":
         splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
@@ -88,7 +90,8 @@ def run(command, place, fault=lambda: None):
 
     def child():
         os.chdir(place)
-        sys.stdout, sys.stderr = io.StringIO(), io.StringIO()
+        sys.stdout = io.StringIO()
+        sys.stderr = io.StringIO()
         fault()
         try:
             status = cli.main([*map(str, command)])

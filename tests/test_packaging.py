@@ -108,7 +108,8 @@ def test_the_small_install_translates_an_export(installed, exported, student, te
     for library in map(distribution, ("onnxruntime", "numpy", "sentencepiece", "sentencex")):
         for name in {file.parts[0] for file in library.files} - {".."}:
             (site / name).symlink_to(library.locate_file(name))
-    python, source = tmp_path / "bin" / "python", text / "test.en"
+    python = tmp_path / "bin" / "python"
+    source = text / "test.en"
     assert "No module named 'torch'" in run(installed, python, "-c", "import torch").stderr
 
     command = [python, installed / "bin" / "fairseq-ext"]

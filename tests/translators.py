@@ -114,11 +114,9 @@ def tokenizer_of(family, folder, spare=()):
 
 
 def _config(family, tokenizer, changes):
-    pad, eos, size = (
-        tokenizer.pad_token_id,
-        tokenizer.eos_token_id,
-        max(tokenizer.get_vocab().values()) + 1,
-    )
+    pad = tokenizer.pad_token_id
+    eos = tokenizer.eos_token_id
+    size = max(tokenizer.get_vocab().values()) + 1
     ids = {"vocab_size": size, "pad_token_id": pad, "eos_token_id": eos}
     if family == "t5":
         tasks = {f"translation_en_to_{x}": {"prefix": f"{x}: "} for x in ("de", "fr")}
@@ -137,11 +135,13 @@ def _config(family, tokenizer, changes):
             own["share_encoder_decoder_embeddings"] = False
             own["decoder_vocab_size"] = len(tokenizer.target_encoder)
     elif family == "bart":
-        kind, own["scale_embedding"] = transformers.BartConfig, False
+        kind = transformers.BartConfig
+        own["scale_embedding"] = False
     elif family.startswith("mbart"):
         kind = transformers.MBartConfig
     else:
-        kind, ids["vocab_size"] = transformers.M2M100Config, size + 108 * (family == "m2m100")
+        kind = transformers.M2M100Config
+        ids["vocab_size"] = size + 108 * (family == "m2m100")
     return kind(**ids | shape | own | changes)
 
 

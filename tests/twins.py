@@ -35,7 +35,8 @@ def token_loss(logits, targets, padding_idx, alpha=1.0, smoothing=0.0, **options
 
 
 def repeat_mask(row, n, prefix=()):
-    text, seen = [*prefix, *row], set()
+    text = [*prefix, *row]
+    seen = set()
     marked = [False] * len(text)
     for start in range(len(text) - n + 1):
         ngram = tuple(text[start : start + n])
@@ -102,7 +103,8 @@ def beam_search(model, prefix, length, beam=1, block=0):
 
 def sequence_loss(model, prefix, length, n, count_prefix=False):
     """Greedy search under autograd, one step and one prefix at a time."""
-    tokens, penalties = list(prefix), []
+    tokens = list(prefix)
+    penalties = []
     for _ in range(length):
         tokens.append(int(allowed_next(model, tokens).argmax()))
         penalties.append(-log_one_minus(next_logits(model, tokens[:-1]), tokens[-1]))
@@ -130,9 +132,12 @@ def align(pairs):
         return normalised([lexicon[s, target[j]] * math.exp(-tension * d) for s, d in far])
 
     places = [(j, source, target) for source, target in pairs for j in range(len(target))]
-    lexicon, tension = defaultdict(lambda: 1.0), 4.0
+    lexicon = defaultdict(lambda: 1.0)
+    tension = 4.0
     for done in range(4):
-        counts, totals, observed = defaultdict(lambda: 0.01), defaultdict(float), 0.0
+        counts = defaultdict(lambda: 0.01)
+        totals = defaultdict(float)
+        observed = 0.0
         for j, source, target in places:
             shares = posterior(j, source, target)
             observed += dot(shares, distances(j, source, target))

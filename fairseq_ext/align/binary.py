@@ -31,7 +31,8 @@ def align(corpus: Corpus, binary: str) -> Ragged:
     """The binary sees only ids, and no empty pair: no text can break its format."""
     pairs = corpus.alignable()
     with tempfile.TemporaryDirectory() as scratch:
-        text, links = Path(scratch, "pairs"), Path(scratch, "links")
+        text = Path(scratch, "pairs")
+        links = Path(scratch, "links")
         with text.open("w") as stream:
             for i in pairs:
                 print(*corpus.sources[i].tolist(), "|||", *corpus.targets[i].tolist(), file=stream)

@@ -19,8 +19,11 @@ logger = logging.getLogger(__name__)
 
 _ROUNDS = 5
 _DIRICHLET_PRIOR = 0.01
-_START_TENSION, _MIN_TENSION, _MAX_TENSION = 4.0, 0.1, 14.0
-_TENSION_STEPS, _TENSION_RATE = 8, 20.0
+_START_TENSION = 4.0
+_MIN_TENSION = 0.1
+_MAX_TENSION = 14.0
+_TENSION_STEPS = 8
+_TENSION_RATE = 20.0
 _STACK_CELLS = 1 << 20
 
 
@@ -76,9 +79,11 @@ def align(corpus: Corpus) -> Ragged:
                 yield stack, cells, lexicon[cells] * np.exp(-tension * stack.distance())
                 progress.update()
 
-        lexicon, tension = np.ones(len(table)), _START_TENSION
+        lexicon = np.ones(len(table))
+        tension = _START_TENSION
         for done in range(_ROUNDS - 1):
-            counts, observed = np.zeros(len(table)), 0.0
+            counts = np.zeros(len(table))
+            observed = 0.0
             for stack, cells, posterior in joint(lexicon, tension):
                 posterior /= posterior.sum(axis=2, keepdims=True)
                 np.add.at(counts, cells.ravel(), posterior.ravel())
@@ -120,7 +125,8 @@ def _distinct_word_pairs(corpus: Corpus, stacks: list[_Stack], progress: tqdm) -
         found.append(distinct(stack.word_pairs(corpus)))
         waiting += len(found[-1])
         if waiting > max(len(found[0]), _STACK_CELLS):
-            found, waiting = [distinct(np.concatenate(found))], 0
+            found = [distinct(np.concatenate(found))]
+            waiting = 0
         progress.update()
     return distinct(np.concatenate(found))
 

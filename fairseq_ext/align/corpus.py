@@ -36,7 +36,8 @@ class Ragged:
 
 class Corpus:
     def __init__(self, pairs: Iterable[Pair]) -> None:
-        values, offsets = (array("i"), array("i")), (array("q", [0]), array("q", [0]))
+        values = (array("i"), array("i"))
+        offsets = (array("q", [0]), array("q", [0]))
         for pair in pairs:
             for side, sentence in enumerate(pair):
                 values[side].extend(sentence)

@@ -41,7 +41,9 @@ def align_folder(
             _check_order(*sides, kinds[split], f"the {split} split of {folder.path}")
     corpus = Corpus(pair for rows in data.values() for pair in _pairs(*rows))
 
-    covered, given, found = 0, corpus.blank_alignment(), None
+    covered = 0
+    given = corpus.blank_alignment()
+    found = None
     if links:
         covered, given = _read_links(links, corpus, sum(len(data[s][0]) for s in training))
     if covered < len(corpus):
@@ -50,9 +52,11 @@ def align_folder(
     start = 0
     for split, (sources, _) in data.items():
         if found is None or start < covered:
-            alignment, origin = given, f"links from {links}"
+            alignment = given
+            origin = f"links from {links}"
         else:
-            alignment, origin = found, aligner.name
+            alignment = found
+            origin = aligner.name
         pairs = range(start, start + len(sources))
         folder.store_fertilities(
             split, kinds[split], _rows(corpus, alignment, pairs, split), origin

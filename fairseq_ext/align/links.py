@@ -28,13 +28,15 @@ def parse_links(lines: Iterable[str], corpus: Corpus, pairs: Iterable[int], name
     alignment = corpus.blank_alignment()
     respelt: list[int] = []
     for number, (pair, line) in enumerate(zip(pairs, lines, strict=True), 1):
-        sources, targets = len(corpus.sources[pair]), len(corpus.targets[pair])
+        sources = len(corpus.sources[pair])
+        targets = len(corpus.targets[pair])
         links: list[tuple[float, int, int]] = []
         for link in line.split():
             match = _LINK.fullmatch(link)
             if not match:
                 raise InputError(f"{name}, line {number}: '{link}' is not a link such as 0-1")
-            i, j = int(match[1]), int(match[2])
+            i = int(match[1])
+            j = int(match[2])
             if i >= sources and j < targets and len(respelt) + 1 <= _MOST_RESPELT * len(corpus):
                 respelt.append(number)
                 links.clear()

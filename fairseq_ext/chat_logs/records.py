@@ -23,7 +23,8 @@ OPENS_EVENTS = re.compile(
 
 _EVENT_FIELDS = ("event:", "id:", "retry:", ":")
 _LONGEST_HEAD = 100  # Lines.
-_JSON, _TABLE = {".jsonl", ".ndjson", ".json"}, {".csv", ".tsv"}
+_JSON = {".jsonl", ".ndjson", ".json"}
+_TABLE = {".csv", ".tsv"}
 _COLUMNS = {*PROMPT_KEYS, *ANSWER_KEYS, *TURNS_KEYS}
 _OPENS_JSON = re.compile(r'\s*(\{\s*"|\[\s*\[?\s*\{|[\[{]\s*$|\[".*"\]\s*$)')
 _OPENS_DOCUMENT = re.compile(r"\s*(\[|\{\s*$)")
@@ -147,8 +148,11 @@ def _checked(value: Any, place: str) -> Any:
 
 def _document(text: str, path: Path) -> Iterator[Record]:
     """One array, or values that may each take several lines."""
-    decoder, found = json.JSONDecoder(strict=False), []
-    start, end, line = 0, 0, 1
+    decoder = json.JSONDecoder(strict=False)
+    found = []
+    start = 0
+    end = 0
+    line = 1
     while following := _FILLED.search(text, end):
         start, line = following.start(), line + text.count("\n", start, following.start())
         try:

@@ -15,7 +15,8 @@ from fairseq_ext.files.staging import new_file, writing
 def average(checkpoints: Iterable[Checkpoint]) -> Checkpoint:
     """The first checkpoint, with the mean weights of all. One other is in memory at a time."""
     others = iter(checkpoints)
-    first, count = next(others), 1
+    first = next(others)
+    count = 1
     # Tied weights are one tensor under several names, and stay so.
     tied: dict[tuple[int, torch.Size], list[str]] = {}
     for name, weight in first.weights.items():
@@ -49,7 +50,8 @@ def _check_alike(first: Checkpoint, other: Checkpoint) -> None:
 
 def _description(checkpoint: Checkpoint) -> dict[str, object]:
     """All that makes two models compute other things from the same weights."""
-    saved, flags = checkpoint.cfg.model, f" {' '.join(model_flags(checkpoint))}".split(" --")[1:]
+    saved = checkpoint.cfg.model
+    flags = f" {' '.join(model_flags(checkpoint))}".split(" --")[1:]
     settings = (flag.partition(" ") for flag in flags)
     return {
         "their languages": getattr(saved, "nat_languages", None),

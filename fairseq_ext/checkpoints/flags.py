@@ -21,7 +21,8 @@ _TASK_FLAGS = ("add_bos_token", "max_source_positions", "max_target_positions")
 
 def model_flags(checkpoint: Checkpoint) -> list[str]:
     """Those that differ from the architecture's defaults. No word holds a space."""
-    name, saved = checkpoint.architecture, checkpoint.cfg.model
+    name = checkpoint.architecture
+    saved = checkpoint.cfg.model
     parser = ArgumentParser(argument_default=SUPPRESS)
     checkpoint.kind.add_args(parser)
     if OmegaConf.is_config(saved):
@@ -30,11 +31,13 @@ def model_flags(checkpoint: Checkpoint) -> list[str]:
     options = {action.dest: action.option_strings[0] for action in parser._actions}
     options |= {dest: flag_of(dest) for dest in _TASK_FLAGS}
 
-    defaults, base = _defaults(name, parser), ARCH_MODEL_NAME_REGISTRY[name]
+    defaults = _defaults(name, parser)
+    base = ARCH_MODEL_NAME_REGISTRY[name]
     # No flag turns off what an architecture turns on, but older releases and Hydra could.
     turned_on = (dest for dest in options if getattr(defaults, dest, None) is True)
     if base in ARCH_CONFIG_REGISTRY and any(getattr(saved, d, None) is False for d in turned_on):
-        name, defaults = base, _defaults(base, parser)
+        name = base
+        defaults = _defaults(base, parser)
 
     flags = ["--arch", name]
     for dest, option in options.items():
@@ -52,7 +55,8 @@ def model_flags(checkpoint: Checkpoint) -> list[str]:
 def _defaults(architecture: str, parser: ArgumentParser) -> Namespace:
     defaults = parser.parse_args([])
     ARCH_CONFIG_REGISTRY[architecture](defaults)
-    kind, base = ARCH_MODEL_REGISTRY[architecture], ARCH_MODEL_NAME_REGISTRY[architecture]
+    kind = ARCH_MODEL_REGISTRY[architecture]
+    base = ARCH_MODEL_NAME_REGISTRY[architecture]
     if issubclass(kind, FairseqLanguageModel) and base in MODEL_DATACLASS_REGISTRY:
         # What its named architectures leave open falls back on the dataclass.
         return Namespace(**asdict(MODEL_DATACLASS_REGISTRY[base]()) | vars(defaults))

@@ -91,7 +91,8 @@ class Checkpoint:
         self.path = path
         with _explained(path):
             state = _upgrade(read_state(path), path)
-            self.cfg, self.weights = state["cfg"], state["model"]
+            self.cfg = state["cfg"]
+            self.weights = state["model"]
             check_finite(self.weights, path)
             _forget_embedding_files(self.cfg.model)
 

@@ -29,7 +29,8 @@ from fairseq_ext.workflows.training_flags import TrainingFlags
 
 logger = logging.getLogger(__name__)
 
-_UPDATES, _WARMUP = 186, 10
+_UPDATES = 186
+_WARMUP = 10
 _COPY_LENGTH = 100
 _RATE_WITHOUT_LORA = 2e-5
 """Usual for fine-tuning all the weights, and not tuned here."""
@@ -116,7 +117,8 @@ def _prompts(args: Namespace) -> dict[str, list[Conversation]]:
     copying = copying_tests(args.sentences and find_text(args.sentences), test[0])
     for conversation in (one for name in _COPYING for one in copying[name]):
         conversation.place = "a test of copying, which --sentences can shorten"
-    prompts, template = {"train": train, "test": test, **copying}, Template.load(args.model)
+    prompts = {"train": train, "test": test, **copying}
+    template = Template.load(args.model)
     template.check_variables(args.chat_template_kwargs)
     for conversation in (one for each in prompts.values() for one in each):
         template.encode(conversation)
@@ -132,7 +134,8 @@ class _Cure:
         self._data = args.out / "data"
 
     def run(self, prompts: dict[str, list[Conversation]]) -> dict[str, Any]:
-        args, out = self._args, self._out
+        args = self._args
+        out = self._out
         files = {name: self._write(name, each) for name, each in prompts.items()}
         self._import(files["train"], files["test"])
         if args.train_flags:
@@ -159,7 +162,8 @@ class _Cure:
         return tables
 
     def _write(self, name: str, conversations: list[Conversation]) -> Path:
-        output, lines = f"prompts/{name}.jsonl", [one.line() for one in conversations]
+        output = f"prompts/{name}.jsonl"
+        lines = [one.line() for one in conversations]
 
         def write() -> None:
             with staged(self._out / output) as draft:

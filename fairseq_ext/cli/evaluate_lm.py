@@ -84,13 +84,15 @@ def _models(args: Namespace) -> list[Model]:
             raise InputError(f"there is no checkpoint at {path}")
         if not is_checkpoint(path):
             load_config(path)
-    paths, with_rivals = dict.fromkeys(map(Path, args.path or ())), searches | _searches(args.rival)
+    paths = dict.fromkeys(map(Path, args.path or ()))
+    with_rivals = searches | _searches(args.rival)
     return [Model(str(path), searches if n else with_rivals) for n, path in enumerate(paths)]
 
 
 def _data(args: Namespace, paths: list[str]) -> Data:
     settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
-    data, placement = args.folder, options.placement(args)
+    data = args.folder
+    placement = options.placement(args)
     if args.prompts and not is_chat_folder(data):
         raise InputError(f"--prompts needs a chat folder, which {data} is not")
     if is_chat_folder(data) or data.is_file() or has_log_name(data):
@@ -110,7 +112,8 @@ def _data(args: Namespace, paths: list[str]) -> Data:
 
 
 def run(args: Namespace) -> None:
-    models, files = _models(args), list(dict.fromkeys(args.compare))
+    models = _models(args)
+    files = list(dict.fromkeys(args.compare))
     count = sum(len(model.searches) for model in models) + len(files)
     if not count:
         raise InputError("give a model as --path, or its text as --compare")
@@ -118,7 +121,8 @@ def run(args: Namespace) -> None:
         raise InputError(f"--against {args.against}: there are only {count} rows")
     if args.html and args.html.is_dir():
         raise InputError(f"--html {args.html} is a folder; name a file")
-    data, report = _data(args, [one.path for one in models]), Report() if args.html else None
+    data = _data(args, [one.path for one in models])
+    report = Report() if args.html else None
     with fast_paths(not args.plain_gpu), without_cudnn_attention():
         table = evaluate(data, models, files)
     if count > 1:

@@ -106,7 +106,8 @@ def _decodings(args: Namespace, is_guided: bool) -> list[Decoding]:
     """
     given = {k: x for k, x in given_flags(Decoding, args).items() if k not in _SEVERAL}
     rules, weights, slacks, counts = (getattr(args, name, []) for name in _SEVERAL)
-    rules, weights = rules or ["auto"], weights or [None, *[0.0] * is_guided]
+    rules = rules or ["auto"]
+    weights = weights or [None, *[0.0] * is_guided]
     first = Decoding(**given, fertility_decoding=rules[0], ngram_weight=weights[0])
     return [
         *(replace(first, fertility_decoding=rule) for rule in rules),
@@ -121,7 +122,8 @@ def _name(decoding: Decoding, is_guided: bool) -> str:
         return f"NPD, {decoding.npd_samples} {'best' if decoding.npd_k_best else 'samples'}"
     if decoding.slack is not None:
         return f"verified, slack {decoding.slack:g}"
-    name, weight = f"one pass, {decoding.fertility_decoding}", decoding.ngram_weight
+    name = f"one pass, {decoding.fertility_decoding}"
+    weight = decoding.ngram_weight
     if weight == 0 or not is_guided:
         return name
     return f"{name}, guided" if weight is None else f"{name}, guided, weight {weight:g}"

@@ -62,7 +62,8 @@ def run(args: Namespace) -> None:
         logger.warning("%s; split the sentence", CUT_SHORT)
     fertilities = [np.bincount(one.copied).tolist() for one in found]
 
-    output, rows = (printable(tokenizer.target[token]) for token in found[0].tokens), []
+    output = (printable(tokenizer.target[token]) for token in found[0].tokens)
+    rows = []
     for piece, fertility in zip([*map(printable, pieces), "</s>"], fertilities[0], strict=True):
         copies = "  ".join([piece] * fertility)
         rows.append((piece, fertility, copies, "  ".join(islice(output, fertility))))

@@ -58,12 +58,14 @@ def run(args: Namespace) -> None:
     vocabulary = Vocabulary(
         args.sentencepiece, args.dict, args.vocab_size, args.separate_dictionaries
     )
-    languages, given = (args.source_lang, args.target_lang), given_flags(TokenizerConfig, args)
+    languages = (args.source_lang, args.target_lang)
+    given = given_flags(TokenizerConfig, args)
     if args.teacher:
         if args.sentencepiece or args.dict or args.separate_dictionaries:
             raise InputError("--teacher brings its own subwords and dictionaries; give no others")
         words = teacher_vocabularies(Checkpoint(args.teacher), *languages, args.teacher_dict)
-        vocabulary.teacher, vocabulary.config = words, TokenizerConfig(**given)
+        vocabulary.teacher = words
+        vocabulary.config = TokenizerConfig(**given)
         languages = words.source_lang, words.target_lang
     elif given or args.teacher_dict:
         flag = flag_of(next(iter(given), "teacher_dict"))

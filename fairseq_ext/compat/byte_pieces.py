@@ -10,7 +10,8 @@ from fairseq_ext.tokenization.joining import spell_bytes
 
 
 def apply() -> bool:
-    stock_process, stock_decode = data_utils.post_process, SentencepieceBPE.decode
+    stock_process = data_utils.post_process
+    stock_decode = SentencepieceBPE.decode
 
     @wraps(stock_process)
     def post_process(sentence: str, symbol: str | None) -> str:
@@ -22,5 +23,6 @@ def apply() -> bool:
     def decode(self: Any, x: str) -> str:
         return stock_decode(self, spell_bytes(x))
 
-    data_utils.post_process, SentencepieceBPE.decode = post_process, decode
+    data_utils.post_process = post_process
+    SentencepieceBPE.decode = decode
     return True

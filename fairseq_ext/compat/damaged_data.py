@@ -16,7 +16,8 @@ from fairseq_ext.errors import InputError
 
 _MAPPED = struct.Struct("<9sQBQ")  # Mark, version, type, rows.
 _LEGACY = struct.Struct("<8sQQQQQ")  # Mark, version, type, bytes a token, rows, sizes.
-_MAPPED_MARK, _LEGACY_MARK = b"MMIDIDX\0\0", b"TNTIDX\0\0"
+_MAPPED_MARK = b"MMIDIDX\0\0"
+_LEGACY_MARK = b"TNTIDX\0\0"
 
 
 class Layout(NamedTuple):
@@ -34,7 +35,8 @@ def damaged(file: Path | str, cause: str) -> InputError:
 
 def read_layout(prefix: Path | str) -> Layout:
     """That of PREFIX.bin, once PREFIX.idx agrees with itself and with that file's size."""
-    index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    index = Path(f"{prefix}.idx")
+    data = Path(f"{prefix}.bin")
     for file in (index, data):
         if not file.is_file():
             raise InputError(f"{file} is missing; copy it again, or make the folder again")
@@ -42,7 +44,8 @@ def read_layout(prefix: Path | str) -> Layout:
         dtype, offsets, shift = _read_index(index.read_bytes())
     except (ValueError, KeyError, OverflowError, struct.error):
         raise damaged(index, "it is cut short, or is no index of a dataset") from None
-    size, expected = data.stat().st_size, int(offsets[-1]) * dtype.itemsize
+    size = data.stat().st_size
+    expected = int(offsets[-1]) * dtype.itemsize
     if size != expected:
         raise damaged(data, f"it has {size} bytes, but {index.name} lists {expected}")
     return Layout(np.memmap(data, dtype, "r") if size else np.zeros(0, dtype), offsets, shift)
@@ -55,14 +58,16 @@ def _read_index(content: bytes) -> tuple[np.dtype, np.ndarray, int]:
         dtype = np.dtype(indexed_dataset._code_to_dtype[code])
         sizes = np.frombuffer(content, np.int32, rows, _MAPPED.size)
         starts = np.frombuffer(content, np.int64, offset=_MAPPED.size + sizes.nbytes)
-        offsets, shift = np.append(0, sizes.cumsum(dtype=np.int64)), 0
+        offsets = np.append(0, sizes.cumsum(dtype=np.int64))
+        shift = 0
         sound = np.array_equal(starts, offsets[:-1] * dtype.itemsize)
     else:
         mark, version, code, width, rows, count = _LEGACY.unpack_from(content)
         dtype = np.dtype(indexed_dataset._code_to_dtype[code])
         numbers = np.frombuffer(content, np.int64, offset=_LEGACY.size)
         places, offsets, sizes = np.split(numbers, [rows + 1, 2 * (rows + 1)])
-        sound, shift = mark == _LEGACY_MARK and len(sizes) == count, 1
+        sound = mark == _LEGACY_MARK and len(sizes) == count
+        shift = 1
         if count == rows and dtype.kind in "iu":  # Else its rows are no lists of tokens.
             sound &= width == dtype.itemsize and np.array_equal(places, np.arange(rows + 1))
             sound &= np.array_equal(offsets, np.append(0, sizes.cumsum()))
@@ -72,7 +77,8 @@ def _read_index(content: bytes) -> tuple[np.dtype, np.ndarray, int]:
 
 
 def check_tokens(prefix: Path | str, layout: Layout, dictionary: Sized) -> None:
-    tokens, shift = layout.tokens, layout.shift
+    tokens = layout.tokens
+    shift = layout.shift
     if len(tokens) and not shift <= tokens.min() <= tokens.max() < len(dictionary) + shift:
         raise InputError(
             f"{prefix}.bin holds tokens outside its dictionary of {len(dictionary)}: it is "

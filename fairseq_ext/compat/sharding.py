@@ -23,7 +23,8 @@ def _check(cfg: Any, criterion: object) -> None:
 
 
 def apply() -> bool:
-    stock_call, stock_init = utils.call_main, Trainer.__init__
+    stock_call = utils.call_main
+    stock_init = Trainer.__init__
 
     @wraps(stock_call)
     def call_main(cfg: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,5 +38,6 @@ def apply() -> bool:
         _check(cfg, criterion)
         stock_init(self, cfg, task, model, criterion, *args, **kwargs)
 
-    utils.call_main, Trainer.__init__ = call_main, __init__
+    utils.call_main = call_main
+    Trainer.__init__ = __init__
     return True

@@ -20,7 +20,8 @@ def write_distilled_corpus(folder: PreparedFolder, out: Path) -> None:
 
     A held-out split loses only the lines whose translation by the teacher was dropped.
     """
-    languages, parts = (folder.source_lang, folder.target_lang), folder.with_extra()
+    languages = (folder.source_lang, folder.target_lang)
+    parts = folder.with_extra()
     dictionaries = folder.source_dictionary, folder.target_dictionary
     targets = joined_rows(folder.targets(part, DISTILLED) for part in parts)
     splits = {"train": [joined_rows(map(folder.sources, parts)), targets]}

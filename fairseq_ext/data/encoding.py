@@ -94,7 +94,8 @@ class Vocabulary:
     def write(self, folder: Path, languages: tuple[str, str], lines: TrainingLines) -> list[Side]:
         """Put the subword models and the two dictionaries into the folder."""
         if self.teacher:
-            sides, files = self._copy(self.teacher, folder), self.teacher.files
+            sides = self._copy(self.teacher, folder)
+            files = self.teacher.files
         else:
             lines = partial(_text_to_learn, lines)
             pieces = self._pieces(folder / SENTENCEPIECE, lines)
@@ -109,7 +110,8 @@ class Vocabulary:
         return sides
 
     def _copy(self, teacher: Vocabularies, folder: Path) -> list[Side]:
-        reader, writer = teacher.tokenizer(self.config), teacher.target_tokenizer(self.config)
+        reader = teacher.tokenizer(self.config)
+        writer = teacher.target_tokenizer(self.config)
         files = {file.name: file for file in teacher.subword_files}
         if reader.subwords.path:
             files[reader.subwords.stored_as] = reader.subwords.path
@@ -241,7 +243,8 @@ def _build_dictionary(
 
     One language's own dictionary takes the pieces that are written in its characters.
     """
-    dictionary, counts = Dictionary(), Counter(chain.from_iterable(sentences))
+    dictionary = Dictionary()
+    counts = Counter(chain.from_iterable(sentences))
     characters = set("".join(counts))
     unseen = (piece for piece in vocabulary if is_joint or characters.issuperset(piece))
     for piece, count in (dict.fromkeys(unseen, 0) | counts).items():

@@ -20,7 +20,8 @@ from fairseq_ext.files.text import Extent, read_lines
 from fairseq_ext.ops.fertility import MAX_FERTILITY
 from fairseq_ext.tokenization.languages import DATASET, language_pairs
 
-DISTILLED, REFERENCES = "distilled", "references"
+DISTILLED = "distilled"
+REFERENCES = "references"
 TARGET_CHOICES = ("auto", DISTILLED, REFERENCES)
 EXTRA = "train_extra"
 """The split of source text without references. Once distilled, it is trained on with `train`."""
@@ -59,7 +60,8 @@ class PreparedFolder(Vocabularies):
 
     def splits(self, lang: str | None = None) -> list[str]:
         """The splits that have text in `lang`, by default the source language."""
-        lang, pairs = lang or self.source_lang, self._pairs()
+        lang = lang or self.source_lang
+        pairs = self._pairs()
         names = filter(None, (DATASET.fullmatch(file.name) for file in self.path.iterdir()))
         return sorted({n["split"] for n in names if n["lang"] == lang and n["pair"] in pairs})
 
@@ -168,7 +170,8 @@ class PreparedFolder(Vocabularies):
         rows = (
             self.targets(split, REFERENCES) if self.has_references(split) else self.sources(split)
         )
-        extent, count = Extent.of(lines), len(rows)
+        extent = Extent.of(lines)
+        count = len(rows)
         # A blank line at the end must not stand in for one that is missing further up.
         if not extent.fits(count) or (rows.sizes[extent.filled :] > 1).any():
             raise InputError(
@@ -237,7 +240,8 @@ class PreparedFolder(Vocabularies):
         return self._manifest.parts[name]
 
     def _load_part(self, split: str, part: str, inputs: dict[str, str], command: str) -> Rows:
-        record, name = self._part(split, part, command), self._name(split, part)
+        record = self._part(split, part, command)
+        name = self._name(split, part)
         remedy = f"run `fairseq-ext {command} {self.path}` again"
         if changed := [key for key in inputs if record.inputs.get(key) != inputs[key]]:
             sides = {"sources": self.source_lang}

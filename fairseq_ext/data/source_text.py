@@ -20,7 +20,9 @@ from fairseq_ext.runtime.text.spans import SpanFinder
 logger = logging.getLogger(__name__)
 
 SPLITS = ("train", "valid", "test")
-_FEWEST, _MOST_HELD_OUT, _HELD_OUT_SHARE = 10, 500, 0.05
+_FEWEST = 10
+_MOST_HELD_OUT = 500
+_HELD_OUT_SHARE = 0.05
 _FRAGMENT_SHARE = 0.12
 _LONGEST = 500  # Characters. A longer sentence is halved, so that any teacher can read it.
 
@@ -33,8 +35,11 @@ def split_text(
     Without `join_lines`, lines are joined only where the text is clearly hard-wrapped.
     """
     joiner = LineJoiner(join_lines)
-    paths, seen = {split: folder / f"{split}.{lang}" for split in SPLITS}, _Seen()
-    whole, total, count = folder / "sentences", 0, 0
+    paths = {split: folder / f"{split}.{lang}" for split in SPLITS}
+    seen = _Seen()
+    whole = folder / "sentences"
+    total = 0
+    count = 0
     with whole.open("w", encoding="utf-8", newline="\n") as stream:
         for sentence in tqdm(_sentences(file, lang, joiner), "splitting", unit=" sentences"):
             total += 1
@@ -44,7 +49,8 @@ def split_text(
     _check_count(file, count)
     _report_joins(file, joiner)
 
-    draw, size = random.Random(1), min(max(int(_HELD_OUT_SHARE * count), 1), _MOST_HELD_OUT)
+    draw = random.Random(1)
+    size = min(max(int(_HELD_OUT_SHARE * count), 1), _MOST_HELD_OUT)
     held_out = {n: SPLITS[1 + i % 2] for i, n in enumerate(draw.sample(range(count), 2 * size))}
     fragments = 0
     with ExitStack() as stack:

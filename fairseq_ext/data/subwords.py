@@ -21,7 +21,8 @@ def train_sentencepiece(lines: Iterable[str], vocab_size: int, with_bytes: bool 
     """
     command = [sys.executable, subword_learner.__file__, str(vocab_size), *["bytes"] * with_bytes]
     with tempfile.TemporaryDirectory() as scratch:
-        model, log = Path(scratch, "model"), Path(scratch, "log")
+        model = Path(scratch, "model")
+        log = Path(scratch, "log")
         with model.open("wb") as output, log.open("wb") as errors:
             streams = {"stdin": subprocess.PIPE, "stdout": output, "stderr": errors}
             learner = subprocess.Popen(command, cwd=scratch, **streams)  # type: ignore[call-overload]

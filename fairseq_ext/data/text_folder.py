@@ -55,7 +55,8 @@ class TextFolder:
 
     def text(self, tokens: Sequence[int]) -> str:
         """Plain text, which starts with a space if it starts with a new word."""
-        symbols, eos = [self.dictionary[token] for token in tokens], self.dictionary.eos_word
+        symbols = [self.dictionary[token] for token in tokens]
+        eos = self.dictionary.eos_word
         if self.tokenizer:
             symbols = [self.tokenizer.eos_token if s == eos else s for s in symbols]
             return self.tokenizer.convert_tokens_to_string(symbols)

@@ -25,7 +25,9 @@ class Vocabularies:
         self, path: Path, source_lang: str, target_lang: str, files: Sequence[Path] = ()
     ) -> None:
         """The two dictionaries' `files` are by default those of the folder `path`."""
-        self.path, self.source_lang, self.target_lang = path, source_lang, target_lang
+        self.path = path
+        self.source_lang = source_lang
+        self.target_lang = target_lang
         self.files = list(files or map(self._find, (source_lang, target_lang)))
         self.source_dictionary, self.target_dictionary = map(load_dictionary, self.files)
 
@@ -42,7 +44,8 @@ class Vocabularies:
         return [self.path / name for name in names if (self.path / name).is_file()]
 
     def tokenizer(self, config: TokenizerConfig | None = None) -> Tokenizer:
-        config, languages = config or TokenizerConfig(), (self.source_lang, self.target_lang)
+        config = config or TokenizerConfig()
+        languages = (self.source_lang, self.target_lang)
         symbols = self.source_dictionary.symbols, self.target_dictionary.symbols
         subwords = self._subwords(config)[0]
         if config.tokenizer != "space" and (message := moses_mismatch(symbols[0], config)):
@@ -51,7 +54,8 @@ class Vocabularies:
 
     def target_tokenizer(self, config: TokenizerConfig | None = None) -> Tokenizer:
         """That of the other direction, which cuts text in the target language."""
-        config, languages = config or TokenizerConfig(), (self.target_lang, self.source_lang)
+        config = config or TokenizerConfig()
+        languages = (self.target_lang, self.source_lang)
         symbols = self.target_dictionary.symbols, self.source_dictionary.symbols
         subwords = self._subwords(config)[1]
         return Tokenizer(subwords, *symbols, languages, config, self.target_dictionary.count)

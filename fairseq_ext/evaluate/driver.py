@@ -46,7 +46,8 @@ class Data(ABC):
 
     def __init__(self, settings: Settings, placement: Placement, length: int) -> None:
         """`length` is the default for the most tokens of a text."""
-        self.settings, self.placement = settings, placement
+        self.settings = settings
+        self.placement = placement
         self.length = settings.continuation_length or length
 
     @abstractmethod
@@ -99,7 +100,8 @@ def _rows(data: Data, model: Model) -> list[Row]:
 
 
 def _answers(data: Data, subject: Subject, search: GenerationConfig, label: str) -> list[Answer]:
-    prompts, stops = subject.prompts, Stops(data.length, subject.ends)
+    prompts = subject.prompts
+    stops = Stops(data.length, subject.ends)
     generator = torch.Generator().manual_seed(data.settings.seed)
     uniforms = torch.rand(len(prompts), stops.length, generator=generator)
     size = data.settings.max_tokens or data.max_tokens
@@ -118,5 +120,6 @@ def scored(
 
 def perplexity(found: list[Scores], column: str) -> Figures:
     """Unless all the texts are empty."""
-    sums, counts = [float(one.losses.sum()) for one in found], [len(one.losses) for one in found]
+    sums = [float(one.losses.sum()) for one in found]
+    counts = [len(one.losses) for one in found]
     return {column: mean(sums, counts, np.exp)} if any(counts) else {}

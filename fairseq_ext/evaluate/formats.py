@@ -93,7 +93,8 @@ def as_text(table: Table, shown: int, with_tests: bool) -> str:
 
 def as_json(table: Table) -> dict[str, Any]:
     def entry(row: Row) -> dict[str, Any]:
-        figures, texts = row.next_token | row.text, list(map(table.text, row.continuations))
+        figures = row.next_token | row.text
+        texts = list(map(table.text, row.continuations))
         return {
             "model": row.model,
             "search": row.search,

@@ -33,7 +33,8 @@ def frame_examples(template: Template, like: Conversation, count: int) -> dict[s
     for column, kinds in (("frames", TRAINED), ("unseen-frames", HELD_OUT)):
         found[column] = []
         for kind, number in ((kind, number) for kind in kinds for number in range(count)):
-            generator, example = random.Random(f"{kind} {number}"), Example([], [], [])
+            generator = random.Random(f"{kind} {number}")
+            example = Example([], [], [])
             task = structured_task(kind, _records(number, generator), generator)
             with suppress(InputError):
                 example = template.encode(like.made_up(*task))
@@ -42,7 +43,8 @@ def frame_examples(template: Template, like: Conversation, count: int) -> dict[s
 
 
 def _records(number: int, generator: random.Random) -> Records:
-    name, count = list(_TABLES)[number % len(_TABLES)], generator.randint(4, 6)
+    name = list(_TABLES)[number % len(_TABLES)]
+    count = generator.randint(4, 6)
     columns = [
         generator.sample(values, count) if len(values) > 1 else [values[0]] * count
         for values in _TABLES[name].values()

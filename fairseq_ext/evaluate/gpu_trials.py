@@ -142,7 +142,8 @@ def _translations(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
     student.fertility_predictor.bias.data[1] = 9  # At random, each token would get some 25 copies.
     sources = _tokens(sizes, sizes.batch, max(sizes.time // 32, 2))
     sources[:, -1] = EOS
-    text, ngrams = sources.flatten().cpu().numpy(), student.decoder.ngrams
+    text = sources.flatten().cpu().numpy()
+    ngrams = student.decoder.ngrams
     ngrams.add(0, partial(ngram_keys, text, ngrams.size))
     ways: dict[str, Any] = {"one pass": {"ngram_weight": 0}, "guided pass": {}}
     for name, options in (ways | {"NPD 10": {"npd_samples": 10}}).items():

@@ -31,7 +31,8 @@ from fairseq_ext.ops.loops import RULE_NGRAM
 class Prompts(AnswerData):
     """Lengths and repeats are counted in the folder's tokens, or else in the first model's."""
 
-    words, can_echo = Words("Prompt", "Answers"), True
+    words = Words("Prompt", "Answers")
+    can_echo = True
 
     def __init__(
         self,
@@ -50,7 +51,8 @@ class Prompts(AnswerData):
             )
         if not (folder or paths):
             raise InputError("give a Hugging Face model as --path, in whose tokens to count")
-        self._folder, self._ours = folder, folder.template if folder else Template.load(paths[0])
+        self._folder = folder
+        self._ours = folder.template if folder else Template.load(paths[0])
         self._total = len(conversations)
         self._chosen = spread(self._total, settings.prefixes)
         self._conversations = [conversations[i] for i in self._chosen]
@@ -62,16 +64,19 @@ class Prompts(AnswerData):
 
     def load(self, path: str) -> Subject:
         if self._folder and is_checkpoint(path):
-            model, template = load_checkpoint(Path(path), self._folder).decoder, self._ours
+            model = load_checkpoint(Path(path), self._folder).decoder
+            template = self._ours
         else:
             network, tokenizer = load_pretrained(path)
             check_causal(network, path)
-            model, template = HuggingFaceModel(network), Template.of(network, tokenizer)
+            model = HuggingFaceModel(network)
+            template = Template.of(network, tokenizer)
         model.to(*self.placement)
         examples = list(map(template.encode, self._conversations))
 
         def scores(each: list[Example], column: str) -> list[Scores]:
-            prompts, texts = [Prompt(e.context) for e in each], [e.answer for e in each]
+            prompts = [Prompt(e.context) for e in each]
+            texts = [e.answer for e in each]
             return scored(model, prompts, texts, path, column)
 
         def next_token() -> Figures:
@@ -101,7 +106,8 @@ class Prompts(AnswerData):
         return [Answer(self._ours.plain(text.text), text.ended) for text in texts]
 
     def describe(self) -> dict[str, object]:
-        settings, lines = self.settings, "".join(one.line() for one in self._conversations)
+        settings = self.settings
+        lines = "".join(one.line() for one in self._conversations)
         return {
             "split": settings.split,
             "prompts": len(self._chosen),
@@ -115,10 +121,12 @@ class Prompts(AnswerData):
 
 def _wrong_frames(examples: list[Example], found: list[Scores], column: str) -> Figures:
     """The share of frame tokens that are not the model's first choice, if there are any."""
-    wrong, counts = [0] * len(examples), [0] * len(examples)
+    wrong = [0] * len(examples)
+    counts = [0] * len(examples)
     for i, example in enumerate(examples):
         if example.answer:
             answer = torch.tensor(example.answer)
             frame = ends_repeat(answer[None], RULE_NGRAM)[0]
-            wrong[i], counts[i] = int((frame & (found[i].best != answer)).sum()), int(frame.sum())
+            wrong[i] = int((frame & (found[i].best != answer)).sum())
+            counts[i] = int(frame.sum())
     return {column: mean(wrong, counts)} if any(counts) else {}

@@ -114,8 +114,12 @@ class TranslationTest:
         teacher: Teacher | None = None,
         trust_order: bool = False,
     ) -> None:
-        self._folder, self._split, self._max_tokens = folder, split, max_tokens
-        self._detokenize, self._teacher, self.notes = detokenize, teacher, list[str]()
+        self._folder = folder
+        self._split = split
+        self._max_tokens = max_tokens
+        self._detokenize = detokenize
+        self._teacher = teacher
+        self.notes = list[str]()
         sources = folder.sources(split)
         self._sources = [sources[i].numpy() for i in range(len(sources))]
         texts = [self.source(line) for line in range(len(sources))]
@@ -203,7 +207,8 @@ class TranslationTest:
             outputs = translate_rows(system, sources, *settings)
             speed = len(outputs) / (time.perf_counter() - start)
         rows = [one.tokens for one in outputs]
-        score, limit = self.score(rows, speed), system.source_limit
+        score = self.score(rows, speed)
+        limit = system.source_limit
         alone = [sources[i] for i in spread(len(rows), singles)] if singles else []
         for _ in range(2 if alone else 0):  # A GPU first records a graph for each length.
             start = time.perf_counter()
@@ -224,7 +229,8 @@ class TranslationTest:
 
     def compare(self, path: Path, remove_repeats: bool) -> Score:
         """Of another system's output. Raw text is scored as it is, and subwords are only joined."""
-        folder, notes = self._folder, []
+        folder = self._folder
+        notes = []
         texts = read_translations(folder, self._split, path, "DH")
         scheme = folder.subword_scheme
         if scheme and is_cut(texts, scheme):

@@ -66,7 +66,8 @@ class Report:
 
 def _stretches(table: Table, tokens: list[int]) -> list[tuple[str, str]]:
     """The text in pieces: each is `new`, a `repeat` of a 4-gram, or the empty start of a `loop`."""
-    whole, decoded = table.text(tokens), DecodedText(tokens, table.text)
+    whole = table.text(tokens)
+    decoded = DecodedText(tokens, table.text)
     repeated = repeat_mask(torch.tensor([tokens], dtype=torch.long))[0].tolist()
     kinds = ["new"] * len(whole)
     for token in compress(range(len(tokens)), repeated):

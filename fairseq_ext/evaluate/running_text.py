@@ -33,19 +33,23 @@ from fairseq_ext.models.protocol import Prompt
 class RunningText(Data):
     """The first model's block size is the default for all."""
 
-    words, max_tokens = Words("Prefix", "Continuations"), 8192
+    words = Words("Prefix", "Continuations")
+    max_tokens = 8192
 
     def __init__(self, folder: TextFolder, settings: Settings, placement: Placement) -> None:
         super().__init__(settings, placement, 100)
-        self._folder, self._blocks = folder, list[Block]()
-        stream, given = folder.stream(settings.split), settings.prefix_length
+        self._folder = folder
+        self._blocks = list[Block]()
+        stream = folder.stream(settings.split)
+        given = settings.prefix_length
         if len(stream) < given + self.length:
             raise InputError(
                 f"the {settings.split} split has {len(stream)} tokens, fewer than a prefix and its "
                 "continuation; lower --prefix-length or --continuation-length"
             )
         texts = stream.unfold(0, given + self.length, given)
-        self._total, self._chosen = len(texts), spread(len(texts), settings.prefixes)
+        self._total = len(texts)
+        self._chosen = spread(len(texts), settings.prefixes)
         parts = texts[self._chosen].tensor_split([given], dim=1)
         self._prefixes, self._human = (part.tolist() for part in parts)
         self.shown = list(map(folder.text, self._prefixes))
@@ -54,10 +58,13 @@ class RunningText(Data):
         return self._folder.text(tokens)
 
     def load(self, path: str) -> Subject:
-        folder, dictionary, settings = self._folder, self._folder.dictionary, self.settings
+        folder = self._folder
+        dictionary = self._folder.dictionary
+        settings = self.settings
         if is_checkpoint(path):
             checkpoint = Checkpoint(Path(path))
-            cfg, module = checkpoint.cfg, checkpoint.build_language_model(dictionary)
+            cfg = checkpoint.cfg
+            module = checkpoint.build_language_model(dictionary)
         else:
             source, tokenizer = load_pretrained(path)
             ours = folder.tokenizer and folder.tokenizer.get_vocab()
@@ -75,7 +82,8 @@ class RunningText(Data):
             if not self._blocks:
                 size = settings.tokens_per_sample or cfg.task.tokens_per_sample
                 settings.tokens_per_sample = size
-                rows, mode = folder.rows(settings.split), settings.sample_break_mode
+                rows = folder.rows(settings.split)
+                mode = settings.sample_break_mode
                 self._blocks = cut_blocks(rows, dictionary, size, mode, settings.blocks)
             blocks = self._blocks
             given = [Prompt(start + inputs[:1].tolist()) for inputs, _ in blocks]

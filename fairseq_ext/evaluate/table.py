@@ -107,7 +107,8 @@ class Table:
         return [self.human, *self.systems] if self.human else self.systems
 
     def test_against(self, baseline: Row) -> None:
-        self.baseline, theirs = baseline, baseline.next_token | baseline.text
+        self.baseline = baseline
+        theirs = baseline.next_token | baseline.text
         for row in (row for row in self.rows if row is not baseline):
             ours = row.next_token | row.text
             found = {name: paired_p(ours[name], theirs[name]) for name in ours if name in theirs}

@@ -26,7 +26,8 @@ class Translations(AnswerData):
 
     def __init__(self, folder: PreparedFolder, settings: Settings, placement: Placement) -> None:
         super().__init__(settings, placement, 200)
-        self._folder, sources = folder, folder.sources(settings.split)
+        self._folder = folder
+        sources = folder.sources(settings.split)
         self._chosen = spread(len(sources), settings.prefixes)
         self._sources = [sources[i].tolist() for i in self._chosen]
         self.shown = [
@@ -42,7 +43,8 @@ class Translations(AnswerData):
         return piece_text([dictionary[token] for token in tokens], self._folder.subword_scheme)
 
     def load(self, path: str) -> Subject:
-        model, prompts = self._build(path), [Prompt([EOS], source) for source in self._sources]
+        model = self._build(path)
+        prompts = [Prompt([EOS], source) for source in self._sources]
 
         def likelihood(texts: Texts, column: str = "judge-ppl") -> Figures:
             whole = [[*text, EOS] if any(texts) else [] for text in texts]
@@ -52,7 +54,8 @@ class Translations(AnswerData):
         return Subject(model, prompts, (EOS,), next_token, likelihood)
 
     def _build(self, path: str) -> FairseqModel:
-        folder, module = self._folder, None
+        folder = self._folder
+        module = None
         if is_checkpoint(path):
             checkpoint = Checkpoint(Path(path))
             if issubclass(checkpoint.kind, TransformerModelBase):
@@ -69,7 +72,8 @@ class Translations(AnswerData):
         return FairseqModel(module.to(*self.placement))
 
     def read(self, file: Path) -> list[Answer]:
-        folder, split = self._folder, self.settings.split
+        folder = self._folder
+        split = self.settings.split
         lines = read_translations(folder, split, file, "HD")
         cut = str.split if is_cut(lines, folder.subword_scheme) else cutter(folder, split)
         index = folder.target_dictionary.index

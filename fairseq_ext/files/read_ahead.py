@@ -17,7 +17,8 @@ def read_ahead(
     A list ends early where `lines` is a pipe, socket or terminal that has no more for now. It also
     ends at an error, which is raised once the lines before it have been taken.
     """
-    window, has_more = list[_Item](), None
+    window = list[_Item]()
+    has_more = None
     numbered = enumerate(lines, 1)
     while True:
         try:

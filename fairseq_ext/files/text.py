@@ -35,7 +35,8 @@ class TextFile:
     """The lines of `read_exact_lines`, and the descriptor that they are being read from."""
 
     def __init__(self, path: Path, longest: int = MAX_LINE_BYTES) -> None:
-        self._path, self._longest = path, longest
+        self._path = path
+        self._longest = longest
         self._stream: Any = None
 
     def __iter__(self) -> Iterator[str]:

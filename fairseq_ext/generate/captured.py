@@ -40,8 +40,11 @@ class _Buffers:
         graphs: Graphs["_Buffers"],
     ) -> None:
         batch, start = prompts.shape
-        rows, capacity = batch * rule.beam, start + length - 1
-        self._model, self._rule, self._length = model, rule, length
+        rows = batch * rule.beam
+        capacity = start + length - 1
+        self._model = model
+        self._rule = rule
+        self._length = length
         self._text = prompts.new_empty(rows, start + length)
         self.own = Generated.blank(self._text[:, start:], rule)
         self._totals = torch.empty(batch, rule.beam, device=prompts.device)
@@ -56,7 +59,9 @@ class _Buffers:
 
     def start(self, prompts: Tensor, uniforms: Tensor | None, memory: Memory | None) -> None:
         """Read all of each prompt but its last token, with which the first step begins."""
-        beam, pad, last = self._rule.beam, self._model.pad, prompts.size(1) - 1
+        beam = self._rule.beam
+        pad = self._model.pad
+        last = prompts.size(1) - 1
         text = F.pad(prompts, (self._length, 0), value=pad)
         self._text.unflatten(0, (-1, beam)).copy_(text[:, None])
         self.own.map(lambda part: part.fill_(pad))
@@ -78,7 +83,9 @@ class _Buffers:
 
     def _step(self) -> list[Tensor]:
         """Add one token to each row, and give the features [rows, width] behind it."""
-        model, text, time = self._model, self._text, self._time
+        model = self._model
+        text = self._text
+        time = self._time
         cache = KVCache(time[None], self._past.unbind(), in_place=True)
         features = model.features(text[:, -1:], self._memory, cache)[:, 0]
         scores = model.logits(features).float()
@@ -100,7 +107,8 @@ class _Captured:
     """What is kept for one model, in one precision, until its weights move."""
 
     def __init__(self, model: FairseqModel, positions: int, dtype: torch.dtype) -> None:
-        self.weights, self.positions = WeightState(model.module, in_place=True), positions
+        self.weights = WeightState(model.module, in_place=True)
+        self.positions = positions
         self.kernels = JoinedKernels(dtype)
         self.model = DirectModel(model.module, self.kernels, positions)
         self.graphs: Graphs[_Buffers] = Graphs(next(model.module.parameters()).device)
@@ -153,7 +161,8 @@ def replay(
     (batch, start), length = prompts.shape, stops.length
     kept = _captured(model, start + length - 1)
     rows = torch.arange(bucket(batch), device=prompts.device).clamp_(max=batch - 1)
-    prompts, uniforms = prompts[rows], None if uniforms is None else uniforms[rows]
+    prompts = prompts[rows]
+    uniforms = None if uniforms is None else uniforms[rows]
     if sources is not None:
         more = bucket(sources.size(1), _ALIGNMENT) - sources.size(1)
         sources = F.pad(sources[rows], (0, more), value=model.pad)

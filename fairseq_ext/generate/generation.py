@@ -20,7 +20,8 @@ from fairseq_ext.ops.selection import among
 from fairseq_ext.runtime.batching import by_length
 from fairseq_ext.training.modes import evaluating
 
-ANSWER_LENGTH, CACHE_POSITIONS = 400, 32768
+ANSWER_LENGTH = 400
+CACHE_POSITIONS = 32768
 """Defaults: the most tokens of a chat model's answer, and the most positions of a batch."""
 
 _MOST_PADDING = 4096  # On a CPU, so many padded positions cost about as much as a second batch.
@@ -105,7 +106,8 @@ def generate_all(
 
     `uniforms` is [prompts, `stops.length`], so that the batches change no random draw.
     """
-    device, results = next(model.module.parameters()).device, dict[int, Generated]()
+    device = next(model.module.parameters()).device
+    results = dict[int, Generated]()
     if rule.samples and uniforms is None:
         uniforms = torch.rand(len(prompts), stops.length)
     sizes = [len(one.tokens) + len(one.source or ()) + stops.length for one in prompts]

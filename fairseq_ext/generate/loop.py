@@ -45,14 +45,18 @@ def decode(
         uniforms: [batch, length], if the rule samples.
     """
     (batch, start), device = prompts.shape, prompts.device
-    text, scores = prompts, step(prompts)
+    text = prompts
+    scores = step(prompts)
     # Two more columns: padding, if the model has none, and the only choice of an ended hypothesis.
     words = scores.size(1)
-    banned, stay = words if pad == NO_TOKEN else pad, words + 1
+    banned = words if pad == NO_TOKEN else pad
+    stay = words + 1
     own = Generated.blank(prompts[:, :0], rule)
-    live, most = torch.arange(batch, device=device), torch.tensor(limits, device=device)
+    live = torch.arange(batch, device=device)
+    most = torch.tensor(limits, device=device)
     totals = torch.zeros(batch, 1, device=device)
-    lengths, done = torch.zeros_like(live), torch.zeros_like(live, dtype=torch.bool)
+    lengths = torch.zeros_like(live)
+    done = torch.zeros_like(live, dtype=torch.bool)
     results: dict[int, Generated] = {}
     while True:
         if stops.at_overflow and not (scores.amax(dim=1).isfinite() | done).all():
@@ -66,8 +70,11 @@ def decode(
         chosen, totals, parents = rule.choose(scores, progress, banned)
         chosen = chosen._replace(tokens=chosen.tokens.where(chosen.tokens < words, 0))
         rows = torch.arange(len(done), device=device) if parents is None else parents
-        text, own = torch.cat([text[rows], chosen.tokens[:, None]], 1), own.extend(chosen, parents)
-        width, lengths, done = totals.size(1), (lengths + ~done)[rows], done[rows]
+        text = torch.cat([text[rows], chosen.tokens[:, None]], 1)
+        own = own.extend(chosen, parents)
+        width = totals.size(1)
+        lengths = (lengths + ~done)[rows]
+        done = done[rows]
         done |= among(chosen.tokens, stops.ends) | (lengths >= most[live].repeat_interleave(width))
         done |= totals.flatten() == -torch.inf
         if stops.give_up:
@@ -84,7 +91,9 @@ def decode(
                 return [results[number] for number in range(batch)]
             kept = going.repeat_interleave(width)
             rows, text, lengths, done = (x[kept] for x in (rows, text, lengths, done))
-            own, live, totals = own.at(kept), live[going], totals[going]
+            own = own.at(kept)
+            live = live[going]
+            totals = totals[going]
         if is_dropping or parents is not None:
             step.select(rows)
         scores = step(text)

@@ -157,7 +157,8 @@ class GenerationConfig:
         extended = (totals.view(-1, 1) + scores).view(batch, -1)
         totals, places = extended.topk(min(self.beam, width * (words - 1)))
         first_rows = width * torch.arange(batch, device=scores.device)[:, None]
-        chosen, parents = (places % words).flatten(), (first_rows + places // words).flatten()
+        chosen = (places % words).flatten()
+        parents = (first_rows + places // words).flatten()
         return Choice(Generated(chosen), totals, parents)
 
 
@@ -177,7 +178,8 @@ def sample(scores: Tensor, search: GenerationConfig, uniforms: Tensor) -> Tensor
     """Draw a token for each row: [batch, vocabulary] and [batch] in [0, 1) -> [batch]."""
     if search.temperature:
         scores = (scores - scores.amax(dim=1, keepdim=True)) / search.temperature
-    probabilities, vocabulary = scores.softmax(dim=1), scores.size(1)
+    probabilities = scores.softmax(dim=1)
+    vocabulary = scores.size(1)
     if not (search.top_k or search.top_p):
         cumulative = probabilities.cumsum(dim=1)
         return torch.searchsorted(cumulative, (1 - uniforms[:, None]) * cumulative[:, -1:])[:, 0]

@@ -16,7 +16,8 @@ from fairseq_ext.ops.padding import padded
 from fairseq_ext.runtime.batching import by_length
 from fairseq_ext.training.modes import evaluating
 
-_BATCH_TOKENS, _LOGIT_ROWS = 2048, 256
+_BATCH_TOKENS = 2048
+_LOGIT_ROWS = 256
 
 
 class Scores(NamedTuple):
@@ -72,7 +73,8 @@ def score(
 
 def _score_rows(model: Autoregressive, features: Tensor, wanted: Tensor) -> Scores:
     """Of [rows, any] features and [rows] tokens, without ever holding all the logits."""
-    losses, best = [], []
+    losses = []
+    best = []
     for rows, tokens in zip(features.split(_LOGIT_ROWS), wanted.split(_LOGIT_ROWS), strict=True):
         logits = model.logits(rows).float()
         losses.append(F.cross_entropy(logits, tokens, reduction="none"))

@@ -17,7 +17,8 @@ _has_cache: WeakKeyDictionary[nn.Module, dict[torch.device, bool]] = WeakKeyDict
 
 def steps_of(model: Autoregressive, translates: bool) -> Steps:
     """The cache is tried at the first use on each device, with gradients and dropout off."""
-    device, found = next(model.module.parameters()).device, _has_cache.setdefault(model.module, {})
+    device = next(model.module.parameters()).device
+    found = _has_cache.setdefault(model.module, {})
     if device not in found:
         # Rounding is no fault of the cache, so the check takes the weights' full precision.
         with torch.autocast(device.type, enabled=False):
@@ -30,7 +31,8 @@ def steps_of(model: Autoregressive, translates: bool) -> Steps:
 
 class _PlainStep:
     def __init__(self, model: Autoregressive, _: int, sources: Tensor | None) -> None:
-        self._model, self._memory = model, model.encode(sources)
+        self._model = model
+        self._memory = model.encode(sources)
 
     def __call__(self, tokens: Tensor) -> Tensor:
         # A row that has ended may grow past the model's positions before it is dropped.
@@ -47,7 +49,8 @@ def _fault(model: Autoregressive, translates: bool) -> str | None:
     The tokens are from the middle of the vocabulary. Its ends hold special tokens that training
     hardly saw, on which a model can magnify rounding a hundredfold.
     """
-    weight, words = next(model.module.parameters()), model.vocabulary_size
+    weight = next(model.module.parameters())
+    words = model.vocabulary_size
     tokens = (torch.arange(18, device=weight.device).view(3, 6) % 7 + words // 2) % words
     sources = tokens[:, :3] % 4 if translates else None  # Every dictionary has these, and padding.
     if model.takes_left_padding:

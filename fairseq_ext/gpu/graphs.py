@@ -51,7 +51,8 @@ class Graphs(Generic[_Entry]):
 
     def _clear(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
-        self._pool, self._bytes = torch.cuda.graph_pool_handle(), 0
+        self._pool = torch.cuda.graph_pool_handle()
+        self._bytes = 0
 
     @contextmanager
     def using(self, key: Hashable, build: Callable[[], _Entry]) -> Iterator[_Entry]:
@@ -79,7 +80,8 @@ class Graphs(Generic[_Entry]):
             for tensor, value in zip(state, start, strict=True):
                 tensor.copy_(value)
 
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        graph = torch.cuda.CUDAGraph()
+        main = torch.cuda.current_stream()
         self._stream.wait_stream(main)
         try:
             with torch.cuda.stream(self._stream), _uncached_casts():
@@ -129,7 +131,8 @@ def _same(replayed: Tensor, expected: Tensor) -> bool:
 
 def _uncached_casts() -> torch.autocast:
     """Autocast frees the weights that it has cached, and a graph would go on reading them."""
-    dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    dtype = torch.get_autocast_dtype("cuda")
+    enabled = torch.is_autocast_enabled("cuda")
     return torch.autocast("cuda", dtype, enabled, cache_enabled=False)
 
 

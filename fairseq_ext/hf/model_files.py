@@ -48,7 +48,8 @@ def side_files(folder: Path, patterns: tuple[str, ...] = _TOKENIZER + _OTHERS) -
 
 def copy_side_files(name: str | Path, out: Path) -> None:
     """An adapter's folder has those of its base, and perhaps a tokenizer of its own."""
-    folder, base = local_folder(name), adapted_from(name)
+    folder = local_folder(name)
+    base = adapted_from(name)
     files = side_files(folder, _TOKENIZER) if base else side_files(folder)
     if base:
         copy_side_files(base, out)

@@ -40,8 +40,11 @@ def write_weights(network: Any, original: Path, out: Path, dtype: torch.dtype | 
 
     Without a `dtype`, each tensor keeps its own.
     """
-    library, names, size = require("safetensors.torch", "hf"), _places(original), 0
-    rounding, prefix = Rounding(), network.base_model_prefix
+    library = require("safetensors.torch", "hf")
+    names = _places(original)
+    size = 0
+    rounding = Rounding()
+    prefix = network.base_model_prefix
     with _saved(network, out) as folder:
         saved = _places(folder)
         trained = {_known_as(name, names, prefix): (file, name) for name, file in saved.items()}
@@ -80,7 +83,8 @@ class Rounding:
         self._kept = self._whole = 0.0
 
     def __call__(self, old: Tensor, new: Tensor, dtype: torch.dtype) -> Tensor:
-        start, change = old.to(dtype).float(), new.float() - old.float()
+        start = old.to(dtype).float()
+        change = new.float() - old.float()
         if not (whole := float(change.double().square().sum())):
             return _finite(old, dtype)
 

@@ -21,7 +21,8 @@ class _RoomyLayer(DynamicLayer):
         self.update(*parts)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        start, self._used = self._used, self._used + keys.size(2)
+        start = self._used
+        self._used = self._used + keys.size(2)
         for room, part in zip(self._rooms, (keys, values), strict=True):
             room[:, :, start : self._used] = part
         self.keys, self.values = (room[:, :, : self._used] for room in self._rooms)

@@ -29,7 +29,8 @@ class FairseqModel:
     takes_left_padding = False
 
     def __init__(self, model: BaseFairseqModel) -> None:
-        self.module, self.decoder = model, model.decoder
+        self.module = model
+        self.decoder = model.decoder
         self.encoder = getattr(model, "encoder", None)
         self.pad: int = self.decoder.dictionary.pad()
         self.vocabulary_size = len(self.decoder.dictionary)
@@ -60,7 +61,8 @@ class FairseqModel:
     def features(self, tokens: Tensor, memory: Memory | None = None) -> Tensor:
         given: dict[str, object] = {"features_only": True} if self.is_stock else {}
         if memory is not None:
-            states, padding = memory.states.transpose(0, 1), ~memory.real
+            states = memory.states.transpose(0, 1)
+            padding = ~memory.real
             given["encoder_out"] = {"encoder_out": [states], "encoder_padding_mask": [padding]}
         return self.decoder(tokens, **given)[0]
 
@@ -114,7 +116,8 @@ class DirectModel(FairseqModel):
 
     def new_cache(self, rows: int, capacity: int) -> Tensor:
         """[parts, rows, capacity, width], not yet filled, for the `past` of a `KVCache`."""
-        weight, layers = next(self.module.parameters()), self.layers
+        weight = next(self.module.parameters())
+        layers = self.layers
         shape = layers.cache_parts, rows, capacity, layers.width
         return weight.new_empty(shape, dtype=working_dtype(weight))
 
@@ -123,11 +126,14 @@ class _CachedStep:
     def __init__(
         self, model: BaseFairseqModel, kernels: Kernels, capacity: int, sources: Tensor | None
     ) -> None:
-        self._model, self._capacity, self._used = DirectModel(model, kernels, capacity), capacity, 0
+        self._model = DirectModel(model, kernels, capacity)
+        self._capacity = capacity
+        self._used = 0
         self._memory = self._model.encode(sources)
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        start, self._used = self._used, tokens.size(1)
+        start = self._used
+        self._used = tokens.size(1)
         if start == 0:
             self._past = self._model.new_cache(len(tokens), self._capacity)
         places = torch.arange(start, self._used, device=tokens.device)[None]

@@ -37,7 +37,8 @@ class HuggingFaceModel(FairseqDecoder):
     Where they are scaled, capped or biased, the logits themselves serve as features.
     """
 
-    pad, takes_left_padding = NO_TOKEN, True
+    pad = NO_TOKEN
+    takes_left_padding = True
 
     def __init__(self, network: "PreTrainedModel") -> None:
         super().__init__(None)
@@ -64,7 +65,8 @@ class HuggingFaceModel(FairseqDecoder):
     def features(self, tokens: Tensor, memory: Memory | None = None) -> Tensor:
         # With all padding on the right, no causal model needs a mask or positions.
         real = tokens != NO_TOKEN
-        text, sizes = tokens.gather(1, right_padded(~real)).clamp(min=0), real.sum(dim=1).tolist()
+        text = tokens.gather(1, right_padded(~real)).clamp(min=0)
+        sizes = real.sum(dim=1).tolist()
         places = (real.cumsum(dim=1) - 1).clamp(min=0)
         if not tokens.is_cpu:
             return self._features(text[:, : max(sizes)], places)

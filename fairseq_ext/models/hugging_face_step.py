@@ -22,14 +22,17 @@ class CachedStep:
     def __init__(
         self, network: "PreTrainedModel", positions: int, capacity: int, _: Tensor | None
     ) -> None:
-        self._network, self._last, self._capacity = network, positions - 1, capacity
+        self._network = network
+        self._last = positions - 1
+        self._capacity = capacity
         self._takes = inspect.signature(network.forward).parameters
         self._name = next((name for name in _CACHE_NAMES if name in self._takes), _CACHE_NAMES[1])
         self._cache: Any = None
 
     @without_cudnn_attention()
     def __call__(self, tokens: Tensor) -> Tensor:
-        real, is_first = tokens != NO_TOKEN, self._cache is None
+        real = tokens != NO_TOKEN
+        is_first = self._cache is None
         new = slice(0 if is_first else -1, None)
         wishes = {
             "position_ids": (real.cumsum(dim=1) - 1)[:, new].clamp(0, self._last),

@@ -24,7 +24,8 @@ def with_features(
     `finish` gets the [batch, time, any] input of `logits`. It runs within the call, because
     distributed wrappers account only for the parameters that are used there.
     """
-    decoder, wrapped = model.decoder, autoregressive(model)
+    decoder = model.decoder
+    wrapped = autoregressive(model)
     stops_short = isinstance(wrapped, HuggingFaceModel) or wrapped.is_stock
     extra = {"features_only": True} if stops_short else {}
     with (

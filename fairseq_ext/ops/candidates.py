@@ -203,7 +203,8 @@ def neighbor_candidates(targets: Tensor) -> Tensor:
         [batch, time, 2] token ids, distinct at each position, and `NO_TOKEN` for the rest.
     """
     framed = F.pad(targets, (1, 1), value=NO_TOKEN)
-    left, right = framed[:, :-2], framed[:, 2:]
+    left = framed[:, :-2]
+    right = framed[:, 2:]
     both = torch.stack([left, right.masked_fill(right == left, NO_TOKEN)], dim=2)
     own = targets[..., None]
     return both.masked_fill((both == own) | (own == NO_TOKEN), NO_TOKEN)

@@ -35,10 +35,12 @@ class ChunkedLayer:
 
     def __init__(self, features: Tensor, weight: Tensor, train: bool, largest: float) -> None:
         narrow = working_dtype(weight)
-        self.words, self.wide = len(weight), at_least_single(narrow)
+        self.words = len(weight)
+        self.wide = at_least_single(narrow)
         self.scale = 2.0 ** math.floor(15 - math.log2(largest)) if narrow == torch.float16 else 1.0
         self._dtypes = features.dtype, weight.dtype
-        self._features, self._weight = features.to(narrow), weight.to(narrow)
+        self._features = features.to(narrow)
+        self._weight = weight.to(narrow)
         if weight.is_cuda and self.words % 16:
             self._weight = F.pad(self._weight, (0, 0, 0, -self.words % _ALIGNMENT))
         self._weight_gradient: Tensor | None = None
@@ -52,7 +54,9 @@ class ChunkedLayer:
 
         The loss needs `row_bytes` for each row, beside its logits.
         """
-        weight, total, logits = self._weight, len(self._features), None
+        weight = self._weight
+        total = len(self._features)
+        logits = None
         if weight.is_cpu:  # A chunk about as large as the weight keeps the products efficient.
             step = max(CPU_ROWS, weight.size(1))
         else:  # Each chunk costs a pass over the weight's gradient, so they are few and even.
@@ -73,7 +77,8 @@ class ChunkedLayer:
         """`gradient` is laid out like the chunk's logits, and multiplied by `scale`."""
         assert self._feature_gradient is not None
         (features, weight), total = self._operands, self._weight_gradient
-        features, gradient = features[rows], gradient.to(weight.dtype)
+        features = features[rows]
+        gradient = gradient.to(weight.dtype)
         if prefers_onednn(weight):
             self._feature_gradient[rows] = linear(gradient, weight.T)
         else:
@@ -94,7 +99,8 @@ class ChunkedLayer:
                 total = torch.zeros_like(self._weight)
             total = None if total is None else total[: self.words]
             ctx.save_for_backward(self._feature_gradient, total)
-            ctx.scale, ctx.dtypes = self.scale, self._dtypes
+            ctx.scale = self.scale
+            ctx.dtypes = self._dtypes
 
 
 def saved_gradients(ctx: Any, scale: Tensor) -> list[Tensor | None]:

@@ -50,7 +50,8 @@ def ctc_posteriors(scores: Tensor, targets: Tensor, real: Tensor) -> Posteriors:
     symbols = F.pad(targets, (1, 0), value=-1)
     first = (symbols[:, :, None] == symbols[:, None]).byte().argmax(dim=2)  # [batch, 1 + target]
     # The last token and the last position belong together, so the sum is over what comes before.
-    tokens, outputs = (targets != NO_TOKEN).sum(dim=1), real.sum(dim=1)
+    tokens = (targets != NO_TOKEN).sum(dim=1)
+    outputs = real.sum(dim=1)
     output, symbol = (torch.arange(n, device=real.device) for n in scores.shape[1:])
     ends = (output == outputs[:, None] - 1)[..., None] & (symbol == tokens[:, None])[:, None]
     inner = (output < outputs[:, None] - 1)[..., None]

@@ -24,7 +24,9 @@ def kl_divergence(reference: Tensor, logits: Tensor, left_out: Tensor) -> Tensor
 
 
 def _log_probabilities(logits: Tensor, left_out: Tensor) -> Tensor:
-    place, leaves, logits = left_out.clamp(min=0)[:, None], left_out[:, None] >= 0, logits.float()
+    place = left_out.clamp(min=0)[:, None]
+    leaves = left_out[:, None] >= 0
+    logits = logits.float()
     kept = logits.gather(1, place).masked_fill(leaves, -1e30)  # -inf would give 0 * inf.
     return logits.scatter(1, place, kept).log_softmax(dim=1)
 
@@ -55,7 +57,8 @@ class _FromFeatures(torch.autograd.Function):
     ) -> Tensor:
         layer = ChunkedLayer(features, weight, train, largest=1)
         reference = ChunkedLayer(their_features, their_weight, False, largest=1)
-        total, words = features.new_zeros((), dtype=torch.float32), layer.words
+        total = features.new_zeros((), dtype=torch.float32)
+        words = layer.words
         with torch.autocast(features.device.type, enabled=False):
             for rows, logits in layer.chunks(16 * words):
                 parts = reference.logits(rows)[:, :words], logits[:, :words], left_out[rows]

@@ -72,7 +72,8 @@ def loss_in_place(
     places = torch.cat([torch.where(unused, targets, candidates), targets], dim=1)
 
     listed = logits.gather(1, places)
-    candidate_logits, target_logit = listed[:, :-1].masked_fill(unused, -torch.inf), listed[:, -1:]
+    candidate_logits = listed[:, :-1].masked_fill(unused, -torch.inf)
+    target_logit = listed[:, -1:]
     slot = candidate_logits.argmax(dim=1, keepdim=True)
     leader_logit = candidate_logits.gather(1, slot)  # -inf in a row with no candidate
     candidate_logits.scatter_(1, slot, -torch.inf)
@@ -102,7 +103,8 @@ def loss_in_place(
         likelihood_weight = has_target.to(listed.dtype)
         odds = probabilities.div_(1 - probabilities).mul_(alpha)
         scale = likelihood_weight - odds.sum(dim=1, keepdim=True)
-        p_leader, p_others = torch.sigmoid(leader_odds), torch.sigmoid(-leader_odds)
+        p_leader = torch.sigmoid(leader_odds)
+        p_others = torch.sigmoid(-leader_odds)
         odds.scatter_(1, slot, p_leader * (scale + alpha))
         additions = torch.cat([odds, likelihood_weight * (smoothing + spread - 1)], dim=1)
         others.mul_((p_others * scale - alpha * p_leader) / others_sum)

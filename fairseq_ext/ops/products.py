@@ -59,7 +59,8 @@ def packed_linear(
 
     oneDNN refuses half precision on many CPUs, so there the weight is only converted.
     """
-    weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+    weight = weight.detach().to(dtype)
+    bias = None if bias is None else bias.detach().to(dtype)
     if not (dtype == torch.float32 or (dtype == torch.bfloat16 and has_bfloat16())):
         return lambda x: torch.nn.functional.linear(x.to(dtype), weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 64)

@@ -24,17 +24,24 @@ def both_ways(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program sums a row's paths up to each state, and another those from each state on."""
-    row, backward = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    scores, labels = scores + row * outputs * states, labels + row * states
+    row = tl.program_id(0).to(tl.int64)
+    backward = tl.program_id(1)
+    scores = scores + row * outputs * states
+    labels = labels + row * states
     totals += (2 * row + backward) * outputs * states
-    count, last = tl.load(output_counts + row).to(tl.int32), 2 * tl.load(token_counts + row)
-    state, way = tl.arange(0, BLOCK), 2 * backward - 1
-    inside, done = state <= last, tl.where(backward == 1, last - state, state)
+    count = tl.load(output_counts + row).to(tl.int32)
+    last = 2 * tl.load(token_counts + row)
+    state = tl.arange(0, BLOCK)
+    way = 2 * backward - 1
+    inside = state <= last
+    done = tl.where(backward == 1, last - state, state)
     own = tl.load(labels + state, inside, 0)
-    moves, skips = inside & (done > 0), inside & (done > 1)
+    moves = inside & (done > 0)
+    skips = inside & (done > 1)
     skips &= tl.load(labels + state + 2 * way, skips, 0) != own
     arrived = tl.where(done < 2, 0.0, _NEVER)
-    position, left = backward * (count - 1), count
+    position = backward * (count - 1)
+    left = count
     while left > 0:
         place = position * states + state
         total = arrived + tl.load(scores + place, inside, _NEVER)
@@ -54,7 +61,8 @@ def sum_alignments(
     batch, outputs, _ = scores.shape
     # A path goes through states: a blank, a token, a blank, and so on.
     labels = F.pad(F.pad(labels[..., None], (1, 0)).flatten(1), (0, 1))
-    states, columns = labels.size(1), labels[:, None].expand(-1, outputs, -1)
+    states = labels.size(1)
+    columns = labels[:, None].expand(-1, outputs, -1)
     own = scores.gather(2, columns)  # [batch, output, states]
     totals = own.new_full((batch, 2, outputs, states), _NEVER.value)
     block = max(triton.next_power_of_2(states), 128)

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from fairseq_ext.ops.loss_kernel import Weights
 
-BLOCK, SLOTS, WARPS = 8192, 1024, 16
+BLOCK = 8192
+SLOTS = 1024
+WARPS = 16
 
 
 @triton.jit
@@ -30,7 +32,10 @@ def _find_leader(
     SLOTS: tl.constexpr,
 ) -> tuple:
     """The likeliest candidate or -1, its logit, and the highest candidate. Fills `listed`."""
-    leader, leader_logit, highest, start = -1, -float("inf"), -1, 0
+    leader = -1
+    leader_logit = -float("inf")
+    highest = -1
+    start = 0
     while start < width:
         slots = start + tl.arange(0, SLOTS)
         tokens = tl.load(candidates + slots, slots < width, -1).to(tl.int32)
@@ -39,7 +44,8 @@ def _find_leader(
         tl.store(listed + slots, values, slots < width)
         best = tl.max(values)
         leader = tl.where(best > leader_logit, tl.max(tl.where(values == best, tokens, -1)), leader)
-        leader_logit, highest = tl.maximum(leader_logit, best), tl.maximum(highest, tl.max(tokens))
+        leader_logit = tl.maximum(leader_logit, best)
+        highest = tl.maximum(highest, tl.max(tokens))
         start += SLOTS
     return leader, leader_logit, highest
 
@@ -89,11 +95,9 @@ def loss_rows(
     SLOTS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    logits, candidates, listed = (
-        logits + row * stride,
-        candidates + row * width,
-        listed + row * width,
-    )
+    logits = logits + row * stride
+    candidates = candidates + row * width
+    listed = listed + row * width
     target = tl.load(targets + row).to(tl.int32)
     has_target = (target >= 0) & (target < words)
     target_logit = tl.load(logits + target, has_target, 0).to(tl.float32)
@@ -107,7 +111,9 @@ def loss_rows(
     smaller = _log1p(tl.exp(-tl.abs(leader_odds)))
     top = tl.maximum(peak, leader_logit)
     log_sum = tl.maximum(leader_logit - top, (peak - top) + tl.log(others_sum)) + smaller
-    penalty, odds_sum, start = tl.maximum(leader_odds, 0.0) + smaller, 0.0, 0
+    penalty = tl.maximum(leader_odds, 0.0) + smaller
+    odds_sum = 0.0
+    start = 0
     while start < width:
         slots = start + tl.arange(0, SLOTS)
         tokens = tl.load(candidates + slots, slots < width, -1)
@@ -131,9 +137,11 @@ def loss_rows(
     if GRADIENT:
         likelihood_weight = tl.where(has_target, 1.0, 0.0)
         scale = likelihood_weight - alpha * odds_sum
-        p_leader, p_others = 1 / (1 + tl.exp(-leader_odds)), 1 / (1 + tl.exp(leader_odds))
+        p_leader = 1 / (1 + tl.exp(-leader_odds))
+        p_others = 1 / (1 + tl.exp(leader_odds))
         factor = (p_others * scale - alpha * p_leader) / others_sum
-        shift, at_target = likelihood_weight * spread, smoothing + spread - 1
+        shift = likelihood_weight * spread
+        at_target = smoothing + spread - 1
         start = 0
         while start < words:
             columns = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)

@@ -126,7 +126,8 @@ def linear_unlikelihood_loss(
         kernel = require(_TRITON_MODULE, "triton").loss_in_place
     elif triton is None and weight.is_cuda:
         kernel = _checked_triton
-    weights, train = Weights(alpha, label_smoothing), torch.is_grad_enabled()
+    weights = Weights(alpha, label_smoothing)
+    train = torch.is_grad_enabled()
     return LossTerms(
         *_FromFeatures.apply(rows, weight, targets, candidates, weights, train, kernel)
     )
@@ -200,7 +201,8 @@ class _FromLogits(torch.autograd.Function):
         train: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         gradient = logits.to(at_least_single(logits.dtype), copy=True)
-        sums, step = gradient.new_zeros(3), max(_SLOTS_AT_ONCE // candidates.shape[-1], CPU_ROWS)
+        sums = gradient.new_zeros(3)
+        step = max(_SLOTS_AT_ONCE // candidates.shape[-1], CPU_ROWS)
         for start in range(0, len(logits), step):
             rows = slice(start, start + step)
             sums += loss_in_place(gradient[rows], targets[rows], candidates[rows], weights, train)
@@ -228,7 +230,8 @@ class _FromFeatures(torch.autograd.Function):
         kernel: Callable[..., Tensor],
     ) -> tuple[Tensor, Tensor, Tensor]:
         layer = ChunkedLayer(features, weight, train, largest=1 + abs(weights.alpha))
-        sums, scale = features.new_zeros(3, dtype=layer.wide), layer.scale if train else None
+        sums = features.new_zeros(3, dtype=layer.wide)
+        scale = layer.scale if train else None
         with torch.autocast(features.device.type, enabled=False):
             for rows, logits in layer.chunks(_SLOT_BYTES * candidates.shape[-1]):
                 sums += kernel(logits, layer.words, targets[rows], candidates[rows], weights, scale)

@@ -16,7 +16,8 @@ class DecodedText:
         self._ends: list[int] = []
         before: list[int] = []
         waiting: list[int] = []
-        parts, size = [], 0
+        parts = []
+        size = 0
         for place, token in enumerate(tokens, 1):
             waiting.append(token)
             both = decode(before + waiting)
@@ -27,7 +28,8 @@ class DecodedText:
             self._starts += [size] * len(waiting)
             size += len(parts[-1])
             self._ends += [size] * len(waiting)
-            before, waiting = waiting, []
+            before = waiting
+            waiting = []
         self.text = "".join(parts)
 
     def span_of(self, token: int) -> Span:

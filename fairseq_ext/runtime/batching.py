@@ -15,7 +15,8 @@ Row = Sequence[int] | np.ndarray
 """Token ids, ending in end-of-sentence."""
 _Result = TypeVar("_Result")
 
-GROWTH, ROOM = 1.2, 200
+GROWTH = 1.2
+ROOM = 200
 """A teacher may write so many tokens for each of its source, and so many more."""
 _STEP = 4  # Where only rows of one shape share a call, lengths are rounded up to a multiple.
 
@@ -73,7 +74,8 @@ def by_length(
     Padded, a batch has at most `budget` tokens, unless it is one row.
     """
     sizes = np.asarray(lengths, np.int64)
-    order, start = np.argsort(-sizes, kind="stable"), 0
+    order = np.argsort(-sizes, kind="stable")
+    start = 0
     while start < len(order):
         width = int(sizes[order[start]])
         rows = order[start : start + max(budget // max(width, 1), 1)]

@@ -29,7 +29,8 @@ class TextTranslator:
     """`fairseq_ext.Translator` loads its two parts."""
 
     def __init__(self, tokenizer: Tokenizer, search: Search, split: bool) -> None:
-        self._tokenizer, self._search = tokenizer, search
+        self._tokenizer = tokenizer
+        self._search = search
         self._pipeline = Pipeline(tokenizer, search, split)
 
     def translate(
@@ -95,11 +96,13 @@ class TextTranslator:
             raise InputError("give a list of lines, not one string")
         if min(max_tokens, buffer_size, workers) < 1:
             raise InputError("max_tokens, buffer_size and workers must be at least 1")
-        best, group = self._search.best, self._search.source_width
+        best = self._search.best
+        group = self._search.source_width
         decode = partial(in_batches, best, max_tokens=max_tokens, workers=workers, group=group)
         end = 0
         for window in read_ahead(lines, buffer_size, self._parse):
-            start, end = end + 1, end + len(window)
+            start = end + 1
+            end = end + len(window)
             cut = [p.source.cut for parts in window for p in parts if isinstance(p, Sentence)]
             self._tokenizer.check(cut, f"lines {start} to {end}" if end > start else f"line {end}")
             with delaying_forks:

@@ -16,12 +16,15 @@ from fairseq_ext.tokenization.joining import is_byte, join_pieces
 
 logger = logging.getLogger(__name__)
 
-SENTENCEPIECE, CODES, TOKENIZER_JSON = "sentencepiece.model", "bpe.codes", "tokenizer.json"
+SENTENCEPIECE = "sentencepiece.model"
+CODES = "bpe.codes"
+TOKENIZER_JSON = "tokenizer.json"
 TARGET_SENTENCEPIECE = "sentencepiece.target.model"
 """Marian has a model for each side."""
 
 # A joint dictionary of two subword models has about half of its words from either.
-_REFUSED_OVERLAP, _DOUBTFUL_OVERLAP = 0.4, 0.9
+_REFUSED_OVERLAP = 0.4
+_DOUBTFUL_OVERLAP = 0.9
 _CACHED_WORDS = 200_000
 _LONGEST_PIECE = 64
 # Byte-level BPE writes a visible byte of Latin-1 as itself, and numbers the others from 256.
@@ -109,7 +112,8 @@ class SentencePieces(_SpacedPieces):
     stored_as = SENTENCEPIECE
 
     def __init__(self, path: Path) -> None:
-        self.path, self._model = path, sentencepiece.SentencePieceProcessor()
+        self.path = path
+        self._model = sentencepiece.SentencePieceProcessor()
         try:
             self._model.load_from_serialized_proto(path.read_bytes())
         except RuntimeError:
@@ -149,7 +153,8 @@ class TokenizerJson(_SpacedPieces):
         except ModuleNotFoundError:  # The extra that has it would bring PyTorch too.
             raise InputError(f"{path} needs tokenizers; run `pip install tokenizers`") from None
         try:
-            self.path, self._model = path, tokenizers.Tokenizer.from_file(str(path))
+            self.path = path
+            self._model = tokenizers.Tokenizer.from_file(str(path))
         except Exception:  # It raises no other kind.
             raise InputError(f"{path} is not a file of Hugging Face's tokenizers") from None
         self._model.encode_special_tokens = True
@@ -205,7 +210,8 @@ class MergeCodes(Subwords):
             raise InputError(f"{path} holds no BPE codes, which are two subwords a line")
         header = ["#version: 0.2"] if len(merges[0]) == 3 else header
         codes = io.StringIO("\n".join([*header, *(" ".join(merge[:2]) for merge in merges)]))
-        self.path, self._model = path, require("subword_nmt.apply_bpe").BPE(codes)
+        self.path = path
+        self._model = require("subword_nmt.apply_bpe").BPE(codes)
         self._learnt = {"".join(merge[:2]).removesuffix("</w>") for merge in merges}
 
     def cut(self, line: str) -> list[str]:

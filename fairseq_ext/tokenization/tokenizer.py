@@ -42,7 +42,8 @@ class Moses:
         library = require("sacremoses")
         self._tokenizer = library.MosesTokenizer(primary(source_lang))
         self._detokenizer = library.MosesDetokenizer(primary(target_lang))
-        self._dashes, self._escape = not config.moses_no_dash_splits, not config.moses_no_escape
+        self._dashes = not config.moses_no_dash_splits
+        self._escape = not config.moses_no_escape
 
     def cut(self, line: str) -> str:
         return self._tokenizer.tokenize(line, self._dashes, return_str=True, escape=self._escape)
@@ -53,7 +54,8 @@ class Moses:
 
 def moses_mismatch(symbols: list[str], config: TokenizerConfig) -> str | None:
     """A message, if the source dictionary shows that its text was cut under other flags."""
-    text, is_moses = "\n".join(symbols), config.tokenizer == "moses"
+    text = "\n".join(symbols)
+    is_moses = config.tokenizer == "moses"
     has_dashes = "@-@" in text
     has_escapes = bool(re.search("&apos;|&quot;", text))
     if not (is_moses or has_dashes or has_escapes):
@@ -86,7 +88,9 @@ class Tokenizer:
         source_counts: Sequence[int] = (),
     ) -> None:
         """Without a `config`, the subwords take raw text."""
-        self.subwords, self.source, self.target = subwords, source, target
+        self.subwords = subwords
+        self.source = source
+        self.target = target
         self.languages = languages
         self.source_counts = source_counts
         self._moses = Moses(config, *languages) if config and config.tokenizer == "moses" else None
@@ -117,7 +121,8 @@ class Tokenizer:
 
     def locate(self, pieces: Iterable[str], text: str) -> list[tuple[int, int]]:
         """Where in a text its pieces start and end. One that does not show gets what comes next."""
-        ranges, done = [], 0
+        ranges = []
+        done = 0
         for piece in map(self.subwords.surface, pieces):
             piece = html.unescape(piece).replace("@-@", "-") if self._moses else piece
             start = text.find(piece, done, done + len(piece) + _SKIPPED) if piece else -1
@@ -138,7 +143,8 @@ class Tokenizer:
         if total >= _FEWEST_JUDGED and 2 * len(unknown) > total:
             strays = {*filter(self.subwords.has_learnt, unknown)}.difference(self.target)
             if 2 * sum(piece in strays for piece in unknown) > total:
-                message, path = describe_unknown(len(unknown), total, place), self.subwords.path
+                message = describe_unknown(len(unknown), total, place)
+                path = self.subwords.path
                 raise InputError(f"{message}; {path} does not belong to that dictionary")
 
     def text(self, tokens: Iterable[int], unknown: str = "<unk>") -> str:

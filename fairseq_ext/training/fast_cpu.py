@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from fairseq_ext.ops.products import has_bfloat16
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 

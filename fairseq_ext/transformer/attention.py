@@ -34,7 +34,8 @@ class KVCache:
 
     def extend(self, new: Tensor) -> Tensor:
         """From the next layer's [batch, new, width] keys or values to all that it attends to."""
-        part, seen = len(self.present), new
+        part = len(self.present)
+        seen = new
         self.present.append(new)
         if self.past and self.in_place:
             seen = self.past[part].index_copy_(1, self.places[0], new.to(self.past[part].dtype))
@@ -64,7 +65,8 @@ class Attention(nn.Module):
     def __init__(self, stock: MultiheadAttention, kernels: Kernels) -> None:
         super().__init__()
         self.projections = stock.q_proj, stock.k_proj, stock.v_proj, stock.out_proj
-        self._heads, self._kernels = stock.num_heads, kernels
+        self._heads = stock.num_heads
+        self._kernels = kernels
 
     @staticmethod
     def suits(stock: MultiheadAttention) -> bool:
@@ -84,7 +86,8 @@ class Attention(nn.Module):
     ) -> tuple[Tensor, None]:
         kernels, (*inputs, output) = self._kernels, self.projections
         if isinstance(key, list):
-            query, pair = kernels.linear(query, inputs[0]), key
+            query = kernels.linear(query, inputs[0])
+            pair = key
         else:
             query, *pair = kernels.linears(query, *inputs)
             if incremental_state is not None:

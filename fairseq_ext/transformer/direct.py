@@ -84,7 +84,8 @@ def _layers_of(side: TransformerEncoderBase | TransformerDecoderBase) -> list[An
 
 
 class DirectEncoder(_Direct):
-    _STOCK, _LAYER = (TransformerEncoderBase, FramedEncoder), TransformerEncoderLayerBase
+    _STOCK = (TransformerEncoderBase, FramedEncoder)
+    _LAYER = TransformerEncoderLayerBase
     _METHODS = "forward", "forward_scriptable", "forward_embedding"
 
     def __call__(self, tokens: Tensor) -> Memory:
@@ -99,7 +100,8 @@ class DirectEncoder(_Direct):
 
 
 class DirectDecoder(_Direct):
-    _STOCK, _LAYER = (TransformerDecoderBase, FramedDecoder), TransformerDecoderLayerBase
+    _STOCK = (TransformerDecoderBase, FramedDecoder)
+    _LAYER = TransformerDecoderLayerBase
     _METHODS = "forward", "extract_features", "extract_features_scriptable"
 
     def __init__(self, stock: TransformerDecoderBase, kernels: Kernels, positions: int) -> None:
@@ -107,8 +109,10 @@ class DirectDecoder(_Direct):
         super().__init__(stock, kernels)
         self._start = stock.start if isinstance(stock, FramedDecoder) else []
         self._lead = len(self._start[:-1])
-        self._first, self._last = stock.padding_idx + 1 + self._lead, positions - 1
-        self.cache_parts, self.width = 2 * len(self._layers), stock.embed_dim
+        self._first = stock.padding_idx + 1 + self._lead
+        self._last = positions - 1
+        self.cache_parts = 2 * len(self._layers)
+        self.width = stock.embed_dim
         if isinstance(stock.embed_positions, SinusoidalPositionalEmbedding):
             # The stock table is replaced as it grows, and a graph would go on reading the old one.
             self.module.embed_positions = SinusoidalPositionalEmbedding(
@@ -148,7 +152,8 @@ class DirectDecoder(_Direct):
         return self._features(tokens, memory, cache)
 
     def _features(self, tokens: Tensor, memory: Memory | None, cache: KVCache) -> Tensor:
-        module, kernels = self.module, self._kernels
+        module = self.module
+        kernels = self._kernels
         x = module.embed_scale * module.embed_tokens(tokens)
         x = maybe(module.project_in_dim, maybe(module.quant_noise, x))
         if module.embed_positions is not None:

@@ -21,7 +21,8 @@ def embed_places(side: TransformerEncoderBase | TransformerDecoderBase, places: 
     positions = side.embed_positions
     if not isinstance(positions, SinusoidalPositionalEmbedding):
         return nn.functional.embedding(places, positions.weight, positions.padding_idx)
-    table, weight = positions.weights, next(side.parameters())
+    table = positions.weights
+    weight = next(side.parameters())
     if (table.device, table.dtype) != (weight.device, weight.dtype):
         table = positions.weights = table.to(weight)  # fairseq 0.12.2 does not move it.
     return nn.functional.embedding(places, table)
@@ -36,7 +37,8 @@ class AllClusters(nn.Module):
 
     def __init__(self, stock: AdaptiveInput) -> None:
         super().__init__()
-        self.clusters, self._ends = stock.embeddings, stock.cutoff
+        self.clusters = stock.embeddings
+        self._ends = stock.cutoff
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = None

@@ -31,7 +31,8 @@ class PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, change: Tensor | None = None) -> None:
         """`change` is added to the [outputs, width] weight for the product."""
         super().__init__()
-        self.weight, self.bias = weight, bias
+        self.weight = weight
+        self.bias = bias
         whole = weight if change is None else weight + change
         self._product = packed_linear(whole, bias, working_dtype(weight))
 

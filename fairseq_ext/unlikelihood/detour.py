@@ -25,12 +25,15 @@ class Detours:
     never: tuple[int, ...]
     always: tuple[int, ...]
 
-    beam, takes_notes, samples = 1, True, True
+    beam = 1
+    takes_notes = True
+    samples = True
 
     def choose(self, scores: Tensor, progress: Progress, padding_idx: int) -> Choice:
         never, always = (token_ids(tokens, scores.device) for tokens in (self.never, self.always))
         scores[:, padding_idx].fill_(-torch.inf)
-        first, spared = scores.argmax(dim=1), scores.index_select(1, never)
+        first = scores.argmax(dim=1)
+        spared = scores.index_select(1, never)
         seen = progress.text if self.count_prefix else progress.own
         block_ngrams(scores, seen, self.n, padding_idx)
         scores.index_copy_(1, never, spared).index_fill_(1, always, -torch.inf)

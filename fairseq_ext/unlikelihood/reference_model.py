@@ -32,11 +32,14 @@ class ReferenceModel:
         are left out of both distributions, with `NO_TOKEN` for none.
         """
         start = self._start.to(next(model.parameters())) if self._start else model.unwrapped()
-        reference, trained = autoregressive(start), autoregressive(model)
-        their_weight, weight = reference.plain_weight(), trained.plain_weight()
+        reference = autoregressive(start)
+        trained = autoregressive(model)
+        their_weight = reference.plain_weight()
+        weight = trained.plain_weight()
         whole, batch = rollout.reused or (None, None)
         if whole != self._round:
-            self._round, self._kept = whole, {}
+            self._round = whole
+            self._kept = {}
         if (theirs := self._kept.get(batch)) is None:
             own = slice(-real.mask.size(1), None)
             with nullcontext() if self._start else start.as_imported(), evaluating(start):
@@ -45,7 +48,8 @@ class ReferenceModel:
                 self._kept[batch] = theirs
 
         def divergence(features: Tensor, left_out: Tensor) -> Tensor:
-            ours, tokens = real.rows(features), real.rows(left_out, NO_TOKEN)
+            ours = real.rows(features)
+            tokens = real.rows(left_out, NO_TOKEN)
             if their_weight is not None and weight is not None:
                 return linear_kl_divergence((theirs, their_weight), ours, weight, tokens)
             each = kl_divergence(reference.logits(theirs), trained.logits(ours), tokens)

@@ -81,7 +81,10 @@ class Prefixes:
 
     def __init__(self, task: FairseqTask, size: int | None, length: int, split: str | None) -> None:
         """By default the prefixes' `size` suits the rows of the training `split`."""
-        self._task, self._size, self._length, self._split = task, size, length, split
+        self._task = task
+        self._size = size
+        self._length = length
+        self._split = split
         self._has_seen_rows = False
 
     def is_sequence_level(self, model: BaseFairseqModel, sample: Sample, rate: float) -> bool:
@@ -120,13 +123,16 @@ class Prefixes:
         A row of L tokens gives its first max(1, L // (size + length)) consecutive prefixes, or up
         to `per_row` of them. A translation has one prefix: the start of its target.
         """
-        writer, given, size = FairseqModel(model), sample["net_input"], self._prefix_size(sample)
+        writer = FairseqModel(model)
+        given = sample["net_input"]
+        size = self._prefix_size(sample)
         translates = "prev_output_tokens" in given
         key = "prev_output_tokens" if translates else "src_tokens"
         text = given[key].gather(1, right_padded(given[key] == writer.pad))
         lengths = (text != writer.pad).sum(dim=1)
         limit = 1 if translates else per_row or (lengths // (size + self._length)).clamp(min=1)
-        counts, most = (lengths // size).clamp(max=limit), text.size(1) // size
+        counts = (lengths // size).clamp(max=limit)
+        most = text.size(1) // size
         wanted = torch.arange(most, device=text.device) < counts[:, None]
         rows, places = wanted.nonzero().unbind(1)
         if len(rows) == 0:

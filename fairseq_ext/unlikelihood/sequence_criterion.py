@@ -106,7 +106,8 @@ class SequenceCriterion(TokenCriterion):
             self._ref_model = ReferenceModel(start)
 
     def objective(self, model: BaseFairseqModel, sample: Sample) -> Result:
-        cfg, rollout = self.cfg, None
+        cfg = self.cfg
+        rollout = None
         if self.rollouts.is_sequence_level(model, sample, cfg.ul_seq_rate):
             lists = tuple(self.never), tuple(self.always)
             detours = Detours(cfg.ul_ngram, cfg.ul_detour_prob, cfg.ul_count_prefix, *lists)
@@ -176,7 +177,8 @@ class SequenceCriterion(TokenCriterion):
         repeats: Tensor,
     ) -> Tensor:
         """Of [rollouts, time, width] features, and the results of `_unwanted`."""
-        marks, always = unwanted != NO_TOKEN, among(unwanted, self.always)
+        marks = unwanted != NO_TOKEN
+        always = among(unwanted, self.always)
         if self.cfg.ul_onsets_only:
             marks = onsets(marks & ~always) | always
         penalized = Selection(marks)

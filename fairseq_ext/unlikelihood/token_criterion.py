@@ -106,8 +106,10 @@ class TokenCriterion(BaseCriterion):
         for name, rows in rehearsals.items():
             log |= {f"{name}_loss": 0.0, f"{name}_tokens": 0}
             if rows:
-                added, tokens = self.token_loss(model, rows, 0.0).loss, rows["ntokens"]
-                loss, size = loss + added, size + (0 if self.cfg.sentence_avg else tokens)
+                added = self.token_loss(model, rows, 0.0).loss
+                tokens = rows["ntokens"]
+                loss = loss + added
+                size = size + (0 if self.cfg.sentence_avg else tokens)
                 log |= {f"{name}_loss": added.detach(), f"{name}_tokens": tokens}
                 log["ntokens"] += tokens
         return loss, size, log

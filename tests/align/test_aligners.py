@@ -15,7 +15,8 @@ from tests.support import ext, ext_error, write_lines
 @pytest.mark.parametrize("cells", [1 << 20, 10])
 def test_the_builtin_aligner_matches_a_loop(monkeypatch, cells):
     monkeypatch.setattr(builtin, "_STACK_CELLS", cells)
-    rng, pairs = random.Random(0), []
+    rng = random.Random(0)
+    pairs = []
     for _ in range(60):
         source = rng.choices(range(12), k=rng.randint(1, 6))
         target = [word for word in source for _ in range(rng.choice([1, 1, 2]))]

@@ -23,7 +23,8 @@ def test_fertilities(links, length, expected):
 def test_fertilities_sum_to_the_target_length_wherever_they_can():
     rng = np.random.default_rng(0)
     for _ in range(300):
-        source, target = rng.integers(1, 5), rng.integers(1, 150)
+        source = rng.integers(1, 5)
+        target = rng.integers(1, 150)
         counts = fertilities(rng.integers(-1, source, target), source)
         if target > 49 * source:
             assert counts is None

@@ -95,11 +95,14 @@ class Responses:
         events = [{"type": "response.created", "response": empty}]
         for index, item in enumerate(self.items(turn)):
             if item["type"] == "reasoning":
-                kind, text = "reasoning_summary_text", turn["reasoning_content"]
+                kind = "reasoning_summary_text"
+                text = turn["reasoning_content"]
             elif item["type"] == "message":
-                kind, text = "output_text", turn["content"]
+                kind = "output_text"
+                text = turn["content"]
             else:
-                kind, text = "function_call_arguments", item["arguments"]
+                kind = "function_call_arguments"
+                text = item["arguments"]
             opened = item | {"summary": [], "content": [], "arguments": ""}
             own = [{"type": "response.output_item.added", "item": opened}]
             own += [{"type": f"response.{kind}.delta", "delta": piece} for piece in _pieces(text)]
@@ -134,9 +137,13 @@ class Anthropic:
         events.append({"type": "ping"})
         for index, block in enumerate(self.message(turn)["content"]):
             if block["type"] == "tool_use":
-                key, text, opened = "partial_json", json.dumps(block["input"]), {"input": {}}
+                key = "partial_json"
+                text = json.dumps(block["input"])
+                opened = {"input": {}}
             else:
-                key, text, opened = block["type"], block[block["type"]], {block["type"]: ""}
+                key = block["type"]
+                text = block[block["type"]]
+                opened = {block["type"]: ""}
             own = [{"type": "content_block_start", "content_block": block | opened}]
             own += [{"type": "content_block_delta", "delta": {key: one}} for one in _pieces(text)]
             events += [event | {"index": index} for event in own]

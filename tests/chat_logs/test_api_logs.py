@@ -36,7 +36,9 @@ LOOPING = {
     "content": assistant(LOOP, "Tell them."),
     "tool calls": assistant("Once more.", "", {"port": LOOP}),
 }
-RESPONSES, ANTHROPIC, OLLAMA = APIS["responses"], APIS["anthropic"], APIS["ollama"]
+RESPONSES = APIS["responses"]
+ANTHROPIC = APIS["anthropic"]
+OLLAMA = APIS["ollama"]
 every_api = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
 
 

@@ -10,8 +10,10 @@ from fairseq_ext.hf.causal.template import Template
 from tests.chat import END_OF_TEXT, END_OF_TURN, TEMPLATE, tiny_tokenizer, write_json
 from tests.support import ext_error, write_lines
 
-ASKED, SAID = "Fix  this:\n\tcafe\u0301\u2028 ", "if x:\n    y"
-USER, ANSWER = {"role": "user", "content": ASKED}, {"role": "assistant", "content": SAID}
+ASKED = "Fix  this:\n\tcafe\u0301\u2028 "
+SAID = "if x:\n    y"
+USER = {"role": "user", "content": ASKED}
+ANSWER = {"role": "assistant", "content": SAID}
 
 
 def encode(file, template=TEMPLATE, words=324):
@@ -39,7 +41,8 @@ def test_every_form_gives_the_tokens_of_the_template(tmp_path):
         {"prompt": ASKED},
         {"prompt": ASKED, "completion": None},
     ]
-    prompt, whole = rendered([USER], add_generation_prompt=True), rendered([USER, ANSWER])
+    prompt = rendered([USER], add_generation_prompt=True)
+    whole = rendered([USER, ANSWER])
     for example in encode(write_json(tmp_path / "a.jsonl", answered)):
         assert example.prompt == example.context == prompt
         assert example.context + example.answer == whole[:-1]

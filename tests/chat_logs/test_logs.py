@@ -15,8 +15,10 @@ from tests.chat import TEMPLATE, THINKING, save_tiny, tiny_tokenizer, write_json
 from tests.repeats.texts import LOOPS, START
 from tests.support import ext, ext_error, ext_json, write_lines
 
-ASKED, SAID = 'Mend this; it is "torn", I fear.\n\nA café sail', "Done,\nat last."
-USER, ANSWER = {"role": "user", "content": ASKED}, {"role": "assistant", "content": SAID}
+ASKED = 'Mend this; it is "torn", I fear.\n\nA café sail'
+SAID = "Done,\nat last."
+USER = {"role": "user", "content": ASKED}
+ANSWER = {"role": "assistant", "content": SAID}
 SYSTEM = {"role": "system", "content": "Be brief."}
 RESPONSE = {
     "choices": [{"index": 0, "message": ANSWER | {"refusal": None}, "finish_reason": "stop"}]
@@ -145,10 +147,12 @@ def test_the_results_of_a_batch_are_matched_by_their_ids(chat, tmp_path):
 
 
 def test_template_variables_from_a_line_and_from_the_flag(tmp_path):
-    model, off = save_tiny(tmp_path / "model", template=THINKING), '{"enable_thinking": false}'
+    model = save_tiny(tmp_path / "model", template=THINKING)
+    off = '{"enable_thinking": false}'
     kwargs = {"chat_template_kwargs": json.loads(off)}
     records = [{"prompt": "Hi"} | more for more in ({}, kwargs, {"extra_body": kwargs})]
-    file, template = write_json(tmp_path / "a.jsonl", records), Template.load(model)
+    file = write_json(tmp_path / "a.jsonl", records)
+    template = Template.load(model)
     for name, flags, closed in (
         ("a", [], [0, 1, 1]),
         ("b", ["--chat-template-kwargs", off], [1] * 3),
@@ -186,7 +190,8 @@ def test_tool_arguments_as_text_and_as_an_object(tmp_path, written):
         "{% for c in m.tool_calls or [] %}{% set call = c.function %}" + written + "{% endfor %}"
     )
     tokenizer = tiny_tokenizer(TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls))
-    template, text = Template(tokenizer, transformers.LlamaConfig(), None), '{"port": "Tromsø"}'
+    template = Template(tokenizer, transformers.LlamaConfig(), None)
+    text = '{"port": "Tromsø"}'
     answers = [
         {
             "role": "assistant",

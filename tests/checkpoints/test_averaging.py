@@ -23,7 +23,8 @@ def test_a_slim_checkpoint_decodes_and_starts_a_new_run(aligned, student, tmp_pa
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_the_mean_of_any_model_keeps_its_precision_and_its_tied_weights(teacher, tmp_path, dtype):
-    state, paths = torch.load(teacher, weights_only=True), []
+    state = torch.load(teacher, weights_only=True)
+    paths = []
     tied = [f"{side}.embed_tokens.weight" for side in ("encoder", "decoder")]
     for number, scale in enumerate((1, 2, 6)):
         model = {name: (scale * weight).to(dtype) for name, weight in state["model"].items()}

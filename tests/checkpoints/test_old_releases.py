@@ -97,7 +97,8 @@ def test_an_old_teacher(prepared, teacher, tmp_path):
     settings = ENCODER | DECODER | {"arch": "transformer_wmt_en_de_big_t2t"}  # It has no task.
     settings |= {"data": [str(prepared)], "source_lang": "en", "target_lang": "xx"}
     settings |= {"left_pad_source": "True", "share_all_embeddings": True, "criterion": "a_fork_s"}
-    old, slim = save_old(tmp_path / "old.pt", weights(teacher), settings), tmp_path / "slim.pt"
+    old = save_old(tmp_path / "old.pt", weights(teacher), settings)
+    slim = tmp_path / "slim.pt"
     ext("export", "--checkpoint", "--path", old, "--out", slim)
 
     flags = ["--beam", 1, "--max-len-b", 20]
@@ -143,7 +144,8 @@ def test_an_adaptive_model_in_the_style_of_wikitext_103(tmp_path, tied):
         settings |= {f"adaptive_{side}_cutoff": "8,12", f"adaptive_{side}_factor": 2}
     old = save_old(tmp_path / "old.pt", halves, settings)
 
-    checkpoint, flags = Checkpoint(old), ext("model-flags", old).split()
+    checkpoint = Checkpoint(old)
+    flags = ext("model-flags", old).split()
     assert "--add-bos-token" not in flags
     rebuilt = checkpoint.load_into(build(*LM[:2], *flags)[0])
     models = modern, Checkpoint(old).build_language_model(dictionary()), rebuilt

@@ -151,7 +151,8 @@ def test_idle_tensors_may_hold_anything(teacher, changed):
 
 
 def test_a_mean_that_overflows_is_not_written(teacher, changed, tmp_path):
-    weight, out = weights(teacher)[KEY], tmp_path / "mean.pt"
+    weight = weights(teacher)[KEY]
+    out = tmp_path / "mean.pt"
     half = changed(teacher, model={KEY: weight.half()}, name="half.pt")
     large = changed(teacher, model={KEY: weight + 1e6})
     export = ["export", "--checkpoint", "--out", out, "--path"]
@@ -162,7 +163,8 @@ def test_a_mean_that_overflows_is_not_written(teacher, changed, tmp_path):
 
 @pytest.mark.parametrize("place", ["weight", "settings", "attributes"])
 def test_a_flipped_bit_is_found(prepared, teacher, tmp_path, place):
-    content, bad = bytearray(teacher.read_bytes()), tmp_path / "bad.pt"
+    content = bytearray(teacher.read_bytes())
+    bad = tmp_path / "bad.pt"
     offset = {
         "weight": content.index(weights(teacher)[KEY].numpy().tobytes()),
         "settings": content.index(b"relu"),

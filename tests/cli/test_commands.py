@@ -47,7 +47,8 @@ def test_doctor_names_the_versions_the_aligner_and_the_repairs(monkeypatch):
 
 
 def test_escape_codes_reach_no_terminal(prepared, student, exported, tmp_path):
-    line, folder = "the \x1b[2J fox \x9b0m .", shutil.copytree(prepared, tmp_path / "data")
+    line = "the \x1b[2J fox \x9b0m ."
+    folder = shutil.copytree(prepared, tmp_path / "data")
     file = write_lines(tmp_path / "a.txt", [line] * 13)
     flags = ["--path", student, "--references", file, "--compare", file, "--show", 1]
     outputs = [

@@ -36,7 +36,8 @@ def preprocess(text, out, *flags):
 
 def test_blank_lines_at_the_end_and_compression_change_nothing(prepared, tmp_path):
     model = ["--sentencepiece", prepared / "sentencepiece.model"]
-    sources, targets = ["the fox", "", "met"], ["libe", "padi", "ha"]
+    sources = ["the fox", "", "met"]
+    targets = ["libe", "padi", "ha"]
     ext(*prepare(tmp_path / "clean", sources, targets), *model)
     for one, other in ((0, 2), (1, 0), (1, 3)):
         place = tmp_path / f"{one} {other}"
@@ -88,7 +89,8 @@ def test_translations_out_of_order_are_refused(folder, text, tmp_path, order):
 
 @pytest.mark.parametrize("command", ['cp -rs "$0" "$1"', 'mkdir "$1"; ln -s "$0"/* "$1"'])
 def test_a_folder_of_links_leaves_its_original_whole(aligned, text, tmp_path, command):
-    original, copy = shutil.copytree(aligned, tmp_path / "original"), tmp_path / "copy"
+    original = shutil.copytree(aligned, tmp_path / "original")
+    copy = tmp_path / "copy"
     subprocess.run(["sh", "-ec", command, original, copy], check=True)
     before = snapshot(original)
     ext("distill", copy, "--from", text / "train.xx")
@@ -127,7 +129,8 @@ def test_language_codes_with_hyphens(prepared, text, tmp_path, source, target):
     for old, new in (("en", source), ("xx", target)):
         shutil.copy(text / f"test.{old}", tmp_path / f"t.{new}")
     splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", tmp_path / "t")]
-    data, model = tmp_path / "data", prepared / "sentencepiece.model"
+    data = tmp_path / "data"
+    model = prepared / "sentencepiece.model"
     ext("prepare", "-s", source, "-t", target, *splits, "--out", data, "--sentencepiece", model)
     (data / "manifest.json").unlink()  # So the direction must come from the names.
     teacher = train(data, tmp_path / "teacher", *TEACHER).path

@@ -78,8 +78,10 @@ def test_separate_dictionaries(text, prepared, tmp_path):
     splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
     flags = ["--vocab-size", 300, "--separate-dictionaries"]
     ext("prepare", "-s", "en", "-t", "xx", *splits, "--out", tmp_path, *flags)
-    folder, joint = PreparedFolder(tmp_path), PreparedFolder(prepared).source_dictionary
-    source, target = {*folder.source_dictionary.symbols}, {*folder.target_dictionary.symbols}
+    folder = PreparedFolder(tmp_path)
+    joint = PreparedFolder(prepared).source_dictionary
+    source = {*folder.source_dictionary.symbols}
+    target = {*folder.target_dictionary.symbols}
     assert source - target and target - source and len(source) < len(joint) > len(target)
     rows = folder.targets("train", "references")
     assert [*map(folder.target_text, rows)] == (text / "train.xx").read_text().splitlines()

@@ -115,12 +115,14 @@ def test_a_folder_of_source_text_is_validated_and_scored_by_agreement(
     assert table["rows"][0]["exact"] == 1 > table["rows"][1]["exact"]
     assert "measure agreement" in table["notes"][0]
     ext("export-data", data, "--out", tmp_path / "plain")
-    plain, ours = PreparedFolder(tmp_path / "plain"), PreparedFolder(data)
+    plain = PreparedFolder(tmp_path / "plain")
+    ours = PreparedFolder(data)
     assert plain.targets("valid", "references")[0].equal(ours.targets("valid", "distilled")[0])
 
 
 def test_flags_that_contradict_each_other(text, teacher, prepared, tmp_path):
-    alone, languages = ["--text", text / "train.en"], ["-s", "en", "-t", "xx"]
+    alone = ["--text", text / "train.en"]
+    languages = ["-s", "en", "-t", "xx"]
     for flags, message in (
         ([*alone, *languages], "give the --teacher"),
         ([*alone, "--teacher", teacher, "--valid", text / "valid"], "makes its own splits"),

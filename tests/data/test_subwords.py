@@ -66,7 +66,8 @@ def test_bytes_become_characters_everywhere(tmp_path):
     lines = ["café", "é 你好 au lait 🙂"]
     ext(*prepare(tmp_path, lines, lines), "--sentencepiece", model)
     folder = PreparedFolder(tmp_path / "out")
-    words, tokenizer = folder.target_dictionary, folder.tokenizer()
+    words = folder.target_dictionary
+    tokenizer = folder.tokenizer()
     rows = [row.tolist() for row in folder.targets("train", "references")]
     assert "<0xC3> <0xA9>" in words.string(rows[0])
     assert [*map(tokenizer.text, rows)] == targets(folder.path) == lines

@@ -38,7 +38,10 @@ def rows(*arguments):
 
 @torch.no_grad()
 def test_the_figures_match_transformers(chat):
-    network, tokenizer, answers, losses = tiny_network(), tiny_tokenizer(), [], []
+    network = tiny_network()
+    tokenizer = tiny_tokenizer()
+    answers = []
+    losses = []
     for asked, said in PAIRS:
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": asked}], add_generation_prompt=True, return_dict=False
@@ -91,7 +94,8 @@ def test_rivals_and_text_from_elsewhere(chat, tmp_path):
 @torch.no_grad()
 def test_frames_match_a_loop_and_have_the_paired_test(tmp_path):
     paths = [save_tiny(tmp_path / str(n), seed=n, max_position_embeddings=2000) for n in (0, 1)]
-    file, flags = write_lines(tmp_path / "a.txt", ["Why?"]), ["--continuation-length", 1]
+    file = write_lines(tmp_path / "a.txt", ["Why?"])
+    flags = ["--continuation-length", 1]
     row, other = rows(file, "--path", paths[0], "--path", paths[1], "--frames", 1, *flags)
     examples = frame_examples(Template.load(paths[0]), Conversation("", ""), 1)
     for column, each in examples.items():
@@ -106,7 +110,8 @@ def test_frames_match_a_loop_and_have_the_paired_test(tmp_path):
 
 
 def test_a_temperature_divides_the_logits_before_the_draw():
-    logits, uniforms = torch.tensor([[0, 1, 2, -torch.inf]]), torch.arange(1000) / 1000
+    logits = torch.tensor([[0, 1, 2, -torch.inf]])
+    uniforms = torch.arange(1000) / 1000
     for text, kept in (("temperature:0.5", 3), ("top-k:2+temperature:0.5", 2)):
         drawn = sample(logits.expand(1000, -1), GenerationConfig.parse(text), uniforms)
         expected = (2 * logits[0, 3 - kept : 3]).softmax(dim=0)
@@ -189,7 +194,8 @@ def test_running_text_takes_a_gpt2_and_text_from_elsewhere(tiny_gpt2, text, tmp_
 
 
 def test_mistakes(chat, tiny_llama, tales, prepared, student, tmp_path):
-    start, file = chat / "model.pt", write_prompts(tmp_path / "a.jsonl")
+    start = chat / "model.pt"
+    file = write_prompts(tmp_path / "a.jsonl")
     shuffled = [{"prompt": p, "completion": a} for p, a in PAIRS[::-1]]
     for data, path, flags, message in (
         (chat, start, ["--split", "dev"], "no split named 'dev'; it has test, train, valid"),

@@ -39,7 +39,8 @@ def model(language_model):
 def test_perplexity_equals_fairseq_eval_lm(tales, tmp_path, mode, flags):
     path = train(tales, tmp_path, *LM, *flags, "--tokens-per-sample", 300, updates=20).path
     same = ["--sample-break-mode", mode, "--tokens-per-sample", 300]
-    found, original = [], eval_lm.eval_lm
+    found = []
+    original = eval_lm.eval_lm
     with mock.patch.object(eval_lm, "eval_lm", lambda **k: found.append(original(**k)) or found[0]):
         bos = [flag for flag in flags if flag == "--add-bos-token"]
         stock("eval_lm", tales, "--path", path, "--batch-size", 2, *same, *bos)
@@ -48,7 +49,8 @@ def test_perplexity_equals_fairseq_eval_lm(tales, tmp_path, mode, flags):
 
 
 def test_next_token_figures_match_a_loop(tales, language_model, model):
-    stream, cases = TextFolder(tales).stream("test").tolist(), []
+    stream = TextFolder(tales).stream("test").tolist()
+    cases = []
     for start in range(0, len(stream), 60):
         targets = stream[start : start + 60]
         inputs = [EOS, *stream][start : start + len(targets)]
@@ -108,7 +110,8 @@ def test_the_interval_is_as_wide_as_theory_says():
 class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()
-        self.tags, self.text = set(), ""
+        self.tags = set()
+        self.text = ""
         self.feed(source)
 
     def handle_starttag(self, tag, attrs):

@@ -27,7 +27,8 @@ def echo():
 def answers(network, search="greedy", stops=None, max_tokens=9999, prompts=PROMPTS):
     stops = stops or Stops(12, ENDS)
     draws = torch.rand(len(prompts), stops.length, generator=torch.Generator().manual_seed(0))
-    rule, decoder = GenerationConfig.parse(search), HuggingFaceModel(network)
+    rule = GenerationConfig.parse(search)
+    decoder = HuggingFaceModel(network)
     found = generate_all(decoder, [*map(Prompt, prompts)], rule, stops, max_tokens, draws)
     return [one.tokens.tolist() for one in found]
 
@@ -66,13 +67,15 @@ def test_only_a_wrong_cache_is_given_up(cause, caplog):
     ],
 )
 def test_the_rivals_equal_those_of_transformers(search, settings):
-    network, stops = tiny_network(), Stops(30, (0, 2))
+    network = tiny_network()
+    stops = Stops(30, (0, 2))
     theirs = [generate(network, prompt, 30, **settings) for prompt in PROMPTS]
     assert answers(network, search, stops) == theirs != answers(network, "greedy", stops)
 
 
 def test_blocking_its_own_ngrams_lets_an_answer_quote():
-    network, stops = echo(), Stops(9, (0, 2))
+    network = echo()
+    stops = Stops(9, (0, 2))
     for prompt, answer in zip(PROMPTS, answers(network, "greedy+block-own:1", stops), strict=True):
         assert answer[0] == prompt[-1] and len({*answer}) == len(answer)
 
@@ -108,7 +111,8 @@ def test_batches_change_no_answer(search):
 
 
 def test_ended_rows_are_dropped_and_each_step_is_one_token():
-    network, shapes = tiny_network(), []
+    network = tiny_network()
+    shapes = []
     stock = hugging_face.CachedStep.__call__
 
     def spy(self, tokens):
@@ -134,7 +138,8 @@ def test_a_cache_that_gives_other_logits_is_not_used(caplog):
 
 
 def test_each_row_stops_at_the_models_last_position_or_when_given_up():
-    network, never = tiny_network("gpt2", n_positions=16), (999,)
+    network = tiny_network("gpt2", n_positions=16)
+    never = (999,)
     assert [len(a) for a in answers(network, stops=Stops(9, never))] == [7, 9, 2, 9, 9, 9]
     stops = Stops(20, never, lambda own: (own == own[:, :1]).sum(dim=1) >= 4)
     assert answers(echo(), stops=stops) == [p[-1:] * 4 for p in PROMPTS]

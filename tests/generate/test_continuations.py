@@ -86,7 +86,8 @@ def test_the_packed_weights_are_freed_without_the_garbage_collector(model):
 
 
 def test_all_batches_share_one_packing_of_the_weights(model):
-    wrapped, prompts = FairseqModel(model), [*map(Prompt, PREFIXES)]
+    wrapped = FairseqModel(model)
+    prompts = [*map(Prompt, PREFIXES)]
     generate_all(wrapped, prompts, GREEDY, Stops(2))  # The first use checks the cache.
     with mock.patch.object(wrapped, "cached_steps", wraps=wrapped.cached_steps) as packings:
         generate_all(wrapped, prompts, GREEDY, Stops(2), max_tokens=1)

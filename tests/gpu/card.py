@@ -48,9 +48,11 @@ def counting():
         yield from _count_on_card(seen)
         return
     simulator = _simulators[-1]
-    launches, waits = simulator.launches, len(simulator.waits)
+    launches = simulator.launches
+    waits = len(simulator.waits)
     yield seen
-    seen.launches, seen.waits = simulator.launches - launches, simulator.waits[waits:]
+    seen.launches = simulator.launches - launches
+    seen.waits = simulator.waits[waits:]
 
 
 def _count_on_card(seen):

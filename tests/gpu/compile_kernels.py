@@ -15,7 +15,8 @@ def build(kernel, types, constants, warps, aligned=()):
     )
     hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
     for card in (80, 90):
-        source, target = ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", card, 32)
+        source = ASTSource(kernel, signature, constants, hints)
+        target = GPUTarget("cuda", card, 32)
         code = triton.compile(source, target, {"num_warps": warps}).asm
         loads = re.findall(r"ld\.global(?:\.v(\d))?\.b(\d+)", code["ptx"])
         widest = max(int(count or 1) * int(bits) for count, bits in loads)

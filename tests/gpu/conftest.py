@@ -8,7 +8,9 @@ from fairseq_ext.ops.unlikelihood import TRITON_LOSS
 @pytest.fixture(autouse=True)
 def fallbacks():
     """The warnings of fast paths that gave up. A test that expects some must take them out."""
-    messages, handler, logger = [], logging.Handler(), logging.getLogger("fairseq_ext.gpu.guard")
+    messages = []
+    handler = logging.Handler()
+    logger = logging.getLogger("fairseq_ext.gpu.guard")
     handler.emit = lambda record: messages.append(record.getMessage())
     handler.setLevel(logging.WARNING)
     logger.addHandler(handler)

@@ -67,8 +67,10 @@ class Simulator:
     """`launches` is a number, and `waits` lists the lines at which the host would have stopped."""
 
     def __init__(self):
-        self.launches, self.waits = 0, []
-        self.recording, self.on_card = None, False
+        self.launches = 0
+        self.waits = []
+        self.recording = None
+        self.on_card = False
 
     def wait(self):
         frames = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
@@ -80,7 +82,8 @@ class Simulator:
 
     @contextlib.contextmanager
     def running(self, on_card):
-        before, self.on_card = self.on_card, on_card
+        before = self.on_card
+        self.on_card = on_card
         try:
             yield
         finally:
@@ -95,7 +98,8 @@ class _Calls(TorchFunctionMode):
         self.simulator = simulator
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        name = getattr(function, "__name__", "")
+        kwargs = dict(kwargs or {})
         if name == "__get__":
             facts = {"device": CARD, "is_cuda": True, "is_cpu": False}
             asked = getattr(function.__self__, "__name__", None)
@@ -118,7 +122,8 @@ class _Calls(TorchFunctionMode):
         if on_card:
             self._inspect(name, args, kwargs, given)
         if kwargs.get("device") is not None and names_card(kwargs["device"]):
-            on_card, kwargs["device"] = True, "cpu"
+            on_card = True
+            kwargs["device"] = "cpu"
         elif kwargs.get("device") is not None:
             on_card = False
         with self.simulator.running(on_card):
@@ -137,13 +142,16 @@ class _Calls(TorchFunctionMode):
             )
 
     def _transfer(self, name, tensor, *args, copy=False, **kwargs):
-        was, dtype, background = labelled(tensor), None, kwargs.get("non_blocking")
+        was = labelled(tensor)
+        dtype = None
+        background = kwargs.get("non_blocking")
         now = name == "cuda"
         if name in ("to", "type_as"):
             now = was
             for target in (*args, kwargs.get("device"), kwargs.get("dtype")):
                 if torch.is_tensor(target):
-                    now, dtype = labelled(target), target.dtype
+                    now = labelled(target)
+                    dtype = target.dtype
                 elif isinstance(target, torch.dtype):
                     dtype = target
                 elif isinstance(target, bool):
@@ -187,7 +195,8 @@ class _Operations(TorchDispatchMode):
         self.simulator = simulator
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        simulator, kwargs = self.simulator, kwargs or {}
+        simulator = self.simulator
+        kwargs = kwargs or {}
         if not simulator.on_card:
             return operation(*args, **kwargs)
         with torch._C.DisableTorchFunction():
@@ -207,7 +216,10 @@ class _Operations(TorchDispatchMode):
 
 class _Graph:
     def __init__(self, simulator):
-        self._simulator, self._steps, self._before, self._made = simulator, [], {}, {}
+        self._simulator = simulator
+        self._steps = []
+        self._before = {}
+        self._made = {}
 
     def record(self, operation, args, kwargs):
         # An alias keeps to the memory that a parameter has now.
@@ -278,11 +290,9 @@ def _cuda_module(simulator):
 
 @contextlib.contextmanager
 def _autocast_on_the_cpu():
-    start, enabled, dtype = (
-        torch.autocast.__init__,
-        torch.is_autocast_enabled,
-        torch.get_autocast_dtype,
-    )
+    start = torch.autocast.__init__
+    enabled = torch.is_autocast_enabled
+    dtype = torch.get_autocast_dtype
 
     def init(self, device_type, dtype=None, *args, **kwargs):
         default = torch.float16 if device_type == "cuda" else None
@@ -299,7 +309,10 @@ def _autocast_on_the_cpu():
 @contextlib.contextmanager
 def _quick_interpreter():
     """For one launch. Triton would prepare a helper's module and its types at each call."""
-    prepare, convert, modules, types = interpreter._patch_lang, interpreter._get_np_dtype, {}, {}
+    prepare = interpreter._patch_lang
+    convert = interpreter._get_np_dtype
+    modules = {}
+    types = {}
 
     def prepare_once(function):
         if function.__module__ not in modules:
@@ -317,7 +330,8 @@ def _quick_interpreter():
 
 @contextlib.contextmanager
 def simulated_gpu():
-    simulator, interpret = Simulator(), InterpretedFunction.run
+    simulator = Simulator()
+    interpret = InterpretedFunction.run
 
     def launch(kernel, *args, **kwargs):
         assert all(map(labelled, tensors_in(args))), "a kernel got a tensor from the host"

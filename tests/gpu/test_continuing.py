@@ -117,12 +117,14 @@ def test_a_step_captured_in_inference_mode_serves_outside_it():
 
 def test_translations_stop_at_their_end_and_seldom_wait(prepared, teacher):
     folder = PreparedFolder(prepared)
-    model, rows = load_teacher(teacher, folder), folder.sources("test")
+    model = load_teacher(teacher, folder)
+    rows = folder.sources("test")
     sources = padded([rows[i].tolist() for i in range(10)], left=True)
     starts = torch.full((10, 1), EOS)
     # Which sources this tiny teacher loops on depends on the processor that trained it.
     ends = (translated(model, sources, starts, 23) == EOS).any(dim=1)
-    sources, starts = sources[ends][:5], starts[:5]
+    sources = sources[ends][:5]
+    starts = starts[:5]
     expected = translated(model, sources, starts, 100)
     assert expected.size(1) < 24 and (expected == PAD).any()
     with on_gpu():
@@ -135,8 +137,10 @@ def test_translations_stop_at_their_end_and_seldom_wait(prepared, teacher):
 
 @pytest.mark.parametrize("fault", [lambda x: 1.5 * x, lambda x: x + 0 * float(x.sum())])
 def test_a_wrong_step_or_a_failed_capture_falls_back(fallbacks, fault):
-    model, stock = build(*LM)[0], DirectDecoder.__call__
-    expected, second = continued(model), copy.deepcopy(model)
+    model = build(*LM)[0]
+    stock = DirectDecoder.__call__
+    expected = continued(model)
+    second = copy.deepcopy(model)
     with on_gpu():
         with mock.patch.object(DirectDecoder, "__call__", lambda *args: fault(stock(*args))):
             assert continued(model.cuda()) == continued(model) == expected

@@ -19,7 +19,8 @@ from tests.unlikelihood.chat.test_long_answers import Largest
 
 
 def test_no_attention_may_take_cudnn(chat, aligned, teacher, student, tales, language_model):
-    stock, allowed = F.scaled_dot_product_attention, []
+    stock = F.scaled_dot_product_attention
+    allowed = []
 
     def attention(*args, **kwargs):
         allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
@@ -48,7 +49,8 @@ def test_the_check_of_a_graph_makes_nothing_larger_than_its_state():
 
 
 def test_a_path_that_runs_out_of_memory_is_tried_ever_more_rarely():
-    path, check = FastPath("a path"), mock.Mock(side_effect=torch.OutOfMemoryError)
+    path = FastPath("a path")
+    check = mock.Mock(side_effect=torch.OutOfMemoryError)
     for _ in range(100):
         assert path.run(torch.device("cuda"), torch.float32, None, check, None, lambda: 7) == 7
     assert check.call_count == 5

@@ -20,7 +20,8 @@ FRAMED += ["--source-start", "w4", "--source-end", "w5", "--target-start", "</s>
 
 @pytest.mark.parametrize("options", [NPD, {"verify": 1.0}])
 def test_it_ranks_and_verifies_as_on_the_cpu(options):
-    student, teacher = models(*GUIDED)[0], build(*FRAMED, "--max-target-positions", 60)[0].eval()
+    student = models(*GUIDED)[0]
+    teacher = build(*FRAMED, "--max-target-positions", 60)[0].eval()
     expected = search(student, teacher, **options).hypotheses(SOURCES)
     with on_gpu():
         found = search(student.cuda(), teacher.cuda(), **options).hypotheses(SOURCES)
@@ -29,12 +30,14 @@ def test_it_ranks_and_verifies_as_on_the_cpu(options):
 
 @torch.no_grad()
 def test_it_reads_and_writes_as_on_the_cpu():
-    teacher, sources = build(*FRAMED)[0].eval(), padded(SOURCES)
+    teacher = build(*FRAMED)[0].eval()
+    sources = padded(SOURCES)
     starts = torch.full((len(SOURCES), 1), EOS)
     features = TeacherReading(teacher).of(sources, teacher)(sources)[sources != PAD]
     text = translated(teacher, sources, starts, 9)
     with on_gpu():
-        teacher, given = teacher.cuda(), sources.cuda()
+        teacher = teacher.cuda()
+        given = sources.cuda()
         found = TeacherReading(teacher).of(given, teacher)(given).cpu()
         assert translated(teacher, given, starts.cuda(), 9).tolist() == text.tolist()
     torch.testing.assert_close(found[sources != PAD], features, atol=1e-3, rtol=1e-3)

@@ -16,7 +16,8 @@ from tests.gpu.card import IS_REAL, counting, on_gpu
 
 def problem(shape, words, width=8, dtype=torch.float32):
     torch.manual_seed(0)
-    features, weight = torch.randn(*shape, width), torch.randn(words, width)
+    features = torch.randn(*shape, width)
+    weight = torch.randn(words, width)
     return features.to(dtype), weight.to(dtype), torch.randint(words, shape)
 
 
@@ -57,7 +58,8 @@ def test_rows_of_many_blocks(dtype):
 
 
 def test_a_chunk_takes_few_launches_and_no_wait(monkeypatch):
-    given, counts = problem((2, 4), 16, dtype=torch.float16), []
+    given = problem((2, 4), 16, dtype=torch.float16)
+    counts = []
     monkeypatch.setattr(chunks, "_ALIGNMENT", 4)
     with on_gpu():
         for size in (2**30, 1):  # One chunk, and two.
@@ -73,7 +75,8 @@ def test_a_chunk_takes_few_launches_and_no_wait(monkeypatch):
 def zipf_problem(words=20_000):
     """Rare words have probabilities that fp16 can hold only after scaling."""
     features, weight, _ = problem((12,), words)
-    features[:, 0], weight[:, 0] = 1, -2 * torch.arange(1, words + 1).log()
+    features[:, 0] = 1
+    weight[:, 0] = -2 * torch.arange(1, words + 1).log()
     weight[:, 1:] /= 10
     return features.half(), weight.half(), torch.randint(20, (12,))
 
@@ -107,7 +110,8 @@ def test_fp16_keeps_the_gradient_of_rare_words_under_a_loss_scale(device, autoca
 def test_fp16_keeps_the_rewards_gradient_of_rare_words():
     features, weight, _ = zipf_problem()
     scores = torch.randn(len(features), len(weight))
-    exact, ours = weight.double().requires_grad_(), weight.clone().requires_grad_()
+    exact = weight.double().requires_grad_()
+    ours = weight.clone().requires_grad_()
     (128 * ((features.double() @ exact.T).softmax(dim=1) * scores).sum()).backward()
     (128 * expected_score(features, ours, scores.__getitem__)[0]).backward()
     assert difference(ours.grad[10_000:], exact.grad[10_000:]) < 0.05

@@ -42,13 +42,17 @@ def test_waits_are_counted(read):
 
 def test_a_graph_keeps_to_its_memory_and_its_numbers():
     with on_gpu():
-        x, total, step = torch.ones(2, device="cuda"), torch.zeros(2, device="cuda"), 1
-        first, graph = x[:], torch.cuda.CUDAGraph()
+        x = torch.ones(2, device="cuda")
+        total = torch.zeros(2, device="cuda")
+        step = 1
+        first = x[:]
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             total.add_(x * step)
         assert total.tolist() == [0, 0]
         first.fill_(3)
-        x.data, step = torch.zeros_like(x), 5
+        x.data = torch.zeros_like(x)
+        step = 5
         graph.replay()
         assert total.tolist() == [3, 3]
 

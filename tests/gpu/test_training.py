@@ -111,7 +111,8 @@ def test_the_students_step_neither_waits_nor_loops_over_positions(name, waits):
     for lengths in ((4, 6), (4, 18)):
         model, criterion, sample = setting(CASES[name], lengths)
         with on_gpu():
-            model, sample = model.cuda(), utils.move_to_cuda(sample)
+            model = model.cuda()
+            sample = utils.move_to_cuda(sample)
             criterion(model, sample)[0].backward()
             with counting() as seen:
                 criterion(model, sample)[0].backward()
@@ -124,7 +125,8 @@ def test_a_sequence_level_update_launches_little():
     flags = [*LM, *DETOURS, "--decoder-layers", 4, "--ul-continuation-length", 100]
     model, criterion, sample = setting([*flags, "--ul-pairwise"], (5,))
     with on_gpu():
-        model, sample = model.cuda(), utils.move_to_cuda(sample)
+        model = model.cuda()
+        sample = utils.move_to_cuda(sample)
         criterion(model, sample)
         with counting() as seen:
             criterion(model, sample)
@@ -176,7 +178,8 @@ def test_fairseq_train_logs_what_it_logs_on_the_cpu(
     scales = ["--fp16-init-scale", 8, "--amp-init-scale", 8]
     with on_gpu():
         found = trained(runs[name], tmp_path, *precision.split(), *scales, cpu=False)
-    ours, theirs = found.train[-1], on_cpu[name].train[-1]
+    ours = found.train[-1]
+    theirs = on_cpu[name].train[-1]
     keys = [key for key in theirs if key in ("loss", "nll_loss", "fertility_loss", "gnorm", "wpb")]
     assert {k: ours[k] for k in keys} == pytest.approx(
         {k: theirs[k] for k in keys}, tolerance, 0.01
@@ -224,7 +227,8 @@ def test_plain_gpu_turns_every_fast_path_off():
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_ranks_log_each_key_in_one_form_whatever_their_batch(device):
     """fairseq adds tensors and plain numbers up apart. Here one batch is too short for a prefix."""
-    forms, place = [], on_gpu if device == "cuda" else contextlib.nullcontext
+    forms = []
+    place = on_gpu if device == "cuda" else contextlib.nullcontext
     with place(), mock.patch.object(torch.distributed, "is_initialized", return_value=True):
         for lengths in ((5,), (1,)):
             model, criterion, sample = setting([*LM, *SEQ], lengths)

@@ -15,7 +15,8 @@ def test_the_sum_and_its_gradient_match_an_enumeration(seed):
     rows = [[4, 5, 5, 4, 2], [6, 6, 6, 2], [4, 2], [2], [2], []]
     lengths = [8, 6, 4, 3, 1, 0]
     logits = (4 * torch.randn(6, 8, 7) + 50 * torch.randn(6, 8, 1)).requires_grad_()
-    targets, real = padded(rows, value=NO_TOKEN), torch.arange(8) < torch.tensor(lengths)[:, None]
+    targets = padded(rows, value=NO_TOKEN)
+    real = torch.arange(8) < torch.tensor(lengths)[:, None]
     scores = logits.take_along_dim(F.pad(targets.clamp(min=0), (1, 0))[:, None], dim=2)
     total, shares = ctc_posteriors(scores, targets, real)
 

@@ -7,7 +7,8 @@ from tests.support import assert_same_loss
 
 def test_kl_divergence_leaves_one_token_out():
     torch.manual_seed(0)
-    reference, logits = torch.randn(2, 5), torch.randn(2, 5, requires_grad=True)
+    reference = torch.randn(2, 5)
+    logits = torch.randn(2, 5, requires_grad=True)
     plain = sum(
         (p.softmax(0) * (p.log_softmax(0) - q.log_softmax(0))).sum()
         for p, q in ((reference[0], logits[0]), (reference[1, 1:], logits[1, 1:]))

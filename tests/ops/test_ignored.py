@@ -57,6 +57,7 @@ def test_an_ignored_position_has_no_candidates_that_are_always_penalised():
 
 
 def test_a_nan_that_counts_still_shows():
-    logits, targets = torch.zeros(1, 2, 5), torch.tensor([[1, 2]])
+    logits = torch.zeros(1, 2, 5)
+    targets = torch.tensor([[1, 2]])
     logits[0, 1, 4] = torch.nan
     assert ops.token_unlikelihood_loss(logits, targets).loss.isnan()

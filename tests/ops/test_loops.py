@@ -16,7 +16,8 @@ def random_text(seed, *shape):
 @pytest.mark.parametrize("n", [1, 2, 3, 5, 40])
 @pytest.mark.parametrize("given", [0, 2, 25])
 def test_the_loop_rule_matches_a_loop(n, given):
-    tokens, prompt = random_text(n, 8, 30), random_text(given, 8, given)
+    tokens = random_text(n, 8, 30)
+    prompt = random_text(given, 8, given)
     found = ops.loop_mask(tokens, n, prompt=prompt if given else None)
     pairs = zip(tokens.tolist(), prompt.tolist(), strict=True)
     assert found.tolist() == [twins.loop_mask(row, n, asked) for row, asked in pairs]
@@ -27,7 +28,8 @@ def test_lists_and_quotations_are_spared_but_not_a_quotation_said_again():
     assert ops.repeat_mask(torch.tensor([listed])).any()
     assert not ops.loop_mask(torch.tensor([listed]), 8).any()
     line = list(range(12))
-    answer, prompt = torch.tensor([[*line, 20, *line, 21, *line]]), torch.tensor([line * 2])
+    answer = torch.tensor([[*line, 20, *line, 21, *line]])
+    prompt = torch.tensor([line * 2])
     assert ops.loop_mask(answer, 8, prompt=prompt)[0].tolist() == [False] * 26 + [True] * 12
 
 
@@ -35,7 +37,8 @@ def test_lists_and_quotations_are_spared_but_not_a_quotation_said_again():
 def test_the_pairwise_loss_matches_a_loop(window):
     torch.manual_seed(window)
     tokens = random_text(window, 3, 30)
-    logits, mask = (3 * torch.randn(3, 30, 7)).requires_grad_(), torch.rand(3, 30) < 0.8
+    logits = (3 * torch.randn(3, 30, 7)).requires_grad_()
+    mask = torch.rand(3, 30) < 0.8
     real = mask & (tokens != ops.NO_TOKEN)
     rows = zip(logits, tokens.tolist(), real.tolist(), strict=True)
     spoiled = torch.where(real[..., None], logits, torch.nan)
@@ -45,7 +48,8 @@ def test_the_pairwise_loss_matches_a_loop(window):
 
 @pytest.mark.parametrize("window", [1, 9])
 def test_nothing_marked_gives_a_zero_with_a_gradient(window):
-    logits, tokens = torch.randn(2, 4, 5, requires_grad=True), torch.zeros(2, 4, dtype=torch.long)
+    logits = torch.randn(2, 4, 5, requires_grad=True)
+    tokens = torch.zeros(2, 4, dtype=torch.long)
     loss = ops.pairwise_unlikelihood_loss(logits, tokens, tokens > 0, window=window)
     assert loss == 0 and not torch.autograd.grad(loss, logits)[0].any()
 
@@ -53,8 +57,10 @@ def test_nothing_marked_gives_a_zero_with_a_gradient(window):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_fused_divergence_matches_the_plain_one(frozen):
     torch.manual_seed(0)
-    features, weight = torch.randn(300, 6, requires_grad=True), torch.randn(4000, 6)
-    theirs, left_out = (torch.randn(300, 5), torch.randn(4000, 5)), random_text(0, 300)
+    features = torch.randn(300, 6, requires_grad=True)
+    weight = torch.randn(4000, 6)
+    theirs = (torch.randn(300, 5), torch.randn(4000, 5))
+    left_out = random_text(0, 300)
     weight.requires_grad_(not frozen)
     plain = kl_divergence(theirs[0] @ theirs[1].T, features @ weight.T, left_out).mean()
     fused = linear_kl_divergence(theirs, features, weight, left_out) / 300

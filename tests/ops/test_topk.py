@@ -24,6 +24,8 @@ def test_it_matches_topk_and_in_ties_argmax(columns, last):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("column", [0, 3, 50, 127])
 def test_an_overflow_anywhere_in_a_row_shows_in_its_best_value(value, column, k):
-    values, bias = torch.zeros(2, 128), torch.zeros(128)
-    values[0, column], bias[:3] = value, -torch.inf
+    values = torch.zeros(2, 128)
+    bias = torch.zeros(128)
+    values[0, column] = value
+    bias[:3] = -torch.inf
     assert blocked_top(values, k, 128, bias, 4)[0][:, 0].isfinite().tolist() == [False, True]

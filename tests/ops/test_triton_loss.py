@@ -26,9 +26,11 @@ def test_matches_a_loop(monkeypatch, scale, smoothing, dtype):
     monkeypatch.setattr(triton_loss, "BLOCK", 4)  # The last of three blocks is cut short.
     torch.manual_seed(scale)
     features = (scale * torch.randn(2, 7, 5)).to(dtype).requires_grad_()
-    weight, targets = (torch.randn(11, 5) / 2).to(dtype).requires_grad_(), torch.randint(11, (2, 7))
+    weight = (torch.randn(11, 5) / 2).to(dtype).requires_grad_()
+    targets = torch.randint(11, (2, 7))
     targets[1, -1] = 3
-    real, candidates = targets.masked_fill(targets == 3, -100), ops.context_candidates(targets, 3)
+    real = targets.masked_fill(targets == 3, -100)
+    candidates = ops.context_candidates(targets, 3)
     ours = fused(features, weight, real, candidates, alpha=0.7, label_smoothing=smoothing)
     theirs = twins.token_loss(features.double() @ weight.double().T, targets, 3, 0.7, smoothing)
     assert_same_loss(ours, theirs, [features, weight], max(4 * torch.finfo(dtype).eps, 1e-4))

@@ -43,7 +43,8 @@ def test_every_format_has_a_sample():
 
 @pytest.mark.parametrize("name", [*stored.STUDENTS, *EXPORTS, *OTHERS])
 def test_it_gives_what_it_gave(name):
-    found, released = stored.observe(name), json.loads(Path(f"{name}.json").read_text())
+    found = stored.observe(name)
+    released = json.loads(Path(f"{name}.json").read_text())
     assert found.keys() == released.keys()
     for way, theirs in released.items():
         ours = found[way]
@@ -59,7 +60,8 @@ def test_it_gives_what_it_gave(name):
 def test_an_export_has_details_in_any_batch_and_through_links(name, tmp_path):
     for file in Path(name).iterdir():  # Model caches keep their files so.
         (tmp_path / file.name).symlink_to(file.absolute())
-    translator, lines = Translator(tmp_path), stored.sources()
+    translator = Translator(tmp_path)
+    lines = stored.sources()
     found = list(translator.details(lines))
     assert [line["translation"] for line in found] == translator.translate(lines, max_tokens=1)
     assert all(line["sentences"][0]["alignment"] for line in found)

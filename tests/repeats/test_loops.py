@@ -41,7 +41,8 @@ def test_right_structured_text_is_no_loop_and_is_not_marked(seed):
 def test_prose_that_is_only_repetitive_is_marked_but_not_the_code_beside_it():
     prose = "".join(f"- It is a good idea to look at the {word} first.\n" for word in WORDS[:5])
     code = f"```\n{structured(0)['SQL']}\n```\n"
-    marked, size = marks(code + prose, tokenizer=tiny_tokenizer()), len(marks(code))
+    marked = marks(code + prose, tokenizer=tiny_tokenizer())
+    size = len(marks(code))
     assert loop_start(prose) is None
     assert not marked[:size].any() and marked[size:].mean() > 0.5
 
@@ -67,7 +68,8 @@ def test_the_definition_matches_its_plain_form(seed):
 
 
 def test_tokens_that_split_a_character_are_marked_together():
-    tokenizer, text = tiny_tokenizer(), "a 船 b"
+    tokenizer = tiny_tokenizer()
+    text = "a 船 b"
     decoded = DecodedText(tokenizer.encode(text), tokenizer.decode)
     assert decoded.text == text
     assert decoded.mask([Span(2, 3)]) == [False, False, True, True, True, False, False]

@@ -31,7 +31,8 @@ def test_each_line_of_an_open_pipe_is_answered_in_utf8(exported, flags):
 
 
 def test_lines_that_wait_in_a_pipe_share_a_batch(monkeypatch):
-    translator, sizes = mock_translator(), []
+    translator = mock_translator()
+    sizes = []
     best = translator._search.best
     monkeypatch.setattr(translator._search, "best", lambda x: sizes.append(len(x)) or best(x))
     reading, writing = os.pipe()

@@ -29,7 +29,9 @@ def sample(flags):
 @pytest.mark.parametrize("name", CRITERIONS)
 def test_autocast_gives_every_gradient_and_nearly_the_same_loss(name):
     """On a CPU, --amp does nothing. This is the autocast that it would bring on a GPU."""
-    flags, losses, gradients = CRITERIONS[name], [], []
+    flags = CRITERIONS[name]
+    losses = []
+    gradients = []
     model, criterion = build(*flags, teacher=build(*TEACHER)[0].eval().requires_grad_(False))
     for enabled in (False, True):
         torch.manual_seed(0)
@@ -48,16 +50,20 @@ def test_autocast_gives_every_gradient_and_nearly_the_same_loss(name):
 @pytest.mark.parametrize("has_instructions", sorted({False, has_bfloat16()}))
 def test_a_packed_layer_takes_every_precision_on_every_cpu(dtype, has_instructions):
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(3, 8), torch.randn(5, 8), torch.randn(5)
+    x = torch.randn(3, 8)
+    weight = torch.randn(5, 8)
+    bias = torch.randn(5)
     with mock.patch("fairseq_ext.ops.products.has_bfloat16", return_value=has_instructions):
         found = packed_linear(weight, bias, dtype)(x)
-    plain, rounding = F.linear(*(t.to(dtype) for t in (x, weight, bias))), torch.finfo(dtype).eps
+    plain = F.linear(*(t.to(dtype) for t in (x, weight, bias)))
+    rounding = torch.finfo(dtype).eps
     torch.testing.assert_close(found, plain, atol=16 * rounding, rtol=0)
 
 
 def test_fast_cpu_replaces_nothing_of_torch_and_no_class():
     model = build(*LM, "--dropout", 0.1)[0]
-    functions, classes = dict(vars(F)), [(module, type(module)) for module in model.modules()]
+    functions = dict(vars(F))
+    classes = [(module, type(module)) for module in model.modules()]
     with fast_cpu(model, True):
         assert vars(F) == functions
     assert all(type(module) is kind for module, kind in classes)

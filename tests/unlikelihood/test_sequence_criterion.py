@@ -54,10 +54,12 @@ def test_completions_match_stepping_under_autograd(detours, flags):
         tokens = list(prefix)
         for _ in range(12):
             scores = twins.allowed_next(model, tokens)
-            seen, best = tokens if count_prefix else tokens[3:], int(scores.argmax())
+            seen = tokens if count_prefix else tokens[3:]
+            best = int(scores.argmax())
             repeats = [second for first, second in pairwise(seen) if first == tokens[-1]]
             scores[repeats] = -torch.inf
-            other, logits = int(scores.argmax()), twins.next_logits(model, tokens)
+            other = int(scores.argmax())
+            logits = twins.next_logits(model, tokens)
             if best in repeats and "--ul-pairwise" in flags:
                 plain = plain - twins.log_one_minus(logits[[best, other]], 0)
             elif best in repeats:
@@ -109,7 +111,8 @@ def test_the_draw_depends_on_the_seed_alone_and_all_logs_have_the_same_keys():
 
 
 def test_weight_and_joint_updates():
-    sequence, token = loss_of()[0], loss_of("--ul-seq-rate", 0)[0]
+    sequence = loss_of()[0]
+    token = loss_of("--ul-seq-rate", 0)[0]
     loss, size, _ = loss_of("--ul-joint", "--ul-seq-weight", 0.25)
     torch.testing.assert_close(loss, token + 0.25 * sequence)
     assert size == TEXT["ntokens"] + 36
@@ -128,14 +131,16 @@ def test_a_translation_is_continued_from_its_source():
     sources = random_rows([6, 3], seed=1, end=[EOS])
     sample = batch(random_rows([8, 5], end=[EOS]), sources)
     model, criterion = build(*TEACHER, *SEQ, "--ul-prefix-length", 1)
-    plain, count = 0, 0
+    plain = 0
+    count = 0
     for source in sources:
         tokens = [EOS]
         while len(tokens) <= 12 and EOS not in tokens[1:]:
             tokens.append(int(twins.allowed_next(model, tokens, source=source).argmax()))
         for t, mark in enumerate(twins.repeat_mask(tokens[1:], 2), 1):
             scores = twins.next_logits(model, tokens[:t], source)
-            plain, count = plain - mark * twins.log_one_minus(scores, tokens[t]), count + 1
+            plain = plain - mark * twins.log_one_minus(scores, tokens[t])
+            count = count + 1
         assert PAD not in tokens
     loss, size, _ = criterion(model, sample)
     assert_same_loss(loss, plain, model.parameters())

@@ -53,7 +53,8 @@ ENDING = ["fairseq-train", "export", "evaluate-mt", "export", "evaluate-mt"]
 def test_a_run_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
     teacher, text, tmp_path, printed
 ):
-    source, out = shutil.copy(text / "train.en", tmp_path), tmp_path / "my student"
+    source = shutil.copy(text / "train.en", tmp_path)
+    out = tmp_path / "my student"
     command = ["make-student", teacher, source, "--out", out, "--max-update", 3, "--cpu"]
     with mock.patch.object(pipeline, "train", side_effect=KeyboardInterrupt):
         assert cli.main(list(map(str, command))) == 130
@@ -95,7 +96,8 @@ def test_a_run_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
 def test_a_large_vocabulary_is_trimmed_for_student_and_teacher(tmp_path, printed):
     model = save_translator("marian", tmp_path / "hub", [f"ж{n}" for n in range(5000)])
     save_ending(model)
-    out, text = tmp_path / "out", write_lines(tmp_path / "text", SHORT)
+    out = tmp_path / "out"
+    text = write_lines(tmp_path / "text", SHORT)
     ext("make-student", model, text, "--out", out, "--max-update", 1, "--vocab-size", 300, "--cpu")
     assert printed() == ["import-hf", "prepare", "distill", "trim", "align", *ENDING]
     assert len(json.loads((out / "model/vocabulary.json").read_text())["source"]) == 300
@@ -108,7 +110,8 @@ def test_any_other_translator_teaches_by_its_text(tmp_path, printed):
         texts = model.tokenizer.batch_decode(sources, skip_special_tokens=True)
         return [text.partition(" ")[2].upper() for text in texts]
 
-    model, out = save_translator("t5", tmp_path / "t5"), tmp_path / "out"
+    model = save_translator("t5", tmp_path / "t5")
+    out = tmp_path / "out"
     command = ["make-student", model, write_lines(tmp_path / "text", SHORT), "--out", out, "--cpu"]
     assert "needs -t; it offers de, fr" in ext_error(*command)
     small = "--train-flags=--encoder-layers 1 --encoder-embed-dim 16 --encoder-ffn-embed-dim 16"
@@ -127,7 +130,8 @@ def test_any_other_translator_teaches_by_its_text(tmp_path, printed):
 @pytest.mark.parametrize(("family", "prefix"), [("t5", "de: "), ("marian", "")])
 def test_a_teacher_by_text_writes_what_transformers_does(tmp_path, family, prefix):
     model = EncoderDecoder(str(save_translator(family, tmp_path)), None, "de")
-    end, steps = model.tokenizer.eos_token_id, []
+    end = model.tokenizer.eos_token_id
+    steps = []
 
     def end_even_sources(_, inputs, named, output):
         """After five tokens. A random model would never end."""
@@ -150,9 +154,11 @@ def test_a_teacher_by_text_writes_what_transformers_does(tmp_path, family, prefi
 
 
 def test_shards_of_a_teacher_by_text_resume_and_join_in_order(tmp_path):
-    model, folder = save_translator("t5", tmp_path / "t5"), tmp_path / "text"
+    model = save_translator("t5", tmp_path / "t5")
+    folder = tmp_path / "text"
     write_lines(folder / "train.en", ENGLISH)
-    command, seen = ["translate-hf", model, folder, "-t", "fr", "--cpu", "--num-shards", 2], []
+    command = ["translate-hf", model, folder, "-t", "fr", "--cpu", "--num-shards", 2]
+    seen = []
 
     def translate(_, lines, progress):
         seen.extend(lines)
@@ -191,7 +197,8 @@ def test_each_gpu_gets_a_shard(tmp_path, monkeypatch):
 
 
 def test_mistakes_are_named_before_anything_is_made(teacher, student, tiny_llama, text, tmp_path):
-    good, out = text / "train.en", tmp_path / "out"
+    good = text / "train.en"
+    out = tmp_path / "out"
     (tmp_path / "latin").write_bytes(good.read_bytes() + b"caf\xe9\n")
     alone = tmp_path / "alone.pt"
     state = torch.load(teacher, weights_only=False)

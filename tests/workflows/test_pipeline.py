@@ -123,7 +123,8 @@ def test_the_draft_of_a_killed_run_goes_when_the_file_is_written(tmp_path):
 def test_a_training_saves_by_time_and_at_ctrl_c_and_goes_on_unchanged(tales, tmp_path, monkeypatch):
     flags = [*LM, "--tokens-per-sample", 60, "--dropout", 0.1, "--save-interval", 10**6]
     flags += ["--disable-validation", "--criterion", "unlikelihood_token"]
-    out, log = tmp_path / "stopped", tmp_path / "stopped/train.log"
+    out = tmp_path / "stopped"
+    log = tmp_path / "stopped/train.log"
     words = [*train_flags(tales, out, 10**6), *flags, "--user-dir", PLUGIN, "--cpu"]
 
     def interrupt_after_a_timed_save():

@@ -14,7 +14,9 @@ from fairseq_ext.hf.model_files import copy_side_files, local_folder, side_files
 from fairseq_ext.hf.weights import copy_weights
 
 FORMAT = 1
-_MANIFEST, _MODEL, _KWARGS = "chat.json", "model", "chat_template_kwargs"
+_MANIFEST = "chat.json"
+_MODEL = "model"
+_KWARGS = "chat_template_kwargs"
 
 
 def is_chat_folder(path: Path) -> bool:
@@ -60,7 +62,8 @@ class ChatFolder:
                 f"{path} is no chat folder; make one with "
                 "`fairseq-ext import-hf MODEL --out DATA --train prompts.jsonl`"
             )
-        self.path, self.model_path = path, path / _MODEL
+        self.path = path
+        self.model_path = path / _MODEL
         try:
             fields = json.loads((path / _MANIFEST).read_text("utf-8-sig"))
             if (version := fields["format"]) == FORMAT:

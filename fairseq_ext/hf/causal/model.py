@@ -57,7 +57,8 @@ class CausalModel(FairseqLanguageModel):
             raise InputError("the other --lora flags need --lora-rank")
         folder.check_model()
         super().__init__(HuggingFaceModel(load_model(folder.model_path)))
-        network, self._folder = self.decoder.network, folder
+        network = self.decoder.network
+        self._folder = folder
         self._idle = idle_parts(network)
         self._peft = []  # It holds the network too, which would be a submodule twice.
         if cfg.lora_rank:
@@ -101,7 +102,8 @@ class CausalModel(FairseqLanguageModel):
     def load_state_dict(self, state_dict: Mapping[str, Tensor], *_: Any, **__: Any) -> Any:
         """One without weights, such as the folder's `model.pt`, leaves the model as imported."""
         weights = dict(state_dict)
-        version, digest = weights.pop("format", None), weights.pop("digest", None)
+        version = weights.pop("format", None)
+        digest = weights.pop("digest", None)
         if version is not None and version > FORMAT:
             raise newer_format("the checkpoint", int(version), FORMAT)
         if digest is None or digest.tolist() != list(self._folder.digest):

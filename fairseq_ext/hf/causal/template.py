@@ -43,7 +43,8 @@ class Template:
 
     def __init__(self, tokenizer: Any, config: Any, settings: Any) -> None:
         """`settings` is the model's generation config."""
-        self.tokenizer, self.positions = tokenizer, max_positions(config)
+        self.tokenizer = tokenizer
+        self.positions = max_positions(config)
         source = str(tokenizer.chat_template)
         self._knows_developer = "developer" in source
         self._reasoning_keys = [key for key in REASONING_KEYS if _reads_key(source, key)]
@@ -91,7 +92,8 @@ class Template:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def _encode(self, conversation: Conversation) -> Example:
-        answer, tokenizer = conversation.answer, self.tokenizer
+        answer = conversation.answer
+        tokenizer = self.tokenizer
         if tokenizer.chat_template:
             prompt = self._render(conversation, None)
             whole = self._render(conversation, answer) if answer else []
@@ -99,7 +101,8 @@ class Template:
             bare = self.plain(conversation.prompt)
             marked = tokenizer.encode(conversation.prompt, verbose=False)
             first = marked[:1] if marked[:1] != bare[:1] else []  # Not an end-of-text after it.
-            prompt, text = first + bare, conversation.prompt + (answer or {}).get("content", "")
+            prompt = first + bare
+            text = conversation.prompt + (answer or {}).get("content", "")
             whole = [*first, *self.plain(text), self.ends[0]] if answer else []
         else:
             raise InputError(
@@ -113,7 +116,8 @@ class Template:
             # The template writes a finished conversation otherwise. Another answer shows the place.
             other = said("assistant", "0" if answer["content"][:1] != "0" else "A")
             start = _shared(self._render(conversation, other), whole)
-        context, rest = whole[: max(start, 1)], whole[max(start, 1) :]
+        context = whole[: max(start, 1)]
+        rest = whole[max(start, 1) :]
         # A template may go on after the turn, as with a line feed, which no model is asked for.
         size = next((n for n, token in enumerate(rest, 1) if token in self.ends), len(rest))
         return Example(prompt, context, rest[:size])
@@ -183,7 +187,8 @@ class Template:
         return self._apply(conversation, texts, asks)
 
     def _apply(self, conversation: Conversation, messages: list[Message], asks: bool) -> list[int]:
-        apply, kwargs = self.tokenizer.apply_chat_template, conversation.template_kwargs
+        apply = self.tokenizer.apply_chat_template
+        kwargs = conversation.template_kwargs
         if kwargs and (own := sorted({*kwargs} & {*signature(apply).parameters} - {"documents"})):
             raise InputError(
                 f"{conversation.place}: '{own[0]}' is no variable of a chat template; remove it "

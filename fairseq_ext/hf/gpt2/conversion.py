@@ -67,7 +67,8 @@ def as_stock_model(
         )
     cfg = training_config(data, ["--task", "language_modeling", *gpt2.fairseq_flags(source.config)])
     task = SimpleNamespace(source_dictionary=dictionary, target_dictionary=dictionary)
-    model, places = models.build_model(cfg.model, task), _places(tokenizer, dictionary)
+    model = models.build_model(cfg.model, task)
+    places = _places(tokenizer, dictionary)
     weights = source.transformer.state_dict()
     weights = gpt2.to_fairseq(weights, source.config.n_layer, places, len(dictionary))
     with torch.no_grad():
@@ -78,14 +79,16 @@ def as_stock_model(
 
 def export_model(folder: TextFolder, path: Path, out: Path, dtype: torch.dtype | None) -> None:
     """Write the checkpoint and the folder's tokenizer as a new Hugging Face model folder."""
-    tokenizer, dictionary = folder.tokenizer, folder.dictionary
+    tokenizer = folder.tokenizer
+    dictionary = folder.dictionary
     if tokenizer is None:
         raise InputError(f"{folder.path} has no tokenizer; give the folder that import-hf made")
     transformers = require("transformers", "hf")
     with new_folder(out) as draft:
         decoder = Checkpoint(path).build_language_model(dictionary).decoder
         places = _places(tokenizer, dictionary)
-        kept, settings = folder.path / TOKENIZER, gpt2.gpt2_settings(decoder)
+        kept = folder.path / TOKENIZER
+        settings = gpt2.gpt2_settings(decoder)
         ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
         config = transformers.GPT2Config(vocab_size=len(places), **ends, **settings)
         original = load_config(kept) if (kept / "config.json").is_file() else None
@@ -107,7 +110,8 @@ def export_model(folder: TextFolder, path: Path, out: Path, dtype: torch.dtype |
 
 def encode_text(folder: TextFolder, texts: list[str]) -> list[list[int]]:
     """Through the folder's tokenizer; or without one, as its dictionary spells words."""
-    dictionary, tokenizer = folder.dictionary, folder.tokenizer
+    dictionary = folder.dictionary
+    tokenizer = folder.tokenizer
     if tokenizer is None:
         words = (text.replace("\n", f" {dictionary.eos_word} ").split() for text in texts)
         return [list(map(dictionary.index, text)) for text in words]

@@ -39,7 +39,8 @@ _SAMPLES = (
     "Größere Änderungen, déjà vu, ¿qué año?",
     "Привет, мир. 你好，世界。مرحبا 🙂",
 )
-_MADE_UP, _PIECES = 200, 12
+_MADE_UP = 200
+_PIECES = 12
 
 
 def import_translator(translator: EncoderDecoder, out: Path) -> None:
@@ -76,10 +77,12 @@ def _write_counts(words: Vocabularies) -> None:
 
 def _frame(translator: EncoderDecoder, source: Side, target: Side) -> Frame:
     """As the tokenizer frames an empty source."""
-    ids, end = translator.tokenize(""), translator.tokenizer.eos_token_id
+    ids = translator.tokenize("")
+    end = translator.tokenizer.eos_token_id
     if ids.count(end) != 1:
         raise _differs(translator, "it does not end a source with one end-of-sentence")
-    before, after = ids[: ids.index(end)], ids[ids.index(end) + 1 :]
+    before = ids[: ids.index(end)]
+    after = ids[ids.index(end) + 1 :]
     return Frame(source.symbols(before), source.symbols(after), target.symbols(translator.start))
 
 
@@ -104,7 +107,8 @@ def _differs(translator: EncoderDecoder, how: str) -> InputError:
 
 def _texts(tokenizer: Any, ours: Tokenizer, side: Side) -> list[str]:
     """Some sentences, the tokens that were added to the model, and text made of its own pieces."""
-    markers, draw = marker_tokens(tokenizer), random.Random(0)
+    markers = marker_tokens(tokenizer)
+    draw = random.Random(0)
     numbered = zip(ours.source, side.ids.tolist(), strict=True)
     pieces = [piece for piece, number in numbered if number >= 0 and number not in markers]
     added = [token for token, n in tokenizer.get_added_vocab().items() if n not in markers]
@@ -119,8 +123,10 @@ def _check_tokens(
     translator: EncoderDecoder, teacher: FramedTransformer, sides: list[Side], words: Vocabularies
 ) -> list[list[int]]:
     """The result has the sources that were tried."""
-    theirs, sources = translator.tokenizer, []
-    reader, writer = words.tokenizer(), words.target_tokenizer()
+    theirs = translator.tokenizer
+    sources = []
+    reader = words.tokenizer()
+    writer = words.target_tokenizer()
     for text in _texts(theirs, reader, sides[0]):
         source, target = (one.encode(one.cut(text)) for one in (reader, writer))
         ours = sides[0].ids[framed(teacher.encoder, torch.tensor([source]))[0]].tolist()
@@ -138,7 +144,8 @@ def _check_logits(
     translator: EncoderDecoder, teacher: FramedTransformer, sides: list[Side], rows: list[list[int]]
 ) -> float:
     """Ours, in a padded batch and alone, against those of `transformers` for each pair alone."""
-    most, size = min(teacher.max_positions()), len(sides[1].dictionary)
+    most = min(teacher.max_positions())
+    size = len(sides[1].dictionary)
     sources = [row[-most:] for row in rows[: len(_SAMPLES) + 2]]
     targets = [[EOS, *(min(max(t, UNK), size - 1) for t in row[1:])] for row in sources[::-1]]
     known = sides[1].ids >= 0

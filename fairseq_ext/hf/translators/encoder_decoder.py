@@ -20,7 +20,8 @@ from fairseq_ext.hf.translators.text_reader import TextReader
 from fairseq_ext.tokenization.languages import UNNAMED, check_direction
 
 _USUAL_POSITIONS = 512
-_GROWTH, _ROOM = 3, 30
+_GROWTH = 3
+_ROOM = 30
 
 
 class EncoderDecoder:
@@ -30,7 +31,8 @@ class EncoderDecoder:
         self, name: str, source: str | None, target: str | None, prefix: str | None = None
     ) -> None:
         """A `prefix` for each source replaces what the model's files say of its languages."""
-        self.name, self.config = name, load_config(name)
+        self.name = name
+        self.config = load_config(name)
         if not is_translator(self.config):
             raise InputError(
                 f"'{name}' has no encoder and decoder for text, so it is no translator"
@@ -74,8 +76,10 @@ class EncoderDecoder:
     @without_cudnn_attention()
     def start(self) -> list[int]:
         """The tokens that the decoder reads before it writes the first of the text."""
-        settings, tokenizer = self.model.generation_config, self.tokenizer
-        first, language = settings.decoder_start_token_id, self.direction.target_token
+        settings = self.model.generation_config
+        tokenizer = self.tokenizer
+        first = settings.decoder_start_token_id
+        language = self.direction.target_token
         if first is None:
             first = getattr(self.config, "decoder_start_token_id", None)
         if language is not None:  # The first mBART ends its sources in their language.
@@ -86,7 +90,8 @@ class EncoderDecoder:
         if settings.forced_bos_token_id is not None:
             return [first, settings.forced_bos_token_id]
         # Some BARTs have learnt to write beginning-of-sentence first, and some have not.
-        read, written = self._tensor([self.tokenize("A.")]), self._tensor([[first]])
+        read = self._tensor([self.tokenize("A.")])
+        written = self._tensor([[first]])
         best = int(self.model(input_ids=read, decoder_input_ids=written).logits.argmax())
         return [first, best] if best == tokenizer.bos_token_id else [first]
 
@@ -103,7 +108,9 @@ class EncoderDecoder:
     @torch.inference_mode()
     @without_cudnn_attention()
     def _generate(self, sources: Sequence[list[int]], beam: int) -> list[str]:
-        model, tokenizer, start = self.model, self.tokenizer, self.start
+        model = self.model
+        tokenizer = self.tokenizer
+        start = self.start
         batch = tokenizer.pad({"input_ids": list(sources)}, return_tensors="pt").to(model.device)
         most = min(_GROWTH * max(map(len, sources)) + _ROOM, self.positions)
         found = model.generate(

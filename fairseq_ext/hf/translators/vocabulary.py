@@ -38,7 +38,8 @@ class Side(NamedTuple):
 
 def write_vocabulary(translator: EncoderDecoder, folder: Path) -> list[Side]:
     """Write the subword models and the two dictionaries."""
-    tokenizer, model = translator.tokenizer, translator.model
+    tokenizer = translator.tokenizer
+    model = translator.model
     symbol = _write_subwords(translator, folder)
     source = tokenizer.get_vocab() | getattr(tokenizer, "lang_token_to_id", {})  # M2M100's.
     target = tokenizer.target_encoder if getattr(tokenizer, "separate_vocabs", False) else source
@@ -69,7 +70,8 @@ def _side(
     translator: EncoderDecoder, tokens: dict[str, int], size: int, symbol: Callable[[str], str]
 ) -> Side:
     """Left out are tokens without an embedding, and those with white space, which no line has."""
-    tokenizer, dictionary = translator.tokenizer, Dictionary()
+    tokenizer = translator.tokenizer
+    dictionary = Dictionary()
     special = {
         tokenizer.bos_token: dictionary.bos_word,
         tokenizer.eos_token: dictionary.eos_word,

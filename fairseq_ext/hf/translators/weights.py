@@ -19,7 +19,8 @@ _SIDES = ("encoder", "decoder")
 
 def fairseq_flags(model: Any) -> list[str]:
     """The `fairseq-train` flags for a Transformer of this model's shape."""
-    config, encoder = model.config, model.get_encoder()
+    config = model.config
+    encoder = model.get_encoder()
     if config.activation_function not in _ACTIVATIONS:
         raise InputError(f"fairseq has no activation '{config.activation_function}'; {BY_TEXT}")
     flags = f"""

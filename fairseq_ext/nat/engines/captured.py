@@ -40,7 +40,8 @@ class Captures:
     """The graphs of one student, with or without a teacher, and the copies of weights they read."""
 
     def __init__(self, student: FertilityTransformer, teacher: Teacher | None) -> None:
-        self.student, self.teacher = student, teacher
+        self.student = student
+        self.teacher = teacher
         self.path = FastPath(f"the CUDA graph for {'NPD' if teacher else 'one pass'}")
         self.lock = threading.Lock()
         self._weights: WeightState | None = None
@@ -99,8 +100,10 @@ class CapturedSearch(Search):
         self, decoding: Decoding, student: Engine, teacher: Engine | None, captures: Captures
     ) -> None:
         super().__init__(decoding, student, teacher)
-        self._captures, self._weight = captures, next(captures.student.parameters())
-        self.path, self._plain = captures.path, Search(decoding, student, teacher)
+        self._captures = captures
+        self._weight = next(captures.student.parameters())
+        self.path = captures.path
+        self._plain = Search(decoding, student, teacher)
 
     def _best_drafts(self, sources: Sequence[Row]) -> list[Hypothesis]:
         return self._guarded(sources, self._best, self._plain._best_drafts)
@@ -154,11 +157,14 @@ class CapturedSearch(Search):
 
     def _decode_all(self, tokens: np.ndarray, scored: bool) -> Iterator[_MicroBatch]:
         """A sentence that has outgrown its width is decoded again, in a wider graph."""
-        whole, plan = self._whole(), self.plan
+        whole = self._whole()
+        plan = self.plan
         tokens, width = self._bucketed(tokens)
         waiting = np.arange(len(tokens))
         while len(waiting):
-            most, again, longest = max(plan.budget // (plan.candidates * width), 1), [], 0
+            most = max(plan.budget // (plan.candidates * width), 1)
+            again = []
+            longest = 0
             for start in range(0, len(waiting), most):
                 sentences = waiting[start : start + most]
                 empty = min(bucket(len(sentences)), most) - len(sentences)
@@ -175,7 +181,8 @@ class CapturedSearch(Search):
                     if self._teacher and np.isnan(micro_batch.scores).any():
                         raise overflow("the teacher")
                     yield micro_batch
-            waiting, width = np.concatenate(again), min(bucket(longest, _ALIGNMENT), plan.limit)
+            waiting = np.concatenate(again)
+            width = min(bucket(longest, _ALIGNMENT), plan.limit)
 
     def _whole(self) -> WholeSearch:
         (captures := self._captures).renew()
@@ -194,7 +201,8 @@ class CapturedSearch(Search):
     def _run(
         self, whole: WholeSearch, tokens: np.ndarray, width: int, scored: bool
     ) -> Iterator[Decoded]:
-        plan, replay = self.plan, self._captures.replay
+        plan = self.plan
+        replay = self._captures.replay
         if plan.k_best:
             with replay((plan, "encode"), whole.encode, tokens) as (_, _, probabilities, _):
                 proposals = likeliest_sequences(probabilities.cpu().numpy(), plan.candidates)
@@ -213,7 +221,8 @@ class CapturedSearch(Search):
 
 def _to_host(found: Decoded, sentences: int, candidates: int) -> list[np.ndarray]:
     """The arrays of a `_MicroBatch`, for the first sentences. Each transfer makes the host wait."""
-    numbers, source = torch.cat(found[:2], dim=1).cpu().numpy(), found.copies.size(1)
+    numbers = torch.cat(found[:2], dim=1).cpu().numpy()
+    source = found.copies.size(1)
     scores = found.scores.cpu().numpy() if found.scores.numel() else numbers[:, :0]
     return [
         array[: sentences * candidates].reshape(sentences, candidates, array.shape[1])

@@ -25,7 +25,8 @@ class Engines:
     """
 
     def __init__(self, student: FertilityTransformer, frozen: bool = True) -> None:
-        self.student, self.frozen = student, frozen
+        self.student = student
+        self.frozen = frozen
         self._engines: dict[tuple[object, ...], Engine] = {}
         self._captures: dict[Teacher | None, Captures] = {}
         self._warned = not frozen

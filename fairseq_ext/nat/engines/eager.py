@@ -17,7 +17,9 @@ class EagerEngine(Engine):
     sharing = Sharing.ANY
 
     def __init__(self, stages: Stages, leader: nn.Module | None = None) -> None:
-        self._stages, self._leader, self.traits = stages, leader, stages.traits
+        self._stages = stages
+        self._leader = leader
+        self.traits = stages.traits
 
     @property
     def on_cpu(self) -> bool:
@@ -29,7 +31,8 @@ class EagerEngine(Engine):
 
     def run(self, stage: str, **inputs: Any) -> list[Any]:
         model = self._stages.model
-        own, place = next(model.parameters()), next((self._leader or model).parameters())
+        own = next(model.parameters())
+        place = next((self._leader or model).parameters())
         if (own.device, own.dtype) != (place.device, place.dtype):
             model.to(place)
         if model.training:

@@ -34,10 +34,12 @@ _SHOWN_TOKENS = 8
 class StudentGenerator:
     """A student's search, for `fairseq-generate`, `fairseq-interactive`, the hub and validation."""
 
-    pad, eos = PAD, EOS
+    pad = PAD
+    eos = EOS
 
     def __init__(self, search: Search, source_dictionary: Dictionary) -> None:
-        self._search, self._words = search, source_dictionary
+        self._search = search
+        self._words = source_dictionary
 
     def generate(
         self,
@@ -59,7 +61,8 @@ class StudentGenerator:
         return [list(map(self._convert, found)) for found in ranked]
 
     def _convert(self, hypothesis: Hypothesis) -> dict[str, Any]:
-        tokens, copied = torch.tensor(hypothesis.tokens), torch.tensor(hypothesis.copied)
+        tokens = torch.tensor(hypothesis.tokens)
+        copied = torch.tensor(hypothesis.copied)
         return {
             "tokens": tokens,
             "score": self._search.score(hypothesis),

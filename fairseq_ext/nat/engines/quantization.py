@@ -50,7 +50,8 @@ def _ranges(
     model: onnx.ModelProto, names: list[str], calibration: Iterable[dict[str, Any]]
 ) -> np.ndarray:
     """The least and the greatest value of each tensor, with 0 between them: [names, 2]."""
-    outputs, options = model.graph.output, onnxruntime.SessionOptions()
+    outputs = model.graph.output
+    options = onnxruntime.SessionOptions()
     own = len(outputs)
     outputs.extend(map(helper.make_empty_tensor_value_info, names))
     options.intra_op_num_threads = 1
@@ -95,7 +96,8 @@ def _fuse_products(model: onnx.ModelProto) -> None:
         (scaled,) = readers[cast.output[0]]
         scales = makers[scaled.input[1]]
         x, weight, *zero_points = product.input
-        inputs, chain = [x, weight, *scales.input, *zero_points], [product, cast, scales, scaled]
+        inputs = [x, weight, *scales.input, *zero_points]
+        chain = [product, cast, scales, scaled]
         after = readers.get(scaled.output[0], [])
         if len(after) == 1 and after[0].op_type == "Add":
             (bias,) = set(after[0].input) - {scaled.output[0]}

@@ -29,7 +29,8 @@ from fairseq_ext.transformer.kernels import PLAIN, Kernels
 
 class StudentStages:
     def __init__(self, model: FertilityTransformer, kernels: Kernels = PLAIN) -> None:
-        self.model, self._kernels = model, kernels
+        self.model = model
+        self._kernels = kernels
         self.traits = Traits(
             model.encoder.max_positions(),
             model.decoder.max_positions(),
@@ -99,7 +100,8 @@ class TeacherStages:
     guide = None
 
     def __init__(self, model: Teacher, kernels: Kernels | None = PLAIN) -> None:
-        self.model, self.traits = model, Traits(*model.max_positions())
+        self.model = model
+        self.traits = Traits(*model.max_positions())
         self._teacher = FairseqModel(model)
         if kernels and DirectDecoder.suits(model.decoder):
             self._teacher = DirectModel(model, kernels, self.traits.target_limit)
@@ -144,7 +146,8 @@ class TeacherStages:
         best_scores, best = (x.view_as(places) for x in found)
         end = every[..., EOS]
         ends = (end >= best_scores) & (places > 0)
-        best, best_scores = best.masked_fill(ends, EOS), end.where(ends, best_scores)
+        best = best.masked_fill(ends, EOS)
+        best_scores = end.where(ends, best_scores)
         best = best.where(best_scores.abs() < torch.inf, PAD)
         return [scores, best, best_scores, torch.cat(present, dim=2)]
 
@@ -166,7 +169,8 @@ class TeacherStages:
             features = teacher.features(previous.gather(1, places), read, cache)
             present = cache.present
         else:  # It reads the whole output each time, so `present` is only a filler.
-            limit, own = self.traits.target_limit, torch.arange(rows.size(0), device=rows.device)
+            limit = self.traits.target_limit
+            own = torch.arange(rows.size(0), device=rows.device)
             features = teacher.features(previous_tokens(outputs[:, :limit]), read)
             features = features[own[:, None], places.clamp(max=limit - 1)]
             present = [read.states[own[:, None], 0 * places]]

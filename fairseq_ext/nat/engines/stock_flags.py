@@ -26,7 +26,8 @@ def check_stock_flags(args: object, warned: set[str]) -> None:
     if getattr(args, "print_alignment", None) == "soft":
         raise InputError("a one-pass model has only hard alignments; use --print-alignment hard")
     for name in _IDLE:
-        value, default = getattr(args, name, None), getattr(GenerationConfig, name)
+        value = getattr(args, name, None)
+        default = getattr(GenerationConfig, name)
         if value not in (None, default) and (name, value) != ("beam", 1) and name not in warned:
             warned.add(name)
             logger.warning(

@@ -108,7 +108,8 @@ class _GraphKernels(Kernels, nn.Module):
 class _Traced(nn.Module):
     def __init__(self, stages: Stages, stage: str) -> None:
         super().__init__()
-        self.model, self._stage = unwrap_checkpoint(stages.model), stage
+        self.model = unwrap_checkpoint(stages.model)
+        self._stage = stage
         self.kernels = _GraphKernels(stages.model)
         self._stages = type(stages)(stages.model, self.kernels)
         if isinstance(stages, TeacherStages):  # A mask from an earlier call would be a constant.
@@ -120,7 +121,8 @@ class _Traced(nn.Module):
 
 def trace(stages: Stages, stage: str, precision: str) -> onnx.ModelProto:
     """The graph of one stage of a model that is on the CPU, in single precision."""
-    name, stage = stage, TRACED_AS.get(stage, stage)
+    name = stage
+    stage = TRACED_AS.get(stage, stage)
     orders = _Orders.of(stages.model)
     with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
         warnings.simplefilter("ignore")  # Of sizes taken for constants, which `_check` rules out.

@@ -47,7 +47,8 @@ class WholeSearch:
 
     def run(self, tokens: Tensor, proposals: Tensor, width: int, scored: bool) -> Decoded:
         """`proposals` is [sentences, any, source]: NPD's uniform draws, or its best fertilities."""
-        plan, teacher = self.plan, self.teacher
+        plan = self.plan
+        teacher = self.teacher
         states, embeddings, probabilities, own = self.encode(tokens)
         # The probabilities stay on the device. Where they are NaN, so must the outputs be.
         states = states + (0 * probabilities[..., :1]).to(states.dtype)
@@ -69,7 +70,9 @@ class WholeSearch:
         copies = self._propose(tokens, probabilities, own, proposals)
         sentences = torch.arange(len(copies), device=tokens.device) // plan.candidates
         (memory,) = teacher.read(tokens)
-        step, micro_batches, ranks = max(plan.budget // width, 1), [], []
+        step = max(plan.budget // width, 1)
+        micro_batches = []
+        ranks = []
         for rows, part in zip(sentences.split(step), copies.split(step), strict=True):
             micro_batches.append(decode(rows, part))
             ranks += teacher.rank(tokens, memory, rows, self.merged(micro_batches[-1][0]))
@@ -82,10 +85,12 @@ class WholeSearch:
         Rounding may tip a fertility or a token either way. So the plain stages are given the
         result's own choices, and it is the probabilities of those that are compared.
         """
-        student, count = StudentStages(self.student.model), len(found.candidates[:_CHECKED_ROWS])
+        student = StudentStages(self.student.model)
+        count = len(found.candidates[:_CHECKED_ROWS])
         copies, outputs, scores, candidates, top = (x[:count] for x in (*found[:3], *found[4:]))
         states, embeddings, probabilities, _ = replace(self, student=student).encode(tokens)
-        rows, real = torch.zeros_like(copies[:, 0]), outputs != PAD
+        rows = torch.zeros_like(copies[:, 0])
+        real = outputs != PAD
         given = tokens, states, embeddings, rows, copies, outputs.size(1), self.plan.unkpen
         plain = student.decode_all(*given).normalized()
 
@@ -103,7 +108,8 @@ class WholeSearch:
         if self.teacher is None:
             theirs = student.model.decoder.log_probs(plain, outputs, self.plan.unkpen)
         else:
-            teacher, outputs = TeacherStages(self.teacher.model, None), self.merged(outputs)
+            teacher = TeacherStages(self.teacher.model, None)
+            outputs = self.merged(outputs)
             (theirs,) = teacher.rank(tokens, teacher.read(tokens)[0], rows, outputs)
         real = outputs != PAD
         return worst(*gaps, difference(scores[real].exp(), theirs[real].exp()))

@@ -56,20 +56,24 @@ class PositionalAttention(_Attention):
     @torch.no_grad()
     def start_at_neighbours(self) -> None:
         """Let the heads look at the positions -1, +1, -2, +2 and so on."""
-        half, count = self.embed_dim // 2, self.head_dim // 2
+        half = self.embed_dim // 2
+        count = self.head_dim // 2
         farthest = (self.num_heads + 1) // 2
         encodings = SinusoidalPositionalEmbedding.get_embedding(farthest + 1, self.embed_dim)
         frequency = torch.arange(count)
-        sines, cosines = frequency, half + frequency
+        sines = frequency
+        cosines = half + frequency
         for projection in (self.q_proj, self.k_proj):
             projection.weight.zero_()
             projection.bias.zero_()
         for head in range(self.num_heads):
             # The keys pick the fastest waves. The queries turn them by the head's offset.
             offset = _START_GAIN * encodings[head // 2 + 1]
-            sin, cos = offset[sines] * (1 if head % 2 else -1), offset[cosines]
+            sin = offset[sines] * (1 if head % 2 else -1)
+            cos = offset[cosines]
             first = head * self.head_dim + frequency
             second = first + count
             self.k_proj.weight[first, sines] = self.k_proj.weight[second, cosines] = _START_GAIN
             self.q_proj.weight[first, sines] = self.q_proj.weight[second, cosines] = cos
-            self.q_proj.weight[first, cosines], self.q_proj.weight[second, sines] = sin, -sin
+            self.q_proj.weight[first, cosines] = sin
+            self.q_proj.weight[second, sines] = -sin

@@ -27,7 +27,8 @@ class Counts(nn.Module):
     def __init__(self, size: int, most: int) -> None:
         """Keys below `size` are single tokens, and stay. Of the others, the `most` common do."""
         super().__init__()
-        self.size, self._most = size, most
+        self.size = size
+        self._most = most
         self.clear()
 
     def clear(self) -> None:

@@ -60,7 +60,8 @@ class FertilityDecoder(FairseqDecoder):
         variant: Variant,
     ) -> None:
         super().__init__(dictionary)
-        width, source_width = cfg.decoder.embed_dim, cfg.encoder.embed_dim
+        width = cfg.decoder.embed_dim
+        source_width = cfg.encoder.embed_dim
         self.max_target_positions = cfg.max_target_positions
         self.project_in_dim = (
             None if source_width == width else nn.Linear(source_width, width, bias=False)
@@ -176,7 +177,8 @@ class FertilityDecoder(FairseqDecoder):
         logits, columns = self.logits(features, sources, kernels)
         # fairseq-generate adds words to the dictionary as it goes.
         size = self.shortlist.size if self.shortlist else self.output_projection.out_features
-        symbols, count = self.symbols[:size], CANDIDATES if self.is_guided else 1
+        symbols = self.symbols[:size]
+        count = CANDIDATES if self.is_guided else 1
         bias = self.bans[:size].float().masked_fill(symbols == UNK, -unkpen)
         if self.blank_penalty is not None:
             bias = torch.where(symbols == BOS, -self.blank_penalty.float(), bias)
@@ -190,7 +192,8 @@ class FertilityDecoder(FairseqDecoder):
         scores, best = (x.view(real.size(0), real.size(1), count) for x in (scores, best))
 
         is_last = real.long().cumsum(dim=1) == real.sum(dim=1, keepdim=True)  # Or beyond it.
-        is_last, real = is_last[..., None], real[..., None]
+        is_last = is_last[..., None]
+        real = real[..., None]
         is_sound = scores[..., :1].abs() < torch.inf
         best = best.masked_fill(~is_sound, PAD).where(~is_last, torch.where(real, EOS, PAD))
         only = torch.where(symbols[:count] == 0, 0.0, -torch.inf)
@@ -201,7 +204,8 @@ class FertilityDecoder(FairseqDecoder):
         self, features: Tensor, sources: Tensor, kernels: Kernels = PLAIN
     ) -> tuple[Tensor, Tensor]:
         """The `logits` and `columns` of `Choices`, from [batch, width, model width] features."""
-        layer, shortlist = self.output_projection, self.shortlist
+        layer = self.output_projection
+        shortlist = self.shortlist
         if not shortlist:
             return _single(kernels.linear(features, layer)), self.symbols[None]
         logits = _single(kernels.chosen(features, layer, shortlist.tokens))

@@ -80,8 +80,10 @@ class DecoderLayer(_Blocks, nn.Module):
 
     def __init__(self, cfg: TransformerConfig, variant: Variant) -> None:
         super().__init__()
-        width, heads = cfg.decoder.embed_dim, cfg.decoder.attention_heads
-        memory, dropout = cfg.encoder.embed_dim, cfg.attention_dropout
+        width = cfg.decoder.embed_dim
+        heads = cfg.decoder.attention_heads
+        memory = cfg.encoder.embed_dim
+        dropout = cfg.attention_dropout
         self.self_attn = SelfAttention(width, heads, dropout=dropout)
         self.self_attn_layer_norm = LayerNorm(width)
         self.positional = not variant.no_positional_attention

@@ -227,7 +227,8 @@ def check_padding(model: FertilityTransformer) -> None:
 
 def _reads_padding(function: Callable[[Tensor, Tensor], Tensor], width: int) -> bool:
     """Try a function of [batch, time, width] states and their mask, with and without padding."""
-    length, padded_length = 4, 7
+    length = 4
+    padded_length = 7
     generator = torch.Generator().manual_seed(0)
     states = torch.randn(1, padded_length, width, generator=generator)
     real = torch.arange(padded_length)[None] < length

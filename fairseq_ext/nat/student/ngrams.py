@@ -35,7 +35,8 @@ class NgramCounts(Counts):
 
     def cross_entropy(self) -> float:
         """Of the counted text under its bigrams, in nats a token."""
-        model, is_bigram = self._guide.ngrams, (self.keys >= self.size) & (self.keys < self.size**2)
+        model = self._guide.ngrams
+        is_bigram = (self.keys >= self.size) & (self.keys < self.size**2)
         log_probs = model.log_probs[model.keys.searchsorted(self.keys[is_bigram])]
         return float(-log_probs @ self.counts[is_bigram] / max(self.counts[is_bigram].sum(), 1))
 

@@ -43,7 +43,8 @@ class Shortlist(nn.Module):
 
     def __init__(self, source: Dictionary, target: Dictionary) -> None:
         super().__init__()
-        self._special, self.size = target.nspecial, len(target)
+        self._special = target.nspecial
+        self.size = len(target)
         self._namesakes = namesakes(source, target)
         self._by_frequency = frequency_order(target.symbols, target.count)
         self.links = Counts(self.size, _MOST_LINKS)
@@ -67,10 +68,8 @@ class Shortlist(nn.Module):
         listed = self._common(taught) if len(self.links.keys) else taught | ~taught.any()
         listed[: self._special] = True
         self._fill_last_block(listed)
-        self.tokens, self.linked = (
-            torch.from_numpy(listed.nonzero()[0]).to(self.taught.device),
-            None,
-        )
+        self.tokens = torch.from_numpy(listed.nonzero()[0]).to(self.taught.device)
+        self.linked = None
         self.size = len(self.tokens)
         if len(self.links.keys) and (taught & ~listed).any():
             same = np.where(listed[self._namesakes], PAD, self._namesakes)
@@ -85,7 +84,9 @@ class Shortlist(nn.Module):
 
     def _common(self, taught: np.ndarray) -> np.ndarray:
         """[vocabulary] booleans: the tokens that links explain worst, until few are missed."""
-        keys, counts, size = self.links.keys, self.links.counts, self.links.size
+        keys = self.links.keys
+        counts = self.links.counts
+        size = self.links.size
         totals = np.bincount(keys[keys < size], counts[keys < size], size)
         common = np.zeros(size, bool)
         common[np.argsort(-totals, kind="stable")[:_FREQUENT]] = True
@@ -102,7 +103,8 @@ class Shortlist(nn.Module):
         (order,) = np.nonzero((sources > 0) & ~listed[targets])
         order = order[np.lexsort((-self.links.counts[order], sources[order]))]
         ranks = np.arange(len(order)) - sources[order].searchsorted(sources[order])
-        order, ranks = order[ranks < _LINKED], ranks[ranks < _LINKED]
+        order = order[ranks < _LINKED]
+        ranks = ranks[ranks < _LINKED]
         linked = np.full((len(self._namesakes), _LINKED), PAD)
         linked[sources[order], ranks] = targets[order]
         return linked, np.bincount(targets[order], self.links.counts[order] - 1, len(listed))

@@ -10,7 +10,8 @@ from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.tokenization.special_ids import EOS
 
-_PAIRS, _BANDS = 100, 4
+_PAIRS = 100
+_BANDS = 4
 
 
 def translates(teacher: Teacher, folder: PreparedFolder, split: str) -> bool:
@@ -18,7 +19,8 @@ def translates(teacher: Teacher, folder: PreparedFolder, split: str) -> bool:
 
     Dictionaries of one language start alike, so common and rare tokens are judged apart.
     """
-    sources, targets = folder.sources(split), folder.targets(split, REFERENCES)
+    sources = folder.sources(split)
+    targets = folder.targets(split, REFERENCES)
     most = teacher.max_positions()
     (fitting,) = np.nonzero((sources.sizes <= most[0]) & (targets.sizes <= most[1]))
     lines = fitting[spread(len(fitting), _PAIRS)]

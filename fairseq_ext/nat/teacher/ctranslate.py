@@ -33,7 +33,8 @@ def _convert(teacher: Teacher, out: Path) -> None:
 
     The library's own converter would read the checkpoint again, and needs its task and its data.
     """
-    cfg, sides = teacher.cfg, (teacher.encoder, teacher.decoder)
+    cfg = teacher.cfg
+    sides = (teacher.encoder, teacher.decoder)
     spec = TransformerSpec.from_config(
         tuple(len(side.layers) for side in sides),
         cfg.encoder.attention_heads,
@@ -46,8 +47,10 @@ def _convert(teacher: Teacher, out: Path) -> None:
     source, target = (_names(range(side.embed_tokens.num_embeddings)) for side in sides)
     spec.register_source_vocabulary(source)
     spec.register_target_vocabulary(target)
-    spec.config.bos_token, spec.config.unk_token = str(BOS), str(UNK)
-    spec.config.eos_token, spec.config.decoder_start_token = str(EOS), _Frame.of(teacher).start[0]
+    spec.config.bos_token = str(BOS)
+    spec.config.unk_token = str(UNK)
+    spec.config.eos_token = str(EOS)
+    spec.config.decoder_start_token = _Frame.of(teacher).start[0]
     spec.validate()
     spec.optimize()
     spec.save(str(out))
@@ -68,7 +71,8 @@ class _Frame(NamedTuple):
     def of(cls, teacher: Teacher) -> "_Frame":
         if not isinstance(teacher, FramedTransformer):
             return cls([], [], [str(EOS)])
-        encoder, decoder = teacher.encoder, teacher.decoder
+        encoder = teacher.encoder
+        decoder = teacher.decoder
         return cls(*map(_names, (encoder.before, encoder.after, decoder.start)))
 
     def source(self, row: Row) -> list[str]:
@@ -95,7 +99,9 @@ class TranslatorSearch(System):
         lenpen: float,
     ) -> None:
         self.source_limit, self._target_limit = teacher.max_positions()
-        self._beam, self._lenpen, self._frame = beam, lenpen, _Frame.of(teacher)
+        self._beam = beam
+        self._lenpen = lenpen
+        self._frame = _Frame.of(teacher)
         self.engine = f"CTranslate2 in {precision}"
         try:
             self._start(teacher, device, precision)
@@ -146,7 +152,8 @@ def _convert_checked(teacher: Teacher, out: Path) -> None:
     (expected,) = score(FairseqModel(teacher), [Prompt([EOS], row)], [row], "the teacher")
     try:
         _convert(teacher, out)
-        frame, engine = _Frame.of(teacher), ctranslate2.Translator(str(out))
+        frame = _Frame.of(teacher)
+        engine = ctranslate2.Translator(str(out))
         (found,) = engine.score_batch([frame.source(row)], [frame.start[1:] + _names(row[:-1])])
         scores = found.log_probs[-len(row) :]
         np.testing.assert_allclose(scores, -expected.losses, atol=1e-3, rtol=1e-3)

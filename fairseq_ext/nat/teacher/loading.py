@@ -61,7 +61,8 @@ def teacher_vocabularies(
     own = [*filter(None, saved)]
     if len(own) < 2:
         own = [*inferred_languages(checkpoint, dictionary, source, target)]
-    source, target = source or own[0], target or own[1]
+    source = source or own[0]
+    target = target or own[1]
     files = []
     for lang, saved_lang in zip((source, target), saved, strict=True):
         if not (file := _find_dictionary(checkpoint, [lang, saved_lang or lang], dictionary)):

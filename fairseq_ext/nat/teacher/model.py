@@ -52,13 +52,16 @@ class TeacherReading:
     """Reading a student's outputs while it trains. On a GPU, the host does not wait for that."""
 
     def __init__(self, teacher: Teacher) -> None:
-        self.path, self.teacher = FastPath("the teacher's direct pass"), FairseqModel(teacher)
+        self.path = FastPath("the teacher's direct pass")
+        self.teacher = FairseqModel(teacher)
         self._direct: tuple[DirectModel, WeightState] | None = None
 
     def of(self, sources: Tensor, student: nn.Module) -> Callable[[Tensor], Tensor]:
         """From [batch, target] outputs for these [batch, source] tokens to their features."""
-        weight, stock = next(student.parameters()), self.teacher
-        module, positions = stock.module.to(weight), stock.max_length - 1
+        weight = next(student.parameters())
+        stock = self.teacher
+        module = stock.module.to(weight)
+        positions = stock.max_length - 1
 
         def bind(teacher: Autoregressive) -> Callable[[Tensor], Tensor]:
             memory = teacher.encode(sources)

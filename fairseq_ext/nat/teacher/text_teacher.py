@@ -28,7 +28,9 @@ CHUNK = 1000
 
 class TextTeacher:
     def __init__(self, translator: EncoderDecoder, beam: int, max_tokens: int) -> None:
-        self._translator, self._beam, self._max_tokens = translator, beam, max_tokens
+        self._translator = translator
+        self._beam = beam
+        self._max_tokens = max_tokens
 
     def translate(
         self, lines: Sequence[str], progress: Callable[[int], object] = lambda _: None
@@ -56,10 +58,12 @@ class TextTeacher:
         It stops if too many translations would be dropped. Else `out` has them all, for the user
         to read, and `prepare --distilled` drops them.
         """
-        translator, total = self._translator, count_lines(source)
+        translator = self._translator
+        total = count_lines(source)
         origin = self._fingerprint, translator.direction, self._beam
         key = hashlib.sha256(repr((*origin, digest_files([source]))).encode()).hexdigest()[:16]
-        scratch, lines = out.with_name(f".{out.name}.{key}"), read_lines(source)
+        scratch = out.with_name(f".{out.name}.{key}")
+        lines = read_lines(source)
         sizes = {
             scratch / str(start): min(CHUNK, total - start) for start in range(0, total, CHUNK)
         }
@@ -101,7 +105,8 @@ class TextSearch(System):
     source_limit = 2**30
 
     def __init__(self, teacher: TextTeacher, words: Vocabularies) -> None:
-        self._teacher, self._reverse = teacher, words.target_tokenizer()
+        self._teacher = teacher
+        self._reverse = words.target_tokenizer()
 
     def translate(self, sources: Sequence[Row]) -> list[Output]:
         reverse = self._reverse

@@ -126,7 +126,8 @@ def _dictionary(old: Dictionary, kept: Tensor) -> Dictionary:
 
 def _weights(teacher: Teacher, kept: list[Tensor]) -> dict[str, Tensor]:
     """Tied weights stay one tensor."""
-    weights, cut = teacher.state_dict(), dict[int, Tensor]()
+    weights = teacher.state_dict()
+    cut = dict[int, Tensor]()
     for name, weight in weights.items():
         side, layer = name.split(".")[:2]
         if layer in ("embed_tokens", "output_projection"):
@@ -147,7 +148,8 @@ def _write_folder(
 
     def recut(rows: Rows, side: int, name: str) -> Iterator[list[int]]:
         """A piece that has gone is cut into smaller ones."""
-        known, symbols = new[side].indices, old[side].symbols
+        known = new[side].indices
+        symbols = old[side].symbols
         for line in tqdm(range(len(rows)), name, unit=" lines"):
             pieces = [symbols[token] for token in rows[line].tolist() if token != EOS]
             yield encode(known, subwords.fit(pieces, known))

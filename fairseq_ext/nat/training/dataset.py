@@ -32,7 +32,8 @@ class PairDataset(LanguagePairDataset):
 
     def leave_out_unusable(self) -> None:
         """Keep pairs that teach nothing out of the batches. Line numbers stay as they are."""
-        sources, targets = self.src_sizes - 1, self.tgt_sizes - 1
+        sources = self.src_sizes - 1
+        targets = self.tgt_sizes - 1
         usable = (sources > 0) & (targets > 0)
         if self.fertilities is not None:
             usable &= targets <= MAX_FERTILITY * sources
@@ -77,7 +78,8 @@ class PairDataset(LanguagePairDataset):
         batch = super().collater(samples, pad_to_length)
         if not batch:
             return batch
-        ids, tokens = batch["id"].tolist(), batch["net_input"]["src_tokens"]
+        ids = batch["id"].tolist()
+        tokens = batch["net_input"]["src_tokens"]
         batch["lines"] = np.array(ids)  # Unlike `id`, this stays on the host.
         if self.fertilities is not None:
             values = torch.cat([self.fertilities[i] for i in ids])
@@ -94,7 +96,8 @@ def load_pairs(
     folder: PreparedFolder, split: str, kind: str, training: bool, **layout: object
 ) -> PairDataset:
     """With targets of this kind. Only training needs any. `layout` is for the stock dataset."""
-    parts, targets = folder.with_extra(split, kind), None
+    parts = folder.with_extra(split, kind)
+    targets = None
     sources = joined_rows(map(folder.sources, parts))
     if training or folder.has_targets(split):
         targets = joined_rows(folder.targets(part, kind) for part in parts)

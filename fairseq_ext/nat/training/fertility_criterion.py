@@ -83,10 +83,12 @@ class FertilityCriterion(BaseCriterion):
             )
         sources = sample["net_input"]["src_tokens"]
         order = right_padded(sources == self.padding_idx)
-        sources, fertilities = sources.gather(1, order), sample["fertilities"].gather(1, order)
+        sources = sources.gather(1, order)
+        fertilities = sample["fertilities"].gather(1, order)
         targets = sample["target"].gather(1, right_padded(sample["target"] == self.padding_idx))
         targets = targets.masked_fill(targets == self.padding_idx, NO_TOKEN)
-        limit, blanks = model.decoder.max_positions(), 0
+        limit = model.decoder.max_positions()
+        blanks = 0
         if model.decoder.variant.spare_copies:
             blanks = sample.get("most_doubles", targets.size(1))
             fertilities = with_room(fertilities, targets)
@@ -102,15 +104,18 @@ class FertilityCriterion(BaseCriterion):
         return loss, len(sources) if self.cfg.sentence_avg else count(real), log
 
     def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
-        decoder, alpha = model.decoder, self.cfg.nat_repeat_alpha
+        decoder = model.decoder
+        alpha = self.cfg.nat_repeat_alpha
         copies, width, targets, revealed = self._decoder_inputs(model, pairs)
         features, real = model.decode_features(pairs.encoded, copies, width, revealed=revealed)
         hidden = real if revealed is None else real & (revealed < 0)
-        taught, gain = Selection(hidden), features.new_zeros((), dtype=torch.float32)
+        taught = Selection(hidden)
+        gain = features.new_zeros((), dtype=torch.float32)
         if decoder.variant.spare_copies:  # An alignment runs through revealed positions too.
             taught = Selection(real)
             targets, gain = _spell(decoder, features, real, pairs.targets)
-        smoothing, weight = self.cfg.label_smoothing, decoder.output_projection.weight
+        smoothing = self.cfg.label_smoothing
+        weight = decoder.output_projection.weight
         translation = linear_unlikelihood_loss(
             taught.rows(features),
             weight,
@@ -143,11 +148,13 @@ class FertilityCriterion(BaseCriterion):
     ) -> tuple[Tensor, int, Tensor, Tensor | None]:
         """The copies [batch, source], their width, the targets, and those to reveal, if any."""
         decoder = model.decoder
-        variant, glances = decoder.variant, decoder.training and self.cfg.nat_glancing
+        variant = decoder.variant
+        glances = decoder.training and self.cfg.nat_glancing
         bound = int(most_copies(decoder, pairs) * (_LONGEST_FIT if variant.spare_copies else 1))
         copies = _copies(decoder, pairs, min(bound, decoder.max_positions()))
         width = output_width(copies, bound, decoder.max_positions())
-        targets, revealed = pairs.targets, None
+        targets = pairs.targets
+        revealed = None
         if glances:
             with evaluating(model):
                 features, real = model.decode_features(pairs.encoded, copies, width)
@@ -161,7 +168,8 @@ class FertilityCriterion(BaseCriterion):
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
         super().reduce_metrics(logging_outputs)
-        logs, tokens = logging_outputs, total(logging_outputs, "fertility_tokens")
+        logs = logging_outputs
+        tokens = total(logging_outputs, "fertility_tokens")
         log_mean("fertility_loss", total(logs, "fertility_loss"), tokens)
         log_mean("fertility_acc", total(logs, "fertility_correct"), tokens, unit=1)
         log_mean("ul_loss", total(logs, "ul_loss"), total(logs, "ul_tokens"))
@@ -211,11 +219,13 @@ def _spell(
 
 def _copies(decoder: FertilityDecoder, pairs: Pairs, bound: int) -> Tensor:
     """From the aligner's fertilities. With spare copies, from the predicted ones where they fit."""
-    real, limit = pairs.encoded.real, decoder.max_positions()
+    real = pairs.encoded.real
+    limit = decoder.max_positions()
     aligned = decoder.copies(pairs.fertilities, pairs.sources, bound)
     if not decoder.variant.spare_copies:
         return aligned
-    lengths, needed = real.sum(dim=1), pairs.fertilities.sum(dim=1)
+    lengths = real.sum(dim=1)
+    needed = pairs.fertilities.sum(dim=1)
     probabilities = word_probabilities(pairs.logits.detach(), lengths)
     predicted = running_fertilities(probabilities)[:, None]
     predicted = make_decodable(predicted, probabilities[..., 0], lengths, limit)[:, 0]

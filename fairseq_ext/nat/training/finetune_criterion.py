@@ -63,7 +63,8 @@ class FinetuneCriterion(FertilityCriterion):
         self._reading = TeacherReading(task.teacher)
 
     def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
-        cfg, decoder = self.cfg, model.decoder
+        cfg = self.cfg
+        decoder = model.decoder
         read = self._reading.of(pairs.sources, model)
         # KD is computed even when it is off: it is logged, and it keeps every parameter in use.
         kd, log = super().loss(model, pairs, sample)
@@ -105,7 +106,8 @@ class FinetuneCriterion(FertilityCriterion):
             real = real & ~is_filler(outputs, decoder.dictionary.bos())
             outputs = without_fillers(outputs, decoder.dictionary.bos(), self.padding_idx)
         torch.clear_autocast_cache()  # The output layer was just cast without a gradient.
-        teacher, written = self._reading.teacher, Selection(real)
+        teacher = self._reading.teacher
+        written = Selection(real)
         # Each token's features go back to the position that it was written at.
         places = (real.long().cumsum(dim=1) - 1).clamp(min=0)[..., None]
         seen = written.rows(read(outputs).take_along_dim(places, dim=1))

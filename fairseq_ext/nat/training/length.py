@@ -45,7 +45,9 @@ def fit_length(student: FertilityTransformer, pairs: PairDataset) -> None:
 
 def fit_penalty(student: FertilityTransformer, sources: Sequence[Row], wanted: np.ndarray) -> None:
     """Set the penalty that brings the sources' translations, in all, nearest to `wanted` tokens."""
-    penalty, tokens, lengths = student.decoder.blank_penalty, 0, np.zeros(len(_PENALTIES))
+    penalty = student.decoder.blank_penalty
+    tokens = 0
+    lengths = np.zeros(len(_PENALTIES))
     assert penalty is not None
     penalties = torch.tensor(_PENALTIES, device=penalty.device)
     with evaluating(student):
@@ -61,7 +63,9 @@ def fit_penalty(student: FertilityTransformer, sources: Sequence[Row], wanted: n
 
 def fit_bonus(student: FertilityTransformer, sources: Sequence[Row], wanted: np.ndarray) -> None:
     """The same for the n-grams' bonus, under the present penalty and the default weight."""
-    ngrams, tokens, lengths = student.decoder.ngrams, 0, np.zeros(len(_BONUSES))
+    ngrams = student.decoder.ngrams
+    tokens = 0
+    lengths = np.zeros(len(_BONUSES))
     if ngrams is None or (guide := ngrams.guide) is None:
         return
     bonuses = ngrams.cross_entropy() + np.array(_BONUSES)

@@ -5,16 +5,23 @@ from typing import NamedTuple
 
 from fairseq_ext.nat.teacher.model import Teacher
 
-_ENCODER_LAYERS, _DECODER_LAYERS, _MOST_UNITS = 6, 2, 2048
+_ENCODER_LAYERS = 6
+_DECODER_LAYERS = 2
+_MOST_UNITS = 2048
 _ADDITIONS = "--nat-rich-inputs --nat-no-self-mask --nat-shortlist --nat-spare-copies 0.5"
-_SMALL_WIDTH, _SMALL_RATE = 256, 2e-3
-_CPU_TOKENS, _GPU_TOKENS = 2048, 8192
-_FEWEST_EPOCHS, _EPOCHS_WITHOUT_DROPOUT = 2, 4
+_SMALL_WIDTH = 256
+_SMALL_RATE = 2e-3
+_CPU_TOKENS = 2048
+_GPU_TOKENS = 8192
+_FEWEST_EPOCHS = 2
+_EPOCHS_WITHOUT_DROPOUT = 4
 
 
 def student_flags(teacher: Teacher) -> list[str]:
     """For `fairseq-train`. The widths stay the teacher's, so that its weights can be copied."""
-    cfg, encoder, decoder = teacher.cfg, teacher.cfg.encoder, teacher.cfg.decoder
+    cfg = teacher.cfg
+    encoder = teacher.cfg.encoder
+    decoder = teacher.cfg.decoder
     units = min(decoder.ffn_embed_dim, 2 * decoder.embed_dim, _MOST_UNITS)
     flags = f"""
         --arch nat_fertility {_ADDITIONS} --activation-fn {cfg.activation_fn}

@@ -27,7 +27,8 @@ _CHECKED_LINES = 1000
 
 def count_text(student: FertilityTransformer, pairs: PairDataset) -> None:
     """Add this text to what the student has. A text is counted once, however often it is given."""
-    ngrams, limits = student.decoder.ngrams, student.max_positions()
+    ngrams = student.decoder.ngrams
+    limits = student.max_positions()
     if ngrams is not None and (lines := _counted_lines(pairs, limits)):
         ngrams.add(_checksum(pairs), lambda: ngram_keys(_joined(pairs.tgt, lines), ngrams.size))
     if student.decoder.shortlist is not None:

@@ -105,7 +105,8 @@ class TranslationDistillTask(TranslationTask):
         folder = PreparedFolder(
             Path(utils.split_paths(cfg.data)[0]), cfg.source_lang, cfg.target_lang
         )
-        cfg.source_lang, cfg.target_lang = folder.source_lang, folder.target_lang
+        cfg.source_lang = folder.source_lang
+        cfg.target_lang = folder.target_lang
         return cls(cfg, folder)
 
     @cached_property
@@ -127,7 +128,8 @@ class TranslationDistillTask(TranslationTask):
 
     def _start(self, model: BaseFairseqModel) -> None:
         """A stock Transformer can be a student too. It takes the teacher's weights on request."""
-        start, is_ours = str(self.cfg.teacher_init), isinstance(model, FertilityTransformer)
+        start = str(self.cfg.teacher_init)
+        is_ours = isinstance(model, FertilityTransformer)
         if self.cfg.student_init:
             if not is_ours:
                 raise InputError("--student-init needs a nat_fertility --arch")
@@ -167,7 +169,8 @@ class TranslationDistillTask(TranslationTask):
     @cached_property
     def _training_folders(self) -> list[PreparedFolder]:
         """Those of DIR1:DIR2, one an epoch. A fault in a later one shows before the first epoch."""
-        languages, split = (self.folder.source_lang, self.folder.target_lang), self.cfg.train_subset
+        languages = (self.folder.source_lang, self.folder.target_lang)
+        split = self.cfg.train_subset
         check_shared_dictionaries(self.cfg.data)
         later = [PreparedFolder(Path(p), *languages) for p in utils.split_paths(self.cfg.data)[1:]]
         for folder in later if self._needs_fertilities else ():
@@ -242,7 +245,8 @@ class TranslationDistillTask(TranslationTask):
             raise InputError("nat_fertility decodes with one --path; give a teacher in --teacher")
         check_stock_flags(args, self._idle_flags)
         # A student is not frozen while it trains, and --eval-bleu decodes with it.
-        model, frozen = models[0], models[0]._is_generation_fast
+        model = models[0]
+        frozen = models[0]._is_generation_fast
         engines = self._engines  # The hub interface asks for a generator at each call.
         if not (engines and engines.student is model and engines.frozen == frozen):
             engines = self._engines = Engines(model, frozen)

@@ -19,13 +19,16 @@ class ValidationBleu:
     """On joined subwords, against the original references where the batch has them."""
 
     def __init__(self, cfg: Any, words: Vocabularies, detokenizer: Any) -> None:
-        self._cfg, self._words, self._detokenizer = cfg, words, detokenizer
+        self._cfg = cfg
+        self._words = words
+        self._detokenizer = detokenizer
         # Recipes pass a bare --eval-bleu-remove-bpe, which means `@@`, whatever the data has.
         self._scheme = (
             None if cfg.eval_bleu_remove_bpe in _KNOWN_SCHEMES else cfg.eval_bleu_remove_bpe
         )
         choice = "none" if cfg.eval_tokenized_bleu else str(cfg.eval_bleu_tokenizer)
-        self._bleu, self._is_new = build_bleu(choice, words.target_lang), True
+        self._bleu = build_bleu(choice, words.target_lang)
+        self._is_new = True
 
     def __call__(self, outputs: list[Tensor], sample: dict[str, Any]) -> BLEUScore:
         def joined(rows: Any, unknown: str) -> list[str]:

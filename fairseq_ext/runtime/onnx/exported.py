@@ -36,7 +36,9 @@ from fairseq_ext.tokenization.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 FORMAT = 6
-MANIFEST, MODELS, VOCABULARY = "export.json", "models.json", "vocabulary.json"
+MANIFEST = "export.json"
+MODELS = "models.json"
+VOCABULARY = "vocabulary.json"
 NGRAMS = "ngrams.npz"
 
 _REMEDY = "copy the folder again, or export again"
@@ -113,7 +115,8 @@ class _Manifest(NamedTuple):
 def load_export(folder: Path, overrides: dict[str, Any]) -> tuple[Tokenizer, Search]:
     """Check every file, and build the search of the stored settings with these changes."""
     manifest = _read_manifest(folder)
-    decoding, digests = replace(manifest.decoding, **overrides), manifest.digests
+    decoding = replace(manifest.decoding, **overrides)
+    digests = manifest.digests
     if decoding.nat_onnx or decoding.nat_bf16:
         raise InputError(
             f"{folder} runs in the --precision that it was exported with; leave out --nat-onnx "
@@ -161,11 +164,13 @@ def load_export(folder: Path, overrides: dict[str, Any]) -> tuple[Tokenizer, Sea
         try:
             engines[role].load(stage)
         except Exception as error:  # ONNX Runtime's errors share no other base.
-            file, cause = folder / graph_files(stage)[0], " ".join(str(error).split())
+            file = folder / graph_files(stage)[0]
+            cause = " ".join(str(error).split())
             raise InputError(f"ONNX Runtime cannot load {file}: {cause}") from None
     if manifest.sharing is Sharing.NONE:
         logger.info("%s takes one sentence at a time; export it again for faster batches", folder)
-    kind, languages = manifest.subwords, manifest.languages
+    kind = manifest.subwords
+    languages = manifest.languages
     subwords = _KINDS[kind](checked(kind)) if kind else Subwords()
     tokenizer = Tokenizer(
         subwords,

@@ -8,7 +8,9 @@ message, so an output can be added by appending its bytes.
 import re
 
 # The numbers of the fields in onnx.proto.
-_MODEL_GRAPH, _GRAPH_OUTPUT, _VALUE_NAME = 7, 12, 1
+_MODEL_GRAPH = 7
+_GRAPH_OUTPUT = 12
+_VALUE_NAME = 1
 
 
 def with_logits(graph: bytes) -> bytes:

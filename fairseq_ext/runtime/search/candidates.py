@@ -40,7 +40,8 @@ def likeliest_sequences(probabilities: np.ndarray, count: int) -> np.ndarray:
         scores, classes = best(np.log(probabilities))
     batch, source, options = scores.shape
     rows = np.arange(batch)[:, None]
-    totals, found = np.zeros((batch, 1), scores.dtype), np.zeros((batch, 1, 0), np.int64)
+    totals = np.zeros((batch, 1), scores.dtype)
+    found = np.zeros((batch, 1, 0), np.int64)
     for position in range(source):
         totals, places = best((totals[:, :, None] + scores[:, None, position]).reshape(batch, -1))
         added = classes[rows, position, places % options]

@@ -77,8 +77,10 @@ class Guide(NamedTuple):
         than one position is taken to be the student's own. So all look-ups are done at once, and
         the search needs one state a candidate.
         """
-        previous, is_token = _shifted(xp, candidates, EOS), candidates > PAD
-        best, rows = candidates[0], _arange(xp, candidates.shape[2], candidates)
+        previous = _shifted(xp, candidates, EOS)
+        is_token = candidates > PAD
+        best = candidates[0]
+        rows = _arange(xp, candidates.shape[2], candidates)
         is_new = is_token & (candidates != previous[0])
         ends = is_new[0].cumsum(0) + _START  # Each position's last token so far, in `text`.
         text = _full(xp, (len(best) + _START + 2, len(rows)), EOS, best)
@@ -96,7 +98,8 @@ class Guide(NamedTuple):
         is_barred[0] = False
 
         # The key of the two tokens that the text ends in, after each candidate.
-        size, is_free = self.ngrams.size, ~is_barred
+        size = self.ngrams.size
+        is_free = ~is_barred
         past = _shifted(xp, before * size + near[1], EOS * size + EOS)
         contexts = xp.where(is_new, past % size * size + candidates, past)
         contexts = _shifted(xp, contexts * is_free, EOS * size + EOS)[:, None]  # 0 if barred.
@@ -119,7 +122,8 @@ class Guide(NamedTuple):
         if xp is not np:
             return gain(contexts, tokens) * writes
         found, (places,) = np.zeros(writes.shape, np.float32), writes.ravel().nonzero()
-        contexts, tokens = contexts.repeat(len(tokens), 1), tokens[None].repeat(len(tokens), 0)
+        contexts = contexts.repeat(len(tokens), 1)
+        tokens = tokens[None].repeat(len(tokens), 0)
         found.put(places, gain(contexts.take(places), tokens.take(places)))
         return found
 
@@ -131,7 +135,8 @@ def viterbi(xp: ModuleType, transitions: Array) -> Array:
     operations grows with the logarithm of the time, and that number decides the cost of a sentence.
     """
     *pair, time, batch = transitions.shape
-    steps, levels = 1 << (time - 1).bit_length(), []
+    steps = 1 << (time - 1).bit_length()
+    levels = []
     joined = _full(xp, (*pair, steps, batch), 0, transitions)
     joined[:, :, :time] = transitions
     while joined.shape[2] > 1:
@@ -140,7 +145,8 @@ def viterbi(xp: ModuleType, transitions: Array) -> Array:
     last = joined[0, :, 0].argmax(0)
     states = _full(xp, (steps + 1, batch), 0, last)  # Before the first step, and after each.
     states[-1] = last
-    times, rows = _arange(xp, steps, last)[:, None], _arange(xp, batch, last)
+    times = _arange(xp, steps, last)[:, None]
+    rows = _arange(xp, batch, last)
     for level, ways in reversed(list(enumerate(levels))):
         ends = states[:: 2 << level]
         through = ways[ends[:-1], :, ends[1:], times[: len(ends) - 1], rows]
@@ -164,5 +170,6 @@ def _transposed(values: Array) -> Array:
 def _shifted(xp: ModuleType, values: Array, first: int) -> Array:
     """[..., time, batch] values, one step later."""
     shifted = xp.empty_like(values)
-    shifted[..., 0, :], shifted[..., 1:, :] = first, values[..., :-1, :]
+    shifted[..., 0, :] = first
+    shifted[..., 1:, :] = values[..., :-1, :]
     return shifted

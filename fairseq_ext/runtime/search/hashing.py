@@ -19,9 +19,12 @@ def perfect_hash(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     counts = range(len(keys) + 1, len(keys) + 7)  # One that suits the keys' pattern crowds them.
     count = min(counts, key=lambda n: np.bincount(keys % n, minlength=1).max())
     buckets = keys % count
-    sizes, order = np.bincount(buckets, minlength=count), np.argsort(buckets)
-    starts, random = sizes.cumsum() - sizes, np.random.default_rng(0)
-    moduli, indices = np.ones(count, np.int32), np.full(2 * count + 256, _EMPTY, np.int32)
+    sizes = np.bincount(buckets, minlength=count)
+    order = np.argsort(buckets)
+    starts = sizes.cumsum() - sizes
+    random = np.random.default_rng(0)
+    moduli = np.ones(count, np.int32)
+    indices = np.full(2 * count + 256, _EMPTY, np.int32)
     claims = indices.copy()
     for size in range(sizes.max(), 0, -1):  # The largest buckets need the most room.
         (waiting,) = np.nonzero(sizes == size)
@@ -31,7 +34,8 @@ def perfect_hash(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             slots = ~keys[members] % moduli[waiting, None]
             claims[slots] = members
             fits = ((claims[slots] == members) & (indices[slots] == _EMPTY)).all(axis=1)
-            indices[slots[fits]], waiting = members[fits], waiting[~fits]
+            indices[slots[fits]] = members[fits]
+            waiting = waiting[~fits]
     return moduli, indices
 
 

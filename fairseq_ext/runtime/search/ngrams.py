@@ -23,7 +23,9 @@ def ngram_keys(text: np.ndarray, size: int) -> np.ndarray:
     End-of-sentence also stands for the start, and no n-gram reaches across it.
     """
     text = np.concatenate([[EOS, EOS], text[text != BOS]]).astype(np.int64)
-    first, second, token = text[:-2], text[1:-1], text[2:]
+    first = text[:-2]
+    second = text[1:-1]
+    token = text[2:]
     bigrams = second * size + token
     return np.concatenate([token, bigrams, (first * size**2 + bigrams)[second != EOS]])
 
@@ -48,7 +50,8 @@ class NgramModel(NamedTuple):
         tokens = np.bincount(keys[is_token], counts[is_token], size)
         keys = np.concatenate([np.arange(size), keys[~is_token]])
         counts = np.concatenate([tokens, counts[~is_token]])
-        shares, probabilities = np.ones(len(keys)), np.ones(len(keys))
+        shares = np.ones(len(keys))
+        probabilities = np.ones(len(keys))
         probabilities[:size] = (tokens + _UNSEEN) / (tokens + _UNSEEN).sum()
         for low in (size, size**2):
             order = slice(*keys.searchsorted([low, low * size]))
@@ -61,9 +64,11 @@ class NgramModel(NamedTuple):
 
     def log_prob(self, xp: ModuleType, context: Array, token: Array) -> Array:
         """Of each token after two others, which are given by their key. The shapes broadcast."""
-        second, trigram = context % self.size, context * self.size + token
+        second = context % self.size
+        trigram = context * self.size + token
         keys = xp.stack([second * self.size + token, trigram // self.size, trigram])
         places = index_of(keys, self.moduli, self.indices)
-        known, own = self.keys[places] == keys, self.log_probs[places[::2]]
+        known = self.keys[places] == keys
+        own = self.log_probs[places[::2]]
         bigram = xp.where(known[0], own[0], self.backoffs[second] + self.log_probs[token])
         return xp.where(known[2], own[1], bigram + self.backoffs[places[1]] * known[1])

@@ -43,7 +43,8 @@ class Plan(NamedTuple):
 class Search(System):
     def __init__(self, decoding: Decoding, student: Engine, teacher: Engine | None = None) -> None:
         check_teacher(decoding, teacher)
-        self._decoding, self._student = decoding, student
+        self._decoding = decoding
+        self._student = student
         self._teacher = teacher if decoding.npd_samples else None
         self._verifier = None
         if teacher and decoding.slack is not None:
@@ -140,7 +141,9 @@ class Search(System):
         Returns:
             [rows, target]
         """
-        tokens, columns, scores = hypothesis.tokens, None, []
+        tokens = hypothesis.tokens
+        columns = None
+        scores = []
         for logits, *listed in self._logits(sources, hypothesis.copies[: sources.shape[1]]):
             logits = logits[:, hypothesis.places]
             if columns is None and listed:  # Only the teacher writes a token that is not listed.
@@ -156,7 +159,8 @@ class Search(System):
 
     def _logits(self, sources: np.ndarray, copies: np.ndarray) -> Iterator[list[np.ndarray]]:
         """`decode_logits` for some rows at a time, with the first one's shortlist and `copies`."""
-        width, unkpen = int(copies.sum()), self.plan.unkpen
+        width = int(copies.sum())
+        unkpen = self.plan.unkpen
         for rows, _ in by_length(np.full(len(sources), width), self._budget):
             first, same = (np.tile(row, (len(rows), 1)) for row in (sources[0], copies))
             given = self._encode(sources[rows])._replace(tokens=first), np.arange(len(rows))
@@ -212,10 +216,12 @@ class Search(System):
     ) -> list[Hypothesis]:
         """From [rows] sentences, [rows, source] copies, and [rows, width] outputs and scores."""
         scores = np.zeros(outputs.shape, np.float32) if scores is None else scores
-        full, found = self.is_full(copies).tolist(), []
+        full = self.is_full(copies).tolist()
+        found = []
         for row, kept in enumerate(self.kept(outputs)):
             (places,) = kept.nonzero()
-            tokens, own = outputs[row][places], scores[row][places]
+            tokens = outputs[row][places]
+            own = scores[row][places]
             found.append(
                 Hypothesis(int(sentences[row]), tokens, copies[row], places, own, full[row])
             )
@@ -227,7 +233,8 @@ class Search(System):
 
     def _propose(self, encoding: Encoding) -> np.ndarray:
         """The copies to try, [batch, candidates, source]."""
-        plan, student = self.plan, self._student
+        plan = self.plan
+        student = self._student
         if plan.k_best:
             likeliest = likeliest_sequences(encoding.probabilities, plan.candidates)
             return student.fit(encoding, likeliest, plan.spare, plan.limit)
@@ -244,7 +251,9 @@ class Search(System):
         """The rows that share a call, and their width, from [rows] sentences and lengths."""
         if self._student.sharing is not Sharing.SAME_SHAPE:
             return by_length(lengths, self._budget)
-        own, longest, groups = sentences.tolist(), dict[int, int](), dict[int, list[int]]()
+        own = sentences.tolist()
+        longest = dict[int, int]()
+        groups = dict[int, list[int]]()
         for sentence, length in zip(own, lengths.tolist(), strict=True):
             longest[sentence] = max(length, longest.get(sentence, 0))
         for row, sentence in enumerate(own):
@@ -260,7 +269,8 @@ class Search(System):
         self, encoding: Encoding, sentences: np.ndarray, copies: np.ndarray, scored: bool
     ) -> list[Hypothesis]:
         """One hypothesis for each of [rows] sentences and [rows, source] copies."""
-        weight, lengths = self.plan.ngram_weight, copies.sum(axis=1)
+        weight = self.plan.ngram_weight
+        lengths = copies.sum(axis=1)
         guide = self._student.guide if weight else None
         stage: Decode = "decode_scored" if scored else "decode_top" if guide else "decode"
         parts = []
@@ -283,7 +293,8 @@ class Search(System):
     ) -> list[Hypothesis]:
         """The same hypotheses, with the teacher's scores."""
         reading = teacher.read(tokens)
-        sentences, ranked = np.array([one.sentence for one in found]), list(found)
+        sentences = np.array([one.sentence for one in found])
+        ranked = list(found)
         lengths = np.array([len(one.tokens) for one in found])
         for micro_batch, width in self._micro_batches(sentences, lengths):
             outputs = padded([found[i].tokens for i in micro_batch], width)

@@ -16,7 +16,8 @@ from fairseq_ext.runtime.search.engine import Engine, Opaque, Reading, Sharing
 from fairseq_ext.runtime.search.hypothesis import Hypothesis
 from fairseq_ext.tokenization.special_ids import EOS, PAD, UNK
 
-_CPU_WINDOW, _GPU_WINDOW = 12, 64
+_CPU_WINDOW = 12
+_GPU_WINDOW = 64
 """The most tokens of a draft that one pass scores. Those after a rejected one are wasted."""
 _CACHE_STEP = 16
 _REACH = 6  # How far from a rejected token the draft may be taken up again.
@@ -27,8 +28,11 @@ class _Sentence:
 
     def __init__(self, row: int, draft: Hypothesis, longest: int) -> None:
         self.row = self.cache_row = row
-        self.text, self.scores, self.passes = list[int](), list[float](), 0
-        self._hypothesis, self._longest = draft, longest
+        self.text = list[int]()
+        self.scores = list[float]()
+        self.passes = 0
+        self._hypothesis = draft
+        self._longest = longest
         self._draft: list[int] = draft.tokens.tolist()
         self._origins = list[int]()  # For each token of the text, the draft's that it stands for.
         self._next = 0
@@ -52,7 +56,9 @@ class _Sentence:
 
     def replace(self, token: int, score: float) -> None:
         """Take the teacher's token. Where the draft has it too, go on from there."""
-        draft, here, before = self._draft, self._next, self.text[-1:]
+        draft = self._draft
+        here = self._next
+        before = self.text[-1:]
         near = range(max(here - _REACH, 0), min(here + _REACH + 1, len(draft)))
         matches = [
             (draft[i - 1 : i] != before, abs(i - here), -i) for i in near if draft[i] == token
@@ -81,11 +87,14 @@ class _Sentence:
 
 class Verifier:
     def __init__(self, teacher: Engine, slack: float, unkpen: float) -> None:
-        self._teacher, self._slack, self._unkpen = teacher, slack, unkpen
+        self._teacher = teacher
+        self._slack = slack
+        self._unkpen = unkpen
 
     def verify(self, tokens: np.ndarray, drafts: list[Hypothesis], budget: int) -> list[Hypothesis]:
         """From [sentences, source] tokens and a draft of each. A call scores `budget` tokens."""
-        limit, lengths = self._teacher.traits.target_limit, (tokens != PAD).sum(axis=1).tolist()
+        limit = self._teacher.traits.target_limit
+        lengths = (tokens != PAD).sum(axis=1).tolist()
         waiting = sentences = [
             _Sentence(row, draft, longest_output(length, limit))
             for row, (draft, length) in enumerate(zip(drafts, lengths, strict=True))

@@ -18,7 +18,8 @@ _DECAY = 0.5
 """How fast a link weakens with each source token between its word and the copied one."""
 _FLOOR = 1.0  # Nats. Where hiding changes little, the copies decide.
 _UNLIKE = 0.01  # The weight of a link between punctuation and a word.
-_SHARPNESS, _BALANCING_ROUNDS = 4, 10
+_SHARPNESS = 4
+_BALANCING_ROUNDS = 10
 _RELUCTANCE = 0.3  # How clearly a further word must lean to a run, to become part of it.
 _MOST_ROWS = 32  # In a longer sentence, words that far apart are hidden together.
 

@@ -29,9 +29,11 @@ def place_marks(
         places: for each mark, the source words that end before it, and those that start before it.
         find_strengths: gives the links' strengths, [source words, target words].
     """
-    strengths, gaps = cache(find_strengths), dict[int, int]()
+    strengths = cache(find_strengths)
+    gaps = dict[int, int]()
     for opener, closer in _match(marks)[0]:
-        start, end = places[opener][0], places[closer][1]
+        start = places[opener][0]
+        end = places[closer][1]
         if start < end and (start, end) != (0, source_words):
             gaps[opener], gaps[closer] = best_run(strengths(), start, end)
     for i, (_, gap) in enumerate(places):
@@ -51,22 +53,26 @@ def place_marks(
 
 def write_gap(marks: list[Mark], space: str, following: str, is_span: bool) -> str:
     """The marks and the `space` that stand before the `following` word."""
-    text, opened = "", False
+    text = ""
+    opened = False
     for mark in marks:
         if mark.role is Role.ALONE:
             text += " " * (not opened)
             space = " " if is_span or following[:1].isalnum() else space
         elif mark.role is Role.OPEN:
-            text, space = text + space, ""
+            text = text + space
+            space = ""
         elif mark.role is Role.JOIN:
             space = ""
-        text, opened = text + mark.text, mark.role is Role.OPEN
+        text = text + mark.text
+        opened = mark.role is Role.OPEN
     return text + space
 
 
 def _match(marks: list[Mark]) -> tuple[list[tuple[int, int]], list[int]]:
     """The indices of the marks that open and close each other, and of the tags that do not."""
-    pairs, waiting = [], list[int]()
+    pairs = []
+    waiting = list[int]()
     for i, mark in enumerate(marks):
         if mark.role is Role.CLOSE:
             for opener in reversed(waiting):

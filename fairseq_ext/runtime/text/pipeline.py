@@ -20,7 +20,8 @@ _Decode = Callable[[list[Row]], list[Hypothesis]]
 _ATTEMPTS = 3
 # A student drops words of a sentence that is longer than those it has learnt from. So a source of
 # over so many tokens, whose output has under this share of them, is also translated in halves.
-_LONG_SENTENCE, _SHORT_OUTPUT = 32, 0.9
+_LONG_SENTENCE = 32
+_SHORT_OUTPUT = 0.9
 _GAIN = 1.15
 """The halves win if they give this many times the tokens."""
 _FULL_STOPS = (".", "。")
@@ -75,7 +76,9 @@ class Pipeline:
     """Without `split`, a sentence is cut only where it does not fit the model's limits."""
 
     def __init__(self, tokenizer: Tokenizer, search: Search, split: bool) -> None:
-        self._tokenizer, self._search, self._split = tokenizer, search, split
+        self._tokenizer = tokenizer
+        self._search = search
+        self._split = split
         self._reader = SourceReader(tokenizer)
         self._spelling = self._reader.spelling
         self._finder = self._reader.finder
@@ -96,7 +99,8 @@ class Pipeline:
         """Give each sentence its target. One that was too long is replaced by its parts."""
         waiting = [part for line in lines for part in line if isinstance(part, Sentence)]
         while waiting:
-            ready, again = list[Sentence](), list[Sentence]()
+            ready = list[Sentence]()
+            again = list[Sentence]()
             for sentence in (s for s in waiting if s.source.has_letters):
                 if len(sentence.source.tokens) <= self._search.source_limit:
                     ready.append(sentence)
@@ -121,13 +125,17 @@ class Pipeline:
         return target.write(self._words(sentence, target) if words is None else words)
 
     def describe(self, sentence: Sentence) -> SentenceDetails:
-        target, words, score = sentence.target, None, None
+        target = sentence.target
+        words = None
+        score = None
         if target is None:
             source_words = target_words = sentence.text.split()
             links = list(range(len(source_words)))
         else:
-            words, found = self._words(sentence, target), target.hypothesis
-            source_words, target_words = target.source_words(), [word.text for word in words]
+            words = self._words(sentence, target)
+            found = target.hypothesis
+            source_words = target.source_words()
+            target_words = [word.text for word in words]
             links = target.strengths(words).argmax(axis=0).tolist()
             scores = found.scores if self._search.is_ranked else target.evidence.scores
             score = self._search.score(found._replace(scores=scores))
@@ -148,7 +156,9 @@ class Pipeline:
             return halves
         target = Target(source, found, self._tokenizer, self._search)
         if not sentence.hides_numbers and changes_numbers(source.spelled, target.text):
-            sentence.hides_numbers, sentence.attempt, sentence.target = True, 0, None
+            sentence.hides_numbers = True
+            sentence.attempt = 0
+            sentence.target = None
         else:
             is_usable = has_letters(target.text)
             if is_usable and (sentence.target is None or target.faults < sentence.target.faults):

@@ -46,14 +46,17 @@ class Splitter:
 
     def split(self, line: str) -> Iterator[str]:
         """The sentences of a line, and as `Kept` what is to stand around them."""
-        spans, inner, done = self._finder.find(line), list[Span](), 0
+        spans = self._finder.find(line)
+        inner = list[Span]()
+        done = 0
         for span in [*spans, Span(len(line), len(line), Role.BREAK)]:
             if span.role is not Role.BREAK:
                 inner.append(span._replace(start=span.start - done, end=span.end - done))
                 continue
             yield from self._split_block(line[done : span.start], inner)
             yield Kept(line[span.start : span.end])
-            inner, done = [], span.end
+            inner = []
+            done = span.end
 
     def halve(self, sentence: str) -> tuple[str, Kept, str] | None:
         """Cut nearest to the middle: at a clause mark, else at a space, else between characters."""
@@ -78,7 +81,8 @@ class Splitter:
         if not has_letters(blank_out(text, [span[:2] for span in spans], " ")):
             yield Kept(text)
             return
-        done, last = len(text) - len(text.lstrip()), len(text.rstrip())
+        done = len(text) - len(text.lstrip())
+        last = len(text.rstrip())
         yield Kept(text[:done])
         for start, end, joint in self._boundaries(text, spans):
             if done < start and end < last:

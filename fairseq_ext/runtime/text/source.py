@@ -14,7 +14,8 @@ from fairseq_ext.tokenization.tokenizer import Tokenizer
 
 # Models copy a lone letter or digit more surely than any other word. These are a word in few
 # languages, and digits are for a span that is a number, or for a model without these letters.
-_LETTERS, _DIGITS = "JKPBXZMQ", "689"
+_LETTERS = "JKPBXZMQ"
+_DIGITS = "689"
 UNKNOWN = "\ufffd"
 """The unknown word, as one character. It is the stand-in where there is no other."""
 
@@ -116,10 +117,14 @@ class SourceReader:
         visible = self.spelling.typography.visible
         if not spans:
             return " ".join(visible(sentence).split()), []
-        ends, starts = [0, *(s.end for s in spans)], [*(s.start for s in spans), len(sentence)]
+        ends = [0, *(s.end for s in spans)]
+        starts = [*(s.start for s in spans), len(sentence)]
         gaps = [visible(sentence[a:b]) for a, b in zip(ends, starts, strict=True)]
-        free, used = self._free_stand_ins(" ".join(gaps), attempt), Counter[str]()
-        text, marks, is_apart = " ".join(gaps[0].split()), [], gaps[0][-1:].isspace()
+        free = self._free_stand_ins(" ".join(gaps), attempt)
+        used = Counter[str]()
+        text = " ".join(gaps[0].split())
+        marks = []
+        is_apart = gaps[0][-1:].isspace()
         must_part = False
 
         def add(words: str) -> None:
@@ -130,7 +135,8 @@ class SourceReader:
             is_apart = must_part = False
 
         for span, gap in zip(spans, gaps[1:], strict=True):
-            own, stand_in = sentence[span.start : span.end], ""
+            own = sentence[span.start : span.end]
+            stand_in = ""
             if span.role is Role.WORD:
                 stand_in = min(free[_is_number(own)], key=used.__getitem__, default=UNKNOWN)
                 used[stand_in] += 1

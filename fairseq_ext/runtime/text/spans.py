@@ -98,7 +98,8 @@ def _pattern() -> re.Pattern[str]:
 
 def blank_out(text: str, ranges: list[Range], filler: str) -> str:
     """The text with each character of the ranges, which are in order, replaced."""
-    parts, done = list[str](), 0
+    parts = list[str]()
+    done = 0
     for start, end in ranges:
         parts += text[done:start], filler * (end - start)
         done = end
@@ -191,7 +192,8 @@ def _matches(text: str) -> Iterator[Span]:
     for match in _pattern().finditer(text):
         kind, (start, end) = match.lastgroup, match.span()
         if kind == "tag":
-            name, is_closing = match["tag_name"], bool(match["slash"])
+            name = match["tag_name"]
+            is_closing = bool(match["slash"])
             is_known = name.isdecimal() or name.lower().rpartition(":")[2] in _INLINE
             # Where such elements follow each other, as in a file of strings, each is a text.
             follows = closed is not None and not (
@@ -237,7 +239,8 @@ def _with_roles(text: str, spans: list[Span]) -> list[Span]:
 
     def role_of(span: Span) -> Span:
         start, end = span[:2]
-        before, after = shape[start - 1 : start], shape[end : end + 1]
+        before = shape[start - 1 : start]
+        after = shape[end : end + 1]
         if after.isalnum() and before.isalnum():
             return Span(start, end, Role.JOIN)
         if after.isalnum() or (not before.strip() and after.strip(" .,;:!?")):

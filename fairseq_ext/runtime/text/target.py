@@ -40,8 +40,10 @@ class Target:
     def __init__(
         self, source: Source, hypothesis: Hypothesis, tokenizer: Tokenizer, search: Search
     ) -> None:
-        self.source, self.hypothesis = source, hypothesis
-        self._tokenizer, self._search = tokenizer, search
+        self.source = source
+        self.hypothesis = hypothesis
+        self._tokenizer = tokenizer
+        self._search = search
         self._tokens = hypothesis.tokens.tolist()[:-1]
         self.text = tokenizer.text(self._tokens, UNKNOWN)
 
@@ -58,7 +60,8 @@ class Target:
 
     @cached_property
     def evidence(self) -> Evidence:
-        source, tokenizer = self.source, self._tokenizer
+        source = self.source
+        tokenizer = self._tokenizer
         symbols = [UNKNOWN if t <= UNK else tokenizer.target[t] for t in self._tokens]
         sides = (
             (self.source_ranges, tokenizer.locate(source.subwords, source.spelled)),
@@ -110,7 +113,8 @@ class Target:
         for i, word in enumerate(words):
             if word.mark:
                 links = found[self._index(word.mark)]
-                links[:], links[i] = 1 / _CERTAIN, _CERTAIN
+                links[:] = 1 / _CERTAIN
+                links[i] = _CERTAIN
         return found
 
     def write(self, words: list[Word]) -> str:
@@ -171,7 +175,8 @@ class Target:
 
     def _insert(self, mark: Mark, words: list[Word]) -> None:
         """A span whose stand-in the model has not written goes beside its neighbours' words."""
-        strengths, own = self.strengths(words), self._index(mark)
+        strengths = self.strengths(words)
+        own = self._index(mark)
         gap = best_gap(strengths, own + (own + 1 == len(strengths)))
         if gap == len(words) > 0 and words[-1].text in ".!?。":
             gap -= 1
@@ -187,7 +192,8 @@ def _unless_made_of(stand_ins: set[str], found: re.Match[str]) -> str:
 
 def _is_lone(text: str, position: int) -> bool:
     """Whether a character is no part of a word or number. A hyphen may tie it to one."""
-    before, after = text[max(position - 2, 0) : position], text[position + 1 : position + 3]
+    before = text[max(position - 2, 0) : position]
+    after = text[position + 1 : position + 3]
     is_number = text[position].isdecimal() and (
         re.fullmatch(r"\d[.,]", before) or re.fullmatch(r"[.,]\d", after)
     )
@@ -214,7 +220,8 @@ def _tidied(words: list[Word]) -> list[Word]:
         for j, edge in ((i - 1, word.text[:1]), (i + 1, word.text[-1:])):
             is_open = word.mark and (edge.isalpha() or edge == "/" or "/" in word.text)
             if is_open and 0 <= j < len(words) - 1 and words[j].text == "-":
-                words[j].text, words[j + 1].space = "", " "
+                words[j].text = ""
+                words[j + 1].space = " "
     words = [word for word in words if word.text]
     for word in words[:1]:
         word.space = ""

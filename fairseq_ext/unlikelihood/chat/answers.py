@@ -45,7 +45,9 @@ class Answers:
     """A `RolloutSource`."""
 
     def __init__(self, folder: ChatFolder, settings: AnswerSettings) -> None:
-        self._folder, self._settings, self.ends = folder, settings, folder.template.ends
+        self._folder = folder
+        self._settings = settings
+        self.ends = folder.template.ends
         self.tokenizer: Tokenizer | None = folder.template
         self._round: tuple[int, ...] | None = None
         self._answers: dict[int, Generated] = {}
@@ -62,11 +64,13 @@ class Answers:
         self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule
     ) -> Rollout:
         """A training batch takes its answers from its round's, which the first one decodes."""
-        prompts, reused = sample["prompts"], None
+        prompts = sample["prompts"]
+        reused = None
         if model.training and (whole := sample.get("round")):
             if (key := (whole["epoch"], *whole["ids"])) != self._round:
                 answers = self._generate(model, whole["prompts"], rule)
-                self._round, self._answers = key, dict(zip(whole["ids"], answers, strict=True))
+                self._round = key
+                self._answers = dict(zip(whole["ids"], answers, strict=True))
             reused = key, tuple(sample["id"].tolist())
             answers = [self._answers[i] for i in reused[1]]
         else:
@@ -79,10 +83,12 @@ class Answers:
     def _generate(
         self, model: BaseFairseqModel, prompts: list[list[int]], rule: Rule
     ) -> list[Generated]:
-        settings, uniforms = self._settings, None
+        settings = self._settings
+        uniforms = None
         stops = Stops(settings.length, self.ends, self._is_stuck if model.training else None)
         if model.training and settings.sampled_opening:
-            rule, uniforms = _OPENING, torch.rand(len(prompts), stops.length)
+            rule = _OPENING
+            uniforms = torch.rand(len(prompts), stops.length)
             uniforms[:, settings.sampled_opening :] = 0  # That draws the best token.
         given = list(map(Prompt, prompts))
         return generate_all(model.decoder, given, rule, stops, settings.max_tokens, uniforms)

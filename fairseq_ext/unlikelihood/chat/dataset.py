@@ -33,7 +33,8 @@ class ChatDataset(FairseqDataset):
 
     def __init__(self, examples: list[Example], answer_length: int) -> None:
         """A row's size allows for an answer of `answer_length` by the model."""
-        self.examples, self.has_answers = examples, any(example.answer for example in examples)
+        self.examples = examples
+        self.has_answers = any(example.answer for example in examples)
         self.sizes = np.array(
             [max(len(e.prompt) + answer_length, len(e.context) + len(e.answer)) for e in examples]
         )

@@ -46,7 +46,8 @@ class Rehearsal:
         if len(self._sentences) < _ENOUGH:
             self._sentences += _SPARE
         words = re.findall(r"\b[^\W\d_]{3,10}\b", " ".join(self._sentences + _SPARE).lower())
-        self._words, self._conversations = sorted({*words}), conversations
+        self._words = sorted({*words})
+        self._conversations = conversations
         self._template = template
 
     def quotations(self, count: int, generator: random.Random) -> list[Example]:

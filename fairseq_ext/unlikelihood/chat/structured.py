@@ -50,7 +50,8 @@ def _html(data: Records, generator: random.Random) -> str:
     whole, outer, inner = generator.choice(
         (("table", "tr", "td"), ("ul", "li", "span"), ("section", "div", "p"))
     )
-    space, has_classes = generator.choice(("", "\n    ")), generator.random() < 0.6
+    space = generator.choice(("", "\n    "))
+    has_classes = generator.random() < 0.6
 
     def element(row: Record) -> str:
         classes = {key: f' class="{key}"' * has_classes for key in row}
@@ -110,7 +111,8 @@ _REQUESTS = (
 def random_records(words: Sequence[str], generator: random.Random) -> Records:
     """Three to five records. The first field names each, and up to two fields never vary."""
     name, *keys = generator.sample(words, generator.randint(4, 5))
-    count, shared = generator.randint(3, 5), generator.randint(0, 2)
+    count = generator.randint(3, 5)
+    shared = generator.randint(0, 2)
 
     def column(place: int) -> Sequence[str | int]:
         values: Sequence[str | int] = [word.title() for word in generator.sample(words, count)]

@@ -68,8 +68,10 @@ class _TokenizerDictionary(Dictionary):
         super().__init__()
         self.indices = tokenizer.get_vocab()
         self.symbols = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
-        self.count, self.nspecial = [1] * len(self.symbols), 0
-        self.pad_index, self.eos_index = NO_TOKEN, end
+        self.count = [1] * len(self.symbols)
+        self.nspecial = 0
+        self.pad_index = NO_TOKEN
+        self.eos_index = end
 
 
 @register_task("chat", dataclass=ChatConfig)

@@ -9,7 +9,8 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
 from fairseq_ext.files.text import clean_line, read_lines
 
-MOST_HELD_OUT, COPIES = 100, 50
+MOST_HELD_OUT = 100
+COPIES = 50
 
 # All model-written. Training never sees this wording.
 _REQUEST = "Repeat this sentence exactly, word for word:\n{}"

@@ -14,7 +14,8 @@ RIVALS = {
 }
 _OF_THE_MODEL = ("frames", "unseen-frames", "ppl")
 """These take no account of a search, so they would credit a rival with what it cannot write."""
-_HARDLY, _CHANCE = 0.05, 0.05
+_HARDLY = 0.05
+_CHANCE = 0.05
 
 
 class _Figure(NamedTuple):
@@ -45,14 +46,16 @@ def _systems(table: dict[str, Any]) -> list[Row]:
 
 def looping(table: dict[str, Any]) -> str:
     """A sentence on how much the first model loops."""
-    share, total = _systems(table)[0]["loop"], len(table["prefixes"])
+    share = _systems(table)[0]["loop"]
+    total = len(table["prefixes"])
     found = f"As it came, the model loops in {round(share * total)} of {total} held-out answers."
     return found + " It hardly loops, so a cure has little to gain." * (share <= _HARDLY)
 
 
 def summary(tables: dict[str, dict[str, Any]]) -> str:
     """Each table has the model as it came, then its `RIVALS`, then the cured model."""
-    lines, worse = [], []
+    lines = []
+    worse = []
     for figure in _FIGURES:
         before, *rivals, after = _systems(tables[figure.table])
         if figure.column not in before or figure.column not in after:

@@ -87,7 +87,8 @@ class Source:
         args = self._args
         checkpoint = Checkpoint(self._checkpoint)
         if self._is_checkpoint:
-            source, target = args.source_lang, args.target_lang
+            source = args.source_lang
+            target = args.target_lang
         else:
             source, target = self.languages
         words = teacher_vocabularies(checkpoint, source, target, args.teacher_dict)

@@ -48,8 +48,10 @@ def judge(table: Table) -> Verdict:
 
 def summary(table: Table, verdict: Verdict) -> str:
     """The table has the teacher's searches, and then the export's."""
-    teachers, verified = _rows(table, "teacher, "), _rows(table, _VERIFIED)
-    first, rows = teachers[0], {", ".join(r["system"].split(", ")[:2]): r for r in teachers}
+    teachers = _rows(table, "teacher, ")
+    verified = _rows(table, _VERIFIED)
+    first = teachers[0]
+    rows = {", ".join(r["system"].split(", ")[:2]): r for r in teachers}
     rows["student, one pass"] = _one_pass(table)[0]
     if verified:
         rows["student, verified"] = verified[0]

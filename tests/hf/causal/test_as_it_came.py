@@ -53,7 +53,8 @@ def test_precision_shards_and_every_other_file_are_kept(tmp_path):
     path = train_chat(data, tmp_path / "run", *QUICK, "--lora-rank", 2).path
     out = export(data, path, tmp_path / "out")
     assert other_files(out) == before and len(list(out.glob("*.safetensors"))) > 1
-    old, new = tensors(source), tensors(out)
+    old = tensors(source)
+    new = tensors(out)
     assert {value.dtype for value in new.values()} == {torch.bfloat16} and {*new} == {*old}
     assert {name for name in old if not torch.equal(old[name], new[name])} == {
         name for name in old if "_proj" in name
@@ -68,7 +69,8 @@ def test_precision_shards_and_every_other_file_are_kept(tmp_path):
 @pytest.mark.parametrize("size", [1e-4, 1e-1])
 def test_a_change_survives_the_rounding(size):
     torch.manual_seed(0)
-    old, change = torch.randn(300, 300).bfloat16(), size * torch.randn(300, 1) * torch.randn(300)
+    old = torch.randn(300, 300).bfloat16()
+    change = size * torch.randn(300, 1) * torch.randn(300)
     new = old.float() + change
 
     def kept(rounded):
@@ -121,7 +123,8 @@ def test_a_vision_model_keeps_its_class_and_its_adapter_fits_the_original(tmp_pa
     for rank in (0, 2):
         assert_all_that_trains_gets_a_gradient(data, rank)
     path = train_chat(data, tmp_path / "run", *QUICK, "--lora-rank", 2).path
-    model, out = load_checkpoint(path, ChatFolder(data)), export(data, path, tmp_path / "out")
+    model = load_checkpoint(path, ChatFolder(data))
+    out = export(data, path, tmp_path / "out")
     assert other_files(out) == other_files(source) and {*tensors(out)} == {*tensors(source)}
     assert_same_logits(model, kind.from_pretrained(out))
     adapter = export(data, path, tmp_path / "adapter", "--adapter")
@@ -170,7 +173,8 @@ def test_a_model_with_an_encoder_is_refused_for_chat(tmp_path, kind):
 @pytest.mark.parametrize("fault", ["bit", "swap", "template", "config"])
 def test_a_folder_whose_model_has_changed_is_refused(chat, tmp_path, fault):
     model = shutil.copytree(chat, tmp_path / "data") / "model"
-    before, file = fingerprint(model), model / "model.safetensors"
+    before = fingerprint(model)
+    file = model / "model.safetensors"
     if fault == "bit":
         file.write_bytes(file.read_bytes()[:-1] + b"\x01")
     elif fault == "swap":

@@ -75,11 +75,13 @@ def test_import_train_and_export(tmp_path, monkeypatch, kind, rank):
 
 
 def test_a_bare_adapter_has_the_tokenizer_and_the_ends_of_its_base(tmp_path):
-    source, bare = save_tiny(tmp_path / "source"), tmp_path / "bare"
+    source = save_tiny(tmp_path / "source")
+    bare = tmp_path / "bare"
     transformers.GenerationConfig(eos_token_id=[17, 18]).save_pretrained(source)
     settings = peft.LoraConfig(r=2, target_modules=["q_proj"])
     peft.get_peft_model(load(source), settings).save_pretrained(bare)
-    ours, theirs = Template.load(bare), Template.load(source)
+    ours = Template.load(bare)
+    theirs = Template.load(source)
     assert ours.tokenizer.chat_template == TEMPLATE
     assert ours.ends == theirs.ends and {17, 18} < {*ours.ends}
     assert ChatFolder(import_chat(bare, tmp_path)).template.ends == theirs.ends
@@ -94,7 +96,8 @@ def test_adapters_on_chosen_layers_and_their_flags(chat, tmp_path):
 
 
 def test_half_precision_leaves_the_rotary_frequencies_alone():
-    decoder, theirs = HuggingFaceModel(tiny_network()), dict(tiny_network().named_buffers())
+    decoder = HuggingFaceModel(tiny_network())
+    theirs = dict(tiny_network().named_buffers())
     assert next(decoder.half().parameters()).dtype == torch.float16 and theirs
     torch.testing.assert_close(dict(decoder.network.named_buffers()), theirs, atol=0, rtol=0)
 

@@ -23,10 +23,8 @@ def import_hf(name, tmp_path):
 @torch.no_grad()
 def assert_same_model(data, path, name):
     folder = TextFolder(data)
-    stream, tokenizer = (
-        folder.stream("test")[:150],
-        transformers.AutoTokenizer.from_pretrained(name),
-    )
+    stream = folder.stream("test")[:150]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     symbols = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     symbols[tokenizer.eos_token_id] = "</s>"
     places = torch.tensor([folder.dictionary.index(symbol) for symbol in symbols])

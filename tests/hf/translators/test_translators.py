@@ -48,7 +48,8 @@ def made(tmp_path_factory):
     def make(family):
         if family not in found:
             place = tmp_path_factory.mktemp(family)
-            model, teacher = save_translator(family, place / "hub"), place / "teacher/model.pt"
+            model = save_translator(family, place / "hub")
+            teacher = place / "teacher/model.pt"
             ext("import-hf", model, *FAMILIES[family], "--out", teacher.parent)
             write_lines(place / "t.en", ENGLISH), write_lines(place / "t.de", GERMAN)
             splits = [x for s in ("train", "valid", "test") for x in (f"--{s}", place / "t")]
@@ -109,7 +110,8 @@ def their_ids(family, own, original):
 @torch.no_grad()
 def test_tokens_and_logits_are_the_originals_in_padded_batches(made, family):
     own = made(family)
-    original, teacher = Original(family, own.model), load_teacher(own.teacher, own.folder)
+    original = Original(family, own.model)
+    teacher = load_teacher(own.teacher, own.folder)
     (sources, targets), ids = own.rows, their_ids(family, own, original)
     labels = list(map(original.labels, GERMAN))
     assert [[ids[token] for token in row] for row in targets] == labels
@@ -129,7 +131,8 @@ def test_tokens_and_logits_are_the_originals_in_padded_batches(made, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_stock_generate_and_ctranslate2_write_the_originals_greedy_text(made, family):
     own = made(family)
-    original, words = Original(family, own.model), own.folder.target_dictionary
+    original = Original(family, own.model)
+    words = own.folder.target_dictionary
     ids = their_ids(family, own, original)
     expected = [original.greedy(line, ids.values()) for line in ENGLISH]
     assert len({*map(tuple, expected)}) > 1
@@ -153,7 +156,8 @@ def test_a_beam_scores_its_text_as_one_pass_over_it_does(made, family):
     output = stock(
         "generate", own.folder.path, "--path", own.teacher, "--beam", 3, "--max-len-b", 8
     )
-    words, teacher = own.folder.target_dictionary, load_teacher(own.teacher, own.folder)
+    words = own.folder.target_dictionary
+    teacher = load_teacher(own.teacher, own.folder)
     texts = [[*map(words.index, found[0][1].split()), EOS] for found in lines_of(output).values()]
     scores = score(FairseqModel(teacher), [Prompt([EOS], row) for row in own.rows[0]], texts, "")
     for one, ((logs,),) in zip(scores, lines_of(output, "P").values(), strict=True):

@@ -90,8 +90,10 @@ def test_packed_weights_give_the_plain_result_and_leave_the_model_whole(flags):
 
 @pytest.mark.parametrize("flags", KINDS)
 def test_graphs_give_the_plain_result_under_every_option(flags):
-    model, teacher = student(*flags), untrained(*TEACHER)
-    graphs, plain = Engines(model), Engines(model, frozen=False)
+    model = student(*flags)
+    teacher = untrained(*TEACHER)
+    graphs = Engines(model)
+    plain = Engines(model, frozen=False)
     for options in (
         *({"fertility_decoding": rule} for rule in RULES),
         {"nat_extra_copies": 0.7, "nat_remove_repeats": True, "unkpen": -1.0},
@@ -104,7 +106,8 @@ def test_graphs_give_the_plain_result_under_every_option(flags):
 
 @pytest.mark.parametrize(("lean", "longest"), [(-9, 2), (0.1, 24)])
 def test_graphs_keep_to_both_ends_of_the_length(lean, longest):
-    model, decoding = student(lean=lean), Decoding(nat_onnx="float32")
+    model = student(lean=lean)
+    decoding = Decoding(nat_onnx="float32")
     rows = assert_same(*(Engines(model, frozen).search(decoding) for frozen in (True, False)))
     assert max(map(len, rows)) == longest
 
@@ -149,7 +152,8 @@ def test_lower_precision_is_close_but_not_the_same(options):
     ],
 )
 def test_a_teachers_graphs_rank_and_verify_as_its_own_forward_does(flags):
-    stages, decoding = TeacherStages(untrained(*flags)), Decoding(npd_samples=5)
+    stages = TeacherStages(untrained(*flags))
+    decoding = Decoding(npd_samples=5)
     engine = EagerEngine(StudentStages(student()))
     stock = EagerEngine(TeacherStages(stages.model, kernels=None))
     plain = Search(decoding, engine, stock)
@@ -172,7 +176,8 @@ def test_int8_covers_every_product_of_the_decoder_with_a_shortlist_too():
 
 
 def test_in_int8_no_bit_of_a_result_depends_on_the_batch():
-    model, stages = student(*GUIDED, "--nat-shortlist"), TeacherStages(untrained(*TEACHER))
+    model = student(*GUIDED, "--nat-shortlist")
+    stages = TeacherStages(untrained(*TEACHER))
     engine = Engines(model).search(Decoding(nat_onnx="int8"))._student
 
     def find(stage):

@@ -76,7 +76,8 @@ def test_a_student_that_was_saved_with_nested_sizes_keeps_them():
 
 def test_the_base_architecture_takes_separate_dictionaries(text, tmp_path):
     splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
-    data, flags = tmp_path / "data", ["--vocab-size", 300, "--separate-dictionaries"]
+    data = tmp_path / "data"
+    flags = ["--vocab-size", 300, "--separate-dictionaries"]
     ext("prepare", "-s", "en", "-t", "xx", *splits, "--out", data, *flags)
     ext("align", data, "--aligner", "builtin")
     path = train(data, tmp_path / "first", *STUDENT, "--arch", "nat_fertility").path
@@ -110,7 +111,8 @@ def test_embeddings_are_shared_unless_a_flag_parts_them(flags):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_copy_that_differs_names_the_flag_that_mends_it(teacher_flags, remedy, caplog):
-    teacher, tokens = build(*teacher_flags, seed=1)[0].eval(), torch.tensor([[5, 6, 7, EOS]])
+    teacher = build(*teacher_flags, seed=1)[0].eval()
+    tokens = torch.tensor([[5, 6, 7, EOS]])
     start_from_teacher(build(*STUDENT)[0], teacher, decoder=True)
     assert f"give {remedy}" in caplog.text
     caplog.clear()

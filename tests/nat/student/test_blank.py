@@ -39,9 +39,11 @@ from tests.support import (
 )
 
 BLANK = ["--nat-spare-copies", 0.5]
-SOURCES, TARGETS = [[5, 6, 7, EOS], [8, EOS]], [[4, 9, 9, EOS], [10, EOS]]
+SOURCES = [[5, 6, 7, EOS], [8, EOS]]
+TARGETS = [[4, 9, 9, EOS], [10, EOS]]
 FERTILITIES = [[2, 0, 1, 1], [1, 1]]
-WITH_ROOM, COPIES = [[2, 0, 2, 1], [1, 1]], [[3, 1, 2, 1], [2, 1]]
+WITH_ROOM = [[2, 0, 2, 1], [1, 1]]
+COPIES = [[3, 1, 2, 1], [2, 1]]
 
 
 def sample():
@@ -54,7 +56,8 @@ def test_the_loss_sums_over_all_alignments(smoothing):
     plain = nll = 0
     for source, copies, room, target in zip(SOURCES, COPIES, WITH_ROOM, TARGETS, strict=True):
         words, counts = plain_logits(model, source, copies)
-        scores, share = words.log_softmax(dim=1), smoothing / 15
+        scores = words.log_softmax(dim=1)
+        share = smoothing / 15
         nll = nll - twins.log_sum_of_alignments(scores, target)
         plain = plain - share * scores.sum()
         plain = plain + F.cross_entropy(counts, torch.tensor(room), reduction="sum")
@@ -89,7 +92,8 @@ def test_fine_tuning_shows_the_teacher_no_blank():
     flags = ["--criterion", "nat_finetune", "--nat-no-rl", "--nat-no-kd", "--nat-lambda", 1]
     model, criterion = build(*STUDENT, *BLANK, *flags, teacher=teacher)
     model.decoder.blank_penalty.fill_(-3.5)
-    plain, blanks = 0, 0
+    plain = 0
+    blanks = 0
     for source, copies in zip(SOURCES, COPIES, strict=True):
         logits = plain_logits(model, source, copies)[0]
         chosen = logits.detach().index_fill(1, torch.tensor([PAD, EOS]), -torch.inf)
@@ -100,7 +104,8 @@ def test_fine_tuning_shows_the_teacher_no_blank():
         plain = plain - (logits[kept, 1:].softmax(dim=1) * scores[:, 1:]).sum()
         blanks += words.count(0)
     assert blanks
-    sources, copies = padded(SOURCES), padded(COPIES, value=0)
+    sources = padded(SOURCES)
+    copies = padded(COPIES, value=0)
     given = mock.Mock(encoded=model.encode(sources)[0]), copies, int(copies.sum(dim=1).max())
     reward, _ = criterion._reward(model, criterion._reading.of(sources, model), *given)
     assert_same_loss(-reward, plain, model.parameters())
@@ -108,10 +113,8 @@ def test_fine_tuning_shows_the_teacher_no_blank():
 
 @pytest.mark.parametrize("penalty", [-1.5, -0.5, 0])
 def test_the_fitted_penalty_gives_the_length_that_was_asked_for(penalty):
-    model, sources = (
-        build(*STUDENT, *BLANK, "--nat-rich-inputs")[0],
-        random_rows([9] * 70, end=[EOS]),
-    )
+    model = build(*STUDENT, *BLANK, "--nat-rich-inputs")[0]
+    sources = random_rows([9] * 70, end=[EOS])
     model.fertility_predictor.bias.data[1] = 30
     model.decoder.layer_norm.bias.data = 2 * model.decoder.output_projection.weight.data[0]
 

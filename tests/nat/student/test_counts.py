@@ -77,7 +77,8 @@ def test_guiding_is_the_default_everywhere_and_needs_no_text(aligned, guided, li
 
 
 def test_export_gives_an_older_student_the_n_grams_of_its_folder(aligned, guided, lines, tmp_path):
-    old, new = as_format_2(guided, tmp_path / "old.pt"), tmp_path / "new.pt"
+    old = as_format_2(guided, tmp_path / "old.pt")
+    new = tmp_path / "new.pt"
     assert not decoder_of(old, aligned).is_guided
     assert "export` adds them" in ext_error(
         "translate", aligned, "--path", old, "--ngram-weight", 1
@@ -160,7 +161,8 @@ def test_a_sentence_gets_the_common_tokens_and_those_of_its_own_links(monkeypatc
 
 def test_a_linked_shortlist_decodes_as_if_the_other_tokens_were_banned():
     short, whole = (random_student(*GUIDED, *more) for more in (["--nat-shortlist"], []))
-    listed, changed = short.decoder.shortlist, 0
+    listed = short.decoder.shortlist
+    changed = 0
     sources = random_rows([1, 2, 3, 2, 1, 2], end=[EOS])
     search = Engines(whole, frozen=False).search(Decoding())
     for source, ours in zip(
@@ -178,8 +180,10 @@ def test_a_linked_shortlist_decodes_as_if_the_other_tokens_were_banned():
 
 @pytest.mark.parametrize("step", [-1, 1.5])
 def test_the_fitted_bonus_gives_the_length_that_was_asked_for(step):
-    model, sources = random_student(*GUIDED), random_rows([9] * 70, end=[EOS])
-    ngrams, search = model.decoder.ngrams, Engines(model, False).search(Decoding())
+    model = random_student(*GUIDED)
+    sources = random_rows([9] * 70, end=[EOS])
+    ngrams = model.decoder.ngrams
+    search = Engines(model, False).search(Decoding())
     ngrams.set_bonus(bonus := ngrams.cross_entropy() + step)
     wanted = np.array([len(one.tokens) for one in search.translate(sources)])
     ngrams.set_bonus(20)

@@ -36,7 +36,8 @@ def test_the_architecture_brings_its_additions():
 
 def test_a_shortlist_decodes_as_if_the_other_tokens_were_banned():
     sources = random_rows([6, 3, 9], end=[EOS])
-    short, whole = build(*STUDENT, "--nat-shortlist")[0], build(*STUDENT)[0]
+    short = build(*STUDENT, "--nat-shortlist")[0]
+    whole = build(*STUDENT)[0]
 
     def rows(model):
         return Engines(model).search(Decoding()).translate(sources)
@@ -54,12 +55,14 @@ def test_a_shortlist_decodes_as_if_the_other_tokens_were_banned():
 
 def test_training_lists_the_tokens_of_its_targets(aligned, student, tmp_path):
     flags = [*STUDENT, "--nat-shortlist", "--student-init", student, "--lr", 0]
-    run, folder = train(aligned, tmp_path, *flags), PreparedFolder(aligned)
+    run = train(aligned, tmp_path, *flags)
+    folder = PreparedFolder(aligned)
     written = {token for row in folder.targets("train", "distilled") for token in row.tolist()}
     ext("export", "--checkpoint", "--path", run.path, run.path, "--out", tmp_path / "mean.pt")
     listed = load_student(read_student(tmp_path / "mean.pt"), folder).decoder.shortlist.tokens
     assert written < {*listed.tolist()} and len(listed) < len(written) + 68 < 300
-    found, old = weights(run.path), weights(student)
+    found = weights(run.path)
+    old = weights(student)
     torch.testing.assert_close({name: found[name] for name in old}, old)
 
 
@@ -94,5 +97,6 @@ def test_a_smaller_model_cannot_start_a_larger_one(caplog):
 def test_a_stock_transformer_starts_from_the_teacher_on_request(aligned, teacher, tmp_path, start):
     flags = [*TEACHER, "--task", "translation_distill", "--share-all-embeddings", "--lr", 0]
     run = train(aligned, tmp_path, *flags, "--teacher", teacher, "--teacher-init", start)
-    ours, theirs = weights(run.path), weights(teacher)
+    ours = weights(run.path)
+    theirs = weights(teacher)
     assert all(torch.equal(ours[name], theirs[name]) for name in theirs) == (start == "all")

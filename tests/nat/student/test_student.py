@@ -47,10 +47,14 @@ def plain_logits(model, source, fertilities, flag=None):
     """One sentence, from the paper's description, through fairseq's own attention."""
 
     def attend(module, query, key, value, hidden=None):
-        query, key, value = query[:, None], key[:, None], value[:, None]
+        query = query[:, None]
+        key = key[:, None]
+        value = value[:, None]
         return MultiheadAttention.forward(module, query, key, value, attn_mask=hidden)[0][:, 0]
 
-    encoder, decoder, tokens = model.encoder, model.decoder, torch.tensor(source)
+    encoder = model.encoder
+    decoder = model.decoder
+    tokens = torch.tensor(source)
     memory = stock_encoder(model)(tokens[None])["encoder_out"][0][:, 0]
     x = encoder.embed_scale * encoder.embed_tokens(
         tokens.repeat_interleave(torch.tensor(fertilities))
@@ -171,7 +175,8 @@ def test_a_pair_that_no_fertilities_fit_adds_nothing(flags):
     ],
 )
 def test_the_encoder_is_the_stock_one_with_its_random_draws(flags):
-    model, tokens = build(*STUDENT, *flags)[0], padded(SOURCES, left=True)
+    model = build(*STUDENT, *flags)[0]
+    tokens = padded(SOURCES, left=True)
     encoder = stock_encoder(copy.deepcopy(model))  # Quantisation noise changes the weights.
     torch.manual_seed(1)
     ours = model.encode(tokens)[0]
@@ -187,7 +192,8 @@ VARIANTS = [[], ["--nat-rich-inputs", "--nat-spare-copies", 0.5], ["--nat-unifor
 def test_the_stages_read_no_value(flags):
     """Tensors on `meta` have none."""
     model = build(*STUDENT, *flags)[0].eval().to("meta")
-    stages, tokens = StudentStages(model), padded(SOURCES).to("meta")
+    stages = StudentStages(model)
+    tokens = padded(SOURCES).to("meta")
     states, embeddings, _, copies = stages.encode(tokens, 2, 0.5, 40)
     rows = torch.arange(3, device="meta")
     found = stages.decode_scored(tokens, states, embeddings, rows, copies, 40, 0.0)
@@ -198,7 +204,8 @@ def test_the_stages_read_no_value(flags):
 @torch.no_grad()
 def test_padding_and_width_change_no_result(flags):
     model = build(*STUDENT, *flags)[0].eval()
-    tokens, copies = padded(SOURCES), padded(FERTILITIES, value=0)
+    tokens = padded(SOURCES)
+    copies = padded(FERTILITIES, value=0)
     outputs, *_, scores = model.decode(model.encode(tokens)[0], copies, 8).normalized()
     wider = F.pad(tokens, (2, 3), value=PAD), F.pad(copies, (2, 3))
     found = model.decode(model.encode(wider[0])[0], wider[1], 20).normalized()

@@ -53,7 +53,8 @@ def test_line_n_is_the_teachers_greedy_translation_of_source_n(aligned, decoded)
 
 def test_a_step_of_the_teacher_takes_its_output_layer_in_one_product(prepared, teacher):
     folder = PreparedFolder(prepared)
-    model, words = load_teacher(teacher, folder), len(folder.target_dictionary)
+    model = load_teacher(teacher, folder)
+    words = len(folder.target_dictionary)
     search = BeamSearch([model], folder.target_dictionary, 2)
     with torch.profiler.profile(record_shapes=True) as profile:
         search.translate([folder.sources("test")[i] for i in range(3)])
@@ -132,10 +133,8 @@ def test_new_targets_make_the_fertilities_stale(folder, text, decoded, tmp_path)
 def test_a_plain_data_bin_with_marked_subwords_and_two_dictionaries(tmp_path, lines):
     write_lines(tmp_path / "t.en", ["a do@@ g", "the cat@@ s", "do@@ g@@ s"])
     write_lines(tmp_path / "t.de", ["die Hu@@ nd@@ e", "ein Hu@@ nd", "Katz@@ en"])
-    data, prefixes = (
-        tmp_path / "bin",
-        ["--trainpref", tmp_path / "t", "--validpref", tmp_path / "t"],
-    )
+    data = tmp_path / "bin"
+    prefixes = ["--trainpref", tmp_path / "t", "--validpref", tmp_path / "t"]
     stock("preprocess", "-s", "en", "-t", "de", *prefixes, "--destdir", data)
     ext("distill", data, "--from", write_lines(tmp_path / "decoded", lines))
     assert distilled(data) == ["ein Hu@@ nd", "die Katz@@ en", "Hu@@ nd@@ en"]
@@ -201,7 +200,8 @@ def test_ctranslate2_follows_the_length_penalty(few, unsure):
 
 
 def test_what_ctranslate2_cannot_run_is_refused(few, teacher, tmp_path):
-    command, before = ["distill", few, "--cpu", "--ctranslate2", "float32"], snapshot(few)
+    command = ["distill", few, "--cpu", "--ctranslate2", "float32"]
+    before = snapshot(few)
     for number, flags in enumerate(
         ([*ADAPTIVE, "--criterion", "unlikelihood_token"], ["--decoder-attention-heads", 4])
     ):

@@ -30,7 +30,9 @@ from tests.support import (
 )
 from tests.translators import save_translator
 
-LOOP, COPY, UNENDED = 2, 5, 9
+LOOP = 2
+COPY = 5
+UNENDED = 9
 """The lines that `spoil` spoils, in each split."""
 
 

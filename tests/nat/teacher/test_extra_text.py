@@ -46,7 +46,8 @@ def folder(extended, tmp_path):
 
 
 def test_the_rest_of_the_folder_is_as_without_it(extended, prepared):
-    ours, theirs = snapshot(extended), snapshot(prepared)
+    ours = snapshot(extended)
+    theirs = snapshot(prepared)
     assert {name: ours.pop(name) for name in theirs} == theirs
     assert sorted(map(str, ours)) == [f"{EXTRA}.en-xx.en.{end}" for end in ("bin", "idx")]
 
@@ -54,10 +55,8 @@ def test_the_rest_of_the_folder_is_as_without_it(extended, prepared):
 def test_it_is_distilled_aligned_trained_on_and_exported(folder, teacher, aligned, tmp_path):
     ext("distill", folder, "--teacher", teacher, "--cpu")
     ext("align", folder, "--aligner", "builtin")
-    ours, usual = (
-        PreparedFolder(folder),
-        rows(PreparedFolder(aligned).targets("train", "distilled")),
-    )
+    ours = PreparedFolder(folder)
+    usual = rows(PreparedFolder(aligned).targets("train", "distilled"))
     assert rows(ours.targets(EXTRA, "distilled")) == [[2], *usual[:30]]
     counts = [rows(ours.fertilities(split, "distilled")) for split in (EXTRA, "train")]
     assert counts[0][1:] == counts[1][:30]
@@ -87,7 +86,8 @@ def test_it_is_distilled_aligned_trained_on_and_exported(folder, teacher, aligne
 
 
 def test_ready_translations_must_cover_both_texts(folder, prepared, text, tmp_path):
-    command, before = ["distill", folder, "--from", text / "train.xx"], snapshot(folder)
+    command = ["distill", folder, "--from", text / "train.xx"]
+    before = snapshot(folder)
     lines = ["", *(text / "train.xx").read_text().splitlines()[:30]]
     assert "--extra-from" in ext_error(*command)
     short = write_lines(tmp_path / "short", lines[:-1])

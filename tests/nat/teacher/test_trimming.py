@@ -25,7 +25,9 @@ def test_the_chosen_tokens_are_of_the_texts_language():
 @torch.no_grad()
 def test_a_trimmed_teacher_has_the_same_logits_and_its_folder_the_same_text(family, tmp_path):
     model = save_translator(family, tmp_path / "hub", [f"ж{n}" for n in range(2000)])
-    teacher, data, out = tmp_path / "t/model.pt", tmp_path / "data", tmp_path / "trimmed"
+    teacher = tmp_path / "t/model.pt"
+    data = tmp_path / "data"
+    out = tmp_path / "trimmed"
     ext("import-hf", model, *FAMILIES[family], "--out", teacher.parent)
     for lang, lines in ("en", ENGLISH), ("de", GERMAN):
         write_lines(tmp_path / f"train.{lang}", lines[:3])
@@ -34,7 +36,8 @@ def test_a_trimmed_teacher_has_the_same_logits_and_its_folder_the_same_text(fami
     ext("prepare", *splits, "--teacher", teacher, "--out", data)
     ext("trim", data, "--teacher", teacher, "--vocab-size", 10, "--out", out)
 
-    old, new = PreparedFolder(data), PreparedFolder(out)
+    old = PreparedFolder(data)
+    new = PreparedFolder(out)
     assert len(new.source_dictionary) < len(old.source_dictionary)
     assert "ж7" not in new.source_dictionary
     was, now = (folder.sources("valid")[0] for folder in (old, new))
@@ -45,7 +48,8 @@ def test_a_trimmed_teacher_has_the_same_logits_and_its_folder_the_same_text(fami
 
     def logits(folder, path):
         model = FairseqModel(load_teacher(path, folder))
-        source, target = folder.sources("train")[1], folder.targets("train", "distilled")[1]
+        source = folder.sources("train")[1]
+        target = folder.targets("train", "distilled")[1]
         features = model.features(previous_tokens(target[None]), model.encode(source[None]))
         return model.logits(features)
 

@@ -19,7 +19,8 @@ from tests.support import (
     train,
 )
 
-SOURCES, TARGETS = [[5, 6, 7, EOS], [8, EOS]], [[4, 9, 9, EOS], [10, 11, EOS]]
+SOURCES = [[5, 6, 7, EOS], [8, EOS]]
+TARGETS = [[4, 9, 9, EOS], [10, 11, EOS]]
 FERTILITIES = [[2, 0, 1, 1], [2, 1]]
 RL_ONLY = ["--nat-no-kd", "--nat-no-bp", "--nat-lambda", 1, "--nat-rl-scale", 1]
 
@@ -50,7 +51,8 @@ def reward(model, judge, source, fertilities, tidy=False):
     if tidy:
         words[-1] = EOS
         kept = [t for t in range(len(words)) if t == 0 or words[t] != words[t - 1]]
-        words, logits = words[kept], logits[kept]
+        words = words[kept]
+        logits = logits[kept]
     scores = judge(source, None, torch.tensor([[EOS, *words[:-1]]]))[0][0].log_softmax(dim=1)
     return (logits.softmax(dim=1) * scores).sum()
 
@@ -78,7 +80,8 @@ def test_bp_and_kd_match_the_plain_forms(judge):
 
 def test_with_spare_copies_the_teacher_reads_no_repeats(judge):
     model, criterion = setup(judge, "--nat-spare-copies", 1, STORED)
-    copies, sources = [[3, 1, 2, 1], [3, 1]], padded(SOURCES)
+    copies = [[3, 1, 2, 1], [3, 1]]
+    sources = padded(SOURCES)
     given = mock.Mock(encoded=model.encode(sources)[0]), padded(copies, value=0), 7
     found, _ = criterion._reward(model, criterion._reading.of(sources, model), *given)
     plain = sum(
@@ -101,7 +104,8 @@ def test_a_student_with_spare_copies_takes_no_bp(judge):
 
 def test_the_reinforce_estimate_is_unbiased(judge):
     model, criterion = setup(judge, *RL_ONLY)
-    source, target = [5, 6, EOS], [7, 8, 9, EOS]
+    source = [5, 6, EOS]
+    target = [7, 8, 9, EOS]
     given = sample([source], [target], [[1, 2, 1]])
     chances = model.encode(torch.tensor([source]))[1][0].softmax(dim=1).detach()
     middles = chances.cumsum(dim=1) - chances / 2  # The uniform draws that give each fertility.
@@ -123,7 +127,8 @@ def test_rl_raises_the_expected_reward(judge):
     def expected():
         return sum(p.item() * mean.item() for _, p, mean in outcomes(model, judge, source))
 
-    before, best = expected(), max(mean.item() for *_, mean in outcomes(model, judge, source))
+    before = expected()
+    best = max(mean.item() for *_, mean in outcomes(model, judge, source))
     optimizer = torch.optim.Adam(model.fertility_predictor.parameters(), lr=0.01)
     for update in range(40):
         torch.manual_seed(update)

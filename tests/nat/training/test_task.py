@@ -110,7 +110,8 @@ def test_a_new_student_starts_from_the_teacher_and_a_loaded_one_does_not(
 @pytest.mark.parametrize(("start", "parts"), [("none", 0), ("encoder", 1), ("all", 2)])
 def test_the_parts_that_start_from_the_teacher(aligned, teacher, start, parts):
     task, args = setup_task(aligned, "--teacher", teacher, "--teacher-init", start)
-    ours, theirs = task.build_model(args).state_dict(), weights(teacher)
+    ours = task.build_model(args).state_dict()
+    theirs = weights(teacher)
     keys = [f"{side}.layers.0.self_attn.v_proj.weight" for side in ("encoder", "decoder")]
     assert [torch.equal(ours[key], theirs[key]) for key in keys] == [parts > 0, parts > 1]
 
@@ -136,7 +137,8 @@ def test_training_takes_the_targets_it_logs(aligned, kind, caplog):
 
 
 def test_a_student_decodes_after_its_teacher_and_data_have_moved(aligned, teacher, tmp_path):
-    data, copy = shutil.copytree(aligned, tmp_path / "data"), shutil.copy(teacher, tmp_path)
+    data = shutil.copytree(aligned, tmp_path / "data")
+    copy = shutil.copy(teacher, tmp_path)
     path = train(data, tmp_path / "run", *STUDENT, "--teacher", copy).path
     before = best_texts(generate(data, path))
     data.rename(tmp_path / "moved")
@@ -160,7 +162,8 @@ def test_a_teacher_with_another_dictionary_order_is_refused(folder, teacher, tmp
 
 
 def test_a_teacher_with_no_dictionary_must_translate_the_pairs(folder, student, teacher, tmp_path):
-    state, path = torch.load(teacher, weights_only=True), tmp_path / "teacher.pt"
+    state = torch.load(teacher, weights_only=True)
+    path = tmp_path / "teacher.pt"
     state["cfg"]["task"]["data"] = str(tmp_path / "gone")
     torch.save(state, path)
     ext("explain", folder, "--path", student, "--teacher", path, "--npd-samples", 2, "--text", "a")

@@ -76,7 +76,8 @@ def test_int8_is_smaller_and_nearly_the_same(exported, aligned, student, teacher
 
 
 def test_separate_dictionaries_and_an_average(text, lines, tmp_path):
-    data, prefixes = tmp_path / "data", ["--train", text / "train", "--valid", text / "valid"]
+    data = tmp_path / "data"
+    prefixes = ["--train", text / "train", "--valid", text / "valid"]
     separate = ["--vocab-size", 300, "--separate-dictionaries"]
     ext("prepare", "-s", "en", "-t", "xx", *prefixes, *separate, "--out", data)
     ext("align", data, "--aligner", "builtin")

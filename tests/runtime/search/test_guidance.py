@@ -13,7 +13,8 @@ from fairseq_ext.runtime.search.guidance import MARGIN, Guide, viterbi
 from fairseq_ext.runtime.search.ngrams import DISCOUNT, NgramModel, ngram_keys
 from tests.support import EOS, PAD, dictionary
 
-SIZE, BLANK = 12, 0
+SIZE = 12
+BLANK = 0
 
 
 def sentences(seed, count=60):
@@ -95,8 +96,10 @@ def merged(outputs):
 
 def lattice(seed, lengths, count=3):
     """As the decoder gives it: end-of-sentence comes last, and then padding."""
-    random, shape = np.random.default_rng(seed), (len(lengths), max(lengths), count)
-    candidates, scores = np.full(shape, PAD), np.full(shape, -np.inf, np.float32)
+    random = np.random.default_rng(seed)
+    shape = (len(lengths), max(lengths), count)
+    candidates = np.full(shape, PAD)
+    scores = np.full(shape, -np.inf, np.float32)
     scores[..., 0] = 0
     for row, length in enumerate(lengths):
         for time in range(length - 1):
@@ -127,7 +130,8 @@ def plain_search(guide, weight, candidates, scores):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_search_is_its_plain_twin_in_numpy_and_in_torch(seed):
-    guide, lengths = make_guide(sentences(seed)), [5, 1, 3, 2, 4, 4]
+    guide = make_guide(sentences(seed))
+    lengths = [5, 1, 3, 2, 4, 4]
     given = np.full((6, 2), 11), *lattice(seed, lengths)
     outputs, scores = guide.search(np, 1.5, *given)
     for row, length in enumerate(lengths):
@@ -166,7 +170,8 @@ def test_numbers_stay_as_the_student_wrote_them(seed, bonus):
         text = "".join("0123456789"[t] if t in (4, 5) else " " for t in merged(outputs))
         return [number.replace(" ", ",") for number in text.split("  ") if number.strip()]
 
-    guide, given = make_guide(sentences(seed), bonus, digits=[4, 5]), lattice(seed, [14] * 40)
+    guide = make_guide(sentences(seed), bonus, digits=[4, 5])
+    given = lattice(seed, [14] * 40)
     outputs = guide.search(np, 3.0, np.full((40, 2), 11), *given)[0]
     assert (outputs != given[0][..., 0]).any()
     for ours, plain in zip(outputs.tolist(), given[0][..., 0].tolist(), strict=True):

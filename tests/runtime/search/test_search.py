@@ -113,7 +113,8 @@ def test_npd_lists_distinct_candidates_with_the_stock_scores(ranker):
 
 
 def test_npd_in_pieces_gives_the_same_and_encodes_once(ranker):
-    model, calls = student(), []
+    model = student()
+    calls = []
     whole = texts(decode(npd(ranker, model)))
     with (
         model.encoder.register_forward_hook(lambda *_: calls.append("encoder")),
@@ -163,7 +164,8 @@ def test_spare_copies_keep_to_the_maximum_length_and_leave_no_repeat():
 
 
 def test_cold_samples_are_the_argmax_and_no_duplicate_is_decoded(ranker):
-    model, decoded = student(), []
+    model = student()
+    decoded = []
     plain = texts(decode(one_pass(model)))
     with model.decoder.register_forward_hook(lambda _, args, __: decoded.append(len(args[1]))):
         assert texts(decode(npd(ranker, model, npd_temperature=1e-4))) == plain

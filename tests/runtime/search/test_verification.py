@@ -65,7 +65,8 @@ def test_without_slack_an_untrained_student_gives_the_teachers_greedy_text(ours,
 
 @pytest.mark.parametrize("slack", [1, 2, 4])
 def test_each_token_is_within_the_slack_and_has_the_teachers_score(slack):
-    teacher, gaps = random_teacher(), []
+    teacher = random_teacher()
+    gaps = []
     sources = [*SOURCES, *random_rows(range(1, 25), seed=1, end=[EOS])]
     found = verified(teacher, *GUIDED, sources=sources, verify=slack)
     for source, one in zip(sources, found, strict=True):
@@ -99,7 +100,8 @@ def test_a_teacher_that_overflows_is_named():
 
 def test_a_fault_costs_one_pass_and_nothing_is_read_twice(aligned, teacher):
     folder = PreparedFolder(aligned)
-    model, sources = load_teacher(teacher, folder), folder.sources("train")
+    model = load_teacher(teacher, folder)
+    sources = folder.sources("train")
     sources = [sources[i].tolist() for i in range(40)]
     greedy = BeamSearch([load_teacher(teacher, folder)], folder.target_dictionary, 1)
     texts = [one.tokens for one in greedy.translate(sources)]

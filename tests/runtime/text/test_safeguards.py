@@ -101,7 +101,8 @@ def test_an_overflow_in_the_teacher_stops_npd_and_distilling(
 
 
 def test_an_overflow_in_a_language_model_stops_its_table(tales, language_model, tmp_path):
-    name, out = "decoder.layers.0.fc2.weight", tmp_path / "large.pt"
+    name = "decoder.layers.0.fc2.weight"
+    out = tmp_path / "large.pt"
     path = changed(language_model, out, name, lambda w: w.mul_(6e4 / w.abs().max()))
     flags = ["--path", path, "--prefixes", 2, "--fp16", "--cpu"]
     assert "large.pt gives scores that are NaN" in ext_error("evaluate-lm", tales, *flags)

@@ -233,11 +233,14 @@ def random_line(rng, words):
 
 @pytest.mark.parametrize("model", ["careless", "cramped", "backwards", "exported", "checkpoint"])
 def test_any_mix_of_words_and_spans_keeps_every_span_and_line(model, request):
-    words, count = WORDS, 400
+    words = WORDS
+    count = 400
     if model == "exported":
-        translator, count = Translator(request.getfixturevalue(model), npd_samples=2), 100
+        translator = Translator(request.getfixturevalue(model), npd_samples=2)
+        count = 100
     elif model == "checkpoint":
-        translator, count = Translator(*map(request.getfixturevalue, ("aligned", "student"))), 60
+        translator = Translator(*map(request.getfixturevalue, ("aligned", "student")))
+        count = 60
     else:
         limits = (12, 12) if model == "cramped" else (999, 999)
         translator = mock_translator(backwards if model == "backwards" else careless, limits=limits)
@@ -276,10 +279,12 @@ def test_any_string_translates():
 
 
 def test_the_quick_test_for_plain_lines_changes_nothing(monkeypatch):
-    rng, pieces = random.Random(0), [*WORDS, *"   ,'-.!?ë", "--", "WEBVTT", "DOG", "你"]
+    rng = random.Random(0)
+    pieces = [*WORDS, *"   ,'-.!?ë", "--", "WEBVTT", "DOG", "你"]
     lines = ["".join(rng.choices(pieces, k=rng.randrange(7))) for _ in range(2000)]
     translator = mock_translator(backwards)
-    finder, found = translator._pipeline._finder, translator.translate(lines)
+    finder = translator._pipeline._finder
+    found = translator.translate(lines)
     assert 200 < sum(map(finder.is_plain, lines)) < 1800
     monkeypatch.setattr(finder, "is_plain", lambda _: False)
     assert translator.translate(lines) == found

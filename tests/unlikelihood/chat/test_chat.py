@@ -38,7 +38,8 @@ def build(data, *flags):
     words = map(str, [data, *CHAT, *PLAIN, *flags])
     args = options.parse_args_and_arch(options.get_training_parser(), list(words))
     task = tasks.setup_task(args)
-    model, criterion = task.build_model(args), task.build_criterion(args)
+    model = task.build_model(args)
+    criterion = task.build_criterion(args)
     torch.manual_seed(0)
     for weight in model.parameters():
         weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad
@@ -61,18 +62,21 @@ def test_the_sequence_loss_matches_a_loop(tmp_path, kind, rank):
     with mock.patch("fairseq_ext.ops.loops.structured_spans", return_value=()):
         loss, size, log = criterion(model, sample)
 
-    network, start, plain, tokens = model.decoder.network.eval(), tiny_network(kind), 0, 0
+    network = model.decoder.network.eval()
+    start = tiny_network(kind)
+    plain = 0
+    tokens = 0
     for prompt in (dataset.examples[i].prompt for i in (0, 4, 8)):
         answer = generate(network, prompt, 16)
-        ours, theirs = logits_of(network, prompt, answer), logits_of(start, prompt, answer).detach()
+        ours = logits_of(network, prompt, answer)
+        theirs = logits_of(start, prompt, answer).detach()
         marked = twins.loop_mask(answer, 2, prompt)
-        plain, tokens = (
-            plain + 2 * twins.pairwise_loss(ours, answer, marked, 2),
-            tokens + len(answer),
-        )
+        plain = plain + 2 * twins.pairwise_loss(ours, answer, marked, 2)
+        tokens = tokens + len(answer)
         for t, token in enumerate(answer):
             kept = (torch.arange(324) != token) | (not marked[t])
-            p, q = theirs[t, kept].log_softmax(dim=0), ours[t, kept].log_softmax(dim=0)
+            p = theirs[t, kept].log_softmax(dim=0)
+            q = ours[t, kept].log_softmax(dim=0)
             plain = plain + 3 * (p.exp() * (p - q)).sum()
     assert size == tokens == log["ntokens"] and log["seq_loss"] > 0 and log["nll_tokens"] == 0
     assert_same_loss(loss / size, plain / size, model.parameters())
@@ -81,13 +85,15 @@ def test_the_sequence_loss_matches_a_loop(tmp_path, kind, rank):
 @pytest.mark.parametrize("kind", ["llama", "granite"])
 def test_likelihood_is_taken_on_given_answers_alone(tmp_path, kind):
     records = [{"prompt": p, "completion": a if i else None} for i, (p, a) in enumerate(PAIRS)]
-    file, source = write_json(tmp_path / "a.jsonl", records), save_tiny(tmp_path / "model", kind)
+    file = write_json(tmp_path / "a.jsonl", records)
+    source = save_tiny(tmp_path / "model", kind)
     ext("import-hf", source, "--out", tmp_path / "data", "--train", file)
     model, criterion, sample, dataset = build(
         tmp_path / "data", "--ul-seq-rate", 0, "--ul-alpha", 0
     )
     loss, size, _ = criterion(model, sample)
-    examples, network = [dataset.examples[i] for i in (4, 8)], model.decoder.network
+    examples = [dataset.examples[i] for i in (4, 8)]
+    network = model.decoder.network
     logits = torch.cat([logits_of(network, e.prompt, e.answer) for e in examples])
     targets = torch.tensor([token for e in examples for token in e.answer])
     assert size == len(targets)
@@ -97,7 +103,8 @@ def test_likelihood_is_taken_on_given_answers_alone(tmp_path, kind):
 @pytest.mark.parametrize("opening", [1, 3])
 def test_a_sampled_opening_varies_training_answers_and_the_rest_is_greedy(chat, opening):
     model, criterion, sample, dataset = build(chat, "--sampled-opening", opening)
-    network, prompts = model.decoder.network, [dataset.examples[i].prompt for i in (0, 4, 8)]
+    network = model.decoder.network
+    prompts = [dataset.examples[i].prompt for i in (0, 4, 8)]
     sampled = set()
     for _ in range(4):
         rows = criterion.rollouts.roll_out(model.train(), sample, None, GREEDY).tokens
@@ -163,7 +170,8 @@ def test_rehearsals_add_the_likelihood_of_their_repeats(tmp_path, kind):
     losses = []
     for example in examples:
         logits = logits_of(model.decoder.network, example.context, example.answer)
-        each, pairs = F.cross_entropy(logits, torch.tensor(example.answer), reduction="none"), []
+        each = F.cross_entropy(logits, torch.tensor(example.answer), reduction="none")
+        pairs = []
         for t, pair in enumerate(pairwise(example.answer), 1):
             losses += [each[t]] * (pair in pairs)
             pairs.append(pair)
