@@ -40,49 +40,73 @@ def content(place):
     return found
 
 
-@pytest.fixture(
-    params=[
-        "prepare",
-        "distill",
-        "distill --from",
-        "align",
-        "evaluate-lm",
-        "import-hf",
-        "export-hf",
-        "export",
-        "export --checkpoint",
-        "export-data",
-    ]
-)
-def command(request, text, aligned, teacher, tmp_path, monkeypatch):
+def prepare_command(get):
+    text = get("text")
+    splits = ["--train", text / "train", "--valid", text / "valid", "--test", text / "test"]
+    model = get("aligned") / "sentencepiece.model"
+    return ["prepare", "-s", "en", "-t", "xx", *splits, "--out", "out", "--sentencepiece", model]
+
+
+def distill_command(get):
+    return ["distill", "data", "--teacher", get("teacher"), "--beam", 2, "--cpu"]
+
+
+def distill_from_command(get):
+    return ["distill", "data", "--from", get("text") / "train.xx"]
+
+
+def align_command(get):
+    links = write_lines(get("tmp_path") / "links", ["0-0"] * 520)
+    return ["align", "data", "--aligner", "builtin", "--from", links]
+
+
+def evaluate_lm_command(get):
+    page = ["--prefixes", 2, "--html", "out/page.html", "--cpu"]
+    return ["evaluate-lm", get("tales"), "--path", get("language_model"), *page]
+
+
+def import_hf_command(get):
+    return ["import-hf", get("tiny_gpt2"), "--test", get("text") / "test.txt", "--out", "out"]
+
+
+def export_hf_command(get):
+    imported = get("tmp_path") / "gpt2"
+    ext("import-hf", get("tiny_gpt2"), "--out", imported)
+    return ["export-hf", imported, "--path", imported / "model.pt", "--out", "out"]
+
+
+def export_command(get):
+    return ["export", "data", "--path", get("student"), "--out", "out"]
+
+
+def export_checkpoint_command(get):
+    return ["export", "--checkpoint", "--path", get("student"), "--out", "out/slim.pt"]
+
+
+def export_data_command(get):
+    return ["export-data", "data", "--out", "out"]
+
+
+COMMANDS = {
+    "prepare": prepare_command,
+    "distill": distill_command,
+    "distill --from": distill_from_command,
+    "align": align_command,
+    "evaluate-lm": evaluate_lm_command,
+    "import-hf": import_hf_command,
+    "export-hf": export_hf_command,
+    "export": export_command,
+    "export --checkpoint": export_checkpoint_command,
+    "export-data": export_data_command,
+}
+"""Each makes a command's arguments, given a function that gets a fixture by its name."""
+
+
+@pytest.fixture(params=COMMANDS)
+def command(request, aligned, monkeypatch):
     """Arguments, for a working folder that has `data` and may get `out`."""
-    name = request.param
-    get = request.getfixturevalue
     monkeypatch.setattr(distillation, "CHUNK", 200)
-    if name == "prepare":
-        splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
-        model = aligned / "sentencepiece.model"
-        return [name, "-s", "en", "-t", "xx", *splits, "--out", "out", "--sentencepiece", model]
-    if name == "distill":
-        return [name, "data", "--teacher", teacher, "--beam", 2, "--cpu"]
-    if name == "distill --from":
-        return ["distill", "data", "--from", text / "train.xx"]
-    if name == "align":
-        links = write_lines(tmp_path / "links", ["0-0"] * 520)
-        return [name, "data", "--aligner", "builtin", "--from", links]
-    if name == "export":
-        return [name, "data", "--path", get("student"), "--out", "out"]
-    if name == "export --checkpoint":
-        return ["export", "--checkpoint", "--path", get("student"), "--out", "out/slim.pt"]
-    if name == "export-data":
-        return [name, "data", "--out", "out"]
-    if name == "evaluate-lm":
-        page = ["--prefixes", 2, "--html", "out/page.html", "--cpu"]
-        return [name, get("tales"), "--path", get("language_model"), *page]
-    if name == "import-hf":
-        return [name, get("tiny_gpt2"), "--test", text / "test.txt", "--out", "out"]
-    ext("import-hf", get("tiny_gpt2"), "--out", tmp_path / "gpt2")
-    return [name, tmp_path / "gpt2", "--path", tmp_path / "gpt2" / "model.pt", "--out", "out"]
+    return COMMANDS[request.param](request.getfixturevalue)
 
 
 def run(command, place, fault=lambda: None):
@@ -129,19 +153,21 @@ def test_a_fault_loses_nothing_and_a_rerun_gives_the_same(command, aligned, tmp_
     )
     with contextlib.ExitStack() as stack:  # Here, so that the forks inherit all it imports.
         stack.callback(os.chdir, os.getcwd())
-        os.chdir(place := next(places))
+        place = next(places)
+        os.chdir(place)
         before = content(place)
         ext(*command)
     after = content(place)
     assert before != after
 
-    for faults, status in (
-        (map(kill_at, itertools.accumulate(itertools.count())), -signal.SIGKILL),
-        (map(fill_disk_at, (10 * 30**i for i in itertools.count())), 1),
-    ):
+    # Each fault comes later than the one before, until the command gets through.
+    kills = (kill_at(point) for point in itertools.accumulate(itertools.count()))
+    full_disks = (fill_disk_at(10 * 30**i) for i in itertools.count())
+    for faults, status in ((kills, -signal.SIGKILL), (full_disks, 1)):
         for done, fault in enumerate(faults):
             place = next(places)
-            if (found := run(command, place, fault)) == 0:
+            found = run(command, place, fault)
+            if found == 0:
                 assert done and content(place) == after
                 break
             assert found == status

@@ -9,14 +9,17 @@ logger = logging.getLogger(__name__)
 
 
 class Placement(NamedTuple):
-    """The arguments of `model.to`."""
+    """A model's device and precision, as `model.to` takes them."""
 
     device: torch.device
     dtype: torch.dtype
 
 
 def has_usable_gpu() -> bool:
-    """PyTorch also offers a card that is too old for its build, whose first kernel fails."""
+    """Whether there is a GPU on which a kernel runs.
+
+    PyTorch also offers a card that is too old for its build, whose first kernel fails.
+    """
     if not torch.cuda.is_available():
         return False
     try:
@@ -31,7 +34,11 @@ def has_usable_gpu() -> bool:
 
 
 def choose_placement(cpu: bool, fp16: bool, bf16: bool = False) -> Placement:
-    """A GPU if there is one, unless `cpu` is set."""
-    device = "cuda" if not cpu and has_usable_gpu() else "cpu"
-    dtype = torch.float16 if fp16 else torch.bfloat16 if bf16 else torch.float32
-    return Placement(torch.device(device), dtype)
+    """Choose a GPU if there is one and `cpu` is not set, and the precision that is asked for."""
+    use_gpu = not cpu and has_usable_gpu()
+    device = torch.device("cuda" if use_gpu else "cpu")
+    if fp16:
+        return Placement(device, torch.float16)
+    if bf16:
+        return Placement(device, torch.bfloat16)
+    return Placement(device, torch.float32)

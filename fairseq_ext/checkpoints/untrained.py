@@ -1,21 +1,69 @@
-"""Models with random weights, for checks and benchmarks that need no data."""
+"""Settings, models and checkpoints that come from flags of `fairseq-train`, with no training."""
 
-from types import SimpleNamespace
+import warnings
+from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
+import torch
 from fairseq import criterions, models, options
 from fairseq.data import Dictionary
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from omegaconf import DictConfig, OmegaConf
+from torch import Tensor
 
-_LETTERS = str.maketrans("0123456789", "abcdefghij")  # Guided decoding would leave numbers alone.
+from fairseq_ext.checkpoints.reading import stand_in_task
+
+_DIGITS_TO_LETTERS = str.maketrans("0123456789", "abcdefghij")
 
 
-def untrained(flags: str, words: int) -> tuple[Any, Any]:
-    """A model and its criterion, from flags of `fairseq-train`, for a vocabulary of this size."""
-    args = options.parse_args_and_arch(options.get_training_parser(), ["data", *flags.split()])
+def _parse_training_flags(flags: list[str]) -> Namespace:
+    return options.parse_args_and_arch(options.get_training_parser(), ["data", *flags])
+
+
+def training_config(data: Path, flags: list[str]) -> DictConfig:
+    """Build the settings that `fairseq-train` would have with these flags."""
+    args = _parse_training_flags(flags)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Hydra's notes on how fairseq calls it.
+        cfg = convert_namespace_to_omegaconf(args)
+    cfg.task.data = str(data.resolve())
+    return cfg
+
+
+def write_start(path: Path, cfg: DictConfig, weights: dict[str, Tensor]) -> None:
+    """Write a checkpoint of these settings and weights, for `--finetune-from-model`."""
+    state = {
+        "cfg": OmegaConf.to_container(cfg, resolve=True, enum_to_str=True),
+        "model": weights,
+        "optimizer_history": [
+            {"criterion_name": "CrossEntropyCriterion", "lr_scheduler_state": {"best": None}}
+        ],
+        "extra_state": state_before_training(),
+    }
+    with path.open("wb") as stream:
+        torch.save(state, stream)
+
+
+def state_before_training() -> dict[str, Any]:
+    """Make the `extra_state` of a checkpoint that stands at the start of its first epoch."""
+    return {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}}
+
+
+def build_untrained(
+    flags: str, words: int
+) -> tuple[models.BaseFairseqModel, criterions.FairseqCriterion]:
+    """Build a model with random weights and its criterion, for a vocabulary of this many words.
+
+    It serves checks and benchmarks that need no data.
+    """
+    args = _parse_training_flags(flags.split())
     dictionary = Dictionary()
     for number in range(len(dictionary), words):
-        dictionary.add_symbol(str(number).translate(_LETTERS))
-    task = SimpleNamespace(
-        source_dictionary=dictionary, target_dictionary=dictionary, supports_fertilities=True
-    )
+        # The words are letters, since guided decoding would leave numbers alone.
+        dictionary.add_symbol(str(number).translate(_DIGITS_TO_LETTERS))
+    task = stand_in_task(dictionary, dictionary)
     return models.build_model(args, task), criterions.build_criterion(args, task)
+
+
+untrained = build_untrained  # RENAMED

@@ -15,6 +15,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    alignment = Aligner(args.aligner)(Corpus(read_pairs(args.pairs)))
+    aligner = Aligner(args.aligner)
+    corpus = Corpus(read_pairs(args.pairs))
+    alignment = aligner.align(corpus)
     for pair in range(len(alignment)):
         print(format_links(alignment[pair]))

@@ -5,9 +5,10 @@ from os.path import abspath, dirname
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """There are none."""
+    """Add nothing: the command has no arguments."""
 
 
 def run(args: Namespace) -> None:
     # Links stay unresolved: fairseq compares this path with the imported package's.
-    print(dirname(dirname(abspath(__file__))))
+    cli_folder = dirname(abspath(__file__))
+    print(dirname(cli_folder))

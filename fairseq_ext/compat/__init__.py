@@ -37,4 +37,9 @@ _REPAIRS = (
 @cache
 def apply_repairs() -> tuple[str, ...]:
     """Apply the repairs, once a process, and return the names of those in force."""
-    return tuple(name for name in _REPAIRS if import_module(f"{__name__}.{name}").apply())
+    in_force = []
+    for name in _REPAIRS:
+        repair = import_module(f"{__name__}.{name}")
+        if repair.apply():
+            in_force.append(name)
+    return tuple(in_force)

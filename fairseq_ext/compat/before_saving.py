@@ -11,8 +11,9 @@ def apply() -> bool:
 
     @wraps(stock)
     def save_checkpoint(self: Trainer, *args: Any, **kwargs: Any) -> Any:
-        if step := getattr(self.task, "before_saving", None):
-            step()
+        before_saving = getattr(self.task, "before_saving", None)
+        if before_saving:
+            before_saving()
         return stock(self, *args, **kwargs)
 
     Trainer.save_checkpoint = save_checkpoint

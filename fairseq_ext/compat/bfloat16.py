@@ -12,18 +12,21 @@ from fairseq.distributed import utils
 from omegaconf import DictConfig
 
 
+def _turn_tpu_off(cfg: DictConfig) -> None:
+    """Unset `tpu` in every group of settings, since each has its own copy of the flag."""
+    for group in cfg.values():
+        has_flag = "tpu" in group if isinstance(group, DictConfig) else hasattr(group, "tpu")
+        if has_flag:
+            group.tpu = False
+
+
 def apply() -> bool:
     stock = utils.call_main
 
     @wraps(stock)
-    def call_main(cfg: Any, *args: Any, **kwargs: Any) -> Any:
+    def call_main(cfg: DictConfig, *args: Any, **kwargs: Any) -> Any:
         if cfg.common.bf16 and cfg.common.tpu and find_spec("torch_xla") is None:
-            for group in cfg.values():  # Each has its own copy of the flag.
-                if isinstance(group, DictConfig):
-                    if "tpu" in group:
-                        group.tpu = False
-                elif hasattr(group, "tpu"):
-                    group.tpu = False
+            _turn_tpu_off(cfg)
         return stock(cfg, *args, **kwargs)
 
     utils.call_main = call_main

@@ -1,7 +1,9 @@
-"""Join the pieces of a sentencepiece model with byte fallback. fairseq prints `caf<0xC3><0xA9>`."""
+"""Join the subwords of a sentencepiece model with byte fallback.
+
+fairseq prints `caf<0xC3><0xA9>` for `café`.
+"""
 
 from functools import wraps
-from typing import Any
 
 from fairseq.data import data_utils
 from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE
@@ -15,12 +17,12 @@ def apply() -> bool:
 
     @wraps(stock_process)
     def post_process(sentence: str, symbol: str | None) -> str:
-        return stock_process(
-            spell_bytes(sentence) if symbol == "sentencepiece" else sentence, symbol
-        )
+        if symbol == "sentencepiece":
+            sentence = spell_bytes(sentence)
+        return stock_process(sentence, symbol)
 
     @wraps(stock_decode)
-    def decode(self: Any, x: str) -> str:
+    def decode(self: SentencepieceBPE, x: str) -> str:
         return stock_decode(self, spell_bytes(x))
 
     data_utils.post_process = post_process

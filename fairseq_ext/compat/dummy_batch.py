@@ -15,9 +15,10 @@ def apply() -> bool:
 
     @wraps(stock)
     def train_step(self: Trainer, samples: list[Any], *args: Any, **kwargs: Any) -> Any:
+        real_samples = [sample for sample in samples if sample]
         # Fully sharded training communicates in every micro-batch, so it needs the dummies.
-        if not self.is_fsdp:
-            samples = [sample for sample in samples if sample] or samples
+        if real_samples and not self.is_fsdp:
+            samples = real_samples
         return stock(self, samples, *args, **kwargs)
 
     Trainer.train_step = train_step

@@ -12,32 +12,42 @@ from typing import Any
 from fairseq.models.transformer import TransformerModelBase
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 
-_COPIES = [
-    f"{module}_{kind}"
-    for module in ("in_proj", "out_proj", "fc1", "fc2")
-    for kind in ("weight", "bias")
-]
+_COPIES = (
+    "in_proj_weight",
+    "in_proj_bias",
+    "out_proj_weight",
+    "out_proj_bias",
+    "fc1_weight",
+    "fc1_bias",
+    "fc2_weight",
+    "fc2_bias",
+)
+_LAYER_PARAMETER = re.compile(r"encoder\.layers\.\d+\.(?P<attribute>\w+)")
 
 
 def is_copy(name: str) -> bool:
-    """Whether a model's parameter is one of the copies."""
-    return re.fullmatch(rf"encoder\.layers\.\d+\.({'|'.join(_COPIES)})", name) is not None
+    """Whether a model's parameter is one of the fused layer's idle copies of the weights."""
+    match = _LAYER_PARAMETER.fullmatch(name)
+    return match is not None and match["attribute"] in _COPIES
 
 
 def apply() -> bool:
-    stock = TransformerEncoderLayerBase.upgrade_state_dict_named
+    stock_upgrade = TransformerEncoderLayerBase.upgrade_state_dict_named
     stock_init = TransformerModelBase.__init__
 
     @wraps(stock_init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: TransformerModelBase, *args: Any, **kwargs: Any) -> None:
         stock_init(self, *args, **kwargs)
         # Freezing them would also do, but the optimizer's saved state counts them.
-        if unused := [name for name, _ in self.named_parameters() if is_copy(name)]:
-            self._ddp_params_and_buffers_to_ignore = unused
+        copies = [name for name, _ in self.named_parameters() if is_copy(name)]
+        if copies:
+            self._ddp_params_and_buffers_to_ignore = copies
 
-    @wraps(stock)
-    def upgrade_state_dict_named(self: Any, state_dict: dict[str, Any], name: str) -> None:
-        stock(self, state_dict, name)
+    @wraps(stock_upgrade)
+    def upgrade_state_dict_named(
+        self: TransformerEncoderLayerBase, state_dict: dict[str, Any], name: str
+    ) -> None:
+        stock_upgrade(self, state_dict, name)
         if hasattr(self, "can_use_fastpath"):
             self.can_use_fastpath = False
         for copy in _COPIES:

@@ -1,8 +1,8 @@
 """Find the direction of a `data-bin` whose language codes hold hyphens, such as en-pt-BR."""
 
 import os
+from collections.abc import Sequence
 from functools import wraps
-from typing import Any
 
 from fairseq.data import data_utils
 
@@ -13,10 +13,13 @@ def apply() -> bool:
     stock = data_utils.infer_language_pair
 
     @wraps(stock)
-    def infer_language_pair(path: str) -> Any:
+    def infer_language_pair(path: str) -> Sequence[str | None]:
         # fairseq takes the first name with one hyphen, which may be dict.pt-BR.txt.
-        pairs = language_pairs(os.listdir(path)) if os.path.isdir(path) else set()
-        return list(pairs.pop()) if len(pairs) == 1 else stock(path)
+        if os.path.isdir(path):
+            pairs = language_pairs(os.listdir(path))
+            if len(pairs) == 1:
+                return list(pairs.pop())
+        return stock(path)
 
     data_utils.infer_language_pair = infer_language_pair
     return True

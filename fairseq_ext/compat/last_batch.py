@@ -10,7 +10,8 @@ from fairseq.data import data_utils
 
 def apply() -> bool:
     stock = data_utils.batch_by_size
-    if len(stock(np.arange(3), lambda _: 1, required_batch_size_multiple=8)) > 0:
+    probe = stock(np.arange(3), lambda _: 1, required_batch_size_multiple=8)
+    if len(probe) > 0:
         return False
 
     @wraps(stock)
@@ -19,8 +20,10 @@ def apply() -> bool:
         if len(order) == 0:
             return []
         batches = list(stock(order, *args, **kwargs))
-        tail = order[sum(map(len, batches)) :]
-        return [*batches, tail] if len(tail) else batches
+        batched = sum(len(batch) for batch in batches)
+        if batched < len(order):
+            batches.append(order[batched:])
+        return batches
 
     data_utils.batch_by_size = batch_by_size
     return True

@@ -10,7 +10,9 @@ def apply() -> bool:
     stock = TranslationFromPretrainedBARTTask.__init__
 
     @wraps(stock)
-    def __init__(self: Any, args: Any, *others: Any, **keywords: Any) -> None:
+    def __init__(
+        self: TranslationFromPretrainedBARTTask, args: Any, *others: Any, **keywords: Any
+    ) -> None:
         stock(self, args, *others, **keywords)
         self.args = args
 

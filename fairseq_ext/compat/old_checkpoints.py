@@ -15,11 +15,15 @@ from fairseq.models.transformer_lm import TransformerLanguageModel, base_lm_arch
 from fairseq.registry import REGISTRIES
 from omegaconf import DictConfig, open_dict
 
-_RETIRED = ("ul_triton",)
-_RENAMED = {"ChatCriterion": "SequenceCriterion", "ChatTokenCriterion": "TokenCriterion"}
+_RETIRED_SETTINGS = ("ul_triton",)
+_NEW_CRITERION_NAMES = {
+    "ChatCriterion": "SequenceCriterion",
+    "ChatTokenCriterion": "TokenCriterion",
+}
 
 
 def _upgrade_settings(args: Namespace, weights: dict[str, Any]) -> None:
+    """Prepare an old checkpoint's settings for fairseq's upgrade, in place."""
     settings = vars(args)
     # Their defaults are references to other settings, and the upgrade takes that text for True.
     for name in ("add_bos_token", "tpu", "use_plasma_view"):
@@ -30,23 +34,34 @@ def _upgrade_settings(args: Namespace, weights: dict[str, Any]) -> None:
     for name in ("criterion", "optimizer", "lr_scheduler"):
         if settings.get(name) not in REGISTRIES[name]["registry"]:
             settings.pop(name, None)
-    if issubclass(ARCH_MODEL_REGISTRY.get(settings.get("arch"), object), TransformerLanguageModel):
+    model_class = ARCH_MODEL_REGISTRY.get(settings.get("arch"))
+    if model_class is not None and issubclass(model_class, TransformerLanguageModel):
         # It knows the old names and defaults, but the upgrade discards them without calling it.
         base_lm_architecture(args)
         args.no_decoder_final_norm = "decoder.layer_norm.weight" not in weights
 
 
 def _keep_final_norm(weights: dict[str, Any]) -> None:
-    """Release 0.6 gave this layer to decoders of version 2. Later ones drop it without a word."""
+    """Mark a decoder that has a final layer norm as one of version 3, so that it keeps it.
+
+    Release 0.6 gave this layer to decoders of version 2. Later ones drop it without a word.
+    """
     if "decoder.layer_norm.weight" in weights and weights.get("decoder.version") == 2:
         weights["decoder.version"] = torch.tensor([3.0])
 
 
-def _drop_retired(criterion: object) -> None:
+def _upgrade_criterion(state: dict[str, Any]) -> None:
+    """Drop the saved settings that our criterions have lost, and give their classes' new names."""
+    cfg = state.get("cfg") or {}
+    criterion = cfg.get("criterion")
     if isinstance(criterion, DictConfig):
         with open_dict(criterion):
-            for name in _RETIRED:
+            for name in _RETIRED_SETTINGS:
                 criterion.pop(name, None)
+    for entry in state["optimizer_history"]:
+        saved_name = entry["criterion_name"]
+        if saved_name in _NEW_CRITERION_NAMES:
+            entry["criterion_name"] = _NEW_CRITERION_NAMES[saved_name]
 
 
 def apply() -> bool:
@@ -58,9 +73,7 @@ def apply() -> bool:
             _upgrade_settings(state["args"], state["model"])
             _keep_final_norm(state["model"])
         state = stock(state)
-        _drop_retired((state.get("cfg") or {}).get("criterion"))
-        for entry in state["optimizer_history"]:
-            entry["criterion_name"] = _RENAMED.get(entry["criterion_name"], entry["criterion_name"])
+        _upgrade_criterion(state)
         return state
 
     checkpoint_utils._upgrade_state_dict = _upgrade_state_dict

@@ -12,7 +12,9 @@ from fairseq.data import data_utils, language_pair_dataset, token_block_dataset
 from fairseq.modules import dynamic_crf_layer
 
 
-class _Numpy:
+class _NumpyWithOldNames:
+    """A stand-in for the module `numpy`."""
+
     compat = SimpleNamespace(long=int)
     float = float
 
@@ -28,5 +30,5 @@ def apply() -> bool:
     if hasattr(np, "compat"):
         return False
     for module in (data_utils, language_pair_dataset, token_block_dataset, dynamic_crf_layer):
-        module.np = _Numpy()
+        module.np = _NumpyWithOldNames()
     return True

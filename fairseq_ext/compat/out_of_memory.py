@@ -36,7 +36,7 @@ def apply() -> bool:
 
     @wraps(stock_init)
     def __init__(
-        self: Any, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any
+        self: Trainer, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any
     ) -> None:
         stock_init(self, cfg, task, model, criterion, *args, **kwargs)
         if hasattr(criterion, "split_batch"):
@@ -45,16 +45,16 @@ def apply() -> bool:
             task.valid_step = partial(_valid_pass, task.valid_step, criterion.split_batch)
 
     @wraps(stock_step)
-    def train_step(self: Any, samples: list[Sample], raise_oom: bool = False) -> Any:
+    def train_step(self: Trainer, samples: list[Sample], raise_oom: bool = False) -> Any:
         if raise_oom or not hasattr(self, "splitter"):
             return stock_step(self, samples, raise_oom)
         while True:
-            micro_batches = self.splitter.micro_batches(self, samples)
+            micro_batches = self.splitter.cut_batches(self, samples)
             try:
-                return stock_step(self, micro_batches, True)
+                return stock_step(self, micro_batches, raise_oom=True)
             except _PassTooLargeError:
                 pass  # Out of this block, the failed pass lets go of its tensors.
-            self.splitter.halve(self, samples)
+            self.splitter.halve_micro_batches(self, samples)
             _clear_failed_pass(self)
 
     Trainer.__init__ = __init__
@@ -69,19 +69,21 @@ class _Splitter:
         self._split = split
         self._parts = 1
 
-    def micro_batches(self, trainer: Trainer, samples: list[Sample]) -> list[Sample]:
+    def cut_batches(self, trainer: Trainer, samples: list[Sample]) -> list[Sample]:
+        """Cut an update's batches into micro-batches of the size that is known to fit."""
         if self._parts == 1:
             return samples
-        found = []
+        micro_batches = []
         for sample in samples:
             if sample:
-                found += self._split(sample, self._parts)
+                micro_batches += self._split(sample, self._parts)
             else:  # This rank has run out of data, and replays a batch for nothing.
-                trainer.reset_dummy_batch(self._split(trainer._dummy_batch, self._parts)[0])
-                found.append(sample)
-        return found
+                dummy_parts = self._split(trainer._dummy_batch, self._parts)
+                trainer.reset_dummy_batch(dummy_parts[0])
+                micro_batches.append(sample)
+        return micro_batches
 
-    def halve(self, trainer: Trainer, samples: list[Sample]) -> None:
+    def halve_micro_batches(self, trainer: Trainer, samples: list[Sample]) -> None:
         """Make the micro-batches half as large, or say why that cannot be done."""
         backend = str(trainer.cfg.distributed_training.ddp_backend)
         if trainer.data_parallel_world_size > 1 and backend not in _LATE_BACKENDS:
@@ -89,9 +91,7 @@ class _Splitter:
                 "a batch does not fit into the GPU's memory; add --ddp-backend legacy_ddp, under "
                 "which it is cut into micro-batches"
             )
-        batches = [sample for sample in samples if sample] or [trainer._dummy_batch]
-        most = max(len(self._split(batch, 2 * self._parts)) for batch in batches)
-        if most == 1 or (most <= self._parts and any(samples)):
+        if not self._can_cut_finer(trainer, samples):
             raise InputError(
                 "not even one row of a batch fits into the GPU's memory; free the card of other "
                 "work, or take a larger card, a smaller model or shorter texts"
@@ -99,8 +99,17 @@ class _Splitter:
         self._parts *= 2
         logger.warning("the GPU's memory is short, so each batch goes in %d parts", self._parts)
 
+    def _can_cut_finer(self, trainer: Trainer, samples: list[Sample]) -> bool:
+        """Whether asking for twice the parts would make any micro-batch smaller."""
+        real_samples = [sample for sample in samples if sample]
+        if not real_samples:  # The dummy batch has been cut down to one micro-batch already.
+            return len(self._split(trainer._dummy_batch, 2 * self._parts)) > 1
+        most_parts = max(len(self._split(sample, 2 * self._parts)) for sample in real_samples)
+        return most_parts > self._parts
+
 
 def _clear_failed_pass(trainer: Trainer) -> None:
+    """Discard the gradients of a pass that broke off, and free its memory."""
     trainer.zero_grad()
     for module in trainer.model.modules():
         if isinstance(module, LegacyDistributedDataParallel):
@@ -110,6 +119,7 @@ def _clear_failed_pass(trainer: Trainer) -> None:
 
 
 def _train_pass(train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a task's forward and backward pass, and mark a shortage of memory as its own."""
     try:
         return train_step(*args, **kwargs)
     except RuntimeError as error:
@@ -130,7 +140,13 @@ def _valid_pass(
         halves = split(sample, 2)
         if len(halves) == 1:
             raise
-    results = [_valid_pass(valid_step, split, half, *args, **kwargs) for half in halves]
-    losses, sizes, logs = zip(*results, strict=True)
-    summed = {key: sum(log[key] for log in logs) for key in logs[0]}
-    return sum(losses), sum(sizes), summed
+    total_loss = 0
+    total_size = 0
+    total_log: dict[str, Any] = {}
+    for half in halves:
+        loss, size, log = _valid_pass(valid_step, split, half, *args, **kwargs)
+        total_loss = total_loss + loss
+        total_size = total_size + size
+        for key, value in log.items():
+            total_log[key] = total_log.get(key, 0) + value
+    return total_loss, total_size, total_log

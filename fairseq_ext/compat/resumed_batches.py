@@ -17,16 +17,18 @@ def apply() -> bool:
         return False
 
     @wraps(stock)
-    def get_batch_iterator(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_iterator(self: FairseqTask, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         regroups_each_epoch = (
             kwargs.get("disable_iterator_cache")
             or kwargs.get("update_epoch_batch_itr")
             or not self.can_reuse_epoch_itr(dataset)
         )
         epoch = kwargs.get("epoch", 1)
-        if epoch <= 1 or regroups_each_epoch or dataset in self.dataset_to_epoch_iter:
+        is_grouped_already = dataset in self.dataset_to_epoch_iter
+        if epoch <= 1 or regroups_each_epoch or is_grouped_already:
             return stock(self, dataset, *args, **kwargs)
-        iterator = stock(self, dataset, *args, **kwargs | {"epoch": 1})
+        kwargs["epoch"] = 1
+        iterator = stock(self, dataset, *args, **kwargs)
         iterator.epoch = epoch
         dataset.set_epoch(epoch)
         return iterator

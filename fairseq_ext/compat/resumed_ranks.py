@@ -17,8 +17,10 @@ def _count_shards(cfg: Any) -> int:
     """Count the ranks that took batches of their own, in a training with these saved settings."""
     if shares_batches(cfg):
         return 1
-    ranks = getattr(getattr(cfg, "distributed_training", None), "distributed_world_size", 1)
-    ranks_per_model = getattr(getattr(cfg, "common", None), "model_parallel_size", 1)
+    distributed = getattr(cfg, "distributed_training", None)
+    common = getattr(cfg, "common", None)
+    ranks = getattr(distributed, "distributed_world_size", 1)
+    ranks_per_model = getattr(common, "model_parallel_size", 1)
     return ranks // ranks_per_model
 
 
@@ -29,9 +31,9 @@ def apply() -> bool:
     @wraps(stock_upgrade)
     def _upgrade_state_dict(state: dict[str, Any]) -> dict[str, Any]:
         state = stock_upgrade(state)
-        place = state["extra_state"]["train_iterator"]
-        if place and place.get("iterations_in_epoch"):
-            place["num_shards"] = _count_shards(state.get("cfg"))
+        position = state["extra_state"]["train_iterator"]
+        if position and position.get("iterations_in_epoch"):
+            position["num_shards"] = _count_shards(state.get("cfg"))
         return state
 
     @wraps(stock_load)

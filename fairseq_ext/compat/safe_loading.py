@@ -12,20 +12,26 @@ import torch
 
 
 def allow_checkpoints() -> None:
-    """The part that needs no fairseq, so that it serves a plain `torch.load` too."""
-    # The meters of --eval-bleu hold arrays. numpy 1 pickled their helpers under another module.
-    helpers: list[typing.Any] = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
-    meters: list[typing.Any] = [
-        np.ndarray,
-        np.dtype,
-        *(type(np.dtype(name)) for name in ("int32", "int64", "float32", "float64")),
-        *helpers,
-        *((helper, f"numpy.core.multiarray.{helper.__name__}") for helper in helpers),
-    ]
+    """Allow the classes that a checkpoint's file holds.
+
+    This part needs no fairseq, so that it serves a plain `torch.load` too.
+    """
+    allowed: list[typing.Any] = [argparse.Namespace]
+
+    # The meters of --eval-bleu hold arrays.
+    allowed += [np.ndarray, np.dtype]
+    for name in ("int32", "int64", "float32", "float64"):
+        allowed.append(type(np.dtype(name)))
+    for example in (np.zeros(1), np.float64()):
+        constructor: typing.Any = example.__reduce__()[0]  # The function that unpickles it.
+        allowed.append(constructor)
+        # numpy 1 pickled it under another module.
+        allowed.append((constructor, f"numpy.core.multiarray.{constructor.__name__}"))
+
     # fairseq 0.9 and before pickled their meters whole. Nothing reads them, so any record will do.
     for name in ("AverageMeter", "StopwatchMeter", "TimeMeter"):
-        meters.append((argparse.Namespace, f"fairseq.meters.{name}"))
-    torch.serialization.add_safe_globals([argparse.Namespace, *meters])
+        allowed.append((argparse.Namespace, f"fairseq.meters.{name}"))
+    torch.serialization.add_safe_globals(allowed)
 
 
 def apply() -> bool:

@@ -13,8 +13,10 @@ from fairseq.trainer import Trainer
 from fairseq_ext.errors import InputError
 
 
-def _check(cfg: Any, criterion: object) -> None:
-    backend = getattr(getattr(cfg, "distributed_training", cfg), "ddp_backend", None)
+def _check_backend(cfg: Any, criterion: object) -> None:
+    """Refuse full sharding, if the criterion or its class needs whole weights."""
+    distributed = getattr(cfg, "distributed_training", cfg)  # A namespace has no groups.
+    backend = getattr(distributed, "ddp_backend", None)
     if backend == "fully_sharded" and getattr(criterion, "needs_whole_weights", False):
         raise InputError(
             "this criterion needs the whole weights on each rank, so it cannot train with "
@@ -28,14 +30,15 @@ def apply() -> bool:
 
     @wraps(stock_call)
     def call_main(cfg: Any, *args: Any, **kwargs: Any) -> Any:
-        _check(cfg, CRITERION_REGISTRY.get(getattr(cfg.criterion, "_name", None)))
+        criterion_name = getattr(cfg.criterion, "_name", None)
+        _check_backend(cfg, CRITERION_REGISTRY.get(criterion_name))
         return stock_call(cfg, *args, **kwargs)
 
     @wraps(stock_init)  # Hydra imports the plugin only after that call.
     def __init__(
-        self: Any, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any
+        self: Trainer, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any
     ) -> None:
-        _check(cfg, criterion)
+        _check_backend(cfg, criterion)
         stock_init(self, cfg, task, model, criterion, *args, **kwargs)
 
     utils.call_main = call_main

@@ -22,7 +22,8 @@ from fairseq_ext.tokenization.languages import primary
 
 def _folder_languages(args: Namespace) -> dict[str, str]:
     """Find the languages of the data folder, by the names of their settings, as Moses has them."""
-    folder = fairseq_utils.split_paths(getattr(args, "data", None) or "")[0]
+    data = getattr(args, "data", None) or ""
+    folder = fairseq_utils.split_paths(data)[0]
     if not os.path.isdir(folder):
         return {}
     source, target = data_utils.infer_language_pair(folder)
@@ -42,12 +43,13 @@ def _unset_defaults(config: Any, args: Namespace) -> dict[str, Any]:
     return defaults
 
 
-def _filled(config: Any, args: Namespace) -> Namespace:
+def _fill_unset(config: Any, args: Namespace) -> Namespace:
     """Copy the arguments, with a value for each unset one that this dataclass needs."""
     filled = copy.copy(args)
-    for name, value in _unset_defaults(config, args).items():
+    for name, default in _unset_defaults(config, args).items():
+        value = default
         if name in ("source_lang", "target_lang"):
-            value = _folder_languages(args).get(name, value)
+            value = _folder_languages(args).get(name, default)
         setattr(filled, name, value)
     return filled
 
@@ -61,7 +63,7 @@ def apply() -> bool:
     @wraps(stock)
     def _override_attr(sub_node: str, data_class: Any, args: Any) -> list[str]:
         if is_dataclass(data_class) and isinstance(args, Namespace):
-            args = _filled(data_class, args)
+            args = _fill_unset(data_class, args)
         return stock(sub_node, data_class, args)
 
     utils._override_attr = _override_attr

@@ -13,7 +13,9 @@ def apply() -> bool:
 
     @wraps(stock)
     def get_activation_fn(activation: str) -> Callable[..., Any]:
-        return torch.nn.functional.silu if activation == "swish" else stock(activation)
+        if activation == "swish":
+            return torch.nn.functional.silu
+        return stock(activation)
 
     utils.get_activation_fn = get_activation_fn
     return True

@@ -18,30 +18,39 @@ from fairseq_ext.tokenization.joining import subword_scheme
 logger = logging.getLogger(__name__)
 
 
-def _mended(task: Any) -> Any:
-    """A copy of the task with other settings, since its own are saved in each checkpoint."""
-    copied = copy.copy(task)
-    cfg = copied.cfg = copy.deepcopy(task.cfg)
-    is_bare = cfg.eval_bleu_remove_bpe in ("@@ ", "@@")
-    if is_bare and subword_scheme(task.tgt_dict.symbols) == "sentencepiece":
+def _copy_for_scoring(task: TranslationTask) -> TranslationTask:
+    """Copy the task, and give the copy the settings that score its language and subwords rightly.
+
+    The task's own settings stay, since they are saved in each checkpoint.
+    """
+    cfg = copy.deepcopy(task.cfg)
+    scorer = copy.copy(task)
+    scorer.cfg = cfg
+    flag_is_bare = cfg.eval_bleu_remove_bpe in ("@@ ", "@@")
+    if flag_is_bare and subword_scheme(task.tgt_dict.symbols) == "sentencepiece":
         cfg.eval_bleu_remove_bpe = "sentencepiece"
     if needs_segmenting(cfg.target_lang or "") and not cfg.eval_tokenized_bleu:
         bleu = build_bleu("auto", cfg.target_lang)
         logger.info("BLEU uses the tokeniser %s", bleu.tokenizer_signature)
-        decode = task.tokenizer.decode if task.tokenizer else str
-        copied.tokenizer = SimpleNamespace(decode=lambda line: bleu.tokenizer(decode(line)))
+
+        def decode_and_segment(line: str) -> str:
+            if task.tokenizer:
+                line = task.tokenizer.decode(line)
+            return bleu.tokenizer(line)
+
+        scorer.tokenizer = SimpleNamespace(decode=decode_and_segment)
         cfg.eval_tokenized_bleu = True
-    return copied
+    return scorer
 
 
 def apply() -> bool:
     stock = TranslationTask._inference_with_bleu
 
     @wraps(stock)
-    def _inference_with_bleu(self: Any, *args: Any) -> Any:
-        if not hasattr(self, "_bleu_twin"):
-            self._bleu_twin = _mended(self)
-        return stock(self._bleu_twin, *args)
+    def _inference_with_bleu(self: TranslationTask, *args: Any) -> Any:
+        if not hasattr(self, "_bleu_task"):
+            self._bleu_task = _copy_for_scoring(self)
+        return stock(self._bleu_task, *args)
 
     TranslationTask._inference_with_bleu = _inference_with_bleu
     return True

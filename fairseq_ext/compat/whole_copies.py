@@ -14,14 +14,15 @@ def apply() -> bool:
     def copy(src_path: str, dst_path: str, overwrite: bool = False) -> bool:
         if not (overwrite and PathManager.supports_rename(str(dst_path))):
             return stock(src_path, dst_path, overwrite)
-        place = os.path.realpath(dst_path)
-        draft = f"{place}.tmp"  # As for fairseq's own saves, so the next one replaces a stray.
+        destination = os.path.realpath(dst_path)
+        # fairseq's own saves use this name too, so the next one replaces a stray.
+        draft = f"{destination}.tmp"
         try:
-            if not stock(src_path, draft, True):
+            if not stock(src_path, draft, overwrite=True):
                 return False
             with open(draft, "rb") as stream:
                 os.fsync(stream.fileno())
-            os.replace(draft, place)
+            os.replace(draft, destination)
             return True
         finally:
             with suppress(FileNotFoundError):

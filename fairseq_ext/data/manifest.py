@@ -13,6 +13,8 @@ NAME = "manifest.json"
 
 @dataclass
 class Part:
+    """A dataset that was added to the stock `data-bin`."""
+
     prefix: str
     """The dataset's path within the folder, without `.bin` and `.idx`."""
     digest: str
@@ -24,6 +26,8 @@ class Part:
 
 @dataclass
 class Manifest:
+    """The content of `manifest.json`."""
+
     source_lang: str
     target_lang: str
     dictionaries: dict[str, str]
@@ -32,6 +36,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
+        """Read a folder's manifest. A plain `data-bin` has none."""
         path = folder / NAME
         if not path.exists():
             return None
@@ -39,7 +44,8 @@ class Manifest:
             fields = json.loads(path.read_text("utf-8-sig"))
             version = fields.pop("format")
             if version == FORMAT:
-                parts = {name: Part(**part) for name, part in fields.pop("parts").items()}
+                stored_parts = fields.pop("parts")
+                parts = {name: Part(**part) for name, part in stored_parts.items()}
                 return cls(**fields, parts=parts)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
@@ -48,6 +54,6 @@ class Manifest:
         raise newer_format(path, version, FORMAT)
 
     def write(self, folder: Path) -> None:
+        fields = {"format": FORMAT} | asdict(self)
         with staged(folder / NAME) as draft:
-            text = json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
-            draft.write_text(text + "\n", "utf-8")
+            draft.write_text(json.dumps(fields, indent=2) + "\n", "utf-8")

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count, islice
+from itertools import count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -11,24 +11,39 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from fairseq_ext.data.dictionaries import digest_dictionary
-from fairseq_ext.data.encoding import Side, Vocabulary
-from fairseq_ext.data.folder import EXTRA, ORDER_TRUSTED, PreparedFolder, reference_path
+from fairseq_ext.data.encoders import Encoder
+from fairseq_ext.data.folder import (
+    EXTRA,
+    ORDER_TRUSTED,
+    PreparedFolder,
+    dataset_name,
+    reference_path,
+)
 from fairseq_ext.data.manifest import Manifest
+from fairseq_ext.data.new_vocabulary import (
+    Encoders,
+    TrainingText,
+    VocabularyOptions,
+    write_vocabulary,
+)
 from fairseq_ext.data.order import check_corpus_order
 from fairseq_ext.data.screening import Drops, Screening
 from fairseq_ext.data.source_text import split_text
 from fairseq_ext.data.storage import Row, write_rows
+from fairseq_ext.data.vocabularies import digest_dictionary
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.display import name_lines
 from fairseq_ext.files.staging import new_folder
-from fairseq_ext.files.text import Extent, find_text, name_lines, read_lines
+from fairseq_ext.files.text import LineCount, find_text, read_lines
 from fairseq_ext.tokenization.languages import check_direction
 from fairseq_ext.tokenization.special_ids import EOS
 
 logger = logging.getLogger(__name__)
 
 
-class Corpus(NamedTuple):
+class RawCorpus(NamedTuple):
+    """The text that a folder is made from, and what the user has said about it."""
+
     prefixes: dict[str, str]
     """For each split of pairs, the name of its two files without their languages."""
     text: Path | None = None
@@ -42,153 +57,205 @@ class Corpus(NamedTuple):
     """Whether `text` is wrapped, if the user has said so."""
 
 
+Corpus = RawCorpus  # RENAMED
+
+
 @dataclass
 class _Split:
-    """The text of one split, once it has passed its checks."""
+    """The text of one split."""
 
     name: str
-    files: list[Path]
-    """That of the sources, and that of the targets if there are any."""
-    size: int
+    source_file: Path
+    target_file: Path | None = None
+    cut_from: Path | None = None
+    """The user's file of running text, if the split was cut from one."""
+    size: int = 0
+    """The number of lines that count. `_check_split` sets it."""
     drops: Drops | None = None
-    """Given if the targets are a teacher's."""
+    """The targets to drop, if they are a teacher's. `_check_split` sets it."""
 
-    def lines(self, side: int) -> Iterator[str]:
-        """The text of a side, which is 0 for the sources and 1 for the targets."""
-        return islice(read_lines(self.files[side]), self.size)
+    @property
+    def is_held_out(self) -> bool:
+        return self.name not in ("train", EXTRA)
 
-    def kept_lines(self, side: int) -> Iterator[str]:
-        """The text of a side, with a blank for each target that is dropped."""
-        if side == 1 and self.drops:
-            return self.drops.blank_lines(self.lines(side))
-        return self.lines(side)
+    def sources(self) -> Iterator[str]:
+        return islice(read_lines(self.source_file), self.size)
+
+    def targets(self) -> Iterator[str]:
+        assert self.target_file is not None
+        return islice(read_lines(self.target_file), self.size)
+
+    def kept_targets(self) -> Iterator[str]:
+        """Yield the targets, with a blank for each that is dropped."""
+        if self.drops:
+            return self.drops.blank_lines(self.targets())
+        return self.targets()
 
 
-def prepare(languages: tuple[str, str], corpus: Corpus, vocabulary: Vocabulary, out: Path) -> None:
+def prepare(
+    languages: tuple[str, str], corpus: RawCorpus, vocabulary: VocabularyOptions, out: Path
+) -> None:
     """Encode each split into the new folder `out`, line for line."""
-    check_direction(*languages)
+    source_lang, target_lang = languages
+    check_direction(source_lang, target_lang)
     vocabulary.check()
-    files = {
-        split: [find_text(Path(f"{prefix}.{lang}")) for lang in languages]
-        for split, prefix in corpus.prefixes.items()
-    }
-    if corpus.extra:
-        files[EXTRA] = [find_text(corpus.extra)]
-    text = corpus.text and find_text(corpus.text)
+    splits = _find_splits(corpus, source_lang, target_lang)
+    text = find_text(corpus.text) if corpus.text else None
 
     with new_folder(out) as draft, TemporaryDirectory(dir=draft) as scratch:
         if text:
-            parts = split_text(text, languages[0], Path(scratch), join_lines=corpus.join_lines)
-            files = {name: [file] for name, file in parts.items()} | files
-        splits = {name: _checked_split(name, own, corpus) for name, own in files.items()}
-        leaks = _leaks(files) if corpus.extra else set()
-
-        def training_lines(step: str, sides: tuple[int, ...]) -> Iterator[str]:
-            train = splits["train"]
-            lines = chain.from_iterable(map(train.kept_lines, sides))
-            return iter(tqdm(lines, step, len(sides) * train.size, unit=" lines"))
-
-        sides = vocabulary.write(draft, languages, training_lines)
-        digests = (digest_dictionary(side.dictionary) for side in sides)
-        Manifest(*languages, dict(zip(languages, digests, strict=True))).write(draft)
+            files = split_text(text, source_lang, Path(scratch), join_lines=corpus.join_lines)
+            cut_splits = {name: _Split(name, file, cut_from=text) for name, file in files.items()}
+            splits = cut_splits | splits
         for split in splits.values():
-            if split.name == EXTRA:
-                rows = _encode_sources(split, sides[0], None)
-                rows = ([EOS] if n in leaks else row for n, row in enumerate(rows, 1))
-            else:
-                rows = _encode_sources(split, sides[0], text)
-            write_rows(draft / _dataset(split, languages, 0), rows, len(sides[0].dictionary))
-            if len(split.files) > 1:
-                _write_targets(split, sides[1], languages, draft)
-            if split.name not in ("train", EXTRA):
-                for side in range(len(split.files)):
-                    copy = reference_path(draft, split.name, languages[side])
-                    _keep_text(split.kept_lines(side), copy)
+            _check_split(split, corpus)
+        leaks = _find_leaks(splits)
+
+        train = splits["train"]
+        training_text = TrainingText(train.sources, train.kept_targets, train.size)
+        encoders = write_vocabulary(vocabulary, draft, languages, training_text)
+        digests = {
+            source_lang: digest_dictionary(encoders.source.dictionary),
+            target_lang: digest_dictionary(encoders.target.dictionary),
+        }
+        Manifest(source_lang, target_lang, digests).write(draft)
+        for split in splits.values():
+            _write_split(split, encoders, languages, leaks, draft)
         if corpus.trust_order:
             (draft / ORDER_TRUSTED).touch()
-    counts = {name: split.size for name, split in splits.items()}
-    logger.info("wrote %s: %s lines, %s symbols", out, counts, [len(s.dictionary) for s in sides])
+
+    line_counts = {name: split.size for name, split in splits.items()}
+    symbol_counts = [len(encoder.dictionary) for encoder in encoders]
+    logger.info("wrote %s: %s lines, %s symbols", out, line_counts, symbol_counts)
 
 
-def _checked_split(name: str, files: list[Path], corpus: Corpus) -> _Split:
-    """Check that a split's sides match line for line, and find the targets to drop."""
-    lengths = _line_lengths(files)
-    split = _Split(name, files, len(lengths[0]))
-    if len(files) == 1:
-        return split
-    if corpus.screening:
-        pairs = zip(count(), split.lines(0), split.lines(1))
-        split.drops = corpus.screening.judge(tqdm(pairs, "checking", split.size, unit=" lines"))
-        split.drops.check(files[1])
-        split.drops.report(files[1])
-        lengths[1][list(split.drops.faults)] = 0
-    if not corpus.trust_order:
-        check_corpus_order(lengths[0], lengths[1], files[1])
-    return split
+def _find_splits(corpus: RawCorpus, source_lang: str, target_lang: str) -> dict[str, _Split]:
+    """Find the files of the splits that the user has given line for line."""
+    splits = {}
+    for name, prefix in corpus.prefixes.items():
+        source_file = find_text(Path(f"{prefix}.{source_lang}"))
+        target_file = find_text(Path(f"{prefix}.{target_lang}"))
+        splits[name] = _Split(name, source_file, target_file)
+    if corpus.extra:
+        splits[EXTRA] = _Split(EXTRA, find_text(corpus.extra))
+    return splits
 
 
-def _line_lengths(files: list[Path]) -> list[np.ndarray]:
-    """Measure each file's lines, of which all must have the same number.
+def _check_split(split: _Split, corpus: RawCorpus) -> None:
+    """Check that a split's sides match line for line, and set its size and the targets to drop.
 
-    Blank lines at the end do not count, unless the other side has text there.
+    Blank lines at the end of a file do not count, unless the other side has text there.
     """
-    lengths = [np.fromiter(map(len, read_lines(file)), np.int32) for file in files]
-    extents = [Extent(len(own), len(np.trim_zeros(own, "b"))) for own in lengths]
-    for file, extent in zip(files, extents, strict=True):
-        if not extent.filled:
-            raise InputError(f"{file} is empty")
-    size = max(extent.filled for extent in extents)
-    if not all(extent.fits(size) for extent in extents):
+    source_lengths = _line_lengths(split.source_file)
+    if split.target_file is None:
+        split.size = _count_lines(source_lengths, split.source_file).filled
+        return
+
+    target_lengths = _line_lengths(split.target_file)
+    source_count = _count_lines(source_lengths, split.source_file)
+    target_count = _count_lines(target_lengths, split.target_file)
+    split.size = max(source_count.filled, target_count.filled)
+    if not (source_count.fits(split.size) and target_count.fits(split.size)):
         raise InputError(
-            f"{files[0]} has {extents[0]} but {files[1]} has {extents[1]}; they must match"
+            f"{split.source_file} has {source_count} but {split.target_file} has {target_count}; "
+            "they must match"
         )
-    return [own[:size] for own in lengths]
+    source_lengths = source_lengths[: split.size]
+    target_lengths = target_lengths[: split.size]
+
+    if corpus.screening:
+        pairs = zip(count(), split.sources(), split.targets())
+        drops = corpus.screening.find_drops(tqdm(pairs, "checking", split.size, unit=" lines"))
+        drops.check(split.target_file)
+        drops.report(split.target_file)
+        target_lengths[list(drops.faults)] = 0
+        split.drops = drops
+    if not corpus.trust_order:
+        check_corpus_order(source_lengths, target_lengths, split.target_file)
 
 
-def _dataset(split: _Split, languages: tuple[str, str], side: int) -> str:
-    return f"{split.name}.{'-'.join(languages)}.{languages[side]}"
+def _line_lengths(file: Path) -> np.ndarray:
+    return np.fromiter(map(len, read_lines(file)), np.int32)
 
 
-def _encode_sources(split: _Split, side: Side, text: Path | None) -> Iterator[Row]:
-    """`text` is the user's file, if the split was cut from one of source text alone."""
-    lines = tqdm(split.lines(0), f"{split.name} sources", split.size, unit=" lines")
-    return side.encode(
-        lines,
-        text or split.files[0],
-        strict=split.name == "train",
-        is_target=False,
-        targets=split.lines(1) if len(split.files) > 1 else None,
-        is_alone=text is not None,
-    )
+def _count_lines(lengths: np.ndarray, file: Path) -> LineCount:
+    """Count a file's lines from their lengths, and refuse one that has no text."""
+    without_final_blanks = np.trim_zeros(lengths, trim="b")
+    if len(without_final_blanks) == 0:
+        raise InputError(f"{file} is empty")
+    return LineCount(total=len(lengths), filled=len(without_final_blanks))
 
 
-def _write_targets(split: _Split, side: Side, languages: tuple[str, str], folder: Path) -> None:
-    file = split.files[1]
-    lines = tqdm(split.lines(1), f"{split.name} targets", split.size, unit=" lines")
-    rows = side.encode(lines, file, strict=split.name == "train", is_target=True)
-    if split.drops:
-        kept = split.drops.empty_rows(rows)
-        PreparedFolder(folder).store_distilled(split.name, kept, f"text from {file.name}")
-    else:
-        write_rows(folder / _dataset(split, languages, 1), rows, len(side.dictionary))
+def _find_leaks(splits: dict[str, _Split]) -> set[int]:
+    """Find the numbers, counted from 1, of the extra lines that are also held-out sources.
 
-
-def _leaks(files: dict[str, list[Path]]) -> set[int]:
-    """The extra lines that are held-out sources, on which a student would then score too well.
-
-    They are stored empty, so that the others keep their numbers.
+    A student that had learnt those would score too well.
     """
-    sources = (files[split][0] for split in files.keys() - {"train", EXTRA})
-    held_out = {line.casefold() for file in sources for line in read_lines(file)} - {""}
-    (extra,) = files[EXTRA]
-    found = [n for n, line in enumerate(read_lines(extra), 1) if line.casefold() in held_out]
-    if found:
-        message = "dropped %d validation or test sources from %s, at %s"
-        logger.info(message, len(found), extra, name_lines(found))
-    return set(found)
+    if EXTRA not in splits:
+        return set()
+    held_out: set[str] = set()
+    for split in splits.values():
+        if split.is_held_out:
+            held_out.update(line.casefold() for line in split.sources() if line)
+
+    extra = splits[EXTRA]
+    numbered = enumerate(extra.sources(), 1)
+    leaks = [number for number, line in numbered if line.casefold() in held_out]
+    if leaks:
+        logger.info(
+            "dropped %d validation or test sources from %s, at %s",
+            len(leaks),
+            extra.source_file,
+            name_lines(leaks),
+        )
+    return set(leaks)
 
 
-def _keep_text(lines: Iterable[str], copy: Path) -> None:
-    copy.parent.mkdir(exist_ok=True)
-    with copy.open("w", encoding="utf-8", newline="\n") as stream:
+def _write_split(
+    split: _Split, encoders: Encoders, languages: tuple[str, str], leaks: set[int], folder: Path
+) -> None:
+    """Write a split's datasets, and for a held-out one a copy of its text too."""
+    source_lang, target_lang = languages
+    source_rows = _encode_sources(split, encoders.source)
+    if split.name == EXTRA:
+        source_rows = _empty_leaks(source_rows, leaks)
+    source_prefix = folder / dataset_name(split.name, languages, source_lang)
+    write_rows(source_prefix, source_rows, len(encoders.source.dictionary))
+    if split.is_held_out:
+        _write_text(split.sources(), reference_path(folder, split.name, source_lang))
+    if split.target_file is None:
+        return
+
+    lines = tqdm(split.targets(), f"{split.name} targets", split.size, unit=" lines")
+    strict = split.name == "train"
+    target_rows = encoders.target.encode_targets(lines, split.target_file, strict)
+    if split.drops:
+        kept_rows = split.drops.empty_rows(target_rows)
+        origin = f"text from {split.target_file.name}"
+        PreparedFolder(folder).store_distilled(split.name, kept_rows, origin)
+    else:
+        target_prefix = folder / dataset_name(split.name, languages, target_lang)
+        write_rows(target_prefix, target_rows, len(encoders.target.dictionary))
+    if split.is_held_out:
+        _write_text(split.kept_targets(), reference_path(folder, split.name, target_lang))
+
+
+def _encode_sources(split: _Split, encoder: Encoder) -> Iterator[Row]:
+    lines = tqdm(split.sources(), f"{split.name} sources", split.size, unit=" lines")
+    strict = split.name == "train"
+    if split.cut_from:
+        return encoder.encode_lone_sources(lines, split.cut_from, strict)
+    targets = split.targets() if split.target_file else None
+    return encoder.encode_paired_sources(lines, targets, split.source_file, strict)
+
+
+def _empty_leaks(rows: Iterable[Row], leaks: set[int]) -> Iterator[Row]:
+    """Pass rows on, with an empty one for each leak, so that the others keep their numbers."""
+    for number, row in enumerate(rows, 1):
+        yield [EOS] if number in leaks else row
+
+
+def _write_text(lines: Iterable[str], path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w", encoding="utf-8", newline="\n") as stream:
         stream.writelines(f"{line}\n" for line in lines)

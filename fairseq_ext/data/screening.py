@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fairseq_ext.data.storage import Row
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
-from fairseq_ext.files.text import name_lines
+from fairseq_ext.files.display import name_lines
 from fairseq_ext.runtime.text.faults import Fault, find_fault
 from fairseq_ext.tokenization.special_ids import EOS
 
@@ -19,8 +19,10 @@ logger = logging.getLogger(__name__)
 
 MAX_DROPPED = 0.2
 _FEW_DROPPED = 4
+"""So many dropped lines may be chance, whatever their share."""
 _TRIAL_LINES = 200
 _LONGEST_UNTRIED = 1000
+"""A text of up to so many lines is translated without a trial."""
 
 Pair = tuple[int, str, str]
 """A line's number, counted from 0, its source and its translation."""
@@ -31,46 +33,50 @@ class Drops:
     """The lines of one text whose translations are dropped."""
 
     faults: dict[int, Fault]
+    """What is wrong with each, by its number counted from 0."""
     judged: int
     """The number of sources that are not blank."""
     max_share: float
 
     def lines_with(self, fault: Fault) -> list[int]:
-        """Their numbers for a message, counted from 1."""
+        """List the numbers of the lines that have this fault, counted from 1 for a message."""
         return [line + 1 for line, found in self.faults.items() if found is fault]
 
     @property
     def are_too_many(self) -> bool:
-        """A few lines of a short text prove nothing, unless they are all that it has."""
+        """Whether more than the allowed share is dropped.
+
+        A few lines of a short text prove nothing, unless they are all that it has.
+        """
         dropped = len(self.faults)
         if dropped <= self.max_share * self.judged:
             return False
         return dropped > _FEW_DROPPED or dropped == self.judged
 
     def check(self, place: object) -> None:
-        """Stop if they are too many. `place` names the translations."""
+        """Stop if too many lines are dropped. `place` names the translations."""
         if not self.are_too_many:
             return
-        findings = [self._finding(fault) for fault in Fault if self.lines_with(fault)]
-        ways = "give --max-dropped 1 to go on with the rest"
+        findings = [self._describe(fault) for fault in Fault if self.lines_with(fault)]
+        remedy = "give --max-dropped 1 to go on with the rest"
         if self.lines_with(Fault.COPY):
-            ways += ", or --keep-copies if the teacher's job is close to copying"
+            remedy += ", or --keep-copies if the teacher's job is close to copying"
         raise InputError(
             f"{place} {'; it '.join(findings)}. That is over {self.max_share:.0%} to drop, so "
-            f"check the teacher and the languages; or {ways}"
+            f"check the teacher and the languages; or {remedy}"
         )
 
     def report(self, place: object, why_blank: str = "") -> None:
-        """Count and name them, in a warning for each kind."""
+        """Count and name the dropped lines, in a warning for each kind of fault."""
         for fault in Fault:
             if not self.lines_with(fault):
                 continue
-            finding = self._finding(fault)
+            finding = self._describe(fault)
             if why_blank and fault is Fault.BLANK:
                 finding += f": {why_blank}"
             logger.warning("%s %s; training leaves those out, and so do scores", place, finding)
 
-    def _finding(self, fault: Fault) -> str:
+    def _describe(self, fault: Fault) -> str:
         lines = self.lines_with(fault)
         return f"{fault.value} for {len(lines)} of {self.judged} sources, at {name_lines(lines)}"
 
@@ -87,13 +93,13 @@ class Drops:
 
 @dataclass(frozen=True)
 class Screening:
-    """What a user may choose about it."""
+    """The user's choices of which translations are dropped, and of how many may be."""
 
     keep_copies: bool = False
     max_dropped: float = MAX_DROPPED
     """The share of a text's translations that may be dropped."""
 
-    def judge(self, pairs: Iterable[Pair]) -> Drops:
+    def find_drops(self, pairs: Iterable[Pair]) -> Drops:
         """Find the translations that are blank, loop or copy their sources."""
         faults = {}
         judged = 0
@@ -101,12 +107,15 @@ class Screening:
             if not source.strip():
                 continue
             judged += 1
-            if fault := find_fault(source, translation, self.keep_copies):
+            fault = find_fault(source, translation, self.keep_copies)
+            if fault:
                 faults[line] = fault
         return Drops(faults, judged, self.max_dropped)
 
+    judge = find_drops  # RENAMED
+
     def trial_lines(self, total: int) -> list[int]:
-        """The lines to translate first, so that a bad teacher stops in minutes and not in hours.
+        """Choose the lines to translate first, so that a bad teacher stops in minutes, not hours.
 
         They are evenly spaced, since a text's start may be unlike the rest. A short text has none.
         """

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from fairseq.data import ConcatDataset, Dictionary, data_utils, indexed_dataset
 
-from fairseq_ext.compat.damaged_data import check_tokens, damaged, read_layout
+from fairseq_ext.compat.damaged_data import Layout, check_tokens, damage_error, read_layout
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import digest_files
 
@@ -22,7 +22,7 @@ Rows = Any
 
 
 class _LegacyRows(indexed_dataset.IndexedDataset):
-    """The format of `--dataset-impl lazy` and `cached`.
+    """A dataset of `--dataset-impl lazy` or `cached`, which store each token plus 1.
 
     The stock readers must be told their rows beforehand, or keep a file open whose position the
     loader's workers would share.
@@ -37,37 +37,60 @@ class _LegacyRows(indexed_dataset.IndexedDataset):
 
 def has_rows(prefix: Path) -> bool:
     """Whether any file of a dataset is there. `read_rows` names one that is missing."""
-    return any(Path(f"{prefix}{end}").is_file() for end in ("", ".idx", ".bin"))
+    return any(Path(f"{prefix}{suffix}").is_file() for suffix in ("", ".idx", ".bin"))
 
 
 def read_rows(prefix: Path, dictionary: Dictionary | None = None, ended: bool = False) -> Rows:
-    """The dataset, whichever `--dataset-impl` wrote it. If `ended`, its rows are sentences."""
+    """Open and check a dataset, whichever `--dataset-impl` wrote it.
+
+    With a `dictionary`, all tokens must be in it. If `ended`, each row must also end in its
+    end-of-sentence.
+    """
     if indexed_dataset.infer_dataset_impl(str(prefix)) in ("raw", "huffman"):
         return data_utils.load_indexed_dataset(str(prefix), dictionary)
-    tokens, offsets, shift = layout = read_layout(prefix)
-    if len(tokens) == 0:
+    layout = read_layout(prefix)
+    if len(layout.tokens) == 0:
         raise InputError(f"{prefix}.bin holds no text; make the folder again")
     if dictionary is not None:
         check_tokens(prefix, layout, dictionary)
-    if dictionary is not None and ended:
-        (unended,) = np.nonzero(tokens[offsets[1:] - 1] != dictionary.eos() + shift)
-        if len(unended):
-            raise damaged(f"{prefix}.bin", f"its line {unended[0] + 1} has no end-of-sentence")
-    return (_LegacyRows if shift else indexed_dataset.MMapIndexedDataset)(str(prefix))
+        if ended:
+            _check_sentence_ends(prefix, layout, dictionary.eos())
+    is_legacy = layout.shift != 0
+    if is_legacy:
+        return _LegacyRows(str(prefix))
+    return indexed_dataset.MMapIndexedDataset(str(prefix))
+
+
+def _check_sentence_ends(prefix: Path, layout: Layout, eos: int) -> None:
+    row_ends = layout.offsets[1:]
+    last_tokens = layout.tokens[row_ends - 1]
+    unended = np.flatnonzero(last_tokens != eos + layout.shift)
+    if len(unended):
+        raise damage_error(f"{prefix}.bin", f"its line {unended[0] + 1} has no end-of-sentence")
 
 
 def joined_rows(parts: Iterable[Rows]) -> Rows:
-    """One after another."""
-    first, *rest = parts
-    return ConcatDataset([first, *rest]) if rest else first
+    """Join datasets into one, which has their rows one after another."""
+    datasets = list(parts)
+    if len(datasets) == 1:
+        return datasets[0]
+    return ConcatDataset(datasets)
 
 
-def tokens_in(rows: Rows, limit: int) -> torch.Tensor:
-    """Each integer that a row holds, once and in order. All are below `limit`."""
-    found = np.zeros(limit, bool)
+def sentence_lengths(rows: Rows) -> np.ndarray:
+    """Count each row's tokens without its end-of-sentence. The result may outlive `rows`."""
+    return rows.sizes - 1
+
+
+def distinct_tokens(rows: Rows, limit: int) -> torch.Tensor:
+    """List each integer that any row holds, once and in order. All must be below `limit`."""
+    occurs = np.zeros(limit, bool)
     for line in range(len(rows)):
-        found[rows[line].numpy()] = True
-    return torch.from_numpy(np.flatnonzero(found))
+        occurs[rows[line].numpy()] = True
+    return torch.from_numpy(np.flatnonzero(occurs))
+
+
+tokens_in = distinct_tokens  # RENAMED
 
 
 def write_rows(prefix: Path, rows: Iterable[Row], limit: int) -> None:
@@ -79,6 +102,9 @@ def write_rows(prefix: Path, rows: Iterable[Row], limit: int) -> None:
 
 
 def digest_rows(prefix: Path) -> str:
-    """The digest of a fairseq dataset, whichever `--dataset-impl` wrote it."""
-    files = (Path(f"{prefix}{suffix}") for suffix in (".bin", ".idx"))
-    return digest_files([file for file in files if file.is_file()] or [prefix])
+    """Compute the digest of a fairseq dataset, whichever `--dataset-impl` wrote it."""
+    candidates = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
+    files = [file for file in candidates if file.is_file()]
+    if not files:  # A `raw` dataset is one text file.
+        files = [prefix]
+    return digest_files(files)

@@ -8,29 +8,42 @@ run by its path, in a scratch folder, with the vocabulary's size as its argument
 import signal
 import sys
 import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 
 _MAX_LINES = 2_000_000
 _LAST_COMPOSED = 0x2FFFF
-_RULES = "rules.tsv"  # The model keeps this name.
+"""No character from this code on is white space or has a decomposition."""
+_COVERAGE_WITH_BYTES = 0.9999
+_RULES_FILE = "rules.tsv"  # The model keeps this name.
 
 
-def _rules() -> Iterator[tuple[str, str]]:
-    """What `files.text` does to a line, for the stock commands, which hand the model raw text.
+def _normalization_rules() -> dict[str, str]:
+    """Map text to what `files.text` makes of it, since stock commands hand the model raw text.
 
-    They leave a clean line as it is. sentencepiece's own rules would turn `m²` into `m2`.
+    The rules leave a clean line as it is. sentencepiece's own would turn `m²` into `m2`.
     """
-    yield "\ufeff", ""
-    for character in map(chr, range(_LAST_COMPOSED)):
-        composed, parts = (unicodedata.normalize(form, character) for form in ("NFC", "NFD"))
+    rules = {"\ufeff": ""}  # The byte-order mark.
+    for code in range(_LAST_COMPOSED):
+        character = chr(code)
+        composed = unicodedata.normalize("NFC", character)
+        decomposed = unicodedata.normalize("NFD", character)
         if character.isspace():
-            yield character, " "
-        elif parts != character:
-            yield from ((character, composed), (parts, composed))
+            rules[character] = " "
+        elif decomposed != character:
+            rules[character] = composed
+            rules[decomposed] = composed
+    return rules
 
 
-def _codes(text: str) -> str:
+def _write_rules(path: Path) -> None:
+    lines = []
+    for old, new in _normalization_rules().items():
+        if old != new:
+            lines.append(f"{_hex_codes(old)}\t{_hex_codes(new)}\n")
+    path.write_text("".join(lines), "ascii")
+
+
+def _hex_codes(text: str) -> str:
     return " ".join(f"{ord(character):X}" for character in text)
 
 
@@ -38,21 +51,21 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     import sentencepiece
 
-    rules = (f"{_codes(old)}\t{_codes(new)}\n" for old, new in dict(_rules()).items() if old != new)
-    Path(_RULES).write_text("".join(rules), "ascii")
+    _write_rules(Path(_RULES_FILE))
+    vocab_size = int(sys.argv[1])
     with_bytes = "bytes" in sys.argv[2:]
     sentencepiece.set_random_generator_seed(1)
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(line.decode().rstrip("\n") for line in sys.stdin.buffer),
         model_writer=sys.stdout.buffer,
         model_type="bpe",
-        vocab_size=int(sys.argv[1]),
+        vocab_size=vocab_size,
         hard_vocab_limit=False,
-        character_coverage=0.9999 if with_bytes else 1.0,
+        character_coverage=_COVERAGE_WITH_BYTES if with_bytes else 1.0,
         byte_fallback=with_bytes,
-        normalization_rule_tsv=_RULES,
+        normalization_rule_tsv=_RULES_FILE,
         input_sentence_size=_MAX_LINES,
-        minloglevel=2,
+        minloglevel=2,  # Only errors.
     )
 
 

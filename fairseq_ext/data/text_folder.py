@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fairseq_ext.data.dictionaries import load_dictionary
 from fairseq_ext.data.storage import Rows, has_rows, read_rows
+from fairseq_ext.data.vocabularies import load_dictionary
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.tokenization.joining import piece_text, subword_scheme
@@ -19,6 +19,8 @@ TOKENIZER = "tokenizer"
 
 
 class TextFolder:
+    """A folder from `fairseq-preprocess --only-source`, or that `import-hf` made of a GPT-2."""
+
     def __init__(self, path: Path) -> None:
         if not (path / "dict.txt").is_file():
             raise InputError(
@@ -34,7 +36,7 @@ class TextFolder:
         return read_rows(self.path / split, self.dictionary)
 
     def stream(self, split: str) -> Tensor:
-        """All the split's tokens, one line after the other."""
+        """Join all the split's lines into one tensor: [tokens]."""
         rows = self.rows(split)
         return torch.cat([rows[i] for i in range(len(rows))])
 
@@ -43,7 +45,8 @@ class TextFolder:
         """The Hugging Face tokenizer, if the folder was made with one."""
         if not (self.path / TOKENIZER).is_dir():
             return None
-        return require("transformers", "hf").AutoTokenizer.from_pretrained(self.path / TOKENIZER)
+        transformers = require("transformers", "hf")
+        return transformers.AutoTokenizer.from_pretrained(self.path / TOKENIZER)
 
     @cached_property
     def _scheme(self) -> str | None:
@@ -54,10 +57,11 @@ class TextFolder:
         return bool(self.tokenizer or self._scheme)
 
     def text(self, tokens: Sequence[int]) -> str:
-        """Plain text, which starts with a space if it starts with a new word."""
+        """Turn tokens into plain text, which starts with a space if they start a new word."""
         symbols = [self.dictionary[token] for token in tokens]
         eos = self.dictionary.eos_word
+        line_end = self.tokenizer.eos_token if self.tokenizer else "\n"
+        symbols = [line_end if symbol == eos else symbol for symbol in symbols]
         if self.tokenizer:
-            symbols = [self.tokenizer.eos_token if s == eos else s for s in symbols]
             return self.tokenizer.convert_tokens_to_string(symbols)
-        return piece_text(["\n" if symbol == eos else symbol for symbol in symbols], self._scheme)
+        return piece_text(symbols, self._scheme)

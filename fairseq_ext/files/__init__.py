@@ -1,1 +1,1 @@
-"""Reading text and writing files safely. It needs only the standard library."""
+"""Reading text, showing it, and writing files safely. It needs only the standard library."""

@@ -1,97 +1,134 @@
-"""Reading text files: one rule for every command."""
+"""Reading lines of text, from a file or a live stream: one rule for every command."""
 
-import re
+import os
+import select
+import stat
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib import import_module
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.files.display import name_lines, one_line, printable  # noqa: F401  # RENAMED
 
 MAX_LINE_BYTES = 1_000_000
-_COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
-_NAMED = 5
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_DECOMPRESSORS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
+"""By a file's suffix, the module of the standard library that opens it."""
+
+_Item = TypeVar("_Item")
+
+
+def find_text(path: Path) -> Path:
+    """Return `path` if it is a file, or else the compressed file that has its name."""
+    for suffix in ("", *_DECOMPRESSORS):
+        candidate = Path(f"{path}{suffix}")
+        if candidate.is_file():
+            return candidate
+    raise InputError(f"found neither {path} nor {path}{', '.join(_DECOMPRESSORS)}")
 
 
 def read_lines(path: Path) -> Iterator[str]:
     """Yield the lines of a UTF-8 file, which may be `.gz`, `.bz2` or `.xz`; `-` is standard input.
 
-    Only a line feed ends a line. Accents are composed, and each run of white space becomes one
-    space, or none at the ends of the line.
+    Only a line feed ends a line. Each line goes through `clean_line`.
     """
     return map(clean_line, read_exact_lines(path))
 
 
-def read_exact_lines(path: Path, longest: int = MAX_LINE_BYTES) -> Iterator[str]:
-    """As `read_lines`, but each line stays as it was written, with its line ending."""
-    return iter(TextFile(path, longest))
+def read_exact_lines(path: Path, max_bytes: int = MAX_LINE_BYTES) -> Iterator[str]:
+    """Yield a file's lines as they were written, with their endings. See `read_lines`."""
+    return iter(TextFile(path, max_bytes))
+
+
+def clean_line(line: str) -> str:
+    """Compose accents, and make each run of white space one space, or none at the ends."""
+    return " ".join(unicodedata.normalize("NFC", line).split())
+
+
+def count_lines(path: Path) -> int:
+    return sum(1 for _ in read_lines(path))
 
 
 class TextFile:
-    """The lines of `read_exact_lines`, and the descriptor that they are being read from."""
+    """A file's lines as they were written, and the descriptor that they are being read from."""
 
-    def __init__(self, path: Path, longest: int = MAX_LINE_BYTES) -> None:
+    def __init__(self, path: Path, max_bytes: int = MAX_LINE_BYTES) -> None:
         self._path = path
-        self._longest = longest
-        self._stream: Any = None
+        self._max_bytes = max_bytes
+        self._stream: BinaryIO | None = None
 
     def __iter__(self) -> Iterator[str]:
         path = self._path
         if str(path) == "-":
-            self._stream = sys.stdin.buffer
-            yield from _decode(self._stream, "standard input", self._longest)
-            return
-        library = _COMPRESSED.get(path.suffix)
-        with import_module(library).open(path) if library else path.open("rb") as self._stream:
-            try:
-                yield from _decode(self._stream, str(path), self._longest)
-            except Exception as error:  # Each library has errors of its own.
-                if not library or isinstance(error, InputError):
-                    raise
-                raise InputError(
-                    f"{path} is not a whole {library} file ({error}); copy it again"
-                ) from None
+            yield from self._decode_lines(sys.stdin.buffer, "standard input")
+        elif path.suffix in _DECOMPRESSORS:
+            yield from self._decompress_lines(_DECOMPRESSORS[path.suffix])
+        else:
+            with path.open("rb") as stream:
+                yield from self._decode_lines(stream, str(path))
 
     def fileno(self) -> int:
+        if self._stream is None:
+            raise OSError(f"{self._path} is not being read")
         return self._stream.fileno()
 
+    def _decompress_lines(self, library: str) -> Iterator[str]:
+        with import_module(library).open(self._path) as stream:
+            try:
+                yield from self._decode_lines(stream, str(self._path))
+            except InputError:
+                raise
+            except Exception as error:  # Each library has errors of its own.
+                raise InputError(
+                    f"{self._path} is not a whole {library} file ({error}); copy it again"
+                ) from None
 
-def _raw_lines(stream: Any, name: str, longest: int) -> Iterator[bytes]:
-    """A stray carriage return is white space, unless no line feed parts any text in the file."""
-    raws: Iterator[bytes] = iter(lambda: stream.readline(longest + 1), b"")
-    ahead = list(islice(raws, 1))
-    if ahead and b"\r" in ahead[0].strip() and b"\0" not in ahead[0]:
-        for raw in raws if len(ahead[0]) <= longest else ():
-            ahead.append(raw)
-            if raw.strip():
-                break
-        else:
-            raise InputError(f"{name} ends its lines with carriage returns alone; use line feeds")
-    return chain(ahead, raws)
+    def _decode_lines(self, stream: BinaryIO, name: str) -> Iterator[str]:
+        self._stream = stream
+        max_bytes = self._max_bytes
+        for number, raw in enumerate(_split_lines(stream, name, max_bytes), 1):
+            if len(raw) > max_bytes:
+                raise InputError(
+                    f"{name}, line {number}: over {max_bytes:,} bytes long; split it, or check "
+                    "that the lines end with line feeds"
+                )
+            try:
+                line = raw.decode("utf-8-sig")
+            except UnicodeDecodeError:
+                line = None
+            if line is None or "\0" in line:  # UTF-16 may decode, but is full of zeros.
+                raise InputError(f"{name}, line {number}: not UTF-8 text; save the file as UTF-8")
+            yield line
 
 
-def _decode(stream: Any, name: str, longest: int) -> Iterator[str]:
-    for number, raw in enumerate(_raw_lines(stream, name, longest), 1):
-        if len(raw) > longest:
-            raise InputError(
-                f"{name}, line {number}: over {longest:,} bytes long; split it, or check "
-                "that the lines end with line feeds"
-            )
-        try:
-            line = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            line = None
-        if line is None or "\0" in line:
-            raise InputError(f"{name}, line {number}: not UTF-8 text; save the file as UTF-8")
-        yield line
+def _split_lines(stream: BinaryIO, name: str, max_bytes: int) -> Iterator[bytes]:
+    """Split a stream at its line feeds, and refuse one whose lines end in carriage returns alone.
+
+    A stray carriage return is only white space. So one within the first line is refused only if no
+    other line has any text. An overlong line is cut one byte past `max_bytes`.
+    """
+    lines = iter(partial(stream.readline, max_bytes + 1), b"")
+    first = next(lines, None)
+    if first is None:
+        return lines
+    peeked = [first]
+    is_utf_16 = b"\0" in first  # That has a message of its own.
+    if is_utf_16 or b"\r" not in first.strip():
+        return chain(peeked, lines)
+    if len(first) <= max_bytes:
+        for line in lines:
+            peeked.append(line)
+            if line.strip():
+                return chain(peeked, lines)
+    raise InputError(f"{name} ends its lines with carriage returns alone; use line feeds")
 
 
 def check_text(text: object, place: str) -> None:
-    """For text that has not come from a file."""
+    """Refuse a value that no UTF-8 file could have held. `place` names it in the message."""
     if not isinstance(text, str):
         raise InputError(f"{place} is {type(text).__name__}, not text")
     try:
@@ -103,56 +140,83 @@ def check_text(text: object, place: str) -> None:
         ) from None
 
 
-def clean_line(line: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", line).split())
-
-
-def printable(text: str) -> str:
-    """With control characters but tabs and line feeds spelt out, so no terminal obeys them."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def one_line(text: str) -> str:
-    """For a terminal, with a pilcrow for each line feed."""
-    return printable(" ".join(text.replace("\n", " ¶ ").split()))
-
-
-def count_lines(path: Path) -> int:
-    return sum(1 for _ in read_lines(path))
-
-
-class Extent(NamedTuple):
+class LineCount(NamedTuple):
     """How many lines a text has, with and without the blank ones at its end."""
 
-    lines: int
+    total: int
     filled: int
+    """The number of the last line that is not blank."""
 
     @classmethod
-    def of(cls, lines: Iterable[str]) -> "Extent":
-        number = filled = 0
-        for number, line in enumerate(lines, 1):
+    def of(cls, lines: Iterable[str]) -> "LineCount":
+        total = 0
+        filled = 0
+        for line in lines:
+            total += 1
             if line:
-                filled = number
-        return cls(number, filled)
+                filled = total
+        return cls(total, filled)
 
     def fits(self, count: int) -> bool:
-        """Whether it has `count` lines, either way. Any other surplus may hide a missing line."""
-        return count in (self.lines, self.filled)
+        """Whether the text has `count` lines, with all the blank ones at its end or with none.
+
+        Any other surplus may hide a missing line.
+        """
+        return count in (self.total, self.filled)
 
     def __str__(self) -> str:
-        blank = self.lines - self.filled
-        return f"{self.filled} lines" + (f" and then {blank} blank" if blank else "")
+        blank = self.total - self.filled
+        if blank:
+            return f"{self.filled} lines and then {blank} blank"
+        return f"{self.filled} lines"
 
 
-def name_lines(numbers: Sequence[int]) -> str:
-    """For a message: `line 3`, or `lines 3, 8, 9, 12, 20 and 4 more`."""
-    more = f" and {len(numbers) - _NAMED} more" if len(numbers) > _NAMED else ""
-    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_NAMED]))}{more}"
+Extent = LineCount  # RENAMED
 
 
-def find_text(path: Path) -> Path:
-    """`path`, or else its compressed form."""
-    for suffix in ("", *_COMPRESSED):
-        if (candidate := Path(f"{path}{suffix}")).is_file():
-            return candidate
-    raise InputError(f"found neither {path} nor {path}{', '.join(_COMPRESSED)}")
+def read_ahead(
+    lines: Iterable[str], size: int, convert: Callable[[str, int], _Item]
+) -> Iterator[list[_Item]]:
+    """Yield lists of up to `size` lines, and never wait for a line while there is work to do.
+
+    `convert` gets each line and its number. A list ends early where `lines` is a pipe, socket or
+    terminal that has no more for now. It also ends at an error, which is raised once the lines
+    before it have been taken.
+    """
+    window: list[_Item] = []
+    has_more = None
+    try:
+        for number, line in enumerate(lines, 1):
+            window.append(convert(line, number))
+            if has_more is None:  # A `TextFile` has no descriptor before its first line.
+                has_more = _watch_for_input(lines)
+            if len(window) == size or not has_more():
+                yield window
+                window = []
+    except Exception:
+        if window:
+            yield window
+        raise
+    if window:
+        yield window
+
+
+def _watch_for_input(lines: object) -> Callable[[], bool]:
+    """Make a function that tells whether more of `lines` can be read without waiting."""
+    try:
+        descriptor = lines.fileno()  # type: ignore[attr-defined]
+        is_live = not stat.S_ISREG(os.fstat(descriptor).st_mode)
+    except (AttributeError, OSError):
+        is_live = False
+    if not is_live:
+        return lambda: True
+    if not hasattr(select, "poll"):  # Windows cannot ask a pipe.
+        return lambda: False
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+
+    def has_input() -> bool:
+        # macOS cannot ask a terminal, and answers that the descriptor is invalid.
+        return any(not events & select.POLLNVAL for _, events in poller.poll(0))
+
+    return has_input

@@ -28,18 +28,22 @@ def test_the_builtin_aligner_matches_a_loop(monkeypatch, cells):
 
 
 def test_the_builtin_aligner_agrees_with_fast_align_on_multi30k(corpora, tmp_path):
-    pieces = SentencePieces(corpora / "models/multi30k/sentencepiece.model")
-    sources, targets = (
-        list(map(pieces.cut, read_lines(corpora / f"data/multi30k/train.{lang}.gz")))
-        for lang in ("en", "de")
-    )
+    subwords = SentencePieces(corpora / "models/multi30k/sentencepiece.model")
+    data = corpora / "data/multi30k"
+    sources = [subwords.cut(line) for line in read_lines(data / "train.en.gz")]
+    targets = [subwords.cut(line) for line in read_lines(data / "train.de.gz")]
     pairs = (" ".join([*s, "|||", *t]) for s, t in zip(sources, targets, strict=True))
     ours = ext("align-text", write_lines(tmp_path / "pairs", pairs), "--aligner", "builtin")
-    theirs = read_lines(corpora / "data/multi30k/train.fast_align.gz")
+    theirs = read_lines(data / "train.fast_align.gz")
+
+    def fertilities(line):
+        return Counter(int(link.split("-")[0]) for link in line.split())
+
     same = 0
-    for source, *lines in zip(sources, ours.splitlines(), theirs, strict=True):
-        one, other = (Counter(link.split("-")[0] for link in line.split()) for line in lines)
-        same += sum(one[str(i)] == other[str(i)] for i in range(len(source)))
+    for source, our_line, their_line in zip(sources, ours.splitlines(), theirs, strict=True):
+        our_counts = fertilities(our_line)
+        their_counts = fertilities(their_line)
+        same += sum(our_counts[i] == their_counts[i] for i in range(len(source)))
     assert same / sum(map(len, sources)) >= 0.95
 
 

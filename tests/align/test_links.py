@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fairseq_ext.align.links import fertilities
+from fairseq_ext.align.links import count_fertilities
 from fairseq_ext.data.folder import PreparedFolder
 from tests.support import ext, ext_error, write_lines
 
@@ -17,7 +17,7 @@ from tests.support import ext, ext_error, write_lines
     ],
 )
 def test_fertilities(links, length, expected):
-    assert fertilities(np.array(links, int), length).tolist() == expected
+    assert count_fertilities(np.array(links, int), length).tolist() == expected
 
 
 def test_fertilities_sum_to_the_target_length_wherever_they_can():
@@ -25,7 +25,7 @@ def test_fertilities_sum_to_the_target_length_wherever_they_can():
     for _ in range(300):
         source = rng.integers(1, 5)
         target = rng.integers(1, 150)
-        counts = fertilities(rng.integers(-1, source, target), source)
+        counts = count_fertilities(rng.integers(-1, source, target), source)
         if target > 49 * source:
             assert counts is None
         else:

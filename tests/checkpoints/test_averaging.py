@@ -28,8 +28,10 @@ def test_the_mean_of_any_model_keeps_its_precision_and_its_tied_weights(teacher,
     tied = [f"{side}.embed_tokens.weight" for side in ("encoder", "decoder")]
     for number, scale in enumerate((1, 2, 6)):
         model = {name: (scale * weight).to(dtype) for name, weight in state["model"].items()}
-        paths += ["--path", tmp_path / f"{number}.pt"]
-        torch.save(state | {"model": model | {tied[1]: model[tied[0]]}}, paths[-1])
+        model[tied[1]] = model[tied[0]]
+        path = tmp_path / f"{number}.pt"
+        torch.save(state | {"model": model}, path)
+        paths += ["--path", path]
     ext("export", *paths, "--checkpoint", "--out", tmp_path / "mean.pt")
     found = weights(tmp_path / "mean.pt")
     expected = {name: (3 * weight).to(dtype) for name, weight in weights(teacher).items()}
@@ -41,7 +43,9 @@ def test_mistakes(aligned, student, teacher, tmp_path):
     def changed(**arguments):
         state = torch.load(student, weights_only=True)
         vars(state["cfg"]["model"]).update(arguments)
-        torch.save(state, path := tmp_path / f"{next(iter(arguments))}.pt")
+        (name,) = arguments
+        path = tmp_path / f"{name}.pt"
+        torch.save(state, path)
         return path
 
     export = ["export", "--checkpoint", "--out", tmp_path / "out.pt", "--path", student]

@@ -62,7 +62,7 @@ def old_weights(modern, decoder_version):
             parts = [old.pop(key.replace("q_proj", f"{part}_proj")) for part in "qkv"]
             old[key.replace("q_proj.", "in_proj_")] = torch.cat(parts)
         elif key.startswith("encoder.layers.") and "layer_norm" in key:
-            number = int("final" in key)
+            number = 1 if "final" in key else 0
             old[re.sub(r"\w+_layer_norm", f"layer_norms.{number}", key)] = old.pop(key)
     output = old.pop("decoder.output_projection.weight", None)
     if output is not None and not torch.equal(output, old["decoder.embed_tokens.weight"]):
@@ -135,7 +135,10 @@ def test_an_adaptive_model_in_the_style_of_wikitext_103(tmp_path, tied):
     """It has half weights, no final norm, and the old name for tying the projections."""
     flags = [*PRE_NORM_LM, *ADAPTIVE, "--adaptive-input", "--adaptive-input-cutoff", "8,12"]
     flags += ["--adaptive-input-factor", 2, "--tie-adaptive-weights", "--no-decoder-final-norm"]
-    modern = build(*flags, *["--tie-adaptive-proj"] * tied)[0].eval()
+    if tied:
+        flags.append("--tie-adaptive-proj")
+    modern, _ = build(*flags)
+    modern.eval()
     halves = {name: weight.half() for name, weight in modern.state_dict().items()}
     modern.load_state_dict(halves)
     settings = OLD_LM | {"arch": "transformer_lm_wiki103", "no_tie_adaptive_proj": not tied}

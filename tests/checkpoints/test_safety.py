@@ -11,7 +11,7 @@ from fairseq import checkpoint_utils
 from fairseq_ext import InputError, Translator
 from fairseq_ext.checkpoints.averaging import write_checkpoint
 from fairseq_ext.checkpoints.reading import Checkpoint
-from fairseq_ext.data.dictionaries import load_dictionary
+from fairseq_ext.data.vocabularies import load_dictionary
 from tests.support import LM, ext, ext_error, stock, train, weights
 
 UNSAFE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
@@ -36,7 +36,9 @@ def changed(tmp_path):
     def changed(path, settings=(), model=(), name="bad.pt", **more):
         state = torch.load(path, weights_only=True) | more
         saved = state["cfg"]["model"]
-        (saved if isinstance(saved, dict) else vars(saved)).update(settings)
+        if not isinstance(saved, dict):
+            saved = vars(saved)
+        saved.update(settings)
         state["model"].update(model)
         torch.save(state, tmp_path / name)
         return tmp_path / name
@@ -46,7 +48,7 @@ def changed(tmp_path):
 
 def build(path, prepared):
     words = load_dictionary(prepared / "dict.en.txt")
-    return Checkpoint(path).build(words, words)
+    return Checkpoint(path).build_model(words, words)
 
 
 def test_our_commands_refuse_code_though_safe_loading_is_off(
@@ -122,7 +124,8 @@ def test_code_in_a_setting_is_refused(prepared, teacher, changed, mark, key, for
 
 
 def test_harmless_settings_pass_and_named_files_are_not_used(prepared, teacher, changed, mark):
-    (plugin := mark.with_name("plugin")).mkdir()
+    plugin = mark.with_name("plugin")
+    plugin.mkdir()
     (plugin / "__init__.py").write_text(f"open({str(mark)!r}, 'w')")
     settings = {
         "user_dir": str(plugin),

@@ -29,7 +29,9 @@ from tests.support import (
 
 
 def preprocess(text, out, *flags):
-    splits = [x for s in ("train", "valid", "test") for x in (f"--{s}pref", text / s)]
+    splits = []
+    for split in ("train", "valid", "test"):
+        splits += [f"--{split}pref", text / split]
     stock("preprocess", "-s", "en", "-t", "xx", *splits, "--destdir", out, *flags)
     return out
 
@@ -128,7 +130,7 @@ def test_a_language_model_is_measured_on_the_older_format(text, tales, language_
 def test_language_codes_with_hyphens(prepared, text, tmp_path, source, target):
     for old, new in (("en", source), ("xx", target)):
         shutil.copy(text / f"test.{old}", tmp_path / f"t.{new}")
-    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", tmp_path / "t")]
+    splits = ["--train", tmp_path / "t", "--valid", tmp_path / "t", "--test", tmp_path / "t"]
     data = tmp_path / "data"
     model = prepared / "sentencepiece.model"
     ext("prepare", "-s", source, "-t", target, *splits, "--out", data, "--sentencepiece", model)
@@ -147,7 +149,6 @@ DAMAGE = {
     "longer": lambda content: content + bytes(8),
     "zeros": lambda content: bytes(len(content)),
     "a high bit": lambda content: content[:63] + bytes([content[63] ^ 0x40]) + content[64:],
-    "missing": None,
 }
 
 
@@ -157,10 +158,13 @@ def data_bin(request, text, tmp_path_factory):
 
 
 @pytest.mark.parametrize("suffix", ["bin", "idx"])
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", [*DAMAGE, "missing"])
 def test_a_damaged_file_is_named(data_bin, tmp_path, suffix, damage):
     file = shutil.copytree(data_bin, tmp_path / "data") / f"train.en-xx.xx.{suffix}"
-    file.write_bytes(DAMAGE[damage](file.read_bytes())) if DAMAGE[damage] else file.unlink()
+    if damage == "missing":
+        file.unlink()
+    else:
+        file.write_bytes(DAMAGE[damage](file.read_bytes()))
     assert ext_error("align", file.parent).startswith(str(file))
 
 
@@ -181,12 +185,12 @@ def test_stock_tasks_and_added_parts_name_a_damaged_file_too(tales, aligned, tmp
 
 
 def test_folders_that_are_trained_on_together_need_the_same_dictionaries(aligned, tales, tmp_path):
-    for data, flags, name in (
+    for data, model_flags, name in (
         (aligned, STUDENT, "dict.xx.txt"),
         (tales, [*LM, "--criterion", "unlikelihood_token"], "dict.txt"),
     ):
         other = shutil.copytree(data, tmp_path / name)
-        flags = [*flags, "--disable-validation", "--no-save"]
+        flags = [*model_flags, "--disable-validation", "--no-save"]
         assert train(f"{data}:{other}", tmp_path / "run", *flags, updates=1).train
         write_lines(other / name, (other / name).read_text().splitlines()[::-1])
         with pytest.raises(InputError, match=f"{name} differs from"):

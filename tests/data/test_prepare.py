@@ -75,7 +75,7 @@ def test_a_later_format_is_refused_with_both_versions(folder):
 
 
 def test_separate_dictionaries(text, prepared, tmp_path):
-    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
+    splits = ["--train", text / "train", "--valid", text / "valid", "--test", text / "test"]
     flags = ["--vocab-size", 300, "--separate-dictionaries"]
     ext("prepare", "-s", "en", "-t", "xx", *splits, "--out", tmp_path, *flags)
     folder = PreparedFolder(tmp_path)
@@ -90,7 +90,8 @@ def test_separate_dictionaries(text, prepared, tmp_path):
 def test_stray_characters_take_no_subwords_and_are_not_lost(tmp_path):
     strays = "".join(map(chr, range(0x4E00, 0x4E00 + 510)))
     lines = ["the quick brown fox jumps over the lazy dog " * 20] * 6000 + [strays]
-    write_lines(tmp_path / "t.en", lines), write_lines(tmp_path / "t.de", lines)
+    write_lines(tmp_path / "t.en", lines)
+    write_lines(tmp_path / "t.de", lines)
     flags = ["--train", tmp_path / "t", "--out", tmp_path / "out", "--vocab-size", 400]
     ext("prepare", "-s", "en", "-t", "de", *flags)
     folder = PreparedFolder(tmp_path / "out")

@@ -149,8 +149,10 @@ def test_a_teacher_by_text_is_given_nothing_that_it_reads_as_unknown(marian, tmp
     with mock.patch.object(type(model), "generate", autospec=True, side_effect=generate) as spy:
         ext("translate-hf", marian, tmp_path, "--beam", 1, "--cpu", "--max-dropped", 1)
     tokenizer = EncoderDecoder(str(marian), None, None).tokenizer
-    given = [row for call in spy.call_args_list for row in call.kwargs["input_ids"].tolist()]
-    given = [[token for token in row if token != tokenizer.pad_token_id] for row in given]
+    given = []
+    for call in spy.call_args_list:
+        for row in call.kwargs["input_ids"].tolist():
+            given.append([token for token in row if token != tokenizer.pad_token_id])
     assert sorted(given) == sorted(tokenizer(text).input_ids for text in lines.values() if text)
     assert (tmp_path / "train.de").read_text().splitlines()[3:] == ["", ""]
 

@@ -4,11 +4,12 @@ import gzip
 import random
 import shutil
 import textwrap
+from itertools import chain
 
 import pytest
 
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.data.fragments import fragment
+from fairseq_ext.data.source_text import sample_fragment
 from tests.support import STUDENT, ext, ext_error, ext_json, snapshot, train, write_lines
 
 DRAW = random.Random(0)
@@ -22,14 +23,19 @@ PARAGRAPHS = [" ".join(SENTENCES[start : start + 8]) for start in range(0, 200, 
 
 def split(tmp_path, content, name="text.txt", lang="en"):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    shutil.rmtree(out := tmp_path / "out", ignore_errors=True)
+    out = tmp_path / "out"
+    shutil.rmtree(out, ignore_errors=True)
     ext("split-text", tmp_path / name, "-s", lang, "--out", out)
     return {file.stem: file.read_text("utf-8").splitlines() for file in out.iterdir()}
 
 
+def all_lines(splits):
+    return list(chain.from_iterable(splits.values()))
+
+
 def test_held_out_sentences_are_distinct_and_give_no_fragments(tmp_path):
     found = split(tmp_path, "\n".join([*SENTENCES, *SENTENCES, SENTENCES[0].upper()]))
-    every = [line for lines in found.values() for line in lines]
+    every = all_lines(found)
     assert len({line.casefold() for line in every}) == len(every)
     assert {*SENTENCES} < {*every} and len(found["valid"]) == len(found["test"]) == 10
     whole = [line.casefold() for line in found["train"] if line in SENTENCES]
@@ -59,28 +65,26 @@ def test_any_layout_gives_the_same_splits(tmp_path, content):
 def test_lines_without_full_stops_are_not_taken_for_wrapped_text(tmp_path):
     lines = [f"open the settings of account number {n} in a new window" for n in range(100, 200)]
     for more in [], ["Done."]:
-        assert {*lines} <= {
-            x for own in split(tmp_path, "\n".join(lines + more)).values() for x in own
-        }
+        found = split(tmp_path, "\n".join(lines + more))
+        assert set(lines) <= set(all_lines(found))
 
 
 def test_chinese_is_split_and_an_endless_sentence_is_halved(tmp_path):
     lines = [f"第{n}只狐狸在河边看见了猫头鹰。" for n in range(40)]
-    found = split(
-        tmp_path, "".join(lines) + "\n" + "，".join(map("狐狸{}号".format, range(400))), lang="zh"
-    )
-    every = [line for own in found.values() for line in own]
+    endless = "，".join(f"狐狸{n}号" for n in range(400))
+    found = split(tmp_path, "".join(lines) + "\n" + endless, lang="zh")
+    every = all_lines(found)
     assert {*lines} < {*every} and max(map(len, every)) <= 500
     assert all(any(f"狸{n}号" in line for line in every) for n in range(400))
 
 
 def test_fragments_are_balanced_and_keep_a_caseless_text_so():
     draw = random.Random(0)
-    cased = {fragment("We saw (the old) mill by the river.", draw) for _ in range(500)}
+    cased = {sample_fragment("We saw (the old) mill by the river.", draw) for _ in range(500)}
     assert {"Mill by the River", "mill", "We saw", None} <= cased
     assert not any("(" in text or ")" in text for text in cased - {None})
-    assert all(fragment("we saw the mill .", draw).islower() for _ in range(50))
-    assert fragment("12 – 13 …", draw) is fragment("…", draw) is None
+    assert all(sample_fragment("we saw the mill .", draw).islower() for _ in range(50))
+    assert sample_fragment("12 – 13 …", draw) is sample_fragment("…", draw) is None
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_a_larger_model_than_the_dictionarys_is_refused_by_its_text(text, tmp_pa
         tokenizer.check([tokenizer.cut(line) for line in lines], "the text")
 
 
-def test_unknown_pieces_are_reported_with_their_share(aligned, student, caplog, tmp_path):
+def test_unknown_subwords_are_reported_with_their_share(aligned, student, caplog, tmp_path):
     assert Translator(aligned, student).translate(["Ж Ю"] * 30) == ["Ж Ю"] * 30  # No mismatch.
     assert "not in the dictionary" not in caplog.text
     ext("explain", aligned, "--path", student, "--text", "Ж Ю", "--cpu")
@@ -130,7 +130,9 @@ def test_a_new_dictionary_has_every_subword_of_its_characters(tmp_path, flags):
     assert (set(tokenizer.subwords.vocabulary()) <= set(tokenizer.source)) == (not flags)
 
 
-def test_a_given_dictionary_gets_words_in_the_pieces_that_it_has(prepared, text, tmp_path, caplog):
+def test_a_given_dictionary_gets_words_in_the_subwords_that_it_has(
+    prepared, text, tmp_path, caplog
+):
     lines = (prepared / "dict.en.txt").read_text().splitlines()
     given = write_lines(tmp_path / "dict.txt", [x for x in lines if not x.startswith("▁near ")])
     sources = ["the fox met the owl near the river ."]

@@ -25,6 +25,14 @@ def wrapped(texts, width=70, space=" ", per_paragraph=5):
     return lines
 
 
+def each_wrapped(texts, width):
+    """Each text starts a line, and no blank line parts them."""
+    lines = []
+    for text in texts:
+        lines += textwrap.wrap(text, width)
+    return lines
+
+
 def titles(count=100):
     """Of like length. A third end in a full stop."""
     found = sentences([word for word in ENGLISH if len(word) > 3], 2000, "Old", stop="")
@@ -35,8 +43,10 @@ def titles(count=100):
 def split(tmp_path, lines, *flags, lang="en"):
     file = write_lines(tmp_path / "text", lines)
     ext("split-text", file, "-s", lang, "--out", tmp_path / "out", *flags)
-    splits = (tmp_path / "out").iterdir()
-    return {line for path in splits for line in path.read_text("utf-8").splitlines()}
+    found = set()
+    for path in (tmp_path / "out").iterdir():
+        found.update(path.read_text("utf-8").splitlines())
+    return found
 
 
 @pytest.mark.parametrize("arrange", [list, sorted, lambda lines: sorted(lines, key=len)])
@@ -55,7 +65,7 @@ def test_messages_with_a_full_stop_within_them_stay_apart(tmp_path):
 
 
 def test_subtitles_stay_apart(tmp_path):
-    lines = [line for text in sentences(ENGLISH, 80) for line in textwrap.wrap(text, 42)]
+    lines = each_wrapped(sentences(ENGLISH, 80), 42)
     assert set(lines) <= split(tmp_path, lines)
 
 
@@ -94,7 +104,7 @@ def test_a_break_at_a_hyphen_gains_no_space(tmp_path):
 
 def test_joining_can_be_asked_for(tmp_path):
     texts = sentences(ENGLISH, 80)
-    lines = [line for text in texts for line in textwrap.wrap(text, 20)]
+    lines = each_wrapped(texts, 20)
     assert set(texts) <= split(tmp_path, lines, "--join-lines")
 
 
