@@ -56,6 +56,8 @@ def align_folder(
     `links` may cover the training pairs alone, the extra ones last, or the validation pairs too.
     """
     splits = _load_splits(folder, folder.choose_targets("train", targets))
+    training = [split for split in splits if split.is_training]
+    _check_any_pair_is_left(training, folder.path)
     if not (trust_order or folder.is_order_trusted):
         for split in splits:
             _check_order(split, folder.path)
@@ -64,7 +66,7 @@ def align_folder(
     # Each split takes its links from the first of these that covers it.
     candidates = []
     if links:
-        training_pairs = sum(len(split.pairs) for split in splits if split.is_training)
+        training_pairs = sum(len(split.pairs) for split in training)
         candidates.append(_read_links(links, corpus, training_pairs))
     if not candidates or candidates[0].pair_count < len(corpus):
         candidates.append(_Links(aligner.align(corpus), len(corpus), aligner.name))
@@ -91,6 +93,25 @@ def _load_splits(folder: PreparedFolder, training_kind: str) -> list[_Split]:
         splits.append(_Split(name, kind, sources, targets, pairs, is_training=name in training))
         start = pairs.stop
     return splits
+
+
+def _check_any_pair_is_left(training: list[_Split], folder: Path) -> None:
+    """Refuse a folder in which no training pair has text on both sides."""
+    for split in training:
+        has_source = sentence_lengths(split.sources) > 0
+        has_target = sentence_lengths(split.targets) > 0
+        if (has_source & has_target).any():
+            return
+    total = sum(len(split.pairs) for split in training)
+    if training[0].kind == DISTILLED:
+        raise InputError(
+            f"all {total} training pairs of {folder} were dropped, so there is nothing to align; "
+            "distil with a better teacher"
+        )
+    raise InputError(
+        f"all {total} training pairs of {folder} have an empty side, so there is nothing to align; "
+        "check the text, and prepare the folder again"
+    )
 
 
 def _check_order(split: _Split, folder: Path) -> None:
