@@ -10,15 +10,16 @@ import sentencepiece
 
 from fairseq_ext import Translator
 from fairseq_ext.runtime.search.decoding import Decoding
-from fairseq_ext.runtime.search.engine import Engine, Sharing, Traits
+from fairseq_ext.runtime.search.engine import DecodedLogits, EncodedSource, StudentEngine, Traits
 from fairseq_ext.runtime.search.search import Search
-from fairseq_ext.tokenization.special_ids import EOS, PAD
+from fairseq_ext.tokenization.special_ids import EOS, PAD, UNK
 from fairseq_ext.tokenization.subwords import SentencePieces
 from fairseq_ext.tokenization.tokenizer import Tokenizer
 
 WORDS = """a the dog cat man woman black huge runs sees sleeps sings and on in with beach street
     Boston NATO I""".split()  # noqa: SIM905
 CHARACTERS = f"{string.ascii_letters}{string.digits}.,;:!?'\"()-%&$ßé你好我很。，！"
+FILLER = UNK + 1
 
 
 @cache
@@ -38,10 +39,9 @@ def _subword_model():
     return model.getvalue()
 
 
-class MockEngine(Engine):
+class MockEngine(StudentEngine):
     """`model` maps a list of subwords to a list of subwords. The copies are spread evenly."""
 
-    sharing = Sharing.ANY
     guide = None
 
     def __init__(self, model, symbols, limits):
@@ -50,38 +50,66 @@ class MockEngine(Engine):
         self._model = model
         self._symbols = symbols
 
-    def _output(self, row):
-        written = self._model([self._symbols[token] for token in row if token > EOS])
+    def encode_source(self, tokens, rule, spare, limit):
+        copies = np.zeros_like(tokens)
+        for own, row in zip(copies, tokens, strict=True):
+            length = (row > EOS).sum()
+            boundaries = np.arange(length + 1) * len(self._apply_model(row)) // length
+            own[:length] = np.diff(boundaries)
+            own[length] = 1  # Of end-of-sentence.
+        return EncodedSource(
+            tokens, states=tokens, embeddings=tokens, probabilities=np.zeros(1), copies=copies
+        )
+
+    def decode_tokens(self, inputs):
+        for row in inputs.states[inputs.rows]:
+            self.sources.append("".join(self._subwords(row)))
+        return self._outputs(inputs)
+
+    def decode_logits(self, inputs):
+        size = len(self._symbols)
+        one_hot = np.eye(size, dtype=np.float32)[self._outputs(inputs)]
+        return DecodedLogits(12 * one_hot, columns=np.arange(size)[None])
+
+    def _unsupported(self, *_):
+        raise NotImplementedError("the mock only decodes in one pass")
+
+    sample_fertilities = _unsupported
+    count_copies = _unsupported
+    decode_candidates = _unsupported
+    decode_scored_candidates = _unsupported
+
+    def _subwords(self, row):
+        return [self._symbols[token] for token in row if token > EOS]
+
+    def _apply_model(self, row):
+        written = self._model(self._subwords(row))
         return [self._symbols.index(symbol) for symbol in written][: self.traits.target_limit - 1]
 
-    def run(self, stage, tokens, states=None, rows=None, copies=None, width=None, **_):
-        if stage == "encode":
-            copies = np.zeros_like(tokens)
-            for own, row in zip(copies, tokens, strict=True):
-                length = (row > EOS).sum()
-                size = len(self._output(row))
-                own[: length + 1] = *np.diff(np.arange(length + 1) * size // length), 1
-            return [tokens, tokens, np.zeros(1), copies]
-        outputs = np.full((len(rows), width), PAD)
-        for output, row, size in zip(outputs, states[rows], copies.sum(axis=1) - 1, strict=True):
-            output[: size + 1] = *(self._output(row) + [4] * size)[:size], EOS
-            if stage == "decode":
-                self.sources.append("".join(self._symbols[t] for t in row if t > EOS))
-        if stage == "decode":
-            return [outputs]
-        columns = np.arange(len(self._symbols))[None]
-        return [12 * np.eye(len(self._symbols), dtype=np.float32)[outputs], columns]
+    def _outputs(self, inputs):
+        """The model's outputs, cut or filled up to the lengths that the copies ask for."""
+        outputs = np.full((len(inputs.rows), inputs.width), PAD)
+        sizes = inputs.copies.sum(axis=1) - 1
+        for output, row, size in zip(outputs, inputs.states[inputs.rows], sizes, strict=True):
+            output[:size] = (self._apply_model(row) + [FILLER] * size)[:size]
+            output[size] = EOS
+        return outputs
+
+
+def translator_of(tokenizer, search, **options):
+    """A `Translator` that loads nothing, and works with these two."""
+    with mock.patch("fairseq_ext.translator.load_export", return_value=(tokenizer, search)):
+        return Translator("mock", **options)
 
 
 def mock_translator(model=list, languages=("en", "de"), limits=(999, 999), without=(), **options):
     """By default it copies. Its `read` is the list of the sentences that its model was given."""
     subwords = SentencePieces(mock.Mock(read_bytes=_subword_model))
     symbols = ["<s>", "<pad>", "</s>", "<unk>"]
-    symbols += [piece for piece in subwords.vocabulary() if piece not in without]
+    symbols += [subword for subword in subwords.vocabulary() if subword not in without]
     engine = MockEngine(model, symbols, limits)
-    opened = Tokenizer(subwords, symbols, symbols, languages), Search(Decoding(), engine)
-    with mock.patch("fairseq_ext.translator.load_export", return_value=opened):
-        translator = Translator("mock", **options)
+    tokenizer = Tokenizer(subwords, symbols, symbols, languages)
+    translator = translator_of(tokenizer, Search(Decoding(), engine), **options)
     translator.read = engine.sources
     return translator
 

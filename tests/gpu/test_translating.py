@@ -1,6 +1,7 @@
 """The graphs for one pass and NPD translate as the CPU does."""
 
 import shutil
+from itertools import chain
 from unittest import mock
 
 import numpy as np
@@ -54,8 +55,8 @@ def search(student, teacher, **options):
 
 def assert_same(found, expected):
     assert list(map(len, found)) == list(map(len, expected))
-    for ours, theirs in zip(sum(found, []), sum(expected, []), strict=True):  # noqa: RUF017
-        assert ours.sentence == theirs.sentence and ours.tokens.tolist() == theirs.tokens.tolist()
+    for ours, theirs in zip(chain(*found), chain(*expected), strict=True):
+        assert ours.tokens.tolist() == theirs.tokens.tolist()
         assert ours.copied.tolist() == theirs.copied.tolist()
         np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-3)
 
@@ -104,7 +105,8 @@ def test_a_sentence_takes_a_few_launches_and_waits(options):
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_new_weights_are_seen(assign):
-    (student, teacher), (other, _) = models(), models(seed=1)
+    student, teacher = models()
+    other, _ = models(seed=1)
     expected = search(other, teacher).translate(SOURCES)
     with on_gpu():
         captured = search(student.cuda(), teacher)
@@ -126,7 +128,8 @@ def test_graphs_are_dropped_at_their_bound(monkeypatch, bound, value):
             assert [captured.translate([row]) for row in rows] == expected
         return capture.call_count
 
-    (student, teacher), rows = models(fertility=0), random_rows([5, 12, 20], end=[EOS])
+    student, teacher = models(fertility=0)
+    rows = random_rows([5, 12, 20], end=[EOS])
     expected = [search(student, teacher).translate([row]) for row in rows]
     if not IS_REAL:
         monkeypatch.setattr(torch.cuda, "memory_reserved", mock.Mock(side_effect=range(999)))
@@ -146,7 +149,8 @@ def test_graphs_are_dropped_at_their_bound(monkeypatch, bound, value):
     ],
 )
 def test_a_wrong_graph_or_a_failed_capture_falls_back(fallbacks, fault):
-    (student, teacher), right = models(), JoinedKernels.linear
+    student, teacher = models()
+    right = JoinedKernels.linear
 
     def wrong(kernels, x, *layers):
         return fault(right(kernels, x, *layers), layers[0] in teacher.modules())
@@ -161,10 +165,12 @@ def test_a_wrong_graph_or_a_failed_capture_falls_back(fallbacks, fault):
 
 
 def test_a_wrong_guided_search_falls_back(fallbacks):
-    (student, _), right = models(*GUIDED), guidance.viterbi
+    student, _ = models(*GUIDED)
+    right = guidance.viterbi
 
     def wrong(xp, transitions):
-        return right(xp, transitions) * (xp is np)
+        path = right(xp, transitions)
+        return path if xp is np else 0 * path
 
     expected = search(student, None, ngram_weight=2.0).translate(SOURCES)
     assert expected != search(student, None, ngram_weight=0).translate(SOURCES)

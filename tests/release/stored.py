@@ -61,8 +61,9 @@ def _export(out, student, *flags):
 
 def checkpoint_1():
     """By 0b21500, with prepared folder 1."""
-    write_corpora(text := Path(tempfile.mkdtemp()), 800)
-    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
+    text = Path(tempfile.mkdtemp())
+    write_corpora(text, 800)
+    splits = ["--train", text / "train", "--valid", text / "valid", "--test", text / "test"]
     ext("prepare", "-s", "en", "-t", "xx", *splits, "--out", "data", "--vocab-size", 300)
     train("data", "teacher", *TEACHER, *SMALL, "--share-all-embeddings", *SLIM, updates=600)
     ext("distill", "data", *RANKER, "--cpu")
@@ -70,7 +71,7 @@ def checkpoint_1():
     _train_student("paper", *QUIET)
     _train_student("spare", *SLIM)
     _train_student("uniform", *SLIM)
-    tales = [x for split in ("train", "valid") for x in (f"--{split}pref", text / "test.txt")]
+    tales = ["--trainpref", text / "test.txt", "--validpref", text / "test.txt"]
     stock("preprocess", "--only-source", *tales, "--destdir", "tales")
     flags = [*LM, "--criterion", "unlikelihood_token", "--tokens-per-sample", 60, *SLIM]
     train("tales", "language-model", *flags, updates=20)
@@ -179,32 +180,49 @@ def _logits(path, scratch):
     return {"numbers": network(torch.arange(9)[None]).logits[0, -1, :20].tolist()}
 
 
+def _observe_student(name, scratch):
+    found = {way: _decoded(name, flags) for way, flags in DECODINGS.items()}
+    if name == "paper":
+        found["resumed"] = _resumed(name, scratch)
+    return found
+
+
+def _generated():
+    flags = ["--path", "imported/model.pt", "--max-len-b", 6, "--beam", 2]
+    lines = [found[0] for found in lines_of(stock("generate", "alone", *flags)).values()]
+    return {"numbers": [float(score) for score, _ in lines]}
+
+
+def _scored():
+    flags = ["--path", "export-6", "--verify", 0, "--split", "valid"]
+    rows = json.loads(ext("evaluate-mt", "alone", *flags, "--json"))["rows"]
+    return {"numbers": [row["chrf"] for row in rows]}
+
+
 def observe(name):
-    """What comes of one stored folder, by the way that it is used."""
+    """What comes of one stored folder, by the way that it is used. Some are only used by others."""
+    found = {}
     with tempfile.TemporaryDirectory() as scratch:
         if name in STUDENTS:
-            found = {way: _decoded(name, flags) for way, flags in DECODINGS.items()}
-            return found | ({"resumed": _resumed(name, Path(scratch))} if name == "paper" else {})
-        if name.startswith("export"):
-            return {"translated": {"texts": Translator(name).translate(sources(), max_tokens=1)}}
-        if name == "imported":
-            flags = ["--path", "imported/model.pt", "--max-len-b", 6, "--beam", 2]
-            lines = [x[0] for x in lines_of(stock("generate", "alone", *flags)).values()]
-            return {"generated": {"numbers": [float(score) for score, _ in lines]}}
-        if name == "alone":
-            flags = ["--path", "export-6", "--verify", 0, "--split", "valid"]
-            rows = json.loads(ext("evaluate-mt", "alone", *flags, "--json"))["rows"]
-            return {"scored": {"numbers": [row["chrf"] for row in rows]}}
-        if name == "language-model":
-            return {"validated": _validated(name)}
-        if name in ("chat", "cured"):
-            path = f"cured/{LAST}" if name == "cured" else "chat/model.pt"
-            return {"exported": _logits(path, Path(scratch))}
-    return None
+            found = _observe_student(name, Path(scratch))
+        elif name.startswith("export"):
+            found["translated"] = {"texts": Translator(name).translate(sources(), max_tokens=1)}
+        elif name == "imported":
+            found["generated"] = _generated()
+        elif name == "alone":
+            found["scored"] = _scored()
+        elif name == "language-model":
+            found["validated"] = _validated(name)
+        elif name == "chat":
+            found["exported"] = _logits("chat/model.pt", Path(scratch))
+        elif name == "cured":
+            found["exported"] = _logits(f"cured/{LAST}", Path(scratch))
+    return found
 
 
 if __name__ == "__main__":
-    (wanted,), names = sys.argv[1:], list(ARCHIVES)
+    (wanted,) = sys.argv[1:]
+    names = list(ARCHIVES)
     os.chdir(tempfile.mkdtemp())
     unpack(names[: names.index(wanted)], ".")
     before = set(os.listdir())

@@ -23,7 +23,8 @@ INT8 = ("export-1", "export-4")
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
-    stored.unpack(stored.ARCHIVES, folder := tmp_path_factory.mktemp("stored"))
+    folder = tmp_path_factory.mktemp("stored")
+    stored.unpack(stored.ARCHIVES, folder)
     return folder
 
 
@@ -70,8 +71,11 @@ def test_an_export_has_details_in_any_batch_and_through_links(name, tmp_path):
 
 
 def test_an_export_without_logits_has_the_details_of_its_checkpoint():
-    translators = Translator("export-3", npd_samples=0), Translator("data", f"blank/{stored.LAST}")
-    ours, theirs = ([x["sentences"][0] for x in t.details(stored.sources())] for t in translators)
+    def sentences(translator):
+        return [line["sentences"][0] for line in translator.details(stored.sources())]
+
+    ours = sentences(Translator("export-3", npd_samples=0))
+    theirs = sentences(Translator("data", f"blank/{stored.LAST}"))
     assert ours == [one | {"score": pytest.approx(one["score"], abs=1e-4)} for one in theirs]
 
 

@@ -5,6 +5,7 @@ import os
 import select
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -32,14 +33,15 @@ def test_each_line_of_an_open_pipe_is_answered_in_utf8(exported, flags):
 
 def test_lines_that_wait_in_a_pipe_share_a_batch(monkeypatch):
     translator = mock_translator()
-    sizes = []
-    best = translator._search.best
-    monkeypatch.setattr(translator._search, "best", lambda x: sizes.append(len(x)) or best(x))
+    student = translator._search.student
+    encode = mock.Mock(wraps=student.encode_source)
+    monkeypatch.setattr(student, "encode_source", encode)
     reading, writing = os.pipe()
     os.write(writing, b"a dog\n" * 50)
     os.close(writing)
     with open(reading) as pipe:
-        assert translator.translate(pipe) == ["a dog"] * 50 and sizes == [50]
+        assert translator.translate(pipe) == ["a dog"] * 50
+    assert [len(call.args[0]) for call in encode.call_args_list] == [50]
 
 
 def test_the_lines_before_a_bad_byte_are_written(exported, tmp_path, capsys):

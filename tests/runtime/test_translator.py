@@ -72,7 +72,9 @@ def test_explain_draws_the_translation_and_the_candidates(aligned, teacher, stud
     copies, candidates = ext("explain", aligned, *flags, "--text", lines[0]).split("\n\n")
     rows = [row.split() for row in copies.splitlines()[2:]]
     assert all(row[2 : 2 + int(row[1])] == [row[0]] * int(row[1]) for row in rows)
-    output = "".join(piece for row in rows[:-1] for piece in row[2 + int(row[1]) :])
+    output = ""
+    for _, fertility, *subwords in rows[:-1]:
+        output += "".join(subwords[int(fertility) :])  # They follow the copies.
     ranked = Translator(aligned, student, teacher=teacher, npd_samples=8, npd_k_best=True)
     (expected,) = ranked.translate(lines[:1])
     assert output.replace("▁", " ").strip() == expected
@@ -83,8 +85,8 @@ def test_a_student_that_names_no_languages_takes_the_folders(aligned, student, l
     state = torch.load(student, weights_only=True)
     del state["cfg"]["model"].nat_languages
     torch.save(state, tmp_path / "hydra.pt")
-    found = (Translator(aligned, p).translate(lines) for p in (student, tmp_path / "hydra.pt"))
-    assert next(found) == next(found)
+    expected = Translator(aligned, student).translate(lines)
+    assert Translator(aligned, tmp_path / "hydra.pt").translate(lines) == expected
 
 
 def test_mistakes(aligned, teacher, student, translator, tmp_path):

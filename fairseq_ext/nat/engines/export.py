@@ -1,9 +1,13 @@
-"""Writing a student as a folder that runs without PyTorch. `runtime.exported` has the format."""
+"""Writing a student as a folder that runs without PyTorch.
+
+`runtime/onnx/exported.py` has the format.
+"""
 
 import hashlib
 import logging
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 import onnxruntime
@@ -13,29 +17,37 @@ from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import new_folder, writing
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
-from fairseq_ext.nat.engines.tracing import trace
+from fairseq_ext.nat.engines.tracing import trace_graph
 from fairseq_ext.nat.student.model import FertilityTransformer, check_padding
 from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.nat.training.statistics import complete
+from fairseq_ext.runtime.batching import rounded_up
 from fairseq_ext.runtime.onnx import exported
 from fairseq_ext.runtime.search.decoding import Decoding, check_guide, warn_of_numbers
 from fairseq_ext.tokenization.config import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
-_PAGE = 4096
-_MOST_WEIGHTS = 520_000_000
-_ONLY_FATAL = 4
-_Places = dict[bytes, tuple[str, int]]
-"""The file and offset of the weights with each digest."""
+_PAGE_BYTES = 4096
+_MOST_WEIGHTS = 520_000_000  # At four bytes each, they leave a graph some room within 2 GB.
+_LOG_ONLY_FATAL = 4
+
+
+class _Location(NamedTuple):
+    """Where a tensor has been written."""
+
+    file: str
+    offset: int
 
 
 def fits_onnx(teacher: Teacher) -> bool:
-    """Whether each of its graphs stays below the 2 GB that a protocol buffer can have."""
+    """Tell whether each of a teacher's graphs stays below the 2 GB of a protocol buffer."""
     decoder = teacher.decoder
-    sizes = [sum(p.numel() for p in side.parameters()) for side in (teacher.encoder, decoder)]
-    sizes[1] += decoder.embed_tokens.weight.numel() if decoder.share_input_output_embed else 0
-    return max(sizes) <= _MOST_WEIGHTS
+    encoder_size = sum(weight.numel() for weight in teacher.encoder.parameters())
+    decoder_size = sum(weight.numel() for weight in decoder.parameters())
+    if decoder.share_input_output_embed:  # The graph has the output layer's weight apart.
+        decoder_size += decoder.embed_tokens.weight.numel()
+    return max(encoder_size, decoder_size) <= _MOST_WEIGHTS
 
 
 def export_student(
@@ -47,6 +59,7 @@ def export_student(
     precision: str,
     out: Path,
 ) -> None:
+    """Write the new folder `out`, with the student's graphs and any teacher's."""
     if teacher is not None and not fits_onnx(teacher):
         raise InputError(
             "the teacher is too large for ONNX, whose graphs hold 2 GB; make its vocabulary "
@@ -56,55 +69,79 @@ def export_student(
     tokenizer = words.tokenizer(tokenizer_config)
     words.complete_counts(tokenizer_config)  # For the calibration of int8.
     complete(student, words)
-    models: dict[str, Stages] = {"student": StudentStages(student)}
-    decoding = decoding.suiting(models["student"].traits)
-    warn_of_numbers(decoding, models["student"].traits)
-    guide = models["student"].guide
-    check_guide(decoding, models["student"].traits, guide is not None)
+
+    student_stages = StudentStages(student)
+    guide = student_stages.guide
+    decoding = decoding.for_student(student_stages.traits)
+    warn_of_numbers(decoding, student_stages.traits)
+    check_guide(decoding, student_stages.traits, has_ngrams=guide is not None)
+
+    traits = {"student": student_stages.traits}
+    graphs: dict[str, Stages] = dict.fromkeys(exported.ONE_PASS_GRAPHS, student_stages)
     if teacher is not None:
-        models["teacher"] = TeacherStages(teacher)
+        teacher_stages = TeacherStages(teacher)
+        traits["teacher"] = teacher_stages.traits
+        graphs.update(dict.fromkeys(exported.NPD_GRAPHS, student_stages))
+        graphs.update(dict.fromkeys(exported.TEACHER_GRAPHS, teacher_stages))
+
     with new_folder(out) as draft:
-        saved: _Places = {}
-        if guide:
+        if guide is not None:
             guide.save(draft / exported.NGRAMS)
-        for stage, role in exported.stages(teacher is not None).items():
-            graph = _simplify(trace(models[role], stage, precision))
-            _save(graph, draft, *exported.graph_files(stage), saved)
-        traits = {role: stages.traits for role, stages in models.items()}
-        languages = {"source_lang": words.source_lang, "target_lang": words.target_lang}
-        exported.describe(
-            draft, tokenizer, tokenizer_config, traits, decoding, precision=precision, **languages
+        written: dict[bytes, _Location] = {}
+        for name, stages in graphs.items():
+            graph = _fold_constants(trace_graph(stages, name, precision))
+            _write_graph(graph, draft, name, written)
+        exported.write_description(
+            draft,
+            tokenizer,
+            tokenizer_config,
+            traits,
+            decoding,
+            precision=precision,
+            source_lang=words.source_lang,
+            target_lang=words.target_lang,
         )
     logger.info("wrote %s", out)
 
 
-def _simplify(graph: onnx.ModelProto) -> onnx.ModelProto:
+def _fold_constants(graph: onnx.ModelProto) -> onnx.ModelProto:
     """Fold constants now, and not at each start. The basic level adds only standard operators."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.log_severity_level = _ONLY_FATAL  # An error is raised too, and so would be told twice.
+    options.log_severity_level = _LOG_ONLY_FATAL  # An error is raised too, and would be told twice.
     with tempfile.TemporaryDirectory() as scratch, writing(Path(scratch)):
-        options.optimized_model_filepath = path = str(Path(scratch, "graph.onnx"))
+        path = str(Path(scratch, "graph.onnx"))
+        options.optimized_model_filepath = path
         onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
-        simple = onnx.load(path)
+        folded = onnx.load(path)
     # It names the newest version of every operator set, which an older runtime would refuse.
-    del simple.opset_import[:]
-    simple.opset_import.extend(graph.opset_import)
-    return simple
+    del folded.opset_import[:]
+    folded.opset_import.extend(graph.opset_import)
+    return folded
 
 
-def _save(graph: onnx.ModelProto, folder: Path, name: str, weights: str, saved: _Places) -> None:
-    """Weights that lie apart, each on pages of its own, are mapped into memory and not copied.
+def _write_graph(
+    graph: onnx.ModelProto, folder: Path, name: str, written: dict[bytes, _Location]
+) -> None:
+    """Write a graph, with its large weights in a file of their own.
 
-    Those that an earlier graph has too, such as shared embeddings, are not written again.
+    Weights that lie apart, each on pages of its own, are mapped into memory and not copied.
+    `written` has those of earlier graphs by their digests. Any that this graph has too, such as
+    shared embeddings, are not written again.
     """
-    with (folder / weights).open("wb") as stream:
+    weights_file = exported.weights_file(name)
+    with (folder / weights_file).open("wb") as stream:
         for tensor in graph.graph.initializer:
-            if len(tensor.raw_data) >= _PAGE:
-                if (digest := hashlib.sha256(tensor.raw_data).digest()) not in saved:
-                    stream.write(bytes(-stream.tell() % _PAGE))
-                    saved[digest] = weights, stream.tell()
-                    stream.write(tensor.raw_data)
-                set_external_data(tensor, *saved[digest], len(tensor.raw_data))
-                tensor.ClearField("raw_data")
-    (folder / name).write_bytes(graph.SerializeToString())
+            content = tensor.raw_data
+            if len(content) < _PAGE_BYTES:
+                continue
+            digest = hashlib.sha256(content).digest()
+            if digest not in written:
+                offset = rounded_up(stream.tell(), _PAGE_BYTES)
+                stream.write(bytes(offset - stream.tell()))
+                stream.write(content)
+                written[digest] = _Location(weights_file, offset)
+            location = written[digest]
+            set_external_data(tensor, location.file, location.offset, len(content))
+            tensor.ClearField("raw_data")
+    (folder / exported.graph_file(name)).write_bytes(graph.SerializeToString())

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from fairseq.data import Dictionary, data_utils
+from fairseq.dataclass.configs import GenerationConfig
 from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError, overflow
 from fairseq_ext.files.text import printable
+from fairseq_ext.flags import flag_of
 from fairseq_ext.gpu.attention import without_cudnn_attention
+from fairseq_ext.nat.engines.eager import first_weight
 from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.runtime.batching import (
     CUT_SHORT,
@@ -30,6 +33,47 @@ logger = logging.getLogger(__name__)
 
 _SHOWN_TOKENS = 8
 
+# The flags of `fairseq-generate` that ask for another kind of result, and those that do nothing.
+_REFUSED_FLAGS = ("score_reference", "sampling", "lm_path", "no_repeat_ngram_size")
+_IDLE_FLAGS = (
+    "beam",
+    "max_len_a",
+    "max_len_b",
+    "min_len",
+    "match_source_len",
+    "unnormalized",
+    "temperature",
+    "sampling_topk",
+    "sampling_topp",
+    "retain_dropout",
+    "diverse_beam_groups",
+    "diversity_rate",
+    "iter_decode_with_beam",
+    "iter_decode_with_external_reranker",
+)
+
+
+def check_stock_flags(args: object, warned: set[str]) -> None:
+    """Refuse or warn of the flags of `fairseq-generate` that a one-pass model cannot follow.
+
+    `warned` collects the names of those that have had their one warning.
+    """
+    for name in _REFUSED_FLAGS:
+        if getattr(args, name, None):
+            raise InputError(f"a one-pass model does not support {flag_of(name)}")
+    if getattr(args, "print_alignment", None) == "soft":
+        raise InputError("a one-pass model has only hard alignments; use --print-alignment hard")
+    for name in _IDLE_FLAGS:
+        value = getattr(args, name, None)
+        is_default = value in (None, getattr(GenerationConfig, name))
+        asks_for_no_beam = name == "beam" and value == 1
+        if is_default or asks_for_no_beam or name in warned:
+            continue
+        warned.add(name)
+        logger.warning(
+            "%s has no effect on a one-pass model; its own search is --npd-samples", flag_of(name)
+        )
+
 
 class StudentGenerator:
     """A student's search, for `fairseq-generate`, `fairseq-interactive`, the hub and validation."""
@@ -39,7 +83,7 @@ class StudentGenerator:
 
     def __init__(self, search: Search, source_dictionary: Dictionary) -> None:
         self._search = search
-        self._words = source_dictionary
+        self._source_dictionary = source_dictionary
 
     def generate(
         self,
@@ -48,26 +92,29 @@ class StudentGenerator:
         prefix_tokens: Tensor | None = None,
         constraints: Tensor | None = None,
     ) -> list[list[dict[str, Any]]]:
-        """For each sentence, its hypotheses in fairseq's form, best first."""
+        """Return each sentence's hypotheses in fairseq's form, best first."""
         if prefix_tokens is not None or constraints is not None:
             raise InputError("a one-pass model cannot follow --prefix-size or --constraints")
-        sources = [row[row != PAD] for row in sample["net_input"]["src_tokens"].cpu().numpy()]
-        ranked = self._search.hypotheses(sources)
-        for row in (row for row, found in enumerate(ranked) if found[0].cut_short):
-            # fairseq-interactive gives no numbers.
-            number = f"S-{int(sample['id'][row])}" if "id" in sample else "a line"
-            start = printable(self._words.string(sources[row][:_SHOWN_TOKENS]))
-            logger.warning("%s (%s ...): %s; split it", number, start, CUT_SHORT)
-        return [list(map(self._convert, found)) for found in ranked]
+        tokens = sample["net_input"]["src_tokens"].cpu().numpy()
+        sources = [row[row != PAD] for row in tokens]
+        converted = []
+        for row, ranked in enumerate(self._search.hypotheses(sources)):
+            if ranked[0].cut_short:
+                # fairseq-interactive gives no numbers.
+                name = f"S-{int(sample['id'][row])}" if "id" in sample else "a line"
+                start = printable(self._source_dictionary.string(sources[row][:_SHOWN_TOKENS]))
+                logger.warning("%s (%s ...): %s; split it", name, start, CUT_SHORT)
+            converted.append([self._convert_hypothesis(hypothesis) for hypothesis in ranked])
+        return converted
 
-    def _convert(self, hypothesis: Hypothesis) -> dict[str, Any]:
+    def _convert_hypothesis(self, hypothesis: Hypothesis) -> dict[str, Any]:
         tokens = torch.tensor(hypothesis.tokens)
         copied = torch.tensor(hypothesis.copied)
         return {
             "tokens": tokens,
             "score": self._search.score(hypothesis),
             "positional_scores": torch.tensor(hypothesis.scores),
-            "alignment": [(source, j) for j, source in enumerate(copied[:-1].tolist())],
+            "alignment": [(source, target) for target, source in enumerate(copied[:-1].tolist())],
             "fertilities": copied.bincount(),
             "steps": 1 + hypothesis.teacher_passes,
             "history": [{"tokens": tokens}],
@@ -89,8 +136,10 @@ class BeamSearch(System):
             # With frozen weights, torch takes a step's output layer row by row, which is slow.
             teacher.requires_grad_()
             teacher.make_generation_fast_(beamable_mm_beam_size=beam, need_attn=False)
-            last = teacher.decoder.output_projection or teacher.decoder.adaptive_softmax.head
-            watch_overflow(last, "the teacher")
+            output_layer = teacher.decoder.output_projection
+            if output_layer is None:
+                output_layer = teacher.decoder.adaptive_softmax.head
+            watch_overflow(output_layer, "the teacher")
         self.source_limit = min(teacher.encoder.max_positions() for teacher in self._teachers)
         self._generator = SequenceGenerator(
             self._teachers,
@@ -104,15 +153,20 @@ class BeamSearch(System):
     @torch.inference_mode()
     @without_cudnn_attention()
     def translate(self, sources: Sequence[Row]) -> list[Output]:
-        tokens = data_utils.collate_tokens(list(map(torch.as_tensor, sources)), PAD, left_pad=True)
-        tokens = tokens.to(next(self._teachers[0].parameters()).device)
+        rows = [torch.as_tensor(source) for source in sources]
+        tokens = data_utils.collate_tokens(rows, PAD, left_pad=True)
+        tokens = tokens.to(first_weight(self._teachers[0]).device)
         net_input = {"src_tokens": tokens, "src_lengths": (tokens != PAD).sum(dim=1)}
         found = self._generator.generate(self._teachers, {"net_input": net_input})
-        if not all(ranked and ranked[0]["score"].isfinite() for ranked in found):
-            raise overflow("the teacher")
-        most = longest_output(tokens.size(1), self._generator.max_len)
-        rows = (ranked[0]["tokens"].tolist() for ranked in found)
-        return [Output(row, len(row) > most) for row in rows]
+
+        longest = longest_output(tokens.size(1), self._generator.max_len)
+        outputs = []
+        for ranked in found:
+            if not ranked or not ranked[0]["score"].isfinite():
+                raise overflow("the teacher")
+            best = ranked[0]["tokens"].tolist()
+            outputs.append(Output(best, cut_short=len(best) > longest))
+        return outputs
 
 
 def watch_overflow(output_layer: nn.Module, model_name: object) -> None:
@@ -121,8 +175,8 @@ def watch_overflow(output_layer: nn.Module, model_name: object) -> None:
     A search would quietly drop a beam that has overflowed, and go on with a worse one.
     """
 
-    def check(_: object, __: object, logits: Tensor) -> None:
+    def check_logits(_layer: nn.Module, _inputs: object, logits: Tensor) -> None:
         if logits.dtype == torch.float16 and not logits.amax(dim=-1).isfinite().all():
             raise overflow(model_name)
 
-    output_layer.register_forward_hook(check)
+    output_layer.register_forward_hook(check_logits)

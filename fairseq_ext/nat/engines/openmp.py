@@ -19,7 +19,8 @@ import torch
 
 from fairseq_ext.runtime.forking import delaying_forks
 
-_SOFT_PAUSE = 1
+_SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`.
+_BUSY_STATES = (b"R", b"D")  # Running, or in a wait that cannot be interrupted.
 _LONGEST_WAIT = 1.0  # In seconds. Another library's threads may never rest.
 _POLL_SECONDS = 0.001
 
@@ -56,8 +57,10 @@ def _has_busy_native_thread() -> bool:
         for task in Path("/proc/self/task").glob("*"):
             if task.name in own:
                 continue
-            after_name = (task / "stat").read_bytes().rpartition(b")")[2]
-            if after_name.split()[0] in (b"R", b"D"):
+            # The thread's state follows its name, which is in brackets and may hold any.
+            _, _, after_name = (task / "stat").read_bytes().rpartition(b")")
+            state = after_name.split()[0]
+            if state in _BUSY_STATES:
                 return True
     except OSError:  # One has just ended, and may have woken another.
         return True

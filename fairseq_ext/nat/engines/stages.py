@@ -2,11 +2,11 @@
 
 Every engine runs these: PyTorch calls them, CUDA graphs capture them, and ONNX graphs are traced
 from them. In a trace the numbers are tensors too, so that they stay inputs. `tokens` is always
-[sentences, source], padded on the right. `runtime.engine.OUTPUTS` names the results.
+[sentences, source], padded on the right. The parameters of a stage that has a graph are named after
+that graph's inputs, and its results are in the order of the outputs.
 """
 
-from functools import partialmethod
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,24 +19,40 @@ from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.nat.teacher.model import Teacher, log_probs, previous_tokens
 from fairseq_ext.ops.fertility import RULES, make_decodable, sample_fertilities, word_probabilities
 from fairseq_ext.ops.topk import blocked_top
-from fairseq_ext.runtime.search.engine import OUTPUTS, Traits
-from fairseq_ext.runtime.search.guidance import Guide
+from fairseq_ext.runtime.search.engine import Traits
+from fairseq_ext.runtime.search.guidance import Candidates, Guide
 from fairseq_ext.tokenization.special_ids import EOS, PAD, UNK
 from fairseq_ext.transformer.attention import KVCache
 from fairseq_ext.transformer.direct import DirectDecoder, Memory
 from fairseq_ext.transformer.kernels import PLAIN, Kernels
 
 
+class EncodedTensors(NamedTuple):
+    states: Tensor
+    """[sentences, source, encoder width]"""
+    embeddings: Tensor
+    """[sentences, source, encoder width]"""
+    probabilities: Tensor
+    """[sentences, source, classes], of the fertilities."""
+    copies: Tensor
+    """[sentences, source], under the fertility rule."""
+
+
 class StudentStages:
+    """The stages of a student.
+
+    `spare` is the spare copies of each source token, and `limit` the most tokens of an output.
+    """
+
     def __init__(self, model: FertilityTransformer, kernels: Kernels = PLAIN) -> None:
         self.model = model
         self._kernels = kernels
         self.traits = Traits(
-            model.encoder.max_positions(),
-            model.decoder.max_positions(),
-            model.decoder.variant.spare_copies,
-            tuple(RULES),
-            model.decoder.variant.blank,
+            source_limit=model.encoder.max_positions(),
+            target_limit=model.decoder.max_positions(),
+            spare_copies=model.decoder.variant.spare_copies,
+            rules=tuple(RULES),
+            blank=model.decoder.variant.blank,
         )
 
     @property
@@ -44,9 +60,10 @@ class StudentStages:
         ngrams = self.model.decoder.ngrams
         return None if ngrams is None else ngrams.guide
 
-    def encode(self, tokens: Tensor, rule: int | Tensor, spare: float, limit: int) -> list[Tensor]:
-        """States and embeddings [sentences, source, width], the probabilities of the fertilities
-        [sentences, source, classes], and the rule's copies [sentences, source]."""
+    def encode_source(
+        self, tokens: Tensor, rule: int | Tensor, spare: float, limit: int
+    ) -> EncodedTensors:
+        """Run the encoder, and choose the copies by the fertility rule with this number."""
         encoded, logits = self.model.encode(tokens, self._kernels)
         probabilities = word_probabilities(logits, encoded.real.sum(dim=1))
         rules = list(RULES.values())
@@ -54,22 +71,28 @@ class StudentStages:
             fertilities = torch.stack([choose(probabilities) for choose in rules])[rule]
         else:
             fertilities = rules[rule](probabilities)
-        (copies,) = self.fit(tokens, probabilities, fertilities[:, None], spare, limit)
-        return [encoded.states, encoded.embeddings, probabilities, copies[:, 0]]
+        copies = self.count_copies(tokens, probabilities, fertilities[:, None], spare, limit)
+        return EncodedTensors(encoded.states, encoded.embeddings, probabilities, copies[:, 0])
 
-    def draw(self, probabilities: Tensor, uniforms: Tensor, temperature: float) -> list[Tensor]:
-        """From uniform draws to fertilities, both [sentences, candidates, source]."""
-        return [sample_fertilities((probabilities.log() / temperature).softmax(dim=2), uniforms)]
+    encode = encode_source  # RENAMED
 
-    def fit(
+    def sample_fertilities(
+        self, probabilities: Tensor, uniforms: Tensor, temperature: float
+    ) -> Tensor:
+        """Turn uniform draws into fertilities, both [sentences, candidates, source]."""
+        tempered = (probabilities.log() / temperature).softmax(dim=2)
+        return sample_fertilities(tempered, uniforms)
+
+    def count_copies(
         self, tokens: Tensor, probabilities: Tensor, fertilities: Tensor, spare: float, limit: int
-    ) -> list[Tensor]:
-        """From fertilities to copies, both [sentences, candidates, source]."""
+    ) -> Tensor:
+        """Turn fertilities into copies, both [sentences, candidates, source]."""
         real = tokens != PAD
-        fertilities = make_decodable(fertilities, probabilities[..., 0], real.sum(dim=1), limit)
-        return [self.model.decoder.copies(fertilities, tokens[:, None], limit, spare)]
+        chances_of_zero = probabilities[..., 0]
+        fertilities = make_decodable(fertilities, chances_of_zero, real.sum(dim=1), limit)
+        return self.model.decoder.copies(fertilities, tokens[:, None], limit, spare)
 
-    def decode_all(
+    def decode_copies(
         self,
         tokens: Tensor,
         states: Tensor,
@@ -79,49 +102,81 @@ class StudentStages:
         width: int,
         unkpen: float,
     ) -> Choices:
-        """For sentences `rows` [batch] and [batch, source] copies."""
+        """Run the decoder on [batch, source] copies of the [batch] sentences in `rows`.
+
+        Without `rows`, there is one row for each sentence.
+        """
         encoded = Encoded(states, embeddings, tokens != PAD, tokens)
         return self.model.decode(encoded, copies, width, rows, unkpen, self._kernels)
 
-    def _part(self, stage: str, *given: Any, **named: Any) -> list[Tensor]:
-        found = self.decode_all(*given, **named)
-        found = found.normalized() if stage == "decode_scored" else found
-        return [getattr(found, name) for name in OUTPUTS[stage]]
+    decode_all = decode_copies  # RENAMED
 
-    decode = partialmethod(_part, "decode")
-    decode_logits = partialmethod(_part, "decode_logits")
-    decode_top = partialmethod(_part, "decode_top")
-    decode_scored = partialmethod(_part, "decode_scored")
+    def decode_scored_candidates(
+        self,
+        tokens: Tensor,
+        states: Tensor,
+        embeddings: Tensor,
+        rows: Tensor | None,
+        copies: Tensor,
+        width: int,
+        unkpen: float,
+    ) -> Candidates:
+        """Run the decoder, and return each position's best few tokens with log-probabilities."""
+        choices = self.decode_copies(tokens, states, embeddings, rows, copies, width, unkpen)
+        return Candidates(choices.candidates, choices.normalized().scores)
+
+    decode_scored = decode_scored_candidates  # RENAMED
+
+
+class VerdictTensors(NamedTuple):
+    """What a teacher finds at [batch, new] places of some outputs."""
+
+    scores: Tensor
+    """The log-probabilities of the outputs' tokens."""
+    best: Tensor
+    """The tokens that greedy search would take; padding where the teacher has overflowed."""
+    best_scores: Tensor
+    present: Tensor
+    """[batch, new, any], what the KV cache is to keep of those places."""
+
+
+class _TeacherPass(NamedTuple):
+    scores: Tensor
+    """[batch, new] log-probabilities of the outputs' tokens."""
+    log_probs: Tensor
+    """[batch, new, vocabulary]"""
+    present: list[Tensor]
+    """The keys and values of the new places, each [batch, new, any]."""
 
 
 class TeacherStages:
-    """Without `kernels`, or if it is no plain Transformer, the teacher runs its stock `forward`."""
+    """The stages of a teacher.
 
-    guide = None
+    Without `kernels`, or if it is no plain Transformer, it runs its stock `forward`.
+    `outputs` is [batch, target] tokens, and `rows` the [batch] sentences that they are for.
+    """
 
     def __init__(self, model: Teacher, kernels: Kernels | None = PLAIN) -> None:
         self.model = model
-        self.traits = Traits(*model.max_positions())
+        source_limit, target_limit = model.max_positions()
+        self.traits = Traits(source_limit, target_limit)
         self._teacher = FairseqModel(model)
         if kernels and DirectDecoder.suits(model.decoder):
-            self._teacher = DirectModel(model, kernels, self.traits.target_limit)
+            self._teacher = DirectModel(model, kernels, target_limit)
 
     @without_cudnn_attention()
-    def read(self, tokens: Tensor) -> list[Tensor]:
-        """The memory: [sentences, source, any]."""
-        return [self._teacher.read(tokens).states]
+    def encode_source(self, tokens: Tensor) -> Tensor:
+        """Run the encoder, and return the memory: [sentences, source, any]."""
+        return self._teacher.read(tokens).states
 
-    def rank(
-        self, tokens: Tensor, memory: Tensor, rows: Tensor, outputs: Tensor, **_: object
-    ) -> list[Tensor]:
-        """The log-probabilities of [batch, target] outputs, for sentences `rows` [batch].
+    def score_outputs(
+        self, tokens: Tensor, memory: Tensor, rows: Tensor, outputs: Tensor
+    ) -> Tensor:
+        """Return the [batch, target] log-probabilities of the outputs' tokens."""
+        all_places = torch.ones_like(outputs).cumsum(dim=1) - 1
+        return self._run_decoder(tokens, memory, rows, outputs, all_places, past=None).scores
 
-        It is `verify` at all places, with no past, and ignores those further inputs.
-        """
-        places = torch.ones_like(outputs).cumsum(dim=1) - 1
-        return [self._score(tokens, memory, rows, outputs, places, None)[0]]
-
-    def verify(
+    def verify_outputs(
         self,
         tokens: Tensor,
         memory: Tensor,
@@ -130,29 +185,31 @@ class TeacherStages:
         places: Tensor,
         past: Tensor,
         unkpen: float,
-    ) -> list[Tensor]:
-        """At [batch, new] places of the outputs: their log-probabilities, the tokens that greedy
-        search would take there and theirs, and `present` [batch, new, any].
+    ) -> VerdictTensors:
+        """Judge the outputs at [batch, new] places. `past` is the KV cache of those before."""
+        found = self._run_decoder(tokens, memory, rows, outputs, places, past)
 
-        That is what a `KVCache` is to keep of those places, and `past` what it has kept so far.
-        Where the teacher has overflowed, its token is padding.
-        """
-        scores, every, present = self._score(tokens, memory, rows, outputs, places, past)
+        # The best token apart from end-of-sentence.
         size = self.model.decoder.embed_tokens.num_embeddings
         symbols = torch.arange(size, device=places.device)
         bias = torch.where((symbols == PAD) | (symbols == EOS), -torch.inf, 0.0)
         bias = bias.masked_fill(symbols == UNK, -unkpen)
-        found = blocked_top(every.flatten(0, 1), 1, size, bias, UNK + 1)
-        best_scores, best = (x.view_as(places) for x in found)
-        end = every[..., EOS]
-        ends = (end >= best_scores) & (places > 0)
+        top_scores, top_tokens = blocked_top(found.log_probs.flatten(0, 1), 1, size, bias, UNK + 1)
+        best_scores = top_scores.view_as(places)
+        best = top_tokens.view_as(places)
+
+        # End-of-sentence may beat it, except at the start.
+        end_scores = found.log_probs[..., EOS]
+        ends = (end_scores >= best_scores) & (places > 0)
         best = best.masked_fill(ends, EOS)
-        best_scores = end.where(ends, best_scores)
-        best = best.where(best_scores.abs() < torch.inf, PAD)
-        return [scores, best, best_scores, torch.cat(present, dim=2)]
+        best_scores = end_scores.where(ends, best_scores)
+
+        is_finite = best_scores.abs() < torch.inf
+        best = best.where(is_finite, PAD)
+        return VerdictTensors(found.scores, best, best_scores, torch.cat(found.present, dim=2))
 
     @without_cudnn_attention()
-    def _score(
+    def _run_decoder(
         self,
         tokens: Tensor,
         memory: Tensor,
@@ -160,22 +217,25 @@ class TeacherStages:
         outputs: Tensor,
         places: Tensor,
         past: Tensor | None,
-    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+    ) -> _TeacherPass:
         teacher = self._teacher
-        read = Memory(memory, teacher.real(tokens)).select(rows)
+        source = Memory(memory, teacher.real(tokens)).select(rows)
         if isinstance(teacher, DirectModel):
             cache = KVCache(places, [] if past is None else teacher.layers.split(past))
-            previous = torch.cat([torch.full_like(outputs[:, :1], EOS), outputs], dim=1)
-            features = teacher.features(previous.gather(1, places), read, cache)
+            start = torch.full_like(outputs[:, :1], EOS)
+            previous = torch.cat([start, outputs], dim=1).gather(1, places)
+            features = teacher.features(previous, source, cache)
             present = cache.present
         else:  # It reads the whole output each time, so `present` is only a filler.
             limit = self.traits.target_limit
-            own = torch.arange(rows.size(0), device=rows.device)
-            features = teacher.features(previous_tokens(outputs[:, :limit]), read)
-            features = features[own[:, None], places.clamp(max=limit - 1)]
-            present = [read.states[own[:, None], 0 * places]]
-        every = log_probs(teacher, features)
-        return every.gather(2, outputs.gather(1, places)[..., None])[..., 0], every, present
+            each_row = torch.arange(rows.size(0), device=rows.device)
+            all_features = teacher.features(previous_tokens(outputs[:, :limit]), source)
+            features = all_features[each_row[:, None], places.clamp(max=limit - 1)]
+            present = [source.states[each_row[:, None], 0 * places]]
+        all_log_probs = log_probs(teacher, features)
+        new_tokens = outputs.gather(1, places)
+        scores = all_log_probs.gather(2, new_tokens[..., None])[..., 0]
+        return _TeacherPass(scores, all_log_probs, present)
 
 
 Stages = StudentStages | TeacherStages

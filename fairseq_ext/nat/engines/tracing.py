@@ -5,50 +5,188 @@ The tracer is that of TorchScript. It is many times faster than torch's default 
 beside its stage on inputs of other sizes.
 """
 
-import inspect
 import io
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
+from fairseq.data import Dictionary
 from fairseq.models.transformer import TransformerModelBase
 from fairseq.modules.checkpoint_activations import unwrap_checkpoint
 from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.nat.engines.eager import EagerEngine
+from fairseq_ext.nat.engines.eager import EagerStudent, EagerTeacher, inference
 from fairseq_ext.nat.engines.quantization import quantize
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.student.attention import PositionalAttention
 from fairseq_ext.runtime.batching import padded
-from fairseq_ext.runtime.onnx.graphs import GraphEngine
-from fairseq_ext.runtime.search.engine import OPAQUE, OUTPUTS, TRACED_AS
+from fairseq_ext.runtime.onnx.graphs import SIGNATURES, Graph, GraphInputs, Sessions
+from fairseq_ext.runtime.search.engine import TeacherInput
 from fairseq_ext.tokenization.frequency import frequency_order
 from fairseq_ext.tokenization.special_ids import EOS, UNK
 from fairseq_ext.transformer.kernels import Kernels
 
+_STAGE_OF_GRAPH: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
+    "encode": StudentStages.encode_source,
+    "draw": StudentStages.sample_fertilities,
+    "fit": StudentStages.count_copies,
+    "decode": StudentStages.decode_copies,
+    "decode_scored": StudentStages.decode_scored_candidates,
+    "read": TeacherStages.encode_source,
+    "rank": TeacherStages.verify_outputs,
+}
+_FIXED_WIDTH_INPUTS = ("states", "embeddings", "probabilities", "memory", "past")
+"""The inputs whose third size is the model's own. Every other size is free."""
+
 _OPSET = 17
-_HIDDEN = -1e30
-_SWAPPED = 0.1
-_WIDE = (*OPAQUE, "past", "probabilities")
-"""The inputs whose third size is the model's own."""
+_MASKED_SCORE = -1e30
+_LONGEST_CAUSE = 200  # The characters that are quoted of a library's error.
+
+# The lengths of the sources of each example.
+_TRACED_LENGTHS = (3, 2)
+_CHECKED_LENGTHS = (6, 2, 4)
 _CALIBRATION_LENGTHS = (2, 4, 8, 12, 16, 24, 32, 48)
 _CALIBRATION_TOKENS = 256  # Of each length.
 
+_TOLERANCE = 1e-3
+_MOST_SWAPPED = 0.1  # The share of the candidates that may differ. Two may be close enough to swap.
 
-class _Orders(NamedTuple):
-    """Each side's ids, from the most frequent token to the rarest: [vocabulary]."""
 
-    source: np.ndarray
-    target: np.ndarray
+def trace_graph(stages: Stages, name: str, precision: str) -> onnx.ModelProto:
+    """Trace one of the `SIGNATURES`, from a model that is on the CPU in single precision."""
+    examples = _Examples(stages, name)
+    with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
+        warnings.simplefilter("ignore")  # Of sizes taken for constants, which the check rules out.
+        try:
+            graph = _record_graph(stages, name, examples.make_inputs(_TRACED_LENGTHS))
+            _check_graph(stages, name, graph, examples.make_inputs(_CHECKED_LENGTHS))
+        except Exception as error:  # The tracer and ONNX Runtime each have their own.
+            role = "student" if isinstance(stages, StudentStages) else "teacher"
+            cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
+            raise InputError(
+                f"this {role}'s stage '{name}' cannot be written in ONNX ({cause}); decode with "
+                "the checkpoint in PyTorch"
+            ) from error
+        if precision == "int8":
+            return quantize(graph, examples.calibration_inputs())
+        return graph
 
-    @classmethod
-    def of(cls, model: TransformerModelBase) -> "_Orders":
-        dictionaries = model.encoder.dictionary, model.decoder.dictionary
-        return cls(*(frequency_order(words.symbols, words.count) for words in dictionaries))
+
+trace = trace_graph  # RENAMED
+
+
+@torch.no_grad()
+def _record_graph(stages: Stages, name: str, example: GraphInputs) -> onnx.ModelProto:
+    tensors = []
+    free_axes = {}
+    for input_name, value in example.items():
+        tensor = torch.as_tensor(value, dtype=torch.float32 if isinstance(value, float) else None)
+        free_count = 2 if input_name in _FIXED_WIDTH_INPUTS else tensor.dim()
+        free_axes[input_name] = {axis: f"{input_name}_{axis}" for axis in range(free_count)}
+        tensors.append(tensor)
+    stream = io.BytesIO()
+    torch.onnx.export(
+        _Traced(stages, name).eval(),
+        tuple(tensors),
+        stream,  # type: ignore[arg-type]
+        input_names=list(SIGNATURES[name].inputs),
+        output_names=list(SIGNATURES[name].outputs),
+        dynamic_axes=free_axes,
+        opset_version=_OPSET,
+        dynamo=False,
+    )
+    return onnx.load_from_string(stream.getvalue())
+
+
+def _check_graph(stages: Stages, name: str, graph: onnx.ModelProto, example: GraphInputs) -> None:
+    """Raise an `AssertionError` unless a graph gives the results of its stage."""
+    outputs = SIGNATURES[name].outputs
+    sessions = Sessions(lambda _: Graph(graph.SerializeToString()), threads=1)
+    found = sessions.run_graph(name, outputs, example)
+
+    arguments = {}
+    for input_name, value in example.items():
+        arguments[input_name] = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+    with inference(stages.model):
+        expected = _call_stage(stages, name, arguments)
+
+    for output, array, tensor in zip(outputs, found, expected, strict=True):
+        if output == "candidates":
+            np.testing.assert_array_less(np.mean(array != tensor.numpy()), _MOST_SWAPPED)
+        else:
+            np.testing.assert_allclose(array, tensor.numpy(), atol=_TOLERANCE, rtol=_TOLERANCE)
+
+
+def _call_stage(stages: Stages, name: str, arguments: Mapping[str, object]) -> list[Tensor]:
+    """Call the stage of a graph, and return its results in the order of the graph's outputs."""
+    results = _STAGE_OF_GRAPH[name](stages, **arguments)
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+class _Traced(nn.Module):
+    """One stage as a module, on the kernels that suit ONNX Runtime."""
+
+    def __init__(self, stages: Stages, name: str) -> None:
+        super().__init__()
+        self.model = unwrap_checkpoint(stages.model)
+        self.kernels = _GraphKernels(stages.model)
+        self._name = name
+        self._stages = type(stages)(stages.model, self.kernels)
+        if isinstance(stages, TeacherStages):  # A mask from an earlier call would be a constant.
+            stages.model.decoder._future_mask = torch.empty(0)
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        arguments = dict(zip(SIGNATURES[self._name].inputs, inputs, strict=True))
+        return _call_stage(self._stages, self._name, arguments)
+
+
+class _GraphKernels(Kernels, nn.Module):
+    """The heavy operations in the forms that ONNX Runtime quantises, and runs fastest."""
+
+    @torch.no_grad()
+    def __init__(self, model: TransformerModelBase) -> None:
+        super().__init__()
+        self._tables: dict[nn.Module, Tensor] = {}
+        for module in model.modules():
+            if isinstance(module, PositionalAttention):
+                for layer in (module.q_proj, module.k_proj):
+                    self._tables[layer] = layer(model.decoder.positions)
+        shortlist = getattr(model.decoder, "shortlist", None)
+        if shortlist is not None:
+            weight = model.decoder.output_projection.weight[shortlist.tokens]
+            self._chosen = nn.Parameter(weight.T.contiguous())  # Constants are not quantised.
+
+    def linear(self, x: Tensor, *layers: nn.Linear) -> Tensor:
+        """Join the layers' results, since a joined weight would be a constant."""
+        if len(layers) == 1:
+            return layers[0](x)
+        return torch.cat([layer(x) for layer in layers], dim=-1)
+
+    def linears(self, x: Tensor, *layers: nn.Linear, rows: Tensor | None = None) -> list[Tensor]:
+        """Take one product for each layer, since ONNX Runtime would copy a joined one's parts."""
+        if rows is None:
+            return [layer(x) for layer in layers]
+        return [layer(x).index_select(0, rows) for layer in layers]
+
+    def chosen(self, x: Tensor, layer: nn.Linear, outputs: Tensor) -> Tensor:
+        return x @ self._chosen
+
+    def table(self, rows: Tensor, times: Tensor, layer: nn.Linear) -> Tensor:
+        return nn.functional.embedding(times, self._tables[layer])
+
+    def mask(self, allowed: Tensor, queries: Tensor) -> Tensor:
+        """Return what is added to the scores, with a row for each query."""
+        zeros = torch.zeros_like(queries, dtype=torch.float32)[:, None, :, None]
+        return torch.where(allowed, zeros, zeros + _MASKED_SCORE)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, heads: int, dropout: float
+    ) -> Tensor:
+        return _FusedAttention.apply(query, key, value, mask, heads)
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -59,170 +197,122 @@ class _FusedAttention(torch.autograd.Function):
         return torch.zeros_like(query)
 
     @staticmethod
-    def symbolic(g: Any, query: Any, key: Any, value: Any, bias: Any, heads: int) -> Any:
-        absent = g.op("prim::Constant").setType(torch.OptionalType.ofTensor())
-        inputs = query, key, value, absent, absent, bias
-        mixed = g.op("com.microsoft::MultiHeadAttention", *inputs, num_heads_i=heads)
+    def symbolic(graph: Any, query: Any, key: Any, value: Any, bias: Any, heads: int) -> Any:
+        absent = graph.op("prim::Constant").setType(torch.OptionalType.ofTensor())
+        mixed = graph.op(
+            "com.microsoft::MultiHeadAttention",
+            query,
+            key,
+            value,
+            absent,  # The projections' bias.
+            absent,  # The keys' padding mask.
+            bias,
+            num_heads_i=heads,
+        )
         return mixed.setType(query.type())
 
 
-class _GraphKernels(Kernels, nn.Module):
-    def __init__(self, model: TransformerModelBase) -> None:
-        super().__init__()
-        attentions = [m for m in model.modules() if isinstance(m, PositionalAttention)]
-        with torch.no_grad():
-            self._tables = {
-                layer: layer(model.decoder.positions)
-                for attention in attentions
-                for layer in (attention.q_proj, attention.k_proj)
-            }
-            if (shortlist := getattr(model.decoder, "shortlist", None)) is not None:
-                weight = model.decoder.output_projection.weight[shortlist.tokens]
-                self._chosen = nn.Parameter(weight.T.contiguous())  # Constants are not quantised.
+class _Examples:
+    """Makes up inputs for one graph. They need no text, which an export may not have."""
 
-    def linear(self, x: Tensor, *layers: nn.Linear) -> Tensor:
-        """A joined weight would be a constant."""
-        return layers[0](x) if len(layers) == 1 else torch.cat([one(x) for one in layers], dim=-1)
+    def __init__(self, stages: Stages, name: str) -> None:
+        self._stages = stages
+        self._name = name
+        self._source_order = _by_frequency(stages.model.encoder.dictionary)
+        self._target_order = _by_frequency(stages.model.decoder.dictionary)
 
-    def linears(self, x: Tensor, *layers: nn.Linear, rows: Tensor | None = None) -> list[Tensor]:
-        """One product each, since ONNX Runtime would copy the parts of a joined one."""
-        return [layer(x) if rows is None else layer(x).index_select(0, rows) for layer in layers]
+    def calibration_inputs(self) -> Iterator[GraphInputs]:
+        """Yield the inputs from which int8's scales are taken."""
+        for length in _CALIBRATION_LENGTHS:
+            yield self.make_inputs((length,) * (_CALIBRATION_TOKENS // length))
 
-    def chosen(self, x: Tensor, layer: nn.Linear, outputs: Tensor) -> Tensor:
-        return x @ self._chosen
+    def make_inputs(self, lengths: tuple[int, ...]) -> GraphInputs:
+        """Return the inputs for sources of these lengths. With padding, stock modules use masks."""
+        stages = self._stages
+        random = np.random.default_rng(lengths)
+        tokens = _random_sentences(random, lengths, stages.traits.source_limit, self._source_order)
+        rows = np.array([*range(len(lengths)), 0])  # So that the batch is a size of its own.
+        if isinstance(stages, TeacherStages):
+            inputs = self._teacher_inputs(stages, random, lengths, tokens, rows)
+        else:
+            inputs = self._student_inputs(stages, random, lengths, tokens, rows)
+        return {name: inputs[name] for name in SIGNATURES[self._name].inputs}
 
-    def table(self, rows: Tensor, times: Tensor, layer: nn.Linear) -> Tensor:
-        return nn.functional.embedding(times, self._tables[layer])
-
-    def mask(self, allowed: Tensor, queries: Tensor) -> Tensor:
-        """What is added to the scores, with a row for each query."""
-        rows = torch.zeros_like(queries, dtype=torch.float32)[:, None, :, None]
-        return torch.where(allowed, rows, rows + _HIDDEN)
-
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, heads: int, dropout: float
-    ) -> Tensor:
-        return _FusedAttention.apply(query, key, value, mask, heads)
-
-
-class _Traced(nn.Module):
-    def __init__(self, stages: Stages, stage: str) -> None:
-        super().__init__()
-        self.model = unwrap_checkpoint(stages.model)
-        self._stage = stage
-        self.kernels = _GraphKernels(stages.model)
-        self._stages = type(stages)(stages.model, self.kernels)
-        if isinstance(stages, TeacherStages):  # A mask from an earlier call would be a constant.
-            stages.model.decoder._future_mask = torch.empty(0)
-
-    def forward(self, *inputs: Tensor) -> list[Tensor]:
-        return list(getattr(self._stages, self._stage)(*inputs))
-
-
-def trace(stages: Stages, stage: str, precision: str) -> onnx.ModelProto:
-    """The graph of one stage of a model that is on the CPU, in single precision."""
-    name = stage
-    stage = TRACED_AS.get(stage, stage)
-    orders = _Orders.of(stages.model)
-    with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
-        warnings.simplefilter("ignore")  # Of sizes taken for constants, which `_check` rules out.
-        try:
-            graph = _record(stages, stage, orders)
-            _check(stages, stage, orders, graph)
-        except Exception as error:  # The tracer and ONNX Runtime each have their own.
-            role = "student" if isinstance(stages, StudentStages) else "teacher"
-            cause = " ".join(str(error).split())[:200]
-            raise InputError(
-                f"this {role}'s stage '{name}' cannot be written in ONNX ({cause}); decode with "
-                "the checkpoint in PyTorch"
-            ) from error
-        if precision == "int8":
-            return quantize(graph, _calibration(stages, stage, orders))
-        return graph
-
-
-@torch.no_grad()
-def _record(stages: Stages, stage: str, orders: _Orders) -> onnx.ModelProto:
-    inputs = {
-        name: torch.as_tensor(x, dtype=torch.float32 if isinstance(x, float) else None)
-        for name, x in _example(stages, stage, orders, (3, 2)).items()
-    }
-    free = {
-        name: {axis: f"{name}_{axis}" for axis in range(2 if name in _WIDE else x.dim())}
-        for name, x in inputs.items()
-    }
-    stream = io.BytesIO()
-    torch.onnx.export(
-        _Traced(stages, stage).eval(),
-        tuple(inputs.values()),
-        stream,  # type: ignore[arg-type]
-        input_names=list(inputs),
-        output_names=list(OUTPUTS[stage]),
-        dynamic_axes=free,
-        opset_version=_OPSET,
-        dynamo=False,
-    )
-    return onnx.load_from_string(stream.getvalue())
-
-
-def _calibration(stages: Stages, stage: str, orders: _Orders) -> Iterator[dict[str, Any]]:
-    """Inputs from which to take int8's scales. They need no text, which an export may not have."""
-    for length in _CALIBRATION_LENGTHS:
-        yield _example(stages, stage, orders, (length,) * (_CALIBRATION_TOKENS // length))
-
-
-def _example(
-    stages: Stages, stage: str, orders: _Orders, lengths: tuple[int, ...]
-) -> dict[str, Any]:
-    """A stage's inputs, for sources of these lengths. With padding, stock modules use masks.
-
-    The tokens' ranks in frequency are drawn by Zipf's law.
-    """
-    random = np.random.default_rng(lengths)
-    traits = stages.traits
-
-    def rows(lengths: Any, limit: int, order: np.ndarray) -> np.ndarray:
-        sentences = []
-        for length in lengths:
-            draws = random.random(min(length, limit) - 1)
-            ranks = (UNK - 1 + (len(order) - UNK) ** draws).astype(int)
-            sentences.append([*order[ranks], EOS])
-        return padded(sentences)
-
-    given: dict[str, Any] = {"tokens": rows(lengths, traits.source_limit, orders.source)}
-    given["rows"] = np.array([*range(len(lengths)), 0])
-    engine = EagerEngine(stages)
-    if isinstance(stages, TeacherStages):
-        given["memory"] = engine.run("read", tokens=given["tokens"])[0].numpy()
-        outputs = rows([n + 2 for n in (*lengths, 1)], traits.target_limit, orders.target)
-        places = np.arange(outputs.shape[1]) + np.zeros_like(outputs)
-        given |= {"outputs": outputs, "unkpen": 0.0, "past": given["memory"][given["rows"], :0]}
-        past = engine.run("verify", **given, places=places)[-1].numpy()
-        given |= {"places": places[:, 1:], "past": past[:, :-1]}
-    else:
-        room = {"rule": 0, "spare": 0.5, "limit": min(4 * lengths[0], traits.target_limit)}
-        found = engine.run("encode", tokens=given["tokens"], **room)
-        given |= room | dict(zip(OUTPUTS["encode"], map(np.asarray, found), strict=True))
-        given["copies"] = given["copies"][given["rows"]]
-        shape = len(lengths), lengths[0] + 1, given["tokens"].shape[1]
-        given |= {
-            "width": int(given["copies"].sum(axis=1).max()),
+    def _student_inputs(
+        self,
+        stages: StudentStages,
+        random: np.random.Generator,
+        lengths: tuple[int, ...],
+        tokens: np.ndarray,
+        rows: np.ndarray,
+    ) -> GraphInputs:
+        """Return the inputs of all the student's graphs."""
+        rule = 0
+        spare = 0.5
+        limit = min(4 * lengths[0], stages.traits.target_limit)
+        encoded = EagerStudent(stages).encode_source(tokens, rule, spare, limit)
+        copies = encoded.copies[rows]
+        candidates = lengths[0] + 1
+        shape = (len(lengths), candidates, tokens.shape[1])
+        return {
+            "tokens": tokens,
+            "rule": rule,
+            "spare": spare,
+            "limit": limit,
+            "states": encoded.states.numpy(),
+            "embeddings": encoded.embeddings.numpy(),
+            "probabilities": encoded.probabilities,
+            "rows": rows,
+            "copies": copies,
+            "width": int(copies.sum(axis=1).max()),
             "uniforms": random.random(shape, np.float32),
             "fertilities": random.integers(3, size=shape),
             "temperature": 1.0,
             "unkpen": 0.0,
         }
-    method = "decode_all" if stage.startswith("decode") else stage
-    names = inspect.signature(getattr(stages, method)).parameters
-    return {name: given[name] for name in names}
+
+    def _teacher_inputs(
+        self,
+        stages: TeacherStages,
+        random: np.random.Generator,
+        lengths: tuple[int, ...],
+        tokens: np.ndarray,
+        rows: np.ndarray,
+    ) -> GraphInputs:
+        """Return the inputs of both the teacher's graphs. A first pass fills the KV cache."""
+        teacher = EagerTeacher(stages)
+        memory = teacher.encode_source(tokens).memory
+        output_lengths = [length + 2 for length in (*lengths, 1)]
+        limit = stages.traits.target_limit
+        outputs = _random_sentences(random, output_lengths, limit, self._target_order)
+        batch, width = outputs.shape
+        places = np.tile(np.arange(width), (batch, 1))
+        inputs = TeacherInput(tokens, memory, rows, outputs)
+        first_pass = teacher.verify_outputs(inputs, places, past=memory[rows, :0], unkpen=0.0)
+        return {
+            "tokens": tokens,
+            "memory": memory.numpy(),
+            "rows": rows,
+            "outputs": outputs,
+            "places": places[:, 1:],
+            "past": first_pass.present.numpy()[:, :-1],
+            "unkpen": 0.0,
+        }
 
 
-def _check(stages: Stages, stage: str, orders: _Orders, graph: onnx.ModelProto) -> None:
-    example = _example(stages, stage, orders, lengths=(6, 2, 4))
-    engine = GraphEngine(stages.traits, lambda _: graph.SerializeToString(), threads=1)
-    found, expected = (one.run(stage, **example) for one in (engine, EagerEngine(stages)))
-    for name, ours, theirs in zip(OUTPUTS[stage], found, map(np.asarray, expected), strict=True):
-        if name == "candidates":  # Of so many, two may be close enough to swap.
-            np.testing.assert_array_less(np.mean(ours != theirs), _SWAPPED)
-        else:
-            np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=1e-3)
+def _by_frequency(dictionary: Dictionary) -> np.ndarray:
+    """Return the [vocabulary] ids, from the most frequent token to the rarest."""
+    return frequency_order(dictionary.symbols, dictionary.count)
+
+
+def _random_sentences(
+    random: np.random.Generator, lengths: Sequence[int], limit: int, order: np.ndarray
+) -> np.ndarray:
+    """Return padded sentences whose tokens' ranks in `order` are drawn by Zipf's law."""
+    ordinary_tokens = len(order) - UNK  # The unknown word counts as one.
+    sentences = []
+    for length in lengths:
+        uniforms = random.random(min(length, limit) - 1)
+        ranks = (UNK - 1 + ordinary_tokens**uniforms).astype(int)
+        sentences.append([*order[ranks], EOS])
+    return padded(sentences)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.files.staging import digest_files
-from fairseq_ext.runtime.onnx.graphs import GraphEngine, StoredGraph, WeightsFile, usual_threads
-from fairseq_ext.runtime.onnx.migration import with_logits
+from fairseq_ext.runtime.onnx.engines import GraphStudent, GraphTeacher
+from fairseq_ext.runtime.onnx.graphs import Graph, Sessions, WeightsFile, usual_threads
+from fairseq_ext.runtime.onnx.migration import StudentWithoutColumns, with_logits
 from fairseq_ext.runtime.search.decoding import (
     OPTIONS,
     SETTINGS,
@@ -36,71 +37,94 @@ from fairseq_ext.tokenization.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 FORMAT = 6
+# The first format that has each of these.
+_FIRST_WITH_TEXT_SETTINGS = 2
+_FIRST_WITH_LOGITS = 4
+_FIRST_WITH_FIXED_SCALES = 4
+_FIRST_WITH_COLUMNS = 5
+_FIRST_WITH_KV_CACHE = 5
+
 MANIFEST = "export.json"
 MODELS = "models.json"
 VOCABULARY = "vocabulary.json"
 NGRAMS = "ngrams.npz"
 
+ONE_PASS_GRAPHS = ("encode", "decode")
+# An export has these too if it has a teacher.
+NPD_GRAPHS = ("draw", "fit")
+TEACHER_GRAPHS = ("read", "rank")
+
 _REMEDY = "copy the folder again, or export again"
-_KINDS: dict[str, Any] = {k.stored_as: k for k in (SentencePieces, MergeCodes, TokenizerJson)}
-_WORDS = ("tokenizer", "moses_no_dash_splits", "moses_no_escape")
+_SUBWORD_CLASSES: dict[str, Any] = {
+    kind.stored_as: kind for kind in (SentencePieces, MergeCodes, TokenizerJson)
+}
+_TEXT_SETTINGS = ("tokenizer", "moses_no_dash_splits", "moses_no_escape")
 
 
-def stages(npd: bool, verify: bool = False) -> dict[str, str]:
-    """The stages that have a graph, each with the model that it belongs to."""
-    student = dict.fromkeys(("encode", "decode", *("draw", "fit") * npd), "student")
-    return student | dict.fromkeys(("read", "rank") * (npd or verify), "teacher")
+def graph_file(name: str) -> str:
+    return f"{name}.onnx"
 
 
-def graph_files(stage: str) -> tuple[str, str]:
-    """The names of a stage's graph and of its weights."""
-    return f"{stage}.onnx", f"{stage}.weights"
+def weights_file(name: str) -> str:
+    return f"{name}.weights"
 
 
-def describe(
+def write_description(
     folder: Path,
     tokenizer: Tokenizer,
     tokenizer_config: TokenizerConfig,
     models: dict[str, Traits],
     decoding: Decoding,
-    **notes: str,
+    precision: str,
+    source_lang: str,
+    target_lang: str,
 ) -> None:
-    """Add to a folder of graphs all else that it needs. The `notes` include the languages."""
+    """Add to a folder of graphs all else that it needs, and last the manifest.
+
+    `models` has the traits of the "student", and of the "teacher" if there is one.
+    """
     subwords = tokenizer.subwords
     if subwords.path:
         (folder / subwords.stored_as).write_bytes(subwords.path.read_bytes())
-    text = {
-        "subwords": subwords.stored_as,
-        **{name: getattr(tokenizer_config, name) for name in _WORDS},
-    }
     vocabulary = {
         "source": tokenizer.source,
         "target": tokenizer.target,
         "source_counts": tokenizer.source_counts,
     }
-    # These have no line ends, which a copy through git or Windows might change.
-    for name, content in (
-        (VOCABULARY, vocabulary),
-        (MODELS, {role: asdict(traits) for role, traits in models.items()}),
-    ):
-        (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8")
-    settings = {option.name: getattr(decoding, option.name) for option in SETTINGS}
+    _write_json_line(folder / VOCABULARY, vocabulary)
+    _write_json_line(folder / MODELS, {role: asdict(traits) for role, traits in models.items()})
+
+    text_settings = {"subwords": subwords.stored_as}
+    for name in _TEXT_SETTINGS:
+        text_settings[name] = getattr(tokenizer_config, name)
+    decoding_settings = {option.name: getattr(decoding, option.name) for option in SETTINGS}
+    decoding_settings["verify"] = decoding.slack  # JSON has no infinity.
     manifest = {
         "format": FORMAT,
-        "text": text,
-        **notes,
-        "decoding": settings | {"verify": decoding.slack},  # JSON has no infinity.
+        "text": text_settings,
+        "precision": precision,
+        "source_lang": source_lang,
+        "target_lang": target_lang,
+        "decoding": decoding_settings,
         "files": {file.name: digest_files([file]) for file in sorted(folder.iterdir())},
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
 
 
-class _Manifest(NamedTuple):
+def _write_json_line(path: Path, content: object) -> None:
+    """Write JSON without line ends, which a copy through git or Windows might change."""
+    path.write_text(json.dumps(content, ensure_ascii=False), "utf-8")
+
+
+class _Export(NamedTuple):
+    """A folder, with what its manifest says."""
+
+    folder: Path
     format: int
     languages: tuple[str, str]
     precision: str
-    subwords: str
-    """The name of their file."""
+    subwords_file: str
+    """Empty if the tokens are whole words."""
     tokenizer_config: TokenizerConfig
     decoding: Decoding
     digests: dict[str, str]
@@ -109,114 +133,167 @@ class _Manifest(NamedTuple):
     def sharing(self) -> Sharing:
         if self.precision != "int8":
             return Sharing.ANY
-        return Sharing.NONE if self.format < 4 else Sharing.SAME_SHAPE
+        return Sharing.SAME_SHAPE if self.format >= _FIRST_WITH_FIXED_SCALES else Sharing.NONE
+
+    def checked_file(self, name: str) -> Path:
+        """Return the path of a file, once it is known to match its digest."""
+        file = self.folder / name
+        if name not in self.digests:
+            manifest = self.folder / MANIFEST
+            raise InputError(f"{manifest} is damaged: it does not list {name}; {_REMEDY}")
+        if not file.is_file():
+            raise InputError(f"{file} is missing; {_REMEDY}")
+        if digest_files([file]) != self.digests[name]:
+            raise InputError(f"{file} is damaged or incomplete; {_REMEDY}")
+        return file
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return json.loads(self.checked_file(name).read_text("utf-8"))
 
 
 def load_export(folder: Path, overrides: dict[str, Any]) -> tuple[Tokenizer, Search]:
     """Check every file, and build the search of the stored settings with these changes."""
-    manifest = _read_manifest(folder)
-    decoding = replace(manifest.decoding, **overrides)
-    digests = manifest.digests
+    export = _read_manifest(folder)
+    decoding = replace(export.decoding, **overrides)
     if decoding.nat_onnx or decoding.nat_bf16:
         raise InputError(
             f"{folder} runs in the --precision that it was exported with; leave out --nat-onnx "
             "and --nat-bf16"
         )
 
-    def checked(name: str) -> Path:
-        file = folder / name
-        if name not in digests:
-            raise InputError(f"{folder / MANIFEST} is damaged: it does not list {name}; {_REMEDY}")
-        if not file.is_file():
-            raise InputError(f"{file} is missing; {_REMEDY}")
-        if digest_files([file]) != digests[name]:
-            raise InputError(f"{file} is damaged or incomplete; {_REMEDY}")
-        return file
-
-    models, symbols = (json.loads(checked(n).read_text("utf-8")) for n in (MODELS, VOCABULARY))
-    threads = usual_threads()
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(checked, (n for s in stages("teacher" in models) for n in graph_files(s))))
-    if (flag := decoding.needs_teacher) and "teacher" not in models:
-        raise InputError(f"{flag} needs a teacher in {folder}; export again with --teacher")
-    if decoding.slack is not None and manifest.format < 5:
+    models = export.read_json(MODELS)
+    vocabulary = export.read_json(VOCABULARY)
+    has_teacher = "teacher" in models
+    graphs = list(ONE_PASS_GRAPHS)
+    if has_teacher:
+        graphs += NPD_GRAPHS + TEACHER_GRAPHS
+    _check_graph_files(export, graphs)
+    if decoding.needs_teacher and not has_teacher:
+        raise InputError(
+            f"{decoding.needs_teacher} needs a teacher in {folder}; export again with --teacher"
+        )
+    if decoding.slack is not None and export.format < _FIRST_WITH_KV_CACHE:
         raise InputError(f"{folder} is too old for --verify; export again with --teacher")
-    has_ngrams = NGRAMS in digests
-    guides = {"student": Guide.load(checked(NGRAMS))} if has_ngrams else {}
 
-    weights_names = [graph_files(stage)[1] for stage in stages("teacher" in models)]
-    weights = [WeightsFile(folder / name, digests[name]) for name in weights_names]
+    guide = Guide.load(export.checked_file(NGRAMS)) if NGRAMS in export.digests else None
+    sessions = _prepare_sessions(export, graphs)
+    student_class = GraphStudent if export.format >= _FIRST_WITH_COLUMNS else StudentWithoutColumns
+    student = student_class(sessions, Traits(**models["student"]), export.sharing, guide)
+    teacher = None
+    if has_teacher:
+        teacher = GraphTeacher(sessions, Traits(**models["teacher"]), export.sharing)
+    check_guide(decoding, student.traits, has_ngrams=guide is not None)
+    _start_sessions(sessions, folder, decoding)
+    if export.sharing is Sharing.NONE:
+        logger.info("%s takes one sentence at a time; export it again for faster batches", folder)
 
-    def find(stage: str) -> StoredGraph:
-        content = (folder / graph_files(stage)[0]).read_bytes()
-        if stage == "decode" and manifest.format < 4:
+    tokenizer = _load_tokenizer(export, vocabulary)
+    warn_of_numbers(decoding, student.traits)
+    return tokenizer, Search(decoding, student, teacher)
+
+
+def _check_graph_files(export: _Export, graphs: list[str]) -> None:
+    """Check the digests of the large files, several at a time."""
+    files = []
+    for name in graphs:
+        files += [graph_file(name), weights_file(name)]
+    with ThreadPoolExecutor(usual_threads()) as pool:
+        list(pool.map(export.checked_file, files))
+
+
+def _prepare_sessions(export: _Export, graphs: list[str]) -> Sessions:
+    """Open the graphs' weights, and return what starts a session for each at need."""
+    folder = export.folder
+    files = [weights_file(name) for name in graphs]
+    weights = [WeightsFile(folder / file, export.digests[file]) for file in files]
+
+    def read_graph(name: str) -> Graph:
+        content = (folder / graph_file(name)).read_bytes()
+        if name == "decode" and export.format < _FIRST_WITH_LOGITS:
             content = with_logits(content)
         # A graph may also use the weights of an earlier one, such as its embeddings.
         used = [file for file in weights if file.path.name.encode() in content]
-        return StoredGraph(content, used)
+        return Graph(content, used)
 
-    engines = {
-        role: GraphEngine(Traits(**traits), find, threads, manifest.sharing, guides.get(role))
-        for role, traits in models.items()
-    }
-    check_guide(decoding, engines["student"].traits, has_ngrams)
-    for stage, role in stages(decoding.npd_samples > 0, decoding.slack is not None).items():
+    return Sessions(read_graph, usual_threads())
+
+
+def _start_sessions(sessions: Sessions, folder: Path, decoding: Decoding) -> None:
+    """Start the sessions that the options need."""
+    needed = list(ONE_PASS_GRAPHS)
+    if decoding.npd_samples:
+        needed += NPD_GRAPHS
+    if decoding.needs_teacher:
+        needed += TEACHER_GRAPHS
+    for name in needed:
         try:
-            engines[role].load(stage)
+            sessions.open_session(name)
         except Exception as error:  # ONNX Runtime's errors share no other base.
-            file = folder / graph_files(stage)[0]
+            file = folder / graph_file(name)
             cause = " ".join(str(error).split())
             raise InputError(f"ONNX Runtime cannot load {file}: {cause}") from None
-    if manifest.sharing is Sharing.NONE:
-        logger.info("%s takes one sentence at a time; export it again for faster batches", folder)
-    kind = manifest.subwords
-    languages = manifest.languages
-    subwords = _KINDS[kind](checked(kind)) if kind else Subwords()
-    tokenizer = Tokenizer(
+
+
+def _load_tokenizer(export: _Export, vocabulary: dict[str, Any]) -> Tokenizer:
+    if export.subwords_file:
+        subword_class = _SUBWORD_CLASSES[export.subwords_file]
+        subwords = subword_class(export.checked_file(export.subwords_file))
+    else:
+        subwords = Subwords()
+    return Tokenizer(
         subwords,
-        symbols["source"],
-        symbols["target"],
-        languages,
-        manifest.tokenizer_config,
-        symbols.get("source_counts", ()),
+        vocabulary["source"],
+        vocabulary["target"],
+        export.languages,
+        export.tokenizer_config,
+        vocabulary.get("source_counts", ()),
     )
-    warn_of_numbers(decoding, engines["student"].traits)
-    return tokenizer, Search(decoding, **engines)
 
 
-def _read_manifest(folder: Path) -> _Manifest:
+def _read_manifest(folder: Path) -> _Export:
     path = folder / MANIFEST
     if not path.is_file():
         raise InputError(
             f"{path} is missing; give a whole folder from `fairseq-ext export`, or else a prepared "
             "folder and the student's --path"
         )
-    with _reading(path):
+    with _reporting_damage(path):
         manifest = json.loads(path.read_text("utf-8-sig"))
         version = manifest["format"]
     if version not in range(1, FORMAT + 1):
         raise newer_format(path, version, FORMAT)
-    with _reading(path):
-        text = {"subwords": SENTENCEPIECE} if version == 1 else dict(manifest["text"])
-        if (kind := text.pop("subwords")) and kind not in _KINDS:
-            raise KeyError(kind)
-        settings = dict(manifest["decoding"])
-        for name in sorted(settings.keys() - {option.name for option in OPTIONS}):
-            logger.warning("%s has the setting %r, which this release does not know", path, name)
-            del settings[name]
-        return _Manifest(
-            version,
-            (manifest["source_lang"], manifest["target_lang"]),
-            manifest["precision"],
-            kind,
-            TokenizerConfig(**text),
-            Decoding(**settings),
-            dict(manifest["files"]),
+
+    with _reporting_damage(path):
+        if version >= _FIRST_WITH_TEXT_SETTINGS:
+            text_settings = dict(manifest["text"])
+        else:
+            text_settings = {"subwords": SENTENCEPIECE}
+        subwords_file = text_settings.pop("subwords")
+        if subwords_file and subwords_file not in _SUBWORD_CLASSES:
+            raise KeyError(subwords_file)
+        decoding_settings = _known_settings(dict(manifest["decoding"]), path)
+        return _Export(
+            folder=folder,
+            format=version,
+            languages=(manifest["source_lang"], manifest["target_lang"]),
+            precision=manifest["precision"],
+            subwords_file=subwords_file,
+            tokenizer_config=TokenizerConfig(**text_settings),
+            decoding=Decoding(**decoding_settings),
+            digests=dict(manifest["files"]),
         )
 
 
+def _known_settings(settings: dict[str, Any], manifest: Path) -> dict[str, Any]:
+    """Return the decoding settings that this release knows, and warn of each of the others."""
+    known = {option.name for option in OPTIONS}
+    for name in sorted(settings.keys() - known):
+        logger.warning("%s has the setting %r, which this release does not know", manifest, name)
+    return {name: value for name, value in settings.items() if name in known}
+
+
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""The engine that runs stages as ONNX graphs."""
+"""Running the stages' ONNX graphs: their inputs and outputs, their weights and their sessions."""
 
 import hashlib
 import os
@@ -6,9 +6,10 @@ import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,18 +17,53 @@ import numpy as np
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.runtime.forking import ProcessBound
-from fairseq_ext.runtime.search.engine import OUTPUTS, SERVED_BY, TRACED_AS, Engine, Sharing, Traits
-from fairseq_ext.runtime.search.guidance import Guide
 
-_OLDEST = (1, 21, 1)
+_OLDEST_RUNTIME = (1, 21, 1)
 _USUAL_THREADS = 4
-_SLOWER = ["SkipLayerNormFusion"]  # On a CPU, than the two operators that it replaces.
+_SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # On a CPU, than the two operators that it replaces.
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-_NUMBERS = {int: np.int64, float: np.float32}
+_NUMBER_TYPES: dict[type, type] = {int: np.int64, float: np.float32}
+
+GraphInputs = Mapping[str, np.ndarray | int | float]
+
+
+class Signature(NamedTuple):
+    """The names of a graph's inputs and outputs, in their order."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+_DECODER_INPUTS = ("tokens", "states", "embeddings", "rows", "copies", "width", "unkpen")
+SIGNATURES = {
+    # The student's.
+    "encode": Signature(
+        inputs=("tokens", "rule", "spare", "limit"),
+        outputs=("states", "embeddings", "probabilities", "copies"),
+    ),
+    "draw": Signature(inputs=("probabilities", "uniforms", "temperature"), outputs=("drawn",)),
+    "fit": Signature(
+        inputs=("tokens", "probabilities", "fertilities", "spare", "limit"), outputs=("copies",)
+    ),
+    "decode": Signature(
+        inputs=_DECODER_INPUTS, outputs=("outputs", "logits", "columns", "candidates", "scores")
+    ),
+    "decode_scored": Signature(inputs=_DECODER_INPUTS, outputs=("candidates", "scores")),
+    # The teacher's.
+    "read": Signature(inputs=("tokens",), outputs=("memory",)),
+    "rank": Signature(
+        inputs=("tokens", "memory", "rows", "outputs", "places", "past", "unkpen"),
+        outputs=("scores", "best", "best_scores", "present"),
+    ),
+}
+"""The graphs, by the names of their files. A change to them needs a new export format.
+
+No export has `decode_scored`, which only `fairseq-generate --nat-onnx` asks for.
+"""
 
 
 def usual_threads() -> int:
-    """`OMP_NUM_THREADS`, as for PyTorch; else a thread a core, up to four."""
+    """Return `OMP_NUM_THREADS`, as for PyTorch; else a thread a core, up to four."""
     given = os.environ.get("OMP_NUM_THREADS", "")
     if given.isdecimal() and int(given):
         return int(given)
@@ -35,9 +71,13 @@ def usual_threads() -> int:
     return min(cores or 1, _USUAL_THREADS)
 
 
-def feed(names: list[str], inputs: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Those of a stage's inputs that its graph uses, as arrays."""
-    return {name: np.asarray(inputs[name], _NUMBERS.get(type(inputs[name]))) for name in names}
+def as_feed(names: list[str], inputs: GraphInputs) -> dict[str, np.ndarray]:
+    """Return the named inputs as arrays. A graph has only those inputs that it uses."""
+    feed = {}
+    for name in names:
+        value = inputs[name]
+        feed[name] = np.asarray(value, _NUMBER_TYPES.get(type(value)))
+    return feed
 
 
 class WeightsFile:
@@ -72,22 +112,29 @@ class WeightsFile:
         )
 
 
-class StoredGraph(NamedTuple):
-    """A graph in memory, whose weights are still in the files of one folder."""
+def _stamp(file: Path) -> tuple[int, int, int]:
+    """Give numbers that change when a file is replaced or written to."""
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Graph(NamedTuple):
+    """A graph in memory."""
 
     content: bytes
-    files: list[WeightsFile]
+    files: Sequence[WeightsFile] = ()
+    """Those of one folder that hold its weights, unless `content` has them."""
 
     @contextmanager
-    def attached(self, options: Any) -> Iterator[None]:
+    def attach_weights(self, options: Any) -> Iterator[None]:
         """Tell a session's options of the weights. Start the session within this context."""
-        add = getattr(options, "add_external_initializers_from_files_in_memory", None)
+        add_from_memory = getattr(options, "add_external_initializers_from_files_in_memory", None)
         in_place = all(file.is_in_place() for file in self.files)
         # The releases that can take weights from memory follow no link out of a folder.
-        if add and (not in_place or any(file.path.is_symlink() for file in self.files)):
+        if add_from_memory and (not in_place or any(file.path.is_symlink() for file in self.files)):
             names = [file.path.name for file in self.files]
             weights = [file.read() for file in self.files]
-            add(names, weights, [len(content) for content in weights])
+            add_from_memory(names, weights, [len(content) for content in weights])
             yield
         elif not in_place:
             with tempfile.TemporaryDirectory() as folder:
@@ -101,85 +148,77 @@ class StoredGraph(NamedTuple):
             yield
 
 
-def _stamp(file: Path) -> tuple[int, int, int]:
-    """Give numbers that change when a file is replaced or written to."""
-    status = file.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
 class _Session(NamedTuple):
     runner: Any
     """ONNX Runtime's session."""
     inputs: list[str]
     outputs: dict[str, str]
-    """The graph's name for each output of its stage."""
+    """The graph's own name for each output of its signature."""
 
 
-class GraphEngine(Engine):
-    """Runs each stage in ONNX Runtime. `find` gives a stage's graph, and is asked once, at need."""
+class Sessions:
+    """Runs graphs in ONNX Runtime. `find_graph` is asked once for each name, at need."""
 
-    def __init__(
-        self,
-        traits: Traits,
-        find: Callable[[str], bytes | StoredGraph],
-        threads: int,
-        sharing: Sharing = Sharing.ANY,
-        guide: Guide | None = None,
-    ) -> None:
-        self._library = require("onnxruntime")
-        version = self._library.__version__
-        if tuple(map(int, re.findall(r"\d+", version)[:3])) < _OLDEST:
-            oldest = ".".join(map(str, _OLDEST))
-            raise InputError(f"this needs onnxruntime {oldest} or later, not {version}; upgrade it")
-        self.traits = traits
-        self.sharing = sharing
-        self._find = find
+    def __init__(self, find_graph: Callable[[str], Graph], threads: int) -> None:
+        self._runtime = _import_runtime()
+        self._find_graph = find_graph
         self._threads = threads
-        self._guide = guide
-        self._graphs: dict[str, bytes | StoredGraph] = {}
+        self._graphs: dict[str, Graph] = {}
         self._sessions: dict[str, ProcessBound[_Session]] = {}
         self._lock = threading.Lock()
 
-    @property
-    def guide(self) -> Guide | None:
-        return self._guide
+    def run_graph(self, name: str, outputs: Sequence[str], inputs: GraphInputs) -> list[np.ndarray]:
+        """Compute some of a graph's outputs."""
+        session = self.open_session(name)
+        own_names = [session.outputs[output] for output in outputs]
+        return session.runner.run(own_names, as_feed(session.inputs, inputs))
 
-    def run(self, stage: str, **inputs: Any) -> list[Any]:
-        """Run a stage. The graph of an older export lacks the later outputs, which are left out."""
-        session = self.load(SERVED_BY.get(stage, stage))
-        wanted = [session.outputs[name] for name in OUTPUTS[stage] if name in session.outputs]
-        return session.runner.run(wanted, feed(session.inputs, inputs))
-
-    def load(self, stage: str) -> _Session:
-        """Give a stage's session, and start it if need be.
+    def open_session(self, name: str) -> _Session:
+        """Return a graph's session, and start it if need be.
 
         A forked child lacks the threads of its parent's sessions, and so starts its own. Those of
         one thread run in their caller's, so they stay, and the processes share their memory.
         """
         with self._lock:
-            session = self._sessions.get(stage)
+            session = self._sessions.get(name)
             if session is None or (self._threads > 1 and session.is_inherited):
-                session = ProcessBound(self._start(stage))
-                self._sessions[stage] = session
+                session = ProcessBound(self._start_session(name))
+                self._sessions[name] = session
             return session.value
 
-    def _start(self, stage: str) -> _Session:
-        options = self._library.SessionOptions()
+    def _start_session(self, name: str) -> _Session:
+        options = self._runtime.SessionOptions()
         options.intra_op_num_threads = self._threads
         options.enable_mem_pattern = False  # It would plan anew for each shape.
         # Between calls, idle threads would take the cores from the other graphs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if stage not in self._graphs:
-            self._graphs[stage] = self._find(stage)
-        graph = self._graphs[stage]
-        with ExitStack() as stack:
-            if isinstance(graph, StoredGraph):
-                stack.enter_context(graph.attached(options))
-                graph = graph.content
-            runner = self._library.InferenceSession(
-                graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER
+        if name not in self._graphs:
+            self._graphs[name] = self._find_graph(name)
+        graph = self._graphs[name]
+        with graph.attach_weights(options):
+            runner = self._runtime.InferenceSession(
+                graph.content,
+                options,
+                ["CPUExecutionProvider"],
+                disabled_optimizers=_SLOWER_FUSIONS,
             )
         inputs = [value.name for value in runner.get_inputs()]
-        names = [value.name for value in runner.get_outputs()]
-        outputs = dict(zip(OUTPUTS[TRACED_AS.get(stage, stage)], names, strict=False))
+        own_names = [value.name for value in runner.get_outputs()]
+        # Outputs are matched by position. The graph of an older export lacks the later ones.
+        outputs = dict(zip(SIGNATURES[name].outputs, own_names, strict=False))
         return _Session(runner, inputs, outputs)
+
+
+def _import_runtime() -> ModuleType:
+    """Import ONNX Runtime, and refuse a release that is too old."""
+    runtime = require("onnxruntime")
+    version = runtime.__version__
+    numbers = [int(number) for number in re.findall(r"\d+", version)]
+    if tuple(numbers) < _OLDEST_RUNTIME:
+        oldest = ".".join(str(number) for number in _OLDEST_RUNTIME)
+        raise InputError(f"this needs onnxruntime {oldest} or later, not {version}; upgrade it")
+    return runtime
+
+
+def GraphEngine(_traits: None, find_graph: Any, threads: int) -> Sessions:  # RENAMED
+    return Sessions(find_graph, threads)

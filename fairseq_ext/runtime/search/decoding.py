@@ -1,18 +1,18 @@
-"""The options for decoding with a student.
+"""The options for decoding with a student, and the plan that a search makes of them.
 
-Each is declared here alone. The task's flags, the commands' flags, `Translator`'s keywords and an
-export's settings all come from these fields.
+Each option is declared here alone. The task's flags, the commands' flags, `Translator`'s keywords
+and an export's settings all come from these fields.
 """
 
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import Field, dataclass, fields, replace
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import check_flags, flag
 from fairseq_ext.runtime.search.engine import Traits
+from fairseq_ext.runtime.search.guidance import WEIGHT
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +26,21 @@ PLAIN_GPU_HELP = "on a GPU, do without CUDA graphs and Triton kernels"
 _RULES = ("auto", "argmax", "average", "running")
 
 
-def _option(
-    default: object, text: str, demand: str, valid: Callable[[Any], bool], **more: object
-) -> Any:
-    return flag(default, text, demand=demand, valid=valid, **more)
+def _switch(help_text: str, **metadata: object) -> Any:
+    """Declare an option that is off by default."""
+    default = False
+    return flag(default, help_text, demand="true or false", valid=_is_truth_value, **metadata)
 
 
-def _switch(text: str, **more: object) -> Any:
-    return _option(False, text, "true or false", lambda on: on in (None, False, True), **more)
+def _is_truth_value(value: object) -> bool:
+    return value in (None, False, True)
+
+
+def _is_slack(value: float | None) -> bool:
+    """Refuse `verify=True`, which would pass for a slack of 1."""
+    if value is None:
+        return True
+    return not isinstance(value, bool) and value >= 0
 
 
 def _is_number(value: float) -> bool:
@@ -42,7 +49,7 @@ def _is_number(value: float) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """Each field is named after its flag of `fairseq-generate`.
+    """How a student decodes. Each field is named after its flag of `fairseq-generate`.
 
     A `stock` one is fairseq's own. An `engine` one is for checkpoints, so no export stores it.
     """
@@ -53,24 +60,24 @@ class Decoding:
         choices=_RULES,
     )
     nat_remove_repeats: bool = _switch("drop each output token that repeats the one before")
-    nat_extra_copies: float = _option(
+    nat_extra_copies: float = flag(
         0.0,
         "more copies for each source token, for longer output",
-        "between 0 and 10",
-        lambda copies: 0 <= copies <= 10,
+        demand="between 0 and 10",
+        valid=lambda copies: 0 <= copies <= 10,
     )
-    ngram_weight: Optional[float] = _option(
+    ngram_weight: Optional[float] = flag(
         None,
         "how strongly n-grams guide a student with a blank (0.3); 0 gives plain one pass",
-        "between 0 and 10",
-        lambda weight: weight is None or 0 <= weight <= 10,
+        demand="between 0 and 10",
+        valid=lambda weight: weight is None or 0 <= weight <= 10,
     )
-    verify: Optional[float] = _option(
+    verify: Optional[float] = flag(
         None,
         "let the teacher replace each token that is SLACK nats or more below its own best; 0 gives "
         "its greedy search, 3 is usual, and inf turns it off",
-        "a slack of at least 0, such as 3",
-        lambda slack: slack is None or (not isinstance(slack, bool) and slack >= 0),
+        demand="a slack of at least 0, such as 3",
+        valid=_is_slack,
         metavar="SLACK",
     )
     nat_bf16: bool = _switch(
@@ -83,31 +90,45 @@ class Decoding:
         engine=True,
     )
     plain_gpu: bool = _switch(PLAIN_GPU_HELP, engine=True)
-    npd_samples: int = _option(
+    npd_samples: int = flag(
         0,
         "fertility sequences for noisy parallel decoding; 0 turns it off",
-        f"between 0 and {MAX_SAMPLES}",
-        lambda samples: samples in range(MAX_SAMPLES + 1),
+        demand=f"between 0 and {MAX_SAMPLES}",
+        valid=lambda samples: samples in range(MAX_SAMPLES + 1),
     )
     npd_k_best: bool = _switch("take the likeliest fertility sequences in place of samples")
-    npd_temperature: float = _option(
+    npd_temperature: float = flag(
         1.0,
         "below 1, the samples stay closer to the likeliest",
-        "above 0",
-        lambda temperature: 0 < temperature < math.inf,
+        demand="above 0",
+        valid=lambda temperature: 0 < temperature < math.inf,
     )
-    npd_max_tokens: int = _option(
+    npd_max_tokens: int = flag(
         4096,
         "the most output tokens that are decoded or scored at once",
-        "at least 1",
-        lambda tokens: tokens >= 1,
+        demand="at least 1",
+        valid=lambda tokens: tokens >= 1,
     )
-    seed: int = _option(1, "for NPD's samples", "a whole number", lambda n: n % 1 == 0, stock=True)
-    lenpen: float = _option(
-        1.0, "exponent of the length in NPD's scores", "a number", _is_number, stock=True
+    seed: int = flag(
+        1,
+        "for NPD's samples",
+        demand="a whole number",
+        valid=lambda seed: seed % 1 == 0,
+        stock=True,
     )
-    unkpen: float = _option(
-        0.0, "taken from the unknown word's log-probability", "a number", _is_number, stock=True
+    lenpen: float = flag(
+        1.0,
+        "exponent of the length in NPD's scores",
+        demand="a number",
+        valid=_is_number,
+        stock=True,
+    )
+    unkpen: float = flag(
+        0.0,
+        "taken from the unknown word's log-probability",
+        demand="a number",
+        valid=_is_number,
+        stock=True,
     )
 
     def __post_init__(self) -> None:
@@ -117,19 +138,30 @@ class Decoding:
 
     @property
     def slack(self) -> float | None:
-        """That of `verify`, if the teacher has anything to do."""
-        return None if self.verify is None or self.verify == math.inf else float(self.verify)
+        """The slack of `verify`, or None if the teacher has nothing to verify."""
+        if self.verify is None or self.verify == math.inf:
+            return None
+        return float(self.verify)
 
     @property
     def needs_teacher(self) -> str | None:
-        """A flag that needs one, if any does."""
-        return "--npd-samples" if self.npd_samples else None if self.slack is None else "--verify"
+        """The flag that needs a teacher, if any does."""
+        if self.npd_samples:
+            return "--npd-samples"
+        if self.slack is not None:
+            return "--verify"
+        return None
 
-    def suiting(self, student: Traits) -> "Decoding":
-        """With the student's own rule in place of `auto`. One with a blank has trained with it."""
+    def for_student(self, student: Traits) -> "Decoding":
+        """Return these options with the student's own fertility rule in place of `auto`.
+
+        A student with a blank has trained with `running`.
+        """
         if self.fertility_decoding != "auto":
             return self
         return replace(self, fertility_decoding="running" if student.blank else "argmax")
+
+    suiting = for_student  # RENAMED
 
 
 OPTIONS: tuple[Field[Any], ...] = fields(Decoding)
@@ -137,14 +169,55 @@ SETTINGS = tuple(option for option in OPTIONS if not option.metadata.get("engine
 """The options that an export stores."""
 
 
+class Plan(NamedTuple):
+    """All that a search tells its models, from the options and the models' traits.
+
+    It is also the key of a CUDA graph, so it leaves out the options that only the host reads.
+    """
+
+    rule: int
+    """The number of the fertility rule."""
+    spare: float
+    """The spare copies of each source token."""
+    limit: int
+    """The most tokens of an output."""
+    unkpen: float
+    merges: bool
+    """Whether a token that repeats the one before is dropped, and then any blank."""
+    ngram_weight: float
+    candidates: int
+    """The fertility sequences that are decoded for a sentence."""
+    k_best: bool
+    temperature: float
+    budget: int
+    """The most output tokens that are decoded or scored at once."""
+
+
+def plan_search(decoding: Decoding, student: Traits, target_limit: int) -> Plan:
+    rule = decoding.for_student(student).fertility_decoding
+    return Plan(
+        rule=student.rules.index(rule),
+        spare=float(student.spare_copies + decoding.nat_extra_copies),
+        limit=target_limit,
+        unkpen=float(decoding.unkpen),
+        merges=bool(decoding.nat_remove_repeats or student.spare_copies > 0),
+        ngram_weight=WEIGHT if decoding.ngram_weight is None else float(decoding.ngram_weight),
+        candidates=max(int(decoding.npd_samples), 1),
+        k_best=bool(decoding.npd_k_best and decoding.npd_samples),
+        temperature=float(decoding.npd_temperature),
+        budget=int(decoding.npd_max_tokens),
+    )
+
+
 def check_teacher(decoding: Decoding, teacher: object) -> None:
+    """Raise an `InputError` if the options need a teacher, and none is given."""
     if decoding.needs_teacher and not teacher:
         job = "rank the candidates" if decoding.npd_samples else "check the drafts"
         raise InputError(f"{decoding.needs_teacher} needs a --teacher to {job}")
 
 
 def check_guide(decoding: Decoding, student: Traits, has_ngrams: bool) -> None:
-    """A weight that was asked for must have an effect."""
+    """Raise an `InputError` if an n-gram weight was asked for that would have no effect."""
     if decoding.ngram_weight and not student.blank:
         raise InputError("--ngram-weight needs a student with a blank, from --nat-spare-copies")
     if decoding.ngram_weight and not has_ngrams:

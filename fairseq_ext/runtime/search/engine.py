@@ -1,52 +1,35 @@
-"""What a search needs of a model: its stages, as functions of arrays.
+"""What a search needs of a student and of a teacher: their stages, as methods on arrays.
 
-`nat/engines/stages.py` defines the stages, with their shapes. An export has a graph for each.
+`nat/engines/stages.py` computes the stages. One engine calls those in PyTorch, and another runs the
+ONNX graphs that were traced from them. `tokens` is always [sentences, source], padded on the right.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from fairseq_ext.runtime.search.guidance import Guide
+from fairseq_ext.runtime.search.guidance import Candidates, Guide
+from fairseq_ext.runtime.search.hypothesis import Hypothesis
+from fairseq_ext.tokenization.special_ids import UNK
 
-CPU_MICRO_BATCH = 768
-"""The output tokens that a CPU takes at once. Few enough for their logits to stay in its cache, and
-for the rows to be of like length."""
-
-OUTPUTS = {
-    "encode": ("states", "embeddings", "probabilities", "copies"),
-    "draw": ("drawn",),
-    "fit": ("copies",),
-    "decode_all": ("outputs", "logits", "columns", "candidates", "scores"),
-    "decode": ("outputs",),
-    "decode_logits": ("logits", "columns"),
-    "decode_top": ("candidates", "scores"),
-    "decode_scored": ("candidates", "scores"),
-    "read": ("memory",),
-    "rank": ("scores",),
-    "verify": ("scores", "best", "best_scores", "present"),
-}
-TRACED_AS = {"decode": "decode_all", "rank": "verify"}
-"""A stage whose graph is that of a stage with more outputs, so that one graph serves several."""
-SERVED_BY = {stage: graph for graph, stage in TRACED_AS.items()}
-SERVED_BY |= {"decode_logits": "decode", "decode_top": "decode"}
-OPAQUE = ("states", "embeddings", "memory", "present")
-"""These outputs may stay on their device. A search only picks their rows and hands them back."""
+Opaque: TypeAlias = Any
+"""An array, or a tensor that stays on its device. A search only picks rows and hands them back."""
 
 
 @dataclass(frozen=True)
 class Traits:
+    """What a search must know of a model. An export stores these fields."""
+
     source_limit: int
     """The most tokens of a source, end-of-sentence included."""
     target_limit: int
     spare_copies: float = 0.0
     """A student's, from its training."""
     rules: tuple[str, ...] = ()
-    """A student's choices for `fertility_decoding`, in the order in which `encode` numbers them."""
+    """A student's choices for `fertility_decoding`, in the order in which it numbers them."""
     blank: bool = False
     """Whether a student writes `BOS` as a blank, which parts equal tokens and is then dropped."""
 
@@ -62,109 +45,171 @@ class Sharing(Enum):
     """Int8 with scales that are taken from the whole batch."""
 
 
-Opaque: TypeAlias = Any
-"""An array or a tensor."""
-Decode = Literal["decode", "decode_logits", "decode_top", "decode_scored"]
-
-
-class Encoding(NamedTuple):
-    """What a student makes of [sentences, source] tokens."""
-
-    tokens: np.ndarray
-    states: Opaque
-    embeddings: Opaque
-    probabilities: np.ndarray
-    copies: np.ndarray
-
-
-class Reading(NamedTuple):
-    """What a teacher makes of them."""
-
-    tokens: np.ndarray
-    memory: Opaque
-
-
-class Verdicts(NamedTuple):
-    scores: np.ndarray
-    best: np.ndarray
-    best_scores: np.ndarray
-    present: Opaque
-
-
-class Engine(ABC):
-    """Runs a student or a teacher. It may be called from several threads at once.
-
-    `sentences` is always [batch]: for each row of a call, the source that it belongs to.
-    """
+class Engine:
+    """Runs a model. It may be called from several threads at once."""
 
     traits: Traits
-    sharing: Sharing
+    sharing = Sharing.ANY
 
     @property
     def on_cpu(self) -> bool:
         return True
 
+
+class DecoderInput(NamedTuple):
+    """What a student decodes in one call. The fields are named after its graph's inputs."""
+
+    tokens: np.ndarray
+    states: Opaque
+    embeddings: Opaque
+    rows: np.ndarray
+    """[batch], the sentence in the arrays above that each output is for."""
+    copies: np.ndarray
+    """[batch, source]"""
+    width: int
+    """The length that the outputs are padded to."""
+    unkpen: float
+
+
+class EncodedSource(NamedTuple):
+    """What a student's encoder makes of a batch of sources."""
+
+    tokens: np.ndarray
+    states: Opaque
+    """[sentences, source, encoder width]"""
+    embeddings: Opaque
+    """[sentences, source, encoder width]"""
+    probabilities: np.ndarray
+    """[sentences, source, classes], of the fertilities."""
+    copies: np.ndarray
+    """[sentences, source], under the fertility rule."""
+
+    def decoder_input(
+        self, sentences: np.ndarray, copies: np.ndarray, width: int, unkpen: float
+    ) -> DecoderInput:
+        """Return the input for [batch, source] copies of [batch] sentences, without the others."""
+        if len(self.tokens) == 1:
+            return DecoderInput(
+                self.tokens, self.states, self.embeddings, sentences, copies, width, unkpen
+            )
+        used, rows = np.unique(sentences, return_inverse=True)
+        return DecoderInput(
+            self.tokens[used], self.states[used], self.embeddings[used], rows, copies, width, unkpen
+        )
+
+
+class DecodedLogits(NamedTuple):
+    logits: np.ndarray
+    """[batch, width, columns]"""
+    columns: np.ndarray
+    """[batch or 1, columns], the token of each logit. The special symbols keep their places."""
+
+
+class StudentEngine(Engine, ABC):
+    """The stages of a student.
+
+    `spare` is the spare copies of each source token, and `limit` the most tokens of an output.
+    """
+
     @property
     @abstractmethod
-    def guide(self) -> "Guide | None":
-        """A student's n-grams, if it has any."""
+    def guide(self) -> Guide | None:
+        """The student's n-grams, if it has any."""
 
     @abstractmethod
-    def run(self, stage: str, **inputs: object) -> list[Any]:
-        """From arrays and Python numbers to the arrays that `OUTPUTS` names."""
+    def encode_source(
+        self, tokens: np.ndarray, rule: int, spare: float, limit: int
+    ) -> EncodedSource:
+        """Run the encoder, and choose the copies by the fertility rule with this number."""
 
-    def encode(self, tokens: np.ndarray, rule: int, spare: float, limit: int) -> Encoding:
-        found = self.run("encode", tokens=tokens, rule=rule, spare=spare, limit=limit)
-        return Encoding(tokens, *found)
-
-    def draw(self, encoding: Encoding, uniforms: np.ndarray, temperature: float) -> np.ndarray:
-        given = {"probabilities": encoding.probabilities, "uniforms": uniforms}
-        return self.run("draw", **given, temperature=temperature)[0]
-
-    def fit(
-        self, encoding: Encoding, fertilities: np.ndarray, spare: float, limit: int
+    @abstractmethod
+    def sample_fertilities(
+        self, encoded: EncodedSource, uniforms: np.ndarray, temperature: float
     ) -> np.ndarray:
-        given = {"tokens": encoding.tokens, "probabilities": encoding.probabilities}
-        return self.run("fit", **given, fertilities=fertilities, spare=spare, limit=limit)[0]
+        """Turn uniform draws into fertilities, both [sentences, candidates, source]."""
 
-    def decode(
-        self,
-        stage: Decode,
-        encoding: Encoding,
-        sentences: np.ndarray,
-        copies: np.ndarray,
-        width: int,
-        unkpen: float,
-    ) -> list[np.ndarray]:
-        tokens, states, embeddings, *_ = encoding
-        given = _select(sentences, tokens=tokens, states=states, embeddings=embeddings)
-        return self.run(stage, **given, copies=copies, width=width, unkpen=unkpen)
+    @abstractmethod
+    def count_copies(
+        self, encoded: EncodedSource, fertilities: np.ndarray, spare: float, limit: int
+    ) -> np.ndarray:
+        """Turn fertilities into copies, both [sentences, candidates, source]."""
 
-    def read(self, tokens: np.ndarray) -> Reading:
-        return Reading(tokens, *self.run("read", tokens=tokens))
+    @abstractmethod
+    def decode_tokens(self, inputs: DecoderInput) -> np.ndarray:
+        """Return each position's best token, [batch, width], with repeats and blanks."""
 
-    def rank(self, reading: Reading, sentences: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-        """Its graph is that of `verify`, so it is given all places and no past."""
-        places = np.arange(outputs.shape[1]) + np.zeros_like(outputs)
-        given = _select(sentences, **reading._asdict()) | {"outputs": outputs, "places": places}
-        return self.run("rank", **given, past=reading.memory[:, :0][sentences], unkpen=0.0)[0]
+    @abstractmethod
+    def decode_candidates(self, inputs: DecoderInput) -> Candidates:
+        """Return each position's best few tokens, with their logits less penalties."""
 
-    def verify(
-        self,
-        reading: Reading,
-        sentences: np.ndarray,
-        outputs: np.ndarray,
-        places: np.ndarray,
-        past: Opaque,
-        unkpen: float,
+    @abstractmethod
+    def decode_scored_candidates(self, inputs: DecoderInput) -> Candidates:
+        """Return each position's best few tokens, with their log-probabilities less penalties."""
+
+    @abstractmethod
+    def decode_logits(self, inputs: DecoderInput) -> DecodedLogits:
+        """Return each position's logits, of the shortlist if the student has one."""
+
+    def find_columns(self, decoded: DecodedLogits, hypothesis: Hypothesis) -> np.ndarray:
+        """Return the [target] columns of a hypothesis's tokens, in logits whose row 0 is its own.
+
+        A token that is not listed, which only the teacher writes, gets the unknown word's column.
+        """
+        matches = decoded.columns[0] == hypothesis.tokens[:, None]
+        return np.where(matches.any(axis=1), matches.argmax(axis=1), UNK)
+
+
+class TeacherInput(NamedTuple):
+    """What a teacher scores in one call. The fields are named after its graph's inputs."""
+
+    tokens: np.ndarray
+    memory: Opaque
+    rows: np.ndarray
+    """[batch], the sentence in the arrays above that each output is for."""
+    outputs: np.ndarray
+    """[batch, target] tokens, padded on the right."""
+
+
+class TeacherMemory(NamedTuple):
+    """What a teacher's encoder makes of a batch of sources."""
+
+    tokens: np.ndarray
+    memory: Opaque
+    """[sentences, source, any]"""
+
+    def teacher_input(self, sentences: np.ndarray, outputs: np.ndarray) -> TeacherInput:
+        """Return the input for [batch, target] outputs of [batch] sentences, without the others."""
+        if len(self.tokens) == 1:
+            return TeacherInput(self.tokens, self.memory, sentences, outputs)
+        used, rows = np.unique(sentences, return_inverse=True)
+        return TeacherInput(self.tokens[used], self.memory[used], rows, outputs)
+
+
+class Verdicts(NamedTuple):
+    """What a teacher finds at [batch, new] places of some outputs."""
+
+    scores: np.ndarray
+    """The log-probabilities of the outputs' tokens."""
+    best: np.ndarray
+    """The tokens that greedy search would take; padding where the teacher has overflowed."""
+    best_scores: np.ndarray
+    present: Opaque
+    """[batch, new, any], what the KV cache is to keep of those places."""
+
+
+class TeacherEngine(Engine, ABC):
+    """The stages of a teacher."""
+
+    @abstractmethod
+    def encode_source(self, tokens: np.ndarray) -> TeacherMemory:
+        """Run the encoder."""
+
+    @abstractmethod
+    def score_outputs(self, inputs: TeacherInput) -> np.ndarray:
+        """Return the [batch, target] log-probabilities of the outputs' tokens."""
+
+    @abstractmethod
+    def verify_outputs(
+        self, inputs: TeacherInput, places: np.ndarray, past: Opaque, unkpen: float
     ) -> Verdicts:
-        given = _select(sentences, **reading._asdict()) | {"outputs": outputs, "places": places}
-        return Verdicts(*self.run("verify", **given, past=past, unkpen=unkpen))
-
-
-def _select(sentences: np.ndarray, **arrays: Opaque) -> dict[str, Opaque]:
-    """The rows of each array that these sentences need, and in `rows` each one's place there."""
-    if len(arrays["tokens"]) == 1:
-        return arrays | {"rows": sentences}
-    used, rows = np.unique(sentences, return_inverse=True)
-    return {name: values[used] for name, values in arrays.items()} | {"rows": rows}
+        """Judge the outputs at [batch, new] places. `past` is the KV cache of those before."""

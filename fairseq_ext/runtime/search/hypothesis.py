@@ -1,16 +1,16 @@
-"""One translation of a sentence, as a search finds it."""
+"""One translation of a sentence, and how it is read from the decoder's outputs."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from fairseq_ext.errors import overflow
 from fairseq_ext.runtime.batching import Output
+from fairseq_ext.tokenization.special_ids import BOS, PAD
 
 
 class Hypothesis(NamedTuple):
-    sentence: int
-    """Its row in the batch."""
     tokens: np.ndarray
     """[target], ending in end-of-sentence."""
     copies: np.ndarray
@@ -27,20 +27,71 @@ class Hypothesis(NamedTuple):
     @property
     def copied(self) -> np.ndarray:
         """[target], the source position that each token was copied from."""
-        return np.arange(len(self.copies)).repeat(self.copies)[self.places]
+        copied_by_position = np.arange(len(self.copies)).repeat(self.copies)
+        return copied_by_position[self.places]
 
     def output(self) -> Output:
         return Output(self.tokens.tolist(), self.cut_short)
 
 
-def distinct(found: list[Hypothesis]) -> list[Hypothesis]:
-    """The first hypothesis of each sentence for each output."""
-    return [found[i] for i in first_of_each((one.sentence, one.tokens) for one in found)]
+def read_hypotheses(
+    copies: np.ndarray, outputs: np.ndarray, scores: np.ndarray | None, merges: bool, limit: int
+) -> list[Hypothesis]:
+    """Make a hypothesis of each row of the decoder's outputs.
+
+    Args:
+        copies: [rows, source]
+        outputs: [rows, width] tokens.
+        scores: [rows, width]. Without them, the hypotheses' scores are 0.
+        merges: whether repeats and blanks are dropped.
+        limit: the most tokens of an output.
+    """
+    if scores is None:
+        scores = np.zeros(outputs.shape, np.float32)
+    is_full = (copies.sum(axis=1) >= limit).tolist()
+    hypotheses = []
+    for row, is_text in enumerate(text_mask(outputs, merges)):
+        (places,) = is_text.nonzero()
+        hypothesis = Hypothesis(
+            tokens=outputs[row][places],
+            copies=copies[row],
+            places=places,
+            scores=scores[row][places],
+            cut_short=is_full[row],
+        )
+        hypotheses.append(hypothesis)
+    return hypotheses
 
 
-def first_of_each(candidates: Iterable[tuple[int, np.ndarray]]) -> list[int]:
-    """The indices of the rows that are new within their sentence."""
-    first: dict[tuple[int, bytes], int] = {}
-    for index, (sentence, row) in enumerate(candidates):
-        first.setdefault((sentence, row.tobytes()), index)
-    return list(first.values())
+def text_mask(outputs: np.ndarray, merges: bool) -> np.ndarray:
+    """Mark those of the decoder's [..., width] outputs that belong to the text."""
+    is_text = outputs != PAD
+    if merges:
+        is_text[..., 1:] &= outputs[..., 1:] != outputs[..., :-1]
+        is_text &= outputs != BOS
+    return is_text
+
+
+def check_overflow(copies: np.ndarray, outputs: np.ndarray) -> None:
+    """Raise an `InputError` if [..., width] outputs lack a token for their [..., source] copies.
+
+    Logits that have overflowed leave padding in the outputs.
+    """
+    expected = copies.sum(axis=-1)
+    written = (outputs != PAD).sum(axis=-1)
+    if (written != expected).any():
+        raise overflow("the student")
+
+
+def distinct_hypotheses(hypotheses: list[Hypothesis]) -> list[Hypothesis]:
+    """Keep the first hypothesis for each text."""
+    firsts = first_occurrences([hypothesis.tokens for hypothesis in hypotheses])
+    return [hypotheses[i] for i in firsts]
+
+
+def first_occurrences(rows: Iterable[np.ndarray]) -> list[int]:
+    """Return the indices of the rows that equal no earlier row."""
+    firsts: dict[bytes, int] = {}
+    for index, row in enumerate(rows):
+        firsts.setdefault(row.tobytes(), index)
+    return list(firsts.values())

@@ -1,319 +1,315 @@
-"""One pass, guided or not, noisy parallel decoding (NPD) and verifying, on any engine.
+"""A student's search, on any engine: one pass, guided or not, noisy parallel decoding, verifying.
 
-NPD decodes several fertility sequences for a sentence, and lets the teacher choose.
+`Search` reads from top to bottom. A batch is encoded, its copies are decoded into drafts, and the
+teacher may then verify those. Noisy parallel decoding (NPD) decodes several sets of copies for a
+sentence, and lets the teacher choose the draft.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+import math
+from collections.abc import Callable, Iterable, Sequence, Sized
+from itertools import chain, islice
+from typing import TypeVar
 
 import numpy as np
 
 from fairseq_ext.errors import overflow
-from fairseq_ext.runtime.batching import Output, Row, System, by_length, padded, rounded_up
-from fairseq_ext.runtime.search.candidates import likeliest_sequences, uniform_draws
-from fairseq_ext.runtime.search.decoding import Decoding, check_teacher
-from fairseq_ext.runtime.search.engine import CPU_MICRO_BATCH, Decode, Encoding, Engine, Sharing
-from fairseq_ext.runtime.search.guidance import WEIGHT
-from fairseq_ext.runtime.search.hypothesis import Hypothesis, distinct, first_of_each
+from fairseq_ext.runtime.batching import (
+    Batch,
+    Output,
+    Progress,
+    Row,
+    System,
+    by_length,
+    in_batches,
+    no_progress,
+    padded,
+    rounded_up,
+    rows_within,
+)
+from fairseq_ext.runtime.search.candidates import propose_copies
+from fairseq_ext.runtime.search.decoding import Decoding, check_teacher, plan_search
+from fairseq_ext.runtime.search.engine import (
+    DecoderInput,
+    EncodedSource,
+    Sharing,
+    StudentEngine,
+    TeacherEngine,
+)
+from fairseq_ext.runtime.search.guidance import Candidates, Chosen, Guide
+from fairseq_ext.runtime.search.hypothesis import (
+    Hypothesis,
+    check_overflow,
+    distinct_hypotheses,
+    first_occurrences,
+    read_hypotheses,
+)
 from fairseq_ext.runtime.search.verification import Verifier
-from fairseq_ext.tokenization.special_ids import BOS, PAD, UNK
+from fairseq_ext.tokenization.special_ids import PAD
 
 _Result = TypeVar("_Result")
 
-_DRAWS = 16  # Samples drawn at once. Each is compared with every class of every source token.
-
-
-class Plan(NamedTuple):
-    """All that a search tells its models, from the options and the models' traits."""
-
-    rule: int
-    spare: float
-    limit: int
-    unkpen: float
-    merges: bool
-    """Whether a token that repeats the one before is dropped, and then any blank."""
-    ngram_weight: float
-    candidates: int
-    k_best: bool
-    temperature: float
-    budget: int
-    """The most output tokens that are decoded or scored at once."""
+_CPU_MICRO_BATCH = 768
+"""The output tokens that a CPU takes at once. Few enough for their logits to stay in its cache, and
+for the rows to be of like length."""
 
 
 class Search(System):
-    def __init__(self, decoding: Decoding, student: Engine, teacher: Engine | None = None) -> None:
+    """Translates rows of tokens with a student, and with its teacher if the options need one."""
+
+    def __init__(
+        self, decoding: Decoding, student: StudentEngine, teacher: TeacherEngine | None = None
+    ) -> None:
         check_teacher(decoding, teacher)
         self._decoding = decoding
-        self._student = student
-        self._teacher = teacher if decoding.npd_samples else None
+        self.student = student
+        self._ranker = teacher if decoding.npd_samples else None
         self._verifier = None
-        if teacher and decoding.slack is not None:
+        if teacher is not None and decoding.slack is not None:
             self._verifier = Verifier(teacher, decoding.slack, float(decoding.unkpen))
-        traits = [one.traits for one in (student, decoding.needs_teacher and teacher) if one]
-        self.source_limit = min(one.source_limit for one in traits)
-        self.plan = Plan(
-            rule=student.traits.rules.index(decoding.suiting(student.traits).fertility_decoding),
-            spare=float(student.traits.spare_copies + decoding.nat_extra_copies),
-            limit=min(one.target_limit for one in traits),
-            unkpen=float(decoding.unkpen),
-            merges=bool(decoding.nat_remove_repeats or student.traits.spare_copies > 0),
-            ngram_weight=WEIGHT if decoding.ngram_weight is None else float(decoding.ngram_weight),
-            candidates=max(int(decoding.npd_samples), 1),
-            k_best=bool(decoding.npd_k_best and decoding.npd_samples),
-            temperature=float(decoding.npd_temperature),
-            budget=int(decoding.npd_max_tokens),
-        )
 
-    @property
-    def student(self) -> Engine:
-        return self._student
+        models = [student.traits]
+        if teacher is not None and decoding.needs_teacher:
+            models.append(teacher.traits)
+        self.source_limit = min(traits.source_limit for traits in models)
+        target_limit = min(traits.target_limit for traits in models)
+        self.plan = plan_search(decoding, student.traits, target_limit)
 
     @property
     def is_ranked(self) -> bool:
         """Whether a teacher chooses or verifies the outputs, and scores them."""
-        return bool(self._teacher or self._verifier)
+        return self._ranker is not None or self._verifier is not None
 
     @property
-    def _budget(self) -> int:
-        return min(self.plan.budget, CPU_MICRO_BATCH) if self._student.on_cpu else self.plan.budget
+    def budget(self) -> int:
+        """The most output tokens of one call to an engine."""
+        if self.student.on_cpu:
+            return min(self.plan.budget, _CPU_MICRO_BATCH)
+        return self.plan.budget
 
     def translate(self, sources: Sequence[Row]) -> list[Output]:
-        return [one.output() for one in self.best(sources)]
+        return [hypothesis.output() for hypothesis in self.best(sources)]
 
-    def best(self, sources: Sequence[Row]) -> list[Hypothesis]:
-        """The first of each source's `hypotheses`, which one pass does not score."""
-        return self._verified(sources, self._best_drafts(sources))
+    def translate_in_batches(
+        self, sources: Sequence[Row], max_tokens: int, workers: int, progress: Progress
+    ) -> list[Output]:
+        hypotheses = self.best(sources, max_tokens, workers, progress)
+        return [hypothesis.output() for hypothesis in hypotheses]
+
+    # The path of a sentence.
+
+    def best(
+        self,
+        sources: Sequence[Row],
+        max_tokens: int | None = None,
+        workers: int = 1,
+        progress: Progress = no_progress,
+    ) -> list[Hypothesis]:
+        """Return each source's best hypothesis. Its scores are 0 unless the search `is_ranked`.
+
+        A batch has up to `max_tokens` tokens; without that, as many as the engine lets share one.
+        """
+        return self._in_batches(self._translate_batch, sources, max_tokens, workers, progress)
+
+    def _translate_batch(self, sources: list[Row]) -> list[Hypothesis]:
+        tokens = self._pad_sources(sources)
+        drafts = self._best_drafts(tokens)
+        if self._verifier is None:
+            return drafts
+        return self._verifier.verify_drafts(tokens, drafts, self.budget)
+
+    def _best_drafts(self, tokens: np.ndarray) -> list[Hypothesis]:
+        """Return the best draft of each of [sentences, source] tokens. A GPU has its own way."""
+        encoded = self._encode_source(tokens)
+        if self._ranker is not None:
+            return [ranked[0] for ranked in self._decode_noisy(encoded, self._ranker)]
+        return self._decode_copies(encoded, np.arange(len(tokens)), encoded.copies)
+
+    def _encode_source(self, tokens: np.ndarray) -> EncodedSource:
+        plan = self.plan
+        encoded = self.student.encode_source(tokens, plan.rule, plan.spare, plan.limit)
+        if not np.isfinite(encoded.probabilities).all():
+            raise overflow("the student")
+        return encoded
+
+    def _decode_copies(
+        self,
+        encoded: EncodedSource,
+        sentences: np.ndarray,
+        copies: np.ndarray,
+        scored: bool = False,
+    ) -> list[Hypothesis]:
+        """Decode one hypothesis for each of [rows] sentences and their [rows, source] copies.
+
+        Unless `scored`, the student's log-probabilities are not computed.
+        """
+        plan = self.plan
+        guide = self.student.guide if plan.ngram_weight else None
+        micro_batches = list(self._micro_batches(sentences, copies.sum(axis=1)))
+        decoded = []
+        for rows, width in micro_batches:
+            inputs = encoded.decoder_input(sentences[rows], copies[rows], width, plan.unkpen)
+            decoded.append(self._decode_micro_batch(inputs, scored, guided=guide is not None))
+        candidates = _join_micro_batches(micro_batches, decoded, len(copies))
+
+        if guide is None:
+            chosen = candidates.first()
+        else:
+            chosen = self._follow_guide(guide, encoded.tokens[sentences], candidates, copies)
+        check_overflow(copies, chosen.tokens)
+        scores = chosen.scores if scored else None
+        return read_hypotheses(copies, chosen.tokens, scores, plan.merges, plan.limit)
+
+    def _decode_micro_batch(self, inputs: DecoderInput, scored: bool, guided: bool) -> Candidates:
+        """Ask the student for no more than is needed."""
+        if scored:
+            return self.student.decode_scored_candidates(inputs)
+        if guided:
+            return self.student.decode_candidates(inputs)
+        tokens = self.student.decode_tokens(inputs)[..., None]
+        return Candidates(tokens, np.zeros(tokens.shape, np.float32))
+
+    def _follow_guide(
+        self, guide: Guide, sources: np.ndarray, candidates: Candidates, copies: np.ndarray
+    ) -> Chosen:
+        """Let the n-grams choose among the candidates, for up to the plan's budget at a time."""
+        step = rows_within(self.plan.budget, int(copies.sum(axis=1).max()))
+        weight = self.plan.ngram_weight
+        tokens = []
+        scores = []
+        for start in range(0, len(sources), step):
+            rows = slice(start, start + step)
+            chosen = guide.search(
+                np, weight, sources[rows], candidates.tokens[rows], candidates.scores[rows]
+            )
+            tokens.append(chosen.tokens)
+            scores.append(chosen.scores)
+        return Chosen(np.concatenate(tokens), np.concatenate(scores))
+
+    # Noisy parallel decoding.
+
+    def _decode_noisy(
+        self, encoded: EncodedSource, teacher: TeacherEngine
+    ) -> list[list[Hypothesis]]:
+        """Return each sentence's distinct outputs, with the teacher's scores and best first."""
+        proposed = propose_copies(self.student, encoded, self.plan, int(self._decoding.seed))
+        copies = [rows[first_occurrences(rows)] for rows in proposed]
+        decoded = self._decode_copies(encoded, _sentence_of_each(copies), np.concatenate(copies))
+        drafts = [distinct_hypotheses(own) for own in _split_like(decoded, copies)]
+        scored = self._score_drafts(teacher, encoded.tokens, drafts)
+        return [self._best_first(own) for own in scored]
+
+    def _score_drafts(
+        self, teacher: TeacherEngine, tokens: np.ndarray, drafts: list[list[Hypothesis]]
+    ) -> list[list[Hypothesis]]:
+        """Return each sentence's drafts with the teacher's scores."""
+        memory = teacher.encode_source(tokens)
+        sentences = _sentence_of_each(drafts)
+        hypotheses = list(chain.from_iterable(drafts))
+        lengths = np.array([len(hypothesis.tokens) for hypothesis in hypotheses])
+        for rows, width in self._micro_batches(sentences, lengths):
+            outputs = padded([hypotheses[row].tokens for row in rows], width)
+            scores = teacher.score_outputs(memory.teacher_input(sentences[rows], outputs))
+            if np.isnan(scores[outputs != PAD]).any():
+                raise overflow("the teacher")
+            for row, own in zip(rows, scores, strict=True):
+                hypotheses[row] = hypotheses[row]._replace(scores=own[: lengths[row]])
+        return _split_like(hypotheses, drafts)
+
+    def _best_first(self, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
+        return sorted(hypotheses, key=self.score, reverse=True)
+
+    def score(self, hypothesis: Hypothesis) -> float:
+        """Return the summed log-probability over length ** `lenpen`."""
+        return float(hypothesis.scores.sum()) / len(hypothesis.scores) ** self._decoding.lenpen
+
+    # All of a sentence's hypotheses, for `fairseq-generate` and `explain`.
 
     def hypotheses(self, sources: Sequence[Row]) -> list[list[Hypothesis]]:
-        """Each source's distinct outputs, best first. Verifying leaves one."""
-        return [[one] for one in self.best(sources)] if self._verifier else self._drafts(sources)
+        """Return each source's distinct outputs with scores, best first. Verifying leaves one."""
+        if self._verifier is not None:
+            return [[hypothesis] for hypothesis in self.best(sources)]
+        return self._in_batches(lambda batch: self._all_drafts(self._pad_sources(batch)), sources)
 
-    def _best_drafts(self, sources: Sequence[Row]) -> list[Hypothesis]:
-        return [found[0] for found in self._drafts(sources, scored=False)]
+    def _all_drafts(self, tokens: np.ndarray) -> list[list[Hypothesis]]:
+        """Return the scored drafts of each of [sentences, source] tokens. A GPU has its own way."""
+        encoded = self._encode_source(tokens)
+        if self._ranker is not None:
+            return self._decode_noisy(encoded, self._ranker)
+        drafts = self._decode_copies(encoded, np.arange(len(tokens)), encoded.copies, scored=True)
+        return [[draft] for draft in drafts]
 
-    def _drafts(self, sources: Sequence[Row], scored: bool = True) -> list[list[Hypothesis]]:
-        """The `hypotheses` before verifying. Unless `scored`, one pass scores them 0."""
+    # Which rows share a call. That must not change a result; see `Sharing`.
 
-        def search(group: list[int], tokens: np.ndarray) -> list[list[Hypothesis]]:
-            found = self._search(tokens, scored)
-            if len(group) == len(sources):
-                return found
-            pairs = zip(group, found, strict=True)
-            return [[Hypothesis(i, *one[1:]) for one in own] for i, own in pairs]
-
-        return self._in_groups(sources, search)
-
-    def _verified(self, sources: Sequence[Row], drafts: list[Hypothesis]) -> list[Hypothesis]:
-        if not (verifier := self._verifier):
-            return drafts
-
-        def verify(group: list[int], tokens: np.ndarray) -> list[Hypothesis]:
-            return verifier.verify(tokens, [drafts[i] for i in group], self._budget)
-
-        return self._in_groups(sources, verify)
-
-    def _in_groups(
-        self, sources: Sequence[Row], work: Callable[[list[int], np.ndarray], list[_Result]]
+    def _in_batches(
+        self,
+        translate: Callable[[list[Row]], list[_Result]],
+        sources: Sequence[Row],
+        max_tokens: int | None = None,
+        workers: int = 1,
+        progress: Progress = no_progress,
     ) -> list[_Result]:
-        """Each source's result. `work` takes the numbers and tokens of those that share a call."""
-        groups: dict[object, list[int]] = {}
-        is_alone = self._student.sharing is Sharing.NONE
-        for i, source in enumerate(sources):
-            groups.setdefault(i if is_alone else self.source_width(len(source)), []).append(i)
-        found: dict[int, _Result] = {}
-        for group in groups.values():
-            rows = [sources[i] for i in group]
-            tokens = padded(rows, self.source_width(len(rows[0])))
-            found.update(zip(group, work(group, tokens), strict=True))
-        return [found[i] for i in range(len(sources))]
+        if self.student.sharing is Sharing.NONE:
+            max_tokens = 1  # Each sentence is then a batch of its own.
+        return in_batches(translate, sources, max_tokens, workers, progress, self._source_width)
 
-    def source_width(self, length: int) -> int | None:
-        if self._student.sharing is not Sharing.SAME_SHAPE:
+    def _source_width(self, length: int) -> int | None:
+        """Return what a source of this length is padded to, or None if its batch decides that."""
+        if self.student.sharing is not Sharing.SAME_SHAPE:
             return None
         return min(rounded_up(length), self.source_limit)
 
-    def rescore(self, sources: np.ndarray, hypothesis: Hypothesis) -> np.ndarray:
-        """The student's log-probabilities of a hypothesis's tokens, under its copies.
+    def _pad_sources(self, sources: list[Row]) -> np.ndarray:
+        """Return the [sentences, source] tokens of a batch, whose sources have one width."""
+        return padded(sources, self._source_width(len(sources[0])))
 
-        Args:
-            sources: [rows, source] tokens without padding. The first row is the hypothesis's own.
-
-        Returns:
-            [rows, target]
-        """
-        tokens = hypothesis.tokens
-        columns = None
-        scores = []
-        for logits, *listed in self._logits(sources, hypothesis.copies[: sources.shape[1]]):
-            logits = logits[:, hypothesis.places]
-            if columns is None and listed:  # Only the teacher writes a token that is not listed.
-                matches = listed[0][0] == tokens[:, None]
-                columns = np.where(matches.any(axis=1), matches.argmax(axis=1), UNK)
-            elif columns is None:  # Up to format 4, an export writes each position's best token.
-                best = UNK + 1 + logits[0, :, UNK + 1 :].argmax(axis=1)
-                columns = np.where(tokens > UNK, best, tokens)
-            logits -= logits.max(axis=2, keepdims=True)
-            chosen = logits[:, np.arange(len(tokens)), columns]
-            scores.append(chosen - np.log(np.exp(logits, out=logits).sum(axis=2)))
-        return np.concatenate(scores) - np.where(tokens == UNK, self.plan.unkpen, 0)
-
-    def _logits(self, sources: np.ndarray, copies: np.ndarray) -> Iterator[list[np.ndarray]]:
-        """`decode_logits` for some rows at a time, with the first one's shortlist and `copies`."""
-        width = int(copies.sum())
-        unkpen = self.plan.unkpen
-        for rows, _ in by_length(np.full(len(sources), width), self._budget):
-            first, same = (np.tile(row, (len(rows), 1)) for row in (sources[0], copies))
-            given = self._encode(sources[rows])._replace(tokens=first), np.arange(len(rows))
-            yield self._student.decode("decode_logits", *given, same, width, unkpen)
-
-    def _encode(self, tokens: np.ndarray) -> Encoding:
-        return self._student.encode(tokens, self.plan.rule, self.plan.spare, self.plan.limit)
-
-    def _search(self, tokens: np.ndarray, scored: bool) -> list[list[Hypothesis]]:
-        encoding = self._encode(tokens)
-        if not np.isfinite(encoding.probabilities).all():
-            raise overflow("the student")
-        if not self._teacher:
-            found = self._decode(encoding, np.arange(len(tokens)), encoding.copies, scored)
-            return [[one] for one in found]
-
-        candidates = self._propose(encoding)
-        sentences = np.arange(len(tokens)).repeat(candidates.shape[1])
-        copies = candidates.reshape(len(sentences), -1)
-        new = first_of_each(zip(sentences.tolist(), copies, strict=True))
-        found = distinct(self._decode(encoding, sentences[new], copies[new], scored=False))
-        return self.best_first(self._rank(self._teacher, tokens, found), len(tokens))
-
-    def best_first(self, found: list[Hypothesis], sentences: int) -> list[list[Hypothesis]]:
-        ranked: list[list[Hypothesis]] = [[] for _ in range(sentences)]
-        for one in sorted(found, key=self.score, reverse=True) if self._teacher else found:
-            ranked[one.sentence].append(one)
-        return ranked
-
-    def check(self, copies: np.ndarray, outputs: np.ndarray) -> None:
-        """Of [..., source] copies and [..., width] outputs. An overflow leaves padding in them."""
-        if (copies.sum(axis=-1) != (outputs != PAD).sum(axis=-1)).any():
-            raise overflow("the student")
-
-    def is_full(self, copies: np.ndarray) -> np.ndarray:
-        """Which rows of [rows, source] copies fill the longest output."""
-        return copies.sum(axis=1) >= self.plan.limit
-
-    def kept(self, outputs: np.ndarray) -> np.ndarray:
-        """Which of the decoder's [..., width] outputs belong to the text."""
-        kept = outputs != PAD
-        if self.plan.merges:
-            kept[..., 1:] &= outputs[..., 1:] != outputs[..., :-1]
-            kept &= outputs != BOS
-        return kept
-
-    def read(
-        self,
-        sentences: np.ndarray,
-        copies: np.ndarray,
-        outputs: np.ndarray,
-        scores: np.ndarray | None,
-    ) -> list[Hypothesis]:
-        """From [rows] sentences, [rows, source] copies, and [rows, width] outputs and scores."""
-        scores = np.zeros(outputs.shape, np.float32) if scores is None else scores
-        full = self.is_full(copies).tolist()
-        found = []
-        for row, kept in enumerate(self.kept(outputs)):
-            (places,) = kept.nonzero()
-            tokens = outputs[row][places]
-            own = scores[row][places]
-            found.append(
-                Hypothesis(int(sentences[row]), tokens, copies[row], places, own, full[row])
-            )
-        return found
-
-    def score(self, hypothesis: Hypothesis) -> float:
-        """The summed log-probability over length ** `lenpen`."""
-        return float(hypothesis.scores.sum()) / len(hypothesis.scores) ** self._decoding.lenpen
-
-    def _propose(self, encoding: Encoding) -> np.ndarray:
-        """The copies to try, [batch, candidates, source]."""
-        plan = self.plan
-        student = self._student
-        if plan.k_best:
-            likeliest = likeliest_sequences(encoding.probabilities, plan.candidates)
-            return student.fit(encoding, likeliest, plan.spare, plan.limit)
-        uniforms = uniform_draws(encoding.tokens, plan.candidates - 1, int(self._decoding.seed))
-        found = [encoding.copies[:, None]]
-        for start in range(0, plan.candidates - 1, _DRAWS):
-            drawn = student.draw(encoding, uniforms[:, start : start + _DRAWS], plan.temperature)
-            found.append(student.fit(encoding, drawn, plan.spare, plan.limit))
-        return np.concatenate(found, axis=1)
-
-    def _micro_batches(
-        self, sentences: np.ndarray, lengths: np.ndarray
-    ) -> Iterable[tuple[np.ndarray, int]]:
-        """The rows that share a call, and their width, from [rows] sentences and lengths."""
-        if self._student.sharing is not Sharing.SAME_SHAPE:
-            return by_length(lengths, self._budget)
-        own = sentences.tolist()
-        longest = dict[int, int]()
-        groups = dict[int, list[int]]()
-        for sentence, length in zip(own, lengths.tolist(), strict=True):
-            longest[sentence] = max(length, longest.get(sentence, 0))
-        for row, sentence in enumerate(own):
-            width = min(rounded_up(longest[sentence]), self.plan.limit)
-            groups.setdefault(width, []).append(row)
-        found = []
-        for width, rows in groups.items():
-            count = -(-len(rows) // max(self._budget // width, 1))  # They are all of like size.
-            found += [(np.array(rows[start::count]), width) for start in range(count)]
-        return found
-
-    def _decode(
-        self, encoding: Encoding, sentences: np.ndarray, copies: np.ndarray, scored: bool
-    ) -> list[Hypothesis]:
-        """One hypothesis for each of [rows] sentences and [rows, source] copies."""
-        weight = self.plan.ngram_weight
-        lengths = copies.sum(axis=1)
-        guide = self._student.guide if weight else None
-        stage: Decode = "decode_scored" if scored else "decode_top" if guide else "decode"
-        parts = []
-        for micro_batch, width in self._micro_batches(sentences, lengths):
-            given = sentences[micro_batch], copies[micro_batch], width, self.plan.unkpen
-            parts.append((micro_batch, self._student.decode(stage, encoding, *given)))
-        chosen = _gathered(parts, len(copies)) if len(copies) > 1 else parts[0][1]
-        if guide:
-            arrays = encoding.tokens[sentences], *chosen
-            starts = range(0, len(copies), step := max(self.plan.budget // lengths.max(), 1))
-            paths = [guide.search(np, weight, *(x[i : i + step] for x in arrays)) for i in starts]
-            chosen = list(map(np.concatenate, zip(*paths, strict=True)))
-        elif scored:
-            chosen = [values[..., 0] for values in chosen]
-        self.check(copies, chosen[0])
-        return self.read(sentences, copies, chosen[0], chosen[1] if scored else None)
-
-    def _rank(
-        self, teacher: Engine, tokens: np.ndarray, found: list[Hypothesis]
-    ) -> list[Hypothesis]:
-        """The same hypotheses, with the teacher's scores."""
-        reading = teacher.read(tokens)
-        sentences = np.array([one.sentence for one in found])
-        ranked = list(found)
-        lengths = np.array([len(one.tokens) for one in found])
-        for micro_batch, width in self._micro_batches(sentences, lengths):
-            outputs = padded([found[i].tokens for i in micro_batch], width)
-            scores = teacher.rank(reading, sentences[micro_batch], outputs)
-            if np.isnan(scores[outputs != PAD]).any():
-                raise overflow("the teacher")
-            for i, row in zip(micro_batch, scores, strict=True):
-                ranked[i] = found[i]._replace(scores=row[: lengths[i]])
-        return ranked
+    def _micro_batches(self, sentences: np.ndarray, lengths: np.ndarray) -> Iterable[Batch]:
+        """Group rows into calls, given the [rows] sentences and lengths of their outputs."""
+        if self.student.sharing is Sharing.SAME_SHAPE:
+            return _by_own_width(sentences.tolist(), lengths.tolist(), self.budget, self.plan.limit)
+        return by_length(lengths, self.budget)
 
 
-def _gathered(parts: list[tuple[np.ndarray, list[np.ndarray]]], rows: int) -> list[np.ndarray]:
-    """The tokens, and any scores, of several calls' rows as one: [rows, longest width, ...]."""
-    width = max(arrays[0].shape[1] for _, arrays in parts)
-    whole = [
-        np.full((rows, width, *array.shape[2:]), filler, array.dtype)
-        for array, filler in zip(parts[0][1], (PAD, 0), strict=False)
-    ]
-    for micro_batch, arrays in parts:
-        for place, array in zip(whole, arrays, strict=True):
-            place[micro_batch, : array.shape[1]] = array
-    return whole
+def _by_own_width(sentences: list[int], lengths: list[int], budget: int, limit: int) -> list[Batch]:
+    """Group rows into batches, so that a row's width depends on its own sentence alone."""
+    longest: dict[int, int] = {}
+    for sentence, length in zip(sentences, lengths, strict=True):
+        longest[sentence] = max(length, longest.get(sentence, 0))
+    rows_by_width: dict[int, list[int]] = {}
+    for row, sentence in enumerate(sentences):
+        width = min(rounded_up(longest[sentence]), limit)
+        rows_by_width.setdefault(width, []).append(row)
+
+    batches = []
+    for width, rows in rows_by_width.items():
+        count = math.ceil(len(rows) / rows_within(budget, width))
+        # The rows are dealt out in turn, so that the batches are all of like size.
+        batches += [Batch(np.array(rows[start::count]), width) for start in range(count)]
+    return batches
+
+
+def _join_micro_batches(
+    micro_batches: list[Batch], decoded: list[Candidates], rows: int
+) -> Candidates:
+    """Put the results of several calls back in the order of their rows, padded to one width."""
+    first = decoded[0]
+    if rows == 1:
+        return first
+    width = max(micro_batch.width for micro_batch in micro_batches)
+    shape = (rows, width, first.tokens.shape[2])
+    tokens = np.full(shape, PAD, first.tokens.dtype)
+    scores = np.zeros(shape, first.scores.dtype)
+    for micro_batch, candidates in zip(micro_batches, decoded, strict=True):
+        tokens[micro_batch.rows, : micro_batch.width] = candidates.tokens
+        scores[micro_batch.rows, : micro_batch.width] = candidates.scores
+    return Candidates(tokens, scores)
+
+
+def _sentence_of_each(groups: Sequence[Sized]) -> np.ndarray:
+    """Return the sentence of each row, given the rows of each sentence."""
+    return np.arange(len(groups)).repeat([len(group) for group in groups])
+
+
+def _split_like(hypotheses: list[Hypothesis], groups: Sequence[Sized]) -> list[list[Hypothesis]]:
+    """Cut a list into stretches that are as long as the groups."""
+    remaining = iter(hypotheses)
+    return [list(islice(remaining, len(group))) for group in groups]

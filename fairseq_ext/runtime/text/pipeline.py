@@ -1,10 +1,14 @@
-"""Translating sentences, in rounds of batches, until nothing of them is lost."""
+"""From lines to their translations: in rounds of batches, until nothing of a sentence is lost.
 
-from collections.abc import Callable, Sequence
+A sentence comes back for another round in halves, with its numbers hidden, or with other stand-ins.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
-from fairseq_ext.runtime.batching import Row
 from fairseq_ext.runtime.search.hypothesis import Hypothesis
 from fairseq_ext.runtime.search.search import Search
 from fairseq_ext.runtime.text.numbers import changes_numbers
@@ -15,15 +19,18 @@ from fairseq_ext.runtime.text.words import has_letters
 from fairseq_ext.tokenization.languages import has_sentence_spaces
 from fairseq_ext.tokenization.tokenizer import Tokenizer
 
-_Decode = Callable[[list[Row]], list[Hypothesis]]
-
-_ATTEMPTS = 3
+_MOST_ATTEMPTS = 3
+"""How many sets of stand-ins a sentence is tried with."""
 # A student drops words of a sentence that is longer than those it has learnt from. So a source of
 # over so many tokens, whose output has under this share of them, is also translated in halves.
 _LONG_SENTENCE = 32
 _SHORT_OUTPUT = 0.9
-_GAIN = 1.15
+_GAIN_OF_HALVES = 1.15
 """The halves win if they give this many times the tokens."""
+
+_BYTE_ORDER_MARK = "\ufeff"
+_LINE_BREAK = re.compile(r"(\r?\n)")
+_STRAY_BREAK = re.compile(r"[\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 _FULL_STOPS = (".", "。")
 _TO_NARROW = str.maketrans("，、；：", ",,;:")
 _TO_WIDE = str.maketrans(",;:", "，；：")
@@ -38,42 +45,56 @@ class SentenceDetails(TypedDict):
     alignment: list[list[int]]
 
 
+class LineDetails(TypedDict):
+    translation: str
+    sentences: list[SentenceDetails]
+
+
 @dataclass(slots=True)
 class Sentence:
+    """A sentence on its way through the rounds."""
+
     text: str
     source: Source
+    """What the model is given for it in the next round."""
     goes_on: bool = False
     """Whether it is the first part of a sentence that was too long."""
     hides_numbers: bool = False
     attempt: int = 0
     target: Target | None = None
     """The best output so far."""
-    parts: "Sequence[Sentence | Kept]" = ()
-    """Its two halves and their joint, if it may be too long."""
+    halves: "Sequence[Sentence | Kept]" = ()
+    """Its two halves with their joint between them, if it may be too long."""
 
     @property
-    def written(self) -> int:
-        """The tokens of its own output. A sentence without one stays as it is."""
-        return len(self.target.hypothesis.tokens if self.target else self.source.tokens) - 1
+    def source_length(self) -> int:
+        """The tokens of its source, end-of-sentence aside."""
+        return len(self.source.tokens) - 1
 
-    def flattened(self) -> "list[Sentence | Kept]":
-        """Itself, or its parts if it has lost words that they have."""
-        if not self.parts:
-            return [self]
-        parts = _flattened(self.parts)
-        written = sum(part.written for part in parts if isinstance(part, Sentence))
-        return [self] if self.target and written < _GAIN * self.written else parts
+    @property
+    def output_length(self) -> int:
+        """The tokens of its own output, end-of-sentence aside. Without one it stays as it is."""
+        if self.target is None:
+            return self.source_length
+        return len(self.target.hypothesis.tokens) - 1
 
 
 Part = Sentence | Kept
+"""A line is a list of these: its sentences, and the text around them that is not translated."""
 
 
-def _flattened(parts: Sequence[Part]) -> list[Part]:
-    return [x for part in parts for x in ([part] if isinstance(part, Kept) else part.flattened())]
+def sentences_of(lines: list[list[Part]]) -> list[Sentence]:
+    sentences: list[Sentence] = []
+    for parts in lines:
+        sentences += [part for part in parts if isinstance(part, Sentence)]
+    return sentences
 
 
 class Pipeline:
-    """Without `split`, a sentence is cut only where it does not fit the model's limits."""
+    """Parses lines, translates their sentences and writes the result.
+
+    Without `split`, a sentence is cut only where it does not fit the model's limits.
+    """
 
     def __init__(self, tokenizer: Tokenizer, search: Search, split: bool) -> None:
         self._tokenizer = tokenizer
@@ -82,38 +103,132 @@ class Pipeline:
         self._reader = SourceReader(tokenizer)
         self._spelling = self._reader.spelling
         self._finder = self._reader.finder
-        self._target_lang = tokenizer.languages[1]
+        _, self._target_lang = tokenizer.languages
         self._splitter = Splitter(self._finder, tokenizer.languages, split)
 
-    def parse(self, line: str) -> list[Part]:
-        """A line without line breaks, as its sentences and the text around them."""
-        if self._finder.is_plain(line):
-            return [Sentence(line, self._reader.read_with(line, []))]
-        return [
-            part if isinstance(part, Kept) else Sentence(part, self._reader.read(part))
-            for part in self._splitter.split(line)
-            if part
-        ]
+    def parse_line(self, line: str) -> list[Part]:
+        """Cut a line, which may hold line breaks, into its sentences and the text around them."""
+        line = line.removeprefix(_BYTE_ORDER_MARK).removesuffix("\n")
+        line = unicodedata.normalize("NFC", line)
+        if line.isprintable():  # So it has no break of any kind.
+            return self._parse_paragraph(line.rstrip(" "))
 
-    def translate(self, lines: list[list[Part]], decode: _Decode) -> list[list[Part]]:
-        """Give each sentence its target. One that was too long is replaced by its parts."""
-        waiting = [part for line in lines for part in line if isinstance(part, Sentence)]
+        parts: list[Part] = []
+        for stretch in _LINE_BREAK.split(line):
+            if stretch in ("\n", "\r\n"):
+                parts.append(Kept(stretch))
+                continue
+            paragraph = _STRAY_BREAK.sub(" ", stretch)
+            # A tab at the end is an empty column, unless the line is blank.
+            paragraph = "" if paragraph.isspace() else paragraph.rstrip(" ")
+            parts += self._parse_paragraph(paragraph)
+        return parts
+
+    def _parse_paragraph(self, paragraph: str) -> list[Part]:
+        """Cut text without line breaks into its sentences and the text around them."""
+        if self._finder.is_plain(paragraph):
+            return [Sentence(paragraph, self._reader.read_with(paragraph, []))]
+        parts: list[Part] = []
+        for text in self._splitter.split(paragraph):
+            if not text:
+                continue
+            if isinstance(text, Kept):
+                parts.append(text)
+            else:
+                parts.append(Sentence(text, self._reader.read(text)))
+        return parts
+
+    def translate_lines(
+        self, lines: list[list[Part]], max_tokens: int, workers: int
+    ) -> list[list[Part]]:
+        """Give each sentence its target. One that was too long is replaced by its halves."""
+        waiting = sentences_of(lines)
         while waiting:
-            ready = list[Sentence]()
-            again = list[Sentence]()
-            for sentence in (s for s in waiting if s.source.has_letters):
+            ready: list[Sentence] = []
+            next_round: list[Sentence] = []
+            for sentence in waiting:
+                if not sentence.source.has_letters:
+                    continue
                 if len(sentence.source.tokens) <= self._search.source_limit:
                     ready.append(sentence)
                 else:
-                    again += self._halve(sentence)
-            outputs = decode([sentence.source.tokens for sentence in ready])
-            for sentence, found in zip(ready, outputs, strict=True):
-                again += self._review(sentence, found)
-            waiting = again
-        return list(map(_flattened, lines))
+                    next_round += self._halve_sentence(sentence)
 
-    def write(self, sentence: Sentence, words: list[Word] | None = None) -> str:
-        """The translation, from its `words` if the caller has them.
+            sources = [sentence.source.tokens for sentence in ready]
+            hypotheses = self._search.best(sources, max_tokens, workers)
+            for sentence, hypothesis in zip(ready, hypotheses, strict=True):
+                next_round += self._review_output(sentence, hypothesis)
+            waiting = next_round
+        return [_choose_halves(parts) for parts in lines]
+
+    def _review_output(self, sentence: Sentence, hypothesis: Hypothesis) -> list[Sentence]:
+        """Keep an output if it is the sentence's best, and return what must be decoded next."""
+        if hypothesis.cut_short:
+            halves = self._halve_sentence(sentence)
+            if halves:
+                sentence.target = None
+                return halves
+
+        source = sentence.source
+        target = Target(source, hypothesis, self._tokenizer, self._search)
+        if not sentence.hides_numbers and changes_numbers(source.spelled, target.text):
+            sentence.hides_numbers = True
+            sentence.attempt = 0
+            sentence.target = None
+            return [self._prepare_retry(sentence)]
+
+        if _is_better(target, sentence.target):
+            sentence.target = target
+        sentence.attempt += 1
+        if source.marks and target.faults and sentence.attempt < _MOST_ATTEMPTS:
+            return [self._prepare_retry(sentence)]
+        if self._may_have_lost_words(sentence):
+            return self._halve_sentence(sentence)
+        return []
+
+    def _prepare_retry(self, sentence: Sentence) -> Sentence:
+        """Give a sentence the source for its next attempt, and return it."""
+        sentence.source = self._reader.read(sentence.text, sentence.hides_numbers, sentence.attempt)
+        return sentence
+
+    def _may_have_lost_words(self, sentence: Sentence) -> bool:
+        if not self._split or sentence.source_length <= _LONG_SENTENCE:
+            return False
+        if sentence.target is None:
+            return True
+        return sentence.output_length < _SHORT_OUTPUT * sentence.source_length
+
+    def _halve_sentence(self, sentence: Sentence) -> list[Sentence]:
+        """Give a sentence its two halves, and return them. Return none if it cannot be cut."""
+        texts = self._splitter.halve(sentence.text)
+        if not texts:
+            return []
+        first_text, joint, second_text = texts
+        first = Sentence(first_text, self._reader.read(first_text), goes_on=True)
+        second = Sentence(second_text, self._reader.read(second_text), goes_on=sentence.goes_on)
+        sentence.halves = [first, joint, second]
+        return [first, second]
+
+    def write_line(self, parts: list[Part]) -> str:
+        """Return the translation of a line whose sentences have their targets."""
+        texts = [part if isinstance(part, Kept) else self._write_sentence(part) for part in parts]
+        return "".join(texts)
+
+    def describe_line(self, parts: list[Part]) -> LineDetails:
+        """Return the translation of a line, with the details of each of its sentences."""
+        texts: list[str] = []
+        sentences: list[SentenceDetails] = []
+        for part in parts:
+            if isinstance(part, Kept):
+                texts.append(part)
+            else:
+                details = self._describe_sentence(part)
+                texts.append(details["translation"])
+                sentences.append(details)
+        return {"translation": "".join(texts), "sentences": sentences}
+
+    def _write_sentence(self, sentence: Sentence, words: list[Word] | None = None) -> str:
+        """Return a sentence's translation, from its `words` if the caller has them.
 
         A sentence for which the model has no words stays as it is.
         """
@@ -122,71 +237,42 @@ class Pipeline:
             return sentence.text
         if target.is_finished and not sentence.goes_on:
             return target.text
-        return target.write(self._words(sentence, target) if words is None else words)
+        if words is None:
+            words = self._target_words(sentence, target)
+        return target.write(words)
 
-    def describe(self, sentence: Sentence) -> SentenceDetails:
+    def _describe_sentence(self, sentence: Sentence) -> SentenceDetails:
         target = sentence.target
-        words = None
-        score = None
         if target is None:
-            source_words = target_words = sentence.text.split()
+            words = None
+            source_words = sentence.text.split()
+            target_words = source_words
             links = list(range(len(source_words)))
+            score = None
         else:
-            words = self._words(sentence, target)
-            found = target.hypothesis
+            words = self._target_words(sentence, target)
             source_words = target.source_words()
             target_words = [word.text for word in words]
             links = target.strengths(words).argmax(axis=0).tolist()
-            scores = found.scores if self._search.is_ranked else target.evidence.scores
-            score = self._search.score(found._replace(scores=scores))
+            score = self._score_target(target)
         return {
             "source": sentence.text,
-            "translation": self.write(sentence, words),
+            "translation": self._write_sentence(sentence, words),
             "score": score,
             "source_words": source_words,
             "target_words": target_words,
             "alignment": [[source, i] for i, source in enumerate(links)],
         }
 
-    def _review(self, sentence: Sentence, found: Hypothesis) -> list[Sentence]:
-        """Take an output, and return what has to be decoded next for this sentence."""
-        source = sentence.source
-        if found.cut_short and (halves := self._halve(sentence)):
-            sentence.target = None
-            return halves
-        target = Target(source, found, self._tokenizer, self._search)
-        if not sentence.hides_numbers and changes_numbers(source.spelled, target.text):
-            sentence.hides_numbers = True
-            sentence.attempt = 0
-            sentence.target = None
-        else:
-            is_usable = has_letters(target.text)
-            if is_usable and (sentence.target is None or target.faults < sentence.target.faults):
-                sentence.target = target
-            sentence.attempt += 1
-            if not (source.marks and target.faults) or sentence.attempt == _ATTEMPTS:
-                return self._halve(sentence) if self._is_suspect(sentence) else []
-        sentence.source = self._reader.read(sentence.text, sentence.hides_numbers, sentence.attempt)
-        return [sentence]
+    def _score_target(self, target: Target) -> float:
+        """Return the teacher's score if it has ranked or verified, and else the student's."""
+        hypothesis = target.hypothesis
+        if not self._search.is_ranked:  # One pass leaves the scores to the alignment.
+            hypothesis = hypothesis._replace(scores=target.evidence.scores)
+        return self._search.score(hypothesis)
 
-    def _is_suspect(self, sentence: Sentence) -> bool:
-        read = len(sentence.source.tokens) - 1
-        is_short = sentence.target is None or sentence.written < _SHORT_OUTPUT * read
-        return self._split and read > _LONG_SENTENCE and is_short
-
-    def _halve(self, sentence: Sentence) -> list[Sentence]:
-        if not (parts := self._splitter.halve(sentence.text)):
-            return []
-        first, joint, second = parts
-        halves = [
-            Sentence(text, self._reader.read(text), goes_on)
-            for text, goes_on in ((first, True), (second, sentence.goes_on))
-        ]
-        sentence.parts = [halves[0], joint, halves[1]]
-        return halves
-
-    def _words(self, sentence: Sentence, target: Target) -> list[Word]:
-        """The words of a translation, without a full stop that the source does not have.
+    def _target_words(self, sentence: Sentence, target: Target) -> list[Word]:
+        """Return the words of a translation, without a full stop that the source does not have.
 
         A model ends whatever it is given with one, even half a sentence, or a sentence whose own
         last sign it has not seen.
@@ -195,10 +281,36 @@ class Pipeline:
         last_read = target.source.text[-1]
         last_sign = sentence.text[-1]
         hides_end = last_sign in TERMINATORS and last_sign != last_read
-        wants_no_stop = (sentence.goes_on or hides_end) and last_read not in _FULL_STOPS
-        if wants_no_stop and len(words) > 1 and words[-1].text in _FULL_STOPS:
-            stop = words.pop()
+        is_open_ended = sentence.goes_on or hides_end
+        if not is_open_ended or last_read in _FULL_STOPS:
+            return words
+
+        if len(words) > 1 and words[-1].text in _FULL_STOPS:
+            full_stop = words.pop()
             if last_read in CLAUSE_MARKS and words[-1].text not in CLAUSE_MARKS:
                 widths = _TO_NARROW if has_sentence_spaces(self._target_lang) else _TO_WIDE
-                words.append(Word(last_read.translate(widths), "", stop.column))
+                words.append(Word(last_read.translate(widths), "", full_stop.column))
         return words
+
+
+def _is_better(target: Target, best_so_far: Target | None) -> bool:
+    """Tell whether an output has words, and fewer faults in its stand-ins than the best so far."""
+    if not has_letters(target.text):
+        return False
+    return best_so_far is None or target.faults < best_so_far.faults
+
+
+def _choose_halves(parts: Sequence[Part]) -> list[Part]:
+    """Replace each sentence by its halves, if it has lost words that they have."""
+    chosen: list[Part] = []
+    for part in parts:
+        if isinstance(part, Kept) or not part.halves:
+            chosen.append(part)
+            continue
+        halves = _choose_halves(part.halves)
+        length = sum(half.output_length for half in halves if isinstance(half, Sentence))
+        if part.target is None or length >= _GAIN_OF_HALVES * part.output_length:
+            chosen += halves
+        else:
+            chosen.append(part)
+    return chosen

@@ -7,12 +7,14 @@ import torch
 from fairseq_ext import InputError
 from fairseq_ext.nat.engines import tracing
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.engines.eager import EagerEngine
+from fairseq_ext.nat.engines.eager import EagerStudent, EagerTeacher
 from fairseq_ext.nat.engines.stages import StudentStages, TeacherStages
 from fairseq_ext.ops.fertility import RULES
 from fairseq_ext.ops.products import has_bfloat16, suits_onednn
-from fairseq_ext.runtime.onnx.graphs import GraphEngine
+from fairseq_ext.runtime.onnx.engines import GraphTeacher
+from fairseq_ext.runtime.onnx.graphs import Graph, Sessions
 from fairseq_ext.runtime.search.decoding import Decoding
+from fairseq_ext.runtime.search.engine import Sharing
 from fairseq_ext.runtime.search.search import Search
 from tests.counts import use_counts
 from tests.support import (
@@ -48,7 +50,7 @@ packs = pytest.mark.skipif(not suits_onednn(torch.ones(1)), reason="packing need
 def untrained(*flags):
     model = build(*flags, "--max-target-positions", 24)[0].eval().requires_grad_(False)
     for parameter in model.parameters():  # Biases and norms start at values that hide mistakes.
-        parameter += 0.2 * torch.randn_like(parameter)
+        parameter.add_(0.2 * torch.randn_like(parameter))
     return model
 
 
@@ -62,17 +64,28 @@ def student(*flags, lean=-0.8):
     return model
 
 
+def graph_teacher(stages, precision, sharing):
+    def find_graph(name):
+        return Graph(tracing.trace_graph(stages, name, precision).SerializeToString())
+
+    return GraphTeacher(Sessions(find_graph, threads=1), stages.traits, sharing)
+
+
 def found(search):
     """The tokens and alignments of all hypotheses, and their scores."""
-    every = [one for batch in BATCHES for ranked in search.hypotheses(batch) for one in ranked]
+    every = []
+    for batch in BATCHES:
+        for ranked in search.hypotheses(batch):
+            every += ranked
     outputs = [(one.tokens.tolist(), one.copied.tolist()) for one in every]
     return outputs, np.concatenate([one.scores for one in every])
 
 
 def assert_same(search, plain):
-    (outputs, scores), expected = found(search), found(plain)
-    assert outputs == expected[0]
-    np.testing.assert_allclose(scores, expected[1], atol=2e-4)
+    outputs, scores = found(search)
+    expected_outputs, expected_scores = found(plain)
+    assert outputs == expected_outputs
+    np.testing.assert_allclose(scores, expected_scores, atol=2e-4)
     assert search.translate(BATCHES[-1]) == plain.translate(BATCHES[-1])
     return [tokens for tokens, _ in outputs]
 
@@ -83,7 +96,8 @@ def test_packed_weights_give_the_plain_result_and_leave_the_model_whole(flags):
     model = student(*flags)
     before = {name: value.clone() for name, value in model.state_dict().items()}
     with torch.profiler.profile() as profile:
-        assert_same(*(Engines(model, frozen).search(Decoding()) for frozen in (True, False)))
+        packed = Engines(model).search(Decoding())
+        assert_same(packed, Engines(model, frozen=False).search(Decoding()))
     assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
     torch.testing.assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
 
@@ -108,7 +122,8 @@ def test_graphs_give_the_plain_result_under_every_option(flags):
 def test_graphs_keep_to_both_ends_of_the_length(lean, longest):
     model = student(lean=lean)
     decoding = Decoding(nat_onnx="float32")
-    rows = assert_same(*(Engines(model, frozen).search(decoding) for frozen in (True, False)))
+    graphs = Engines(model).search(decoding)
+    rows = assert_same(graphs, Engines(model, frozen=False).search(decoding))
     assert max(map(len, rows)) == longest
 
 
@@ -136,10 +151,11 @@ def test_the_unknown_word_follows_its_penalty(onnx):
     ],
 )
 def test_lower_precision_is_close_but_not_the_same(options):
-    model = student(*SPARE[3:])
+    model = student("--nat-rich-inputs")
     model.fertility_predictor.bias[2] = 99
-    ours, theirs = (found(Engines(model).search(Decoding(**o)))[1] for o in (options, {}))
-    assert 1e-3 < np.abs(ours - theirs).max() < 0.3
+    _, scores = found(Engines(model).search(Decoding(**options)))
+    _, exact_scores = found(Engines(model).search(Decoding()))
+    assert 1e-3 < np.abs(scores - exact_scores).max() < 0.3
 
 
 @pytest.mark.parametrize(
@@ -154,15 +170,12 @@ def test_lower_precision_is_close_but_not_the_same(options):
 def test_a_teachers_graphs_rank_and_verify_as_its_own_forward_does(flags):
     stages = TeacherStages(untrained(*flags))
     decoding = Decoding(npd_samples=5)
-    engine = EagerEngine(StudentStages(student()))
-    stock = EagerEngine(TeacherStages(stages.model, kernels=None))
+    engine = EagerStudent(StudentStages(student()))
+    stock = EagerTeacher(TeacherStages(stages.model, kernels=None))
     plain = Search(decoding, engine, stock)
     found(plain)  # What the teacher keeps from a call must not enter its graphs.
 
-    def find(stage):
-        return tracing.trace(stages, stage, "float32").SerializeToString()
-
-    for teacher in (GraphEngine(stages.traits, find, 1), EagerEngine(stages)):
+    for teacher in (graph_teacher(stages, "float32", Sharing.ANY), EagerTeacher(stages)):
         for options in (decoding, Decoding(verify=1.0, unkpen=-1.0)):
             search = Search(options, engine, teacher)
             search.translate(BATCHES[0])
@@ -171,28 +184,25 @@ def test_a_teachers_graphs_rank_and_verify_as_its_own_forward_does(flags):
 
 def test_int8_covers_every_product_of_the_decoder_with_a_shortlist_too():
     stages = StudentStages(student(*SPARE, "--nat-blank", "--nat-shortlist"))
-    kinds = {node.op_type for node in tracing.trace(stages, "decode", "int8").graph.node}
+    kinds = {node.op_type for node in tracing.trace_graph(stages, "decode", "int8").graph.node}
     assert "MatMulIntegerToFloat" in kinds and not kinds & {"MatMul", "DynamicQuantizeLinear"}
+
+
+def as_lists(hypotheses):
+    return [(one.tokens.tolist(), one.scores.tolist()) for one in hypotheses]
 
 
 def test_in_int8_no_bit_of_a_result_depends_on_the_batch():
     model = student(*GUIDED, "--nat-shortlist")
     stages = TeacherStages(untrained(*TEACHER))
-    engine = Engines(model).search(Decoding(nat_onnx="int8"))._student
-
-    def find(stage):
-        return tracing.trace(stages, stage, "int8").SerializeToString()
-
-    teacher = GraphEngine(stages.traits, find, 1, engine.sharing)
+    engine = Engines(model).search(Decoding(nat_onnx="int8")).student
+    teacher = graph_teacher(stages, "int8", engine.sharing)
     sources = random_rows([1 + i % 13 for i in range(60)], end=[EOS])
     for options in ({}, {"npd_samples": 4}, {"verify": 1.0}):
         search = Search(Decoding(**options), engine, teacher)
         for source, together in zip(sources, search.hypotheses(sources), strict=True):
-            ours, alone = (
-                [(one.tokens.tolist(), one.scores.tolist()) for one in ranked]
-                for ranked in (together, search.hypotheses([source])[0])
-            )
-            assert ours == alone
+            (alone,) = search.hypotheses([source])
+            assert as_lists(together) == as_lists(alone)
 
 
 def test_a_graph_that_took_a_size_for_a_constant_is_refused():
@@ -201,7 +211,7 @@ def test_a_graph_that_took_a_size_for_a_constant_is_refused():
         lambda _, __, out: out._replace(states=out.states + int(out.states.size(1)))
     )
     with pytest.raises(InputError, match="stage 'encode' cannot be written in ONNX"):
-        tracing.trace(StudentStages(model), "encode", "float32")
+        tracing.trace_graph(StudentStages(model), "encode", "float32")
 
 
 def test_a_student_in_training_decodes_with_its_current_weights():

@@ -22,7 +22,7 @@ def sentences(seed, count=60):
     return [[*random.integers(4, 10, random.integers(5)).tolist(), EOS] for _ in range(count)]
 
 
-def plain_model(text, least_trigram=1):
+def reference_model(text, least_trigram=1):
     counts = Counter()
     for sentence in text:
         row = (EOS, *sentence)
@@ -57,7 +57,7 @@ def test_the_probabilities_are_those_of_interpolated_discounting(seed):
     whole = np.unique(ngram_keys(np.concatenate(text), SIZE), return_counts=True)
     grams = np.array([*product([EOS, 4, 5, 11], [EOS, 4, 6, 11], range(2, SIZE))])
     for least, model in ((1, NgramModel.estimate(*whole, SIZE)), (2, counted(text).guide.ngrams)):
-        plain = plain_model(text, least)
+        plain = reference_model(text, least)
         expected = [math.log(plain(*gram)) for gram in grams.tolist()]
         np.testing.assert_allclose(log_prob(model, *grams.T), expected, atol=1e-5)
 
@@ -109,7 +109,7 @@ def lattice(seed, lengths, count=3):
     return candidates, scores
 
 
-def plain_search(guide, weight, candidates, scores):
+def reference_search(guide, weight, candidates, scores):
     """A token follows the path's choice at the position before, and the student's further back."""
 
     def total(path):
@@ -129,25 +129,29 @@ def plain_search(guide, weight, candidates, scores):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_search_is_its_plain_twin_in_numpy_and_in_torch(seed):
+def test_the_search_matches_its_reference_in_numpy_and_in_torch(seed):
     guide = make_guide(sentences(seed))
     lengths = [5, 1, 3, 2, 4, 4]
-    given = np.full((6, 2), 11), *lattice(seed, lengths)
-    outputs, scores = guide.search(np, 1.5, *given)
+    sources = np.full((6, 2), 11)
+    candidates, scores = lattice(seed, lengths)
+    outputs, chosen_scores = guide.search(np, 1.5, sources, candidates, scores)
     for row, length in enumerate(lengths):
-        expected = plain_search(guide, 1.5, *(x[row, :length] for x in given[1:]))
+        expected = reference_search(guide, 1.5, candidates[row, :length], scores[row, :length])
         assert outputs[row].tolist() == expected + [PAD] * (5 - length)
-    assert (outputs != given[1][..., 0]).any()
-    assert (scores == given[2].max(2, where=given[1] == outputs[..., None], initial=-99)).all()
-    theirs = guide.converted(torch.from_numpy).search(torch, 1.5, *map(torch.from_numpy, given))
-    assert theirs[0].tolist() == outputs.tolist()
+    assert (outputs != candidates[..., 0]).any()
+    is_chosen = candidates == outputs[..., None]
+    assert (chosen_scores == scores.max(2, where=is_chosen, initial=-99)).all()
+    tensors = [torch.from_numpy(array) for array in (sources, candidates, scores)]
+    in_torch = guide.converted(torch.from_numpy).search(torch, 1.5, *tensors)
+    assert in_torch.tokens.tolist() == outputs.tolist()
 
 
 def choose(guide, source, *positions):
     """The text of a lattice in which the student only just prefers each position's first token."""
     candidates = np.array([[*([*p, p[0], p[0]][:3] for p in positions), [EOS] * 3]])
     scores = np.zeros(candidates.shape, np.float32) - np.array([0, 0.1, np.inf], np.float32)
-    return merged(guide.search(np, 1.0, np.array([source]), candidates, scores)[0][0].tolist())[:-1]
+    (outputs,) = guide.search(np, 1.0, np.array([source]), candidates, scores).tokens.tolist()
+    return merged(outputs)[:-1]
 
 
 @pytest.mark.parametrize(
@@ -171,9 +175,9 @@ def test_numbers_stay_as_the_student_wrote_them(seed, bonus):
         return [number.replace(" ", ",") for number in text.split("  ") if number.strip()]
 
     guide = make_guide(sentences(seed), bonus, digits=[4, 5])
-    given = lattice(seed, [14] * 40)
-    outputs = guide.search(np, 3.0, np.full((40, 2), 11), *given)[0]
-    assert (outputs != given[0][..., 0]).any()
-    for ours, plain in zip(outputs.tolist(), given[0][..., 0].tolist(), strict=True):
+    candidates, scores = lattice(seed, [14] * 40)
+    outputs = guide.search(np, 3.0, np.full((40, 2), 11), candidates, scores).tokens
+    assert (outputs != candidates[..., 0]).any()
+    for ours, plain in zip(outputs.tolist(), candidates[..., 0].tolist(), strict=True):
         assert [t for t in merged(ours) if t in (4, 5)] == [t for t in merged(plain) if t in (4, 5)]
         assert all(n.strip(",") in ",".join(numbers(ours)) for n in numbers(plain))

@@ -112,7 +112,7 @@ def test_npd_lists_distinct_candidates_with_the_stock_scores(ranker):
         assert stock == sorted(stock, reverse=True)
 
 
-def test_npd_in_pieces_gives_the_same_and_encodes_once(ranker):
+def test_npd_in_micro_batches_gives_the_same_and_encodes_once(ranker):
     model = student()
     calls = []
     whole = texts(decode(npd(ranker, model)))

@@ -9,7 +9,7 @@ import torch
 from fairseq_ext import InputError, Translator
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.engines.eager import EagerEngine
+from fairseq_ext.nat.engines.eager import EagerTeacher
 from fairseq_ext.nat.engines.generator import BeamSearch
 from fairseq_ext.nat.engines.stages import TeacherStages
 from fairseq_ext.nat.teacher.loading import load_teacher
@@ -75,10 +75,10 @@ def test_each_token_is_within_the_slack_and_has_the_teachers_score(slack):
         own = scores.gather(1, tokens[:, None])[:, 0]
         np.testing.assert_allclose(one.scores, own, atol=1e-4)
         scores[:, PAD] = scores[0, EOS] = -torch.inf
-        gaps += (scores.amax(dim=1) - own)[: len(own) - one.cut_short].tolist()
-        assert (
-            one.copied[-1] == len(source) - 1 and (one.copied[:-1] < max(len(source) - 1, 1)).all()
-        )
+        own_gaps = (scores.amax(dim=1) - own).tolist()
+        gaps += own_gaps[:-1] if one.cut_short else own_gaps  # That end was forced.
+        assert one.copied[-1] == len(source) - 1
+        assert (one.copied[:-1] < max(len(source) - 1, 1)).all()
     assert slack / 2 < max(gaps) < slack
 
 
@@ -98,6 +98,16 @@ def test_a_teacher_that_overflows_is_named():
         verified(teacher, verify=3)
 
 
+def as_draft(tokens):
+    return Hypothesis(
+        tokens=np.array(tokens),
+        copies=np.array([len(tokens)]),
+        places=np.arange(len(tokens)),
+        scores=np.zeros(0),
+        cut_short=False,
+    )
+
+
 def test_a_fault_costs_one_pass_and_nothing_is_read_twice(aligned, teacher):
     folder = PreparedFolder(aligned)
     model = load_teacher(teacher, folder)
@@ -105,24 +115,30 @@ def test_a_fault_costs_one_pass_and_nothing_is_read_twice(aligned, teacher):
     sources = [sources[i].tolist() for i in range(40)]
     greedy = BeamSearch([load_teacher(teacher, folder)], folder.target_dictionary, 1)
     texts = [one.tokens for one in greedy.translate(sources)]
-    source, text = next((s, t) for s, t in zip(sources, texts) if 7 < len({*t}) == len(t) < 12)  # noqa: B905
+    # One of middle length, without a repeated token.
+    chosen = next(i for i, text in enumerate(texts) if 7 < len(set(text)) == len(text) < 12)
+    source = sources[chosen]
+    text = texts[chosen]
     drafts = [
         text,
         [*text[:3], 299, *text[4:]],
         [*text[:3], *text[2:]],
         [*text[:2], text[3], *text[2:3], *text[4:]],
     ]
-    engine = EagerEngine(TeacherStages(model))
-    drafts = [
-        Hypothesis(i, np.array(row), np.array([len(row)]), np.arange(len(row)), np.zeros(0), False)
-        for i, row in enumerate(drafts)
-    ]
-    with mock.patch.object(engine, "run", wraps=engine.run) as run:
-        found = Verifier(engine, 0, 0).verify(padded([source] * 4), drafts, 999)
+    engine = EagerTeacher(TeacherStages(model))
+    verifier = Verifier(engine, slack=0, unkpen=0)
+    with (
+        mock.patch.object(engine, "encode_source", wraps=engine.encode_source) as encode,
+        mock.patch.object(engine, "verify_outputs", wraps=engine.verify_outputs) as verify,
+    ):
+        found = verifier.verify_drafts(padded([source] * 4), [as_draft(row) for row in drafts], 999)
     assert [one.tokens.tolist() for one in found] == [text] * 4
     assert [one.teacher_passes for one in found] == [1, 2, 2, 4]
-    assert [call.args[0] for call in run.call_args_list] == ["read", *["verify"] * 4]
-    starts = [call.kwargs["places"][:, 0].tolist() for call in run.call_args_list[1:]]
+    assert encode.call_count == 1 and verify.call_count == 4
+    starts = []
+    for call in verify.call_args_list:
+        _, places, _, _ = call.args
+        starts.append(places[:, 0].tolist())
     assert starts == [[0] * 4, [4, 4, 3], [4], [5]]
 
 
@@ -155,7 +171,8 @@ def test_every_command_verifies(aligned, student, teacher, exported, text):
 
 def test_spans_and_alignments_come_through(exported):
     (line,) = Translator(exported, verify=0).details(["the <b>fox</b> met {name} near the river ."])
-    (sentence,), text = line["sentences"], line["translation"]
+    (sentence,) = line["sentences"]
+    text = line["translation"]
     assert 0 <= text.index("<b>") < text.index("</b>") - 3 and text.count("{name}") == 1
     assert [link[1] for link in sentence["alignment"]] == [*range(len(sentence["target_words"]))]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fairseq_ext.runtime.search.hashing import index_of, perfect_hash
+from fairseq_ext.runtime.search.ngrams import index_of, perfect_hash
 
 KEYS = {
     "one": np.array([7]),
