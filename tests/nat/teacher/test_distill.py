@@ -62,7 +62,7 @@ def test_a_step_of_the_teacher_takes_its_output_layer_in_one_product(prepared, t
     assert {event.name for event in products if words in event.input_shapes[1]} == {"aten::mm"}
 
 
-def test_shards_give_the_whole_and_no_piece_is_translated_twice(
+def test_shards_give_the_whole_and_no_chunk_is_translated_twice(
     folder, teacher, aligned, monkeypatch
 ):
     monkeypatch.setattr(distillation, "CHUNK", 200)
@@ -91,8 +91,9 @@ def test_every_form_of_decoded_text_gives_the_same_targets(folder, decoded, tmp_
     if form == "raw":  # A teacher may cut a word its own way, which raw text cannot show.
         cutter = SentencePieceProcessor(str(folder / "sentencepiece.model"))
         known = PreparedFolder(folder).target_dictionary.indices
-        pieces = cutter.encode(lines, out_type=str)
-        subwords = [" ".join(x if x in known else "<unk>" for x in row) for row in pieces]
+        subwords = []
+        for row in cutter.encode(lines, out_type=str):
+            subwords.append(" ".join(subword if subword in known else "<unk>" for subword in row))
     before = snapshot(folder)
     ext("distill", folder, "--from", write_lines(tmp_path / "decoded", lines))
     assert distilled(folder) == without_loops(folder, subwords)
@@ -172,9 +173,8 @@ def test_an_ensemble_and_a_length_penalty_give_fairseqs_text(few, unsure):
     found = set()
     for teachers, lenpen in ((unsure, 1), (unsure[:1], 1), (unsure[:1], 0)):
         search = ["--beam", 3, "--lenpen", lenpen]
-        ext(
-            "distill", few, *(x for path in teachers for x in ("--teacher", path)), *search, "--cpu"
-        )
+        ensemble = [f"--teacher={path}" for path in teachers]
+        ext("distill", few, *ensemble, *search, "--cpu")
         paths = ":".join(map(str, teachers))
         output = stock("generate", few, "--path", paths, "--gen-subset", "train", *search)
         assert distilled(few) == list(best_texts(output).values())
@@ -186,7 +186,8 @@ def test_ctranslate2_gives_the_same_text(folder, teacher, aligned):
     ext("distill", folder, "--teacher", teacher, "--cpu", "--ctranslate2", "float32")
     assert distilled(folder) == distilled(aligned)
     ext("distill", folder, "--teacher", teacher, "--cpu", "--ctranslate2", "int8", "--beam", 2)
-    assert sum(map(str.__eq__, distilled(folder), distilled(aligned))) > 0.8 * 520
+    pairs = zip(distilled(folder), distilled(aligned), strict=True)
+    assert sum(quantised == exact for quantised, exact in pairs) > 0.8 * 520
     assert PreparedFolder(folder).distilled_origin("train").endswith("beam 2, CTranslate2 in int8")
 
 

@@ -1,5 +1,6 @@
 """A teacher's loops, copies and unended translations become no targets, by any way in."""
 
+import hashlib
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -12,6 +13,7 @@ from fairseq_ext.cli import distill as distill_command
 from fairseq_ext.data.folder import EXTRA, PreparedFolder
 from fairseq_ext.data.storage import write_rows
 from fairseq_ext.files.staging import digest_files
+from fairseq_ext.hf.model_files import fingerprint
 from fairseq_ext.nat.student.loading import load_student, read_student
 from fairseq_ext.nat.teacher import distillation, text_teacher
 from fairseq_ext.runtime.batching import Output, System
@@ -239,8 +241,26 @@ def test_translate_hf_stops_early_too_and_a_stop_loses_no_work(long_text, text, 
             assert read(place / "train.fr") == read(place / "train.en") and len(asked) == total
 
 
+def test_translate_hf_uses_the_chunks_that_the_last_release_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_teacher, "CHUNK", 2)
+    model = save_translator("t5", tmp_path / "t5")
+    source = write_lines(tmp_path / "text/train.en", ["one", "two", "three", "four", "five"])
+    direction = "Direction(source_lang='en', target_lang='fr', prefix='fr: ', target_token=None)"
+    origin = f"({fingerprint(str(model))!r}, {direction}, 4, {digest_files([source])!r})"
+    key = hashlib.sha256(origin.encode()).hexdigest()[:16]
+    write_lines(tmp_path / f"text/.train.fr.{key}/2", ["trois", "quatre"])
+
+    def translate(_, lines, progress):
+        return [f"nouveau {len(line)}" for line in lines]
+
+    with mock.patch.object(text_teacher.TextTeacher, "translate", translate):
+        ext("translate-hf", model, source.parent, "-t", "fr", "--cpu")
+    expected = ["nouveau 3", "nouveau 3", "trois", "quatre", "nouveau 4"]
+    assert read(tmp_path / "text/train.fr") == expected
+
+
 @pytest.fixture(scope="module")
-def twins(text, prepared, tmp_path_factory):
+def with_and_without(text, prepared, tmp_path_factory):
     """A folder with three dropped pairs in each split, and one that never had those pairs."""
     spoiled = tmp_path_factory.mktemp("spoiled")
     clean = tmp_path_factory.mktemp("clean")
@@ -257,40 +277,44 @@ def twins(text, prepared, tmp_path_factory):
     return spoiled / "data", clean / "data"
 
 
-def test_dropped_pairs_change_no_alignment_and_no_exported_data(twins, tmp_path):
-    spoiled, clean = (PreparedFolder(data).fertilities("train", "distilled") for data in twins)
+def test_dropped_pairs_change_no_alignment_and_no_exported_data(with_and_without, tmp_path):
+    spoiled, clean = (
+        PreparedFolder(data).fertilities("train", "distilled") for data in with_and_without
+    )
     kept = [row.tolist() for line, row in enumerate(spoiled) if line not in (LOOP, COPY, UNENDED)]
     assert kept == [row.tolist() for row in clean]
-    for number, data in enumerate(twins):
+    for number, data in enumerate(with_and_without):
         ext("export-data", data, "--out", tmp_path / str(number))
     assert snapshot(tmp_path / "0") == snapshot(tmp_path / "1")
 
 
-def test_links_that_were_made_for_a_dropped_translation_are_passed_over(twins, tmp_path):
-    data = shutil.copytree(twins[0], tmp_path / "data")
+def test_links_that_were_made_for_a_dropped_translation_are_passed_over(with_and_without, tmp_path):
+    data = shutil.copytree(with_and_without[0], tmp_path / "data")
     ext("align", data, "--from", write_lines(tmp_path / "links", ["0-0"] * 520))
     assert PreparedFolder(data).fertilities("train", "distilled")[LOOP][:-1].sum() == 0
 
 
-def test_dropped_pairs_change_no_training_no_ngrams_and_no_validation(twins, tmp_path):
+def test_dropped_pairs_change_no_training_no_ngrams_and_no_validation(with_and_without, tmp_path):
     flags = [*STUDENT, "--nat-spare-copies", 0.5, "--eval-bleu", "--max-tokens", 99999]
     flags += ["--required-batch-size-multiple", 1]
-    spoiled, clean = (train(d, tmp_path / d.parent.name, *flags, updates=1) for d in twins)
+    spoiled, clean = (
+        train(d, tmp_path / d.parent.name, *flags, updates=1) for d in with_and_without
+    )
     assert spoiled.train[0]["bsz"] == clean.train[0]["bsz"] == 517
     assert float(spoiled.valid[0]["bsz"]) == float(clean.valid[0]["bsz"]) == 10
-    folder = PreparedFolder(twins[0])
+    folder = PreparedFolder(with_and_without[0])
     ours, theirs = (load_student(read_student(run.path), folder) for run in (spoiled, clean))
     assert len(ours.decoder.ngrams.keys) > 0
     assert ours.decoder.ngrams.keys.tolist() == theirs.decoder.ngrams.keys.tolist()
-    output = stock("generate", twins[0], *STUDENT[:2], "--path", spoiled.path)
+    output = stock("generate", with_and_without[0], *STUDENT[:2], "--path", spoiled.path)
     assert len(best_texts(output)) == 13
 
 
-def test_dropped_pairs_change_no_score(twins, student, teacher):
+def test_dropped_pairs_change_no_score(with_and_without, student, teacher):
     flags = ["--path", student, "--teacher", teacher, "--cpu", "--bootstrap", "--tokenized-bleu"]
-    spoiled, clean = (ext_json("evaluate-mt", data, *flags) for data in twins)
+    spoiled, clean = (ext_json("evaluate-mt", data, *flags) for data in with_and_without)
     assert "lines 3, 6, 10: the teacher's translation was dropped" in spoiled["notes"][1]
-    references = read(twins[1] / "references/test.xx")
+    references = read(with_and_without[1] / "references/test.xx")
     for ours, theirs in zip(spoiled["rows"], clean["rows"], strict=True):
         assert len(ours["translations"]) == 13
         plain = sacrebleu.corpus_bleu(theirs["translations"], [references]).score

@@ -6,7 +6,7 @@ import pytest
 
 from fairseq_ext import InputError
 from fairseq_ext.data.folder import EXTRA, PreparedFolder
-from tests.support import STUDENT, TEACHER, ext, ext_error, snapshot, train, write_lines
+from tests.support import EOS, STUDENT, TEACHER, ext, ext_error, snapshot, train, write_lines
 
 
 def rows(dataset):
@@ -14,21 +14,10 @@ def rows(dataset):
 
 
 def prepare(text, out, extra):
-    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
-    return (
-        "prepare",
-        "-s",
-        "en",
-        "-t",
-        "xx",
-        *splits,
-        "--vocab-size",
-        300,
-        "--out",
-        out,
-        "--extra",
-        extra,
-    )
+    command = ["prepare", "-s", "en", "-t", "xx", "--vocab-size", 300]
+    for split in ("train", "valid", "test"):
+        command += [f"--{split}", text / split]
+    return [*command, "--out", out, "--extra", extra]
 
 
 @pytest.fixture(scope="module")
@@ -57,15 +46,16 @@ def test_it_is_distilled_aligned_trained_on_and_exported(folder, teacher, aligne
     ext("align", folder, "--aligner", "builtin")
     ours = PreparedFolder(folder)
     usual = rows(PreparedFolder(aligned).targets("train", "distilled"))
-    assert rows(ours.targets(EXTRA, "distilled")) == [[2], *usual[:30]]
-    counts = [rows(ours.fertilities(split, "distilled")) for split in (EXTRA, "train")]
-    assert counts[0][1:] == counts[1][:30]
+    assert rows(ours.targets(EXTRA, "distilled")) == [[EOS], *usual[:30]]
+    extra_fertilities = rows(ours.fertilities(EXTRA, "distilled"))
+    train_fertilities = rows(ours.fertilities("train", "distilled"))
+    assert extra_fertilities[1:] == train_fertilities[:30]
 
     def pairs(data, *flags):
         epoch = ["--max-epoch", 1, "--max-tokens", 99999, "--no-save", "--disable-validation"]
         return train(data, tmp_path / "run", *flags, *epoch).train[0]["bsz"]
 
-    kept = [row for row in usual + usual[:30] if row != [2]]  # The teacher loops now and then.
+    kept = [row for row in usual + usual[:30] if row != [EOS]]  # The teacher loops now and then.
     assert len(kept) > 540
     assert pairs(folder, *STUDENT, "--required-batch-size-multiple", 1) == len(kept)
     ext("align", folder, "--aligner", "builtin", "--targets", "references")
@@ -78,7 +68,7 @@ def test_it_is_distilled_aligned_trained_on_and_exported(folder, teacher, aligne
     assert rows(plain.targets("train", "references")) == kept
     sources = rows(ours.sources("train"))
     both = zip(sources + sources[:30], usual + usual[:30], strict=True)
-    assert rows(plain.sources("train")) == [source for source, target in both if target != [2]]
+    assert rows(plain.sources("train")) == [source for source, target in both if target != [EOS]]
     assert plain.splits() == ["test", "train", "valid"]
     assert plain.original_references("test") == ours.original_references("test")
     assert pairs(plain.path, *TEACHER, "--required-batch-size-multiple", 1) == len(kept)
