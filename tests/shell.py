@@ -83,9 +83,15 @@ def warm_up():
     gc.freeze()  # Each full collection would walk all that torch and fairseq import.
 
 
+@cache
+def _console_scripts():
+    """Read the entry points of all installed packages, which is too slow for each command."""
+    return entry_points(group="console_scripts")
+
+
 def _run(command):
     if command != "python":
-        return entry_points(group="console_scripts")[command].load()()
+        return _console_scripts()[command].load()()
     del sys.argv[0]
     sys.path[0] = str(Path(sys.argv[0]).parent)
     runpy.run_path(sys.argv[0], run_name="__main__")
@@ -94,7 +100,8 @@ def _run(command):
 
 class _Handler(socketserver.StreamRequestHandler):
     def handle(self):
-        for number, descriptor in enumerate(socket.recv_fds(self.request, 1, 3)[1]):
+        _, standard_streams, _, _ = socket.recv_fds(self.request, 1, 3)
+        for number, descriptor in enumerate(standard_streams):
             os.dup2(descriptor, number)
         sys.argv, folder, variables = json.loads(self.rfile.readline())
         os.chdir(folder)
@@ -105,7 +112,8 @@ class _Handler(socketserver.StreamRequestHandler):
         except SystemExit as stop:
             status = stop.code
         except Exception:
-            status = traceback.print_exc() or 1
+            traceback.print_exc()
+            status = 1
         sys.stdout.flush()
         sys.stderr.flush()
         self.wfile.write(b"1" if status else b"0")
@@ -121,7 +129,9 @@ if __name__ == "__main__":
     from transformers import AutoTokenizer, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
     warm_up()
-    import fairseq_ext.nat.engines.export  # noqa: F401
+    _console_scripts()
+    import fairseq_ext.nat.engines.export
+    import fairseq_ext.workflows.plan  # noqa: F401
 
     with _Server(sys.argv[1], _Handler) as listener:
         print("ready", flush=True)

@@ -4,6 +4,7 @@ import json
 import runpy
 import shlex
 import sys
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -34,7 +35,7 @@ PYTHON = f"""#!/bin/bash
 case "$1" in
     */find_cards.py) echo "$MOCK_CARDS" ;;
     */best_student.py) echo "$2" ;;
-    *) exec {shlex.quote(sys.executable)} -S "$@" ;;
+    *) PYTHONPATH={shlex.quote(str(ROOT))} exec {shlex.quote(sys.executable)} -S "$@" ;;
 esac
 """
 # It starts the tasks one after the other, and leaves the job's own variables as they are.
@@ -92,9 +93,8 @@ def mocked(shell, tmp_path):
 
 def value(call, flag):
     """The last value of a flag, which is the one that counts, or None."""
-    if flag not in call.words:
-        return None
-    return call.words[len(call.words) - call.words[::-1].index(flag)]
+    word_after = dict(pairwise(call.words))
+    return word_after.get(flag)
 
 
 def stage_of(call):
@@ -236,16 +236,18 @@ def test_shards_give_the_targets_of_one_process(shell, folder, teacher, aligned,
     program = [
         "import sys",
         "from fairseq_ext import cli",
-        "from fairseq_ext.nat import distillation",
+        "from fairseq_ext.nat.teacher import distillation",
         "distillation.CHUNK = 200",
         "sys.exit(cli.main(sys.argv[1:]))",
     ]
     write_lines(tmp_path / "small_chunks.py", program)
+    stand_in = ["#!/bin/sh", 'exec python small_chunks.py "$@"']
+    write_lines(tmp_path / "mocks" / "fairseq-ext", stand_in).chmod(0o755)
     (tmp_path / "teacher.pt").symlink_to(teacher)
     script = f"""
         source {shlex.quote(str(SCRIPTS))}/lib/recipe.sh run
-        CARDS=2 PRECISION=fp32
-        distill_on_cards distill python small_chunks.py distill "$FOLDER" --teacher teacher.pt 2>&1
+        CARDS=2 PRECISION=fp32 PATH="$PWD/mocks:$PATH"
+        stage distill fairseq-ext distill "$FOLDER" --teacher teacher.pt 2>&1
     """
     log = shell(script, tmp_path, OUT=tmp_path, FOLDER=folder, CUDA_VISIBLE_DEVICES="-1,-1")
     assert "already holds these translations" in log  # The shards left the last call nothing.

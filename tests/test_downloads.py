@@ -7,6 +7,7 @@ import lzma
 import os
 import shlex
 import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -63,7 +64,8 @@ def bash(folder, tmp_path):
 
     def run(script, reply=b"", **variables):
         (tmp_path / "reply").write_bytes(reply)
-        variables |= {"PATH": f"{stubs}{os.pathsep}{os.environ['PATH']}", "OUT": str(tmp_path)}
+        path = os.pathsep.join([str(stubs), os.path.dirname(sys.executable), os.environ["PATH"]])
+        variables |= {"PATH": path, "OUT": str(tmp_path)}
         variables |= {"TEXT": folder.name, "WORK": "work", "ROOT": str(ROOT)}
         script = f'source "$ROOT/scripts/lib/corpora.sh"\n{script}\necho went on'
         done = subprocess.run(
@@ -98,8 +100,13 @@ def test_a_reply_that_is_not_the_file_is_not_kept(bash, folder, name):
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_bad_file_that_is_there_is_named_and_left(bash, folder, name):
-    scripts = [getting(name)] + ["gather a false", "plain_text 1 a"] * (name in TEXTS)
-    for content in [PAGE, b""] + [FILES[name][:-5]] * (name != "a"):
+    scripts = [getting(name)]
+    if name in TEXTS:
+        scripts += ["gather a false", "plain_text 1 a"]
+    bad_contents = [PAGE, b""]
+    if name != "a":  # Plain text that is cut short is caught only as it is downloaded.
+        bad_contents.append(FILES[name][:-5])
+    for content in bad_contents:
         (folder / name).write_bytes(content)
         for script in scripts:
             assert f"my text/{name} is empty, cut short or not what" in bash(script)

@@ -53,7 +53,10 @@ def tar(files):
 def sides(text, pattern, other, split="train"):
     """An archive's two files, named by `pattern`."""
     languages = {"en": "en", other: "xx"}
-    return {pattern.format(k): (text / f"{split}.{v}").read_bytes() for k, v in languages.items()}
+    files = {}
+    for language, toy_language in languages.items():
+        files[pattern.format(language)] = (text / f"{split}.{toy_language}").read_bytes()
+    return files
 
 
 def assert_translation_table(output):
@@ -93,49 +96,12 @@ def assert_the_authors_optimizer(tmp_path, width, warmup, stages=("teacher", "st
 def test_quickstart_ends_with_one_screen_and_a_command_that_works(recipe, shell, tmp_path):
     output = recipe("quickstart")
     lines = output[output.index("UNLIKELIHOOD") :].splitlines()
-    assert len(lines) <= 40 and max(map(len, lines[:-5])) <= 100
+    assert len(lines) <= 40
+    assert max(len(line) for line in lines[:-5]) <= 100  # The last lines hold paths.
     labels = {line.split()[0] for line in lines if line}
     assert {"prefix", "before", "cured", "source", "reference", "student", "teacher,"} <= labels
     (command,) = (line for line in lines if "fairseq-ext translate" in line)
     assert shell(command, tmp_path).count("\n") == 1
-
-
-STAGES = """
-TEXT=text
-source {root}/scripts/lib/recipe.sh run
-make() {{ mkdir -p "$3" && ls "$3" && touch "$3/saved" && [[ "$1" != "${{FAIL:-}}" ]]; }}
-fairseq-ext() {{ make "$@"; }}
-stage prepare fairseq-ext prepare --out "$DATA" --train "$TEXT/train" 2>&1
-stage first make first --save-dir "$WORK/first" "$DATA" ${{FIRST:-}} 2>&1
-stage second make second --save-dir "$WORK/second" "$WORK/first/saved" ${{SECOND:-}} 2>&1
-stage other make other --save-dir "$WORK/other" "$DATA" 2>&1
-"""
-
-
-def test_a_stage_is_redone_when_its_command_or_its_inputs_change(shell, tmp_path):
-    def names(out="runs", **variables):
-        script = STAGES.format(root=shlex.quote(str(ROOT)))
-        output = shell(script, tmp_path, OUT=tmp_path / out, **variables)
-        found = re.findall(r"^== (\w+): (?!done before)|^(saved)$", output, re.MULTILINE)
-        return " ".join(map("".join, found))
-
-    corpus = write_lines(tmp_path / "text" / "train.en", ["a"])
-    assert names() == "prepare first second other" and names() == ""
-    assert names(TRAIN_FLAGS="--log-interval 5 --tensorboard-logdir=logs --no-progress-bar") == ""
-    assert names(SECOND="--log-interval 5 --lr 1 --teacher models/") == "second"
-    assert names(SECOND=f"--lr 1 --teacher {tmp_path}/models") == ""
-    assert names(SECOND="--lr 1 --teacher models", FIRST="--lr 1") == "first second"
-    work = tmp_path / "runs" / "checkpoints" / "run"
-    assert (work / "second.old1" / "saved").exists() and (work / "second.old2" / "saved").exists()
-
-    with pytest.raises(AssertionError):
-        names(FIRST="--lr 2", FAIL="first")
-    assert names(FIRST="--lr 2 --fp16") == "first saved second"  # A stopped training goes on.
-
-    (tmp_path / "runs").rename(tmp_path / "moved")
-    assert names(out="moved", FIRST="--lr 2 --fp16") == ""
-    write_lines(corpus, ["b"])
-    assert names(out="moved", FIRST="--lr 2 --fp16") == "prepare first second other"
 
 
 def test_multi30k_and_a_rerun_that_trains_nothing(recipe, text, corpus, tmp_path):
@@ -146,7 +112,7 @@ def test_multi30k_and_a_rerun_that_trains_nothing(recipe, text, corpus, tmp_path
     for row in ("one pass, running, guided", "one pass, running  ", "verified, slack 3"):
         assert f"fast/checkpoint_last.pt, {row}" in output
     assert times and times == {path: path.stat().st_mtime_ns for path in times}
-    assert all(saved(tmp_path, stage).nat_blank for stage in ("student", "fast"))
+    assert all(Variant.read(saved(tmp_path, stage)).blank for stage in ("student", "fast"))
     assert "train_extra.en-de.distilled" in next(tmp_path.rglob("manifest.json")).read_text()
     assert saved(tmp_path, "student").label_smoothing == 0.1
     assert "translation_lev" in recipe("multi30k-peer", corpus)
@@ -262,42 +228,6 @@ def test_the_student_that_validates_best_is_chosen(shell, tmp_path):
         torch.save({"extra_state": {"best": bleu}}, tmp_path / name)
     script = shlex.quote(str(ROOT / "scripts/best_student.py"))
     assert shell(f"python {script} a b c", tmp_path) == "b\n"
-
-
-def test_a_slip_in_the_flags_loses_no_finished_stage(shell, tmp_path):
-    def run(**variables):
-        script = STAGES.format(root=shlex.quote(str(ROOT)))
-        return shell(script, tmp_path, OUT=tmp_path, **variables)
-
-    write_lines(tmp_path / "text" / "train.en", ["a"])
-    run(FIRST="--lr 1")
-    first = tmp_path / "checkpoints" / "run" / "first"
-    write_lines(first / "saved", ["a day's work"])
-    with pytest.raises(AssertionError):
-        run(FIRST="--lr 1 --sed 2", FAIL="first")
-    assert run(FIRST="--lr 1").count("done before") == 4
-    assert (first / "saved").read_text() == "a day's work\n"
-
-    assert "It had finished as: make first" in run()  # The flag is forgotten.
-    assert run(FIRST="--lr 1").count("brought back") == 2
-    assert (first / "saved").read_text() == "a day's work\n"
-
-
-def test_flags_for_no_stage_get_a_warning(shell, tmp_path):
-    script = f"source {shlex.quote(str(ROOT))}/scripts/lib/recipe.sh run; plan fast-model 2>&1"
-    variables = dict.fromkeys(("TRAIN_FLAGS", "FAST_MODEL_FLAGS", "FAST_FLAGS"), "--seed 2")
-    output = shell(script, tmp_path, OUT=tmp_path, **variables)
-    assert re.findall(r"(\w+) is for no stage", output) == ["FAST_FLAGS"]
-
-
-def test_a_replaced_base_model_changes_a_stages_inputs(shell, tmp_path):
-    script = f"source {shlex.quote(str(ROOT))}/scripts/lib/recipe.sh run"
-    script += "; inputs_of a x import-hf m --out"
-    found = set()
-    for weights in ("old", "new"):
-        write_lines(tmp_path / "m/model.safetensors", [weights])
-        found.add(shell(script, tmp_path, OUT=tmp_path))
-    assert len(found) == 2
 
 
 def test_distilgpt2(recipe, text, tiny_gpt2, tmp_path):

@@ -1,10 +1,6 @@
-"""The flags of `fairseq-train` that cannot change what it learns, so that they redo no stage.
-
-The shell recipes run this file with two command lines, and it succeeds if they are the same.
-"""
+"""The flags of `fairseq-train` that cannot change what it learns, so that they redo no stage."""
 
 import os
-import sys
 
 NEUTRAL_FLAGS = frozenset(
     (
@@ -51,23 +47,29 @@ _CHECKS = frozenset(("--max-dropped", "--trust-order"))
 """Flags of our own commands that only decide whether they stop."""
 _PRECISIONS = frozenset(("--bf16", "--fp16"))
 """A recipe chooses these by the cards at hand, and a finished stage stands on any hardware."""
+_DELETED = frozenset(("--nat-blank",))
+"""Marks of earlier releases may hold these, which changed nothing and can no longer be given."""
+_IGNORED_BY_RECIPES = NEUTRAL_FLAGS | _CHECKS | _PRECISIONS | _DELETED
 
 
 def same_command(first: str, second: str) -> bool:
-    """Whether two command lines differ only in neutral flags, and in how they spell a path."""
+    """Tell whether two command lines differ only in neutral flags, and in how they spell a path."""
+    if first == second:
+        return True
     return _essential_words(first) == _essential_words(second)
 
 
 def _essential_words(line: str) -> list[str]:
+    """List the words of a command line, without the neutral flags and their values.
+
+    Any word may be a path, so each is resolved as one.
+    """
     words = []
-    is_neutral = False
+    is_ignored = False
     for word in line.split():
         if word.startswith("--"):
-            is_neutral = word.partition("=")[0] in NEUTRAL_FLAGS | _CHECKS | _PRECISIONS
-        if not is_neutral:
+            flag, _, _ = word.partition("=")
+            is_ignored = flag in _IGNORED_BY_RECIPES
+        if not is_ignored:
             words.append(os.path.realpath(word))
     return words
-
-
-if __name__ == "__main__":
-    sys.exit(0 if same_command(*sys.argv[1:]) else 1)

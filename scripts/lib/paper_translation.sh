@@ -5,7 +5,7 @@ source "$ROOT/scripts/lib/papers.sh"
 
 PLAN=(prepare teacher:prepare distill:teacher align:distill student:align)
 if [[ -n "${PAPER:-}" ]]; then # All marks but the teacher's are then in the folders of the paper's student.
-    FOLDER_OF[teacher]=$WORK
+    ELSEWHERE=("teacher=$WORK")
     enter "$CORPUS-$DIRECTION-paper"
     plan "${PLAN[@]}" tuned:student {model,table}:tuned
     enter "$CORPUS-$DIRECTION"

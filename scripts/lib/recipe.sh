@@ -4,6 +4,7 @@
 #   STAGES       the stages to run, such as "distill align" (default: all)
 #   TRAIN_FLAGS  more flags for each fairseq-train; STUDENT_FLAGS and the like are for one stage
 #   PRECISION    bf16, fp16 or fp32, on cards (default: bf16 if all have it, and else fp16)
+# Whether a stage is done, goes on or is set aside is decided in fairseq_ext/workflows, through stage.py.
 set -euo pipefail
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
@@ -19,19 +20,30 @@ enter() {
     mkdir -p "$WORK"
 }
 enter "$1"
+source "$ROOT/scripts/lib/commands.sh"
 source "$ROOT/scripts/lib/corpora.sh"
-source "$ROOT/scripts/lib/marks.sh"
-source "$ROOT/scripts/lib/plan.sh"
 source "$ROOT/scripts/lib/cards.sh"
 
 SMOKE_FLAGS=() # With SMOKE=1, each training gets these too.
 UPDATE_FREQ=1  # The batches of an update, on all cards together. It is no part of a stage's mark.
+PLANNED=()     # The stages, as `plan` was given them.
+ELSEWHERE=()   # NAME=FOLDER, for each stage whose mark is not in $WORK.
+OUTDATED=()    # The stages that were not chosen, and whose inputs have changed since they ran.
+read -ra CHOSEN <<<"${STAGES:-}"
+
+# plan NAME[:NEEDS]...: name the stages, each after those that it needs. Commas or spaces part the NEEDS.
+# Stop if STAGES cannot be run.
+plan() {
+    PLANNED=("$@")
+    runner check-choice "${CHOSEN[@]}"
+    warn_of_unused_flags
+}
 
 # stage NAME COMMAND...: print the command and run it, unless that very command has finished before
 # on the same inputs. Its output is a log. A stopped training goes on where it was saved.
 stage() {
     local name=$1 command=("${@:2}")
-    if [[ -n "$(value_of --save-dir "$@")" ]]; then
+    if is_training "${command[@]}"; then
         command+=(--log-file "$WORK/$name.log" --log-format simple --no-epoch-checkpoints)
         command+=(--num-workers 0 ${TRAIN_FLAGS:-} ${SMOKE:+--max-update 2 "${SMOKE_FLAGS[@]}"})
     fi
@@ -40,49 +52,12 @@ stage() {
         DATA_STAGES+=("$name")
     fi
 
-    if ! is_chosen "$name"; then
-        if is_outdated "$name" "${command[@]}"; then OUTDATED[$name]=1; fi
-    elif is_done "$name" "${command[@]}"; then
-        echo "== $name: done before" >&2
+    if is_chosen "$name"; then
+        runner run "$name" -- "${command[@]}" >&2
     else
-        run_stage "$name" "${command[@]}"
+        OUTDATED+=($(runner outdated "$name" -- "${command[@]}"))
     fi
 }
-
-# run_stage NAME COMMAND...: run it under the stage's locks, and write its mark.
-run_stage() (
-    name=$1
-    shift
-    hold "$name"
-    if is_done "$name" "$@"; then
-        echo "== $name: done by another process" >&2
-        return
-    fi
-
-    saves=$(value_of --save-dir "$@")
-    out=$(value_of '@(--out|--destdir)' "$@")
-    inputs=$(inputs_of "$name" "$@")
-    if [[ -e "$WORK/$name.done" ]]; then
-        echo "== the command or the inputs of $name have changed. It had finished as: $(head -1 "$WORK/$name.done")" >&2
-    fi
-    earlier=$(find_earlier "${saves:-$out}" "$inputs" "$@")
-    if [[ -n "$earlier" ]]; then
-        bring_back "$name" "${saves:-$out}" "$earlier"
-        return
-    fi
-
-    if [[ -z "$saves$out" ]]; then keep_mark_on_failure "$name"; fi
-    set_aside "$name" "$out"
-    begin "$name" "$inputs" "$saves"
-    if [[ -n "$saves" ]]; then
-        train_on_cards "$name" "$@" >&2
-    elif [[ "$1 $2" == "fairseq-ext distill" ]]; then
-        distill_on_cards "$name" "$@" >&2
-    else
-        announce "$name" "$@" >&2
-    fi
-    finish "$name" "$inputs" "$@"
-)
 
 # report NAME FILE COMMAND...: a stage whose output is a result, which also goes to FILE in $WORK.
 # It runs whenever it is chosen, so its mark serves only the stages that need it.
@@ -92,7 +67,12 @@ report() (
     file="$WORK/$2"
     shift 2
     if ! is_chosen "$name"; then return 0; fi
-    hold "$name"
+
+    # The command may be a function of this shell, so the shell holds the locks, and runs it.
+    locks=$(runner locks "$name")
+    while read -r kind path; do lock "$kind" "$path"; done <<<"$locks"
+    runner check-needs "$name"
+
     rm -f "$WORK/$name.done"
     trap 'rm -f "$file.partial"' EXIT
     command=("$@" $(flags_of "$name"))
@@ -102,10 +82,17 @@ report() (
     touch "$WORK/$name.done"
 )
 
-# announce NAME COMMAND...: print the command and run it.
-announce() {
-    echo "== $1:$(printf ' %q' "${@:2}")" >&2
-    "${@:2}"
+# runner ACTION ARGUMENT...: call the stage runner, with what the recipe knows so far.
+runner() {
+    NODES=$NODES CARDS=$CARDS PRECISION=$PRECISION UPDATE_FREQ=$UPDATE_FREQ python "$ROOT/scripts/stage.py" \
+        --work="$WORK" --data="$DATA" --plugin="$PLUGIN" --root="$ROOT" --text="${TEXT:-}" \
+        "${PLANNED[@]/#/--plan=}" "${ELSEWHERE[@]/#/--elsewhere=}" \
+        "${DATA_STAGES[@]/#/--data-stage=}" "${OUTDATED[@]/#/--outdated=}" "$@"
+}
+
+# is_chosen NAME: whether the stage is to run. NAME-smoke is a part of NAME.
+is_chosen() {
+    ((${#CHOSEN[@]} == 0)) || is_among "${1%-smoke}" "${CHOSEN[@]}"
 }
 
 # flags_of NAME: print the user's flags for that stage alone. Those of fast-model are in FAST_MODEL_FLAGS.
@@ -121,10 +108,13 @@ variable_of() {
     echo "${variable^^}"
 }
 
-# value_of PATTERN WORD...: the word after the flag that matches, if there is one.
-value_of() {
-    local pattern=$1
-    while shift && (($# > 1)); do
-        if [[ "$1" == $pattern ]]; then echo "$2" && return; fi
+# warn_of_unused_flags: name each variable of flags that is for no stage. Other programs have such variables too.
+warn_of_unused_flags() {
+    local entry variable known=(TRAIN_FLAGS)
+    for entry in "${PLANNED[@]}"; do known+=("$(variable_of "${entry%%:*}")"); done
+    for variable in $(compgen -e); do
+        if [[ "$variable" == *_FLAGS && "${!variable}" == --* ]] && ! is_among "$variable" "${known[@]}"; then
+            echo "== warning: $variable is for no stage. This recipe reads: ${known[*]}" >&2
+        fi
     done
 }
