@@ -5,4 +5,10 @@ from pathlib import Path
 
 from fairseq_ext.checkpoints.reading import read_state
 
-print(max(sys.argv[1:], key=lambda path: read_state(Path(path))["extra_state"]["best"]))
+
+def validation_bleu(checkpoint: str) -> float:
+    return read_state(Path(checkpoint))["extra_state"]["best"]
+
+
+if __name__ == "__main__":
+    print(max(sys.argv[1:], key=validation_bleu))

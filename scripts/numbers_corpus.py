@@ -6,45 +6,92 @@ occurs twice, so the held-out sentences are new.
 """
 
 import random
-import sys
+from argparse import ArgumentParser
 from pathlib import Path
+from typing import NamedTuple
 
 WHO = {"the miller": "molo", "the queen": "reza", "the sailor": "navi", "the baker": "pano"}
 DEEDS = {"bought": "ha kupi", "sold": "vendu", "found": "trova", "had had": "ha ha tenu"}
 THINGS = {"horse": "kavo", "boat": "barka", "tower": "turi", "tom tom": "tam tam", "hat": "kapo"}
 KINDS = {"old": "veku", "new": "novi", "fine": "belo", "small": "piko"}
+YEAR_SHARE = 0.8
+PRICE_SHARE = 0.8
+"""These are shares of the sentences."""
+PAIRS = 20_000
 
 
-def pair(rng: random.Random) -> tuple[str, str]:
-    who, deed, thing, kind = (rng.choice(list(d.items())) for d in (WHO, DEEDS, THINGS, KINDS))
-    very = rng.choice((0, 0, 1, 2, 3))
-    source = [who[0], deed[0], "the", *["very"] * very, kind[0], thing[0]]
-    target = [who[1], deed[1], thing[1], *["mol"] * very, kind[1]]
-    if rng.random() < 0.8:
-        year = rng.choice((rng.randrange(1000, 2100), rng.randrange(1988, 2023)))
-        source.append(f"in {year}")
-        target.append(f"en {year}")
-    if rng.random() < 0.8:
-        price = f"{rng.randrange(1, 1000) * 10 ** rng.randrange(6):,}"
-        price += rng.choice(("", "", ".00", ".99", f".{rng.randrange(100):02}"))
-        source.append(f"for ${price}")
-        target.append(f"por {price.replace(',', ' ').replace('.', ',')} $")
-    return f"{' '.join(source)}.", f"{' '.join(target)}."
+class Pair(NamedTuple):
+    source: str
+    target: str
 
 
-def write_corpus(folder: Path, size: int = 20_000) -> None:
+def sample_phrase(rng: random.Random, translations: dict[str, str]) -> Pair:
+    source = rng.choice(list(translations))
+    return Pair(source, translations[source])
+
+
+def sample_year(rng: random.Random) -> int:
+    any_year = rng.randrange(1000, 2100)
+    recent_year = rng.randrange(1988, 2023)
+    return rng.choice((any_year, recent_year))
+
+
+def sample_price(rng: random.Random) -> str:
+    """Draw a price such as 12,000.99, with up to five zeros at the end of its dollars."""
+    leading_digits = rng.randrange(1, 1000)
+    zeros = rng.randrange(6)
+    any_cents = f".{rng.randrange(100):02}"
+    cents = rng.choice(("", "", ".00", ".99", any_cents))
+    return f"{leading_digits * 10**zeros:,}{cents}"
+
+
+def sample_pair(rng: random.Random) -> Pair:
+    who = sample_phrase(rng, WHO)
+    deed = sample_phrase(rng, DEEDS)
+    thing = sample_phrase(rng, THINGS)
+    kind = sample_phrase(rng, KINDS)
+    emphasis = rng.choice((0, 0, 1, 2, 3))
+    very = Pair("very " * emphasis, "mol " * emphasis)
+    source = f"{who.source} {deed.source} the {very.source}{kind.source} {thing.source}"
+    target = f"{who.target} {deed.target} {thing.target} {very.target}{kind.target}"
+    if rng.random() < YEAR_SHARE:
+        year = sample_year(rng)
+        source += f" in {year}"
+        target += f" en {year}"
+    if rng.random() < PRICE_SHARE:
+        price = sample_price(rng)
+        translated_price = price.replace(",", " ").replace(".", ",")
+        source += f" for ${price}"
+        target += f" por {translated_price} $"
+    return Pair(f"{source}.", f"{target}.")
+
+
+def write_corpus(folder: Path, size: int = PAIRS) -> None:
+    """Write `size` pairs for training, and a twentieth as many for each of the other splits."""
     rng = random.Random(1)
     held_out = size // 20
-    found = dict[str, str]()
-    while len(found) < size + 2 * held_out:
-        found.setdefault(*pair(rng))
-    pairs = rng.sample(list(found.items()), len(found))
+    pair_by_source: dict[str, Pair] = {}
+    while len(pair_by_source) < size + 2 * held_out:
+        pair = sample_pair(rng)
+        pair_by_source[pair.source] = pair
+    pairs = rng.sample(list(pair_by_source.values()), len(pair_by_source))
+
     folder.mkdir(parents=True, exist_ok=True)
     splits = {"train": pairs[:size], "valid": pairs[size:-held_out], "test": pairs[-held_out:]}
-    for split, part in splits.items():
-        for lang, lines in zip(("en", "xx"), zip(*part, strict=True), strict=True):
-            (folder / f"{split}.{lang}").write_text("".join(f"{x}\n" for x in lines), "utf-8")
+    for split, own_pairs in splits.items():
+        sources = "".join(f"{pair.source}\n" for pair in own_pairs)
+        targets = "".join(f"{pair.target}\n" for pair in own_pairs)
+        (folder / f"{split}.en").write_text(sources, "utf-8")
+        (folder / f"{split}.xx").write_text(targets, "utf-8")
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("pairs", type=int, nargs="?", default=PAIRS)
+    args = parser.parse_args()
+    write_corpus(args.folder, args.pairs)
 
 
 if __name__ == "__main__":
-    write_corpus(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    main()

@@ -12,19 +12,44 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 
 COLUMNS = ("ppl", "seq-rep-4", "word-seq-rep-4", "word-uniq-seq", "judge-ppl", "freq-jsd")
+MARKERS = "os^vD<>PX*p"
 
-table = json.loads(Path(sys.argv[1]).read_text("utf-8"))
-runs = {Path(row["model"]).parent.name or row["model"]: row for row in table["rows"]}
-cells = [[name, *map(row.get, COLUMNS)] for name, row in runs.items()]
-print(tabulate(cells, ["run", *COLUMNS], floatfmt=".4g"), table["signature"], sep="\n")
+Runs = dict[str, dict[str, float]]
+"""Each run's figures, by its name. The human text has no perplexity."""
 
-figure = Figure(figsize=(7, 4.5), layout="constrained")
-axes = figure.subplots()
-for (name, row), marker in zip(runs.items(), cycle("os^vD<>PX*p")):
-    if "ppl" in row:
-        axes.plot(row["ppl"], row["seq-rep-4"], marker, markersize=8, label=name)
-    else:
-        axes.axhline(row["seq-rep-4"], color="black", linestyle="--", label="human text")
-axes.set(xlabel="perplexity", ylabel="seq-rep-4 of greedy continuations")
-figure.legend(loc="outside right upper")
-figure.savefig(sys.argv[2], dpi=100)
+
+def print_figures(runs: Runs) -> None:
+    cells = []
+    for name, figures in runs.items():
+        values = [figures.get(column) for column in COLUMNS]
+        cells.append([name, *values])
+    print(tabulate(cells, ["run", *COLUMNS], floatfmt=".4g"))
+
+
+def plot_runs(runs: Runs, image: str) -> None:
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for (name, figures), marker in zip(runs.items(), cycle(MARKERS)):
+        if "ppl" in figures:
+            axes.plot(figures["ppl"], figures["seq-rep-4"], marker, markersize=8, label=name)
+        else:
+            axes.axhline(figures["seq-rep-4"], color="black", linestyle="--", label="human text")
+    axes.set(xlabel="perplexity", ylabel="seq-rep-4 of greedy continuations")
+    figure.legend(loc="outside right upper")
+    figure.savefig(image, dpi=100)
+
+
+def main() -> None:
+    table_file, image = sys.argv[1:]
+    table = json.loads(Path(table_file).read_text("utf-8"))
+    runs = {}
+    for row in table["rows"]:
+        save_dir = Path(row["model"]).parent.name  # The human text has none.
+        runs[save_dir or row["model"]] = row
+    print_figures(runs)
+    print(table["signature"])
+    plot_runs(runs, image)
+
+
+if __name__ == "__main__":
+    main()

@@ -12,50 +12,88 @@ from tabulate import tabulate
 from fairseq_ext import Translator, ops
 
 WIDTH = 100
+LABEL_WIDTH = 13
+SHOWN_PREFIX_WORDS = 12
 SHOWN_WORDS = 48
-text, language, translation = map(Path, sys.argv[1:])
 
 
-def show(label: str, words: str) -> None:
-    print(textwrap.fill(words, WIDTH, initial_indent=f"  {label:<11}", subsequent_indent=" " * 13))
+def print_labelled(label: str, text: str) -> None:
+    first_indent = f"  {label}".ljust(LABEL_WIDTH)
+    indent = " " * LABEL_WIDTH
+    print(textwrap.fill(text, WIDTH, initial_indent=first_indent, subsequent_indent=indent))
 
 
-def table(rows: list[list[str]], *headings: str) -> None:
-    layout = {"tablefmt": "plain", "disable_numparse": True, "colalign": ("left", "right", "right")}
-    print("", textwrap.indent(tabulate(rows, ["", *headings], **layout), "  "), "", sep="\n")
+def print_table(rows: list[list[str]], *headings: str) -> None:
+    table = tabulate(
+        rows,
+        ["", *headings],
+        tablefmt="plain",
+        disable_numparse=True,
+        colalign=("left", "right", "right"),
+    )
+    print("", textwrap.indent(table, "  "), "", sep="\n")
 
 
-found = json.loads((language / "results.json").read_bytes())
-rows = dict(zip(("true text", "before", "cured"), found["rows"], strict=True))
-repeats = [ops.seq_rep([one.split()], 4) for one in rows["before"]["continuations"]]
-worst = repeats.index(max(repeats))
-print("\nUNLIKELIHOOD TRAINING. This is the test prefix on which the model repeated itself most.\n")
-show("prefix", " ".join(["...", *found["prefixes"][worst].split()[-12:]]))
-for name in ("before", "cured"):
-    show(name, " ".join([*rows[name]["continuations"][worst].split()[:SHOWN_WORDS], "..."]))
-cells = [
-    [name, f"{row['seq-rep-4']:.1%}", f"{row['ppl']:.2f}" if "ppl" in row else ""]
-    for name, row in rows.items()
-]
-table(cells, "repeated 4-grams", "perplexity")
+def summarise_unlikelihood(run: Path) -> None:
+    results = json.loads((run / "results.json").read_bytes())
+    rows = dict(zip(("true text", "before", "cured"), results["rows"], strict=True))
+    repetition = [ops.seq_rep([text.split()], 4) for text in rows["before"]["continuations"]]
+    worst = repetition.index(max(repetition))
 
-teacher, student, *_ = json.loads((translation / "results.json").read_bytes())["rows"]
-sides = ((text / f"test.{lang}").read_text("utf-8").splitlines() for lang in ("en", "xx"))
-pairs = list(zip(*sides, strict=True))[: len(teacher["translations"])]
-source, reference = max(pairs, key=lambda pair: len(pair[0]))
-print("ONE-PASS TRANSLATION. This is the longest test sentence, through the exported student.\n")
-show("source", source)
-show("reference", reference)
-show("student", Translator(translation / "model").translate([source])[0])
-cells = [
-    [name, f"{row['bleu']:.1f}", f"{row['sentences_per_second']:,.0f}"]
-    for name, row in (("teacher, word by word", teacher), ("student, in one pass", student))
-]
-table(cells, "BLEU", "sentences a second")
+    print()
+    print("UNLIKELIHOOD TRAINING. This is the test prefix on which the model repeated itself most.")
+    print()
+    prefix_words = results["prefixes"][worst].split()
+    print_labelled("prefix", " ".join(["...", *prefix_words[-SHOWN_PREFIX_WORDS:]]))
+    for name in ("before", "cured"):
+        words = rows[name]["continuations"][worst].split()
+        print_labelled(name, " ".join([*words[:SHOWN_WORDS], "..."]))
 
-model, page = (os.path.relpath(x) for x in (translation / "model", language / "results.html"))
-print(f"NEXT. Read more continuations in {page}, or run:\n")
-if (activate := Path(sys.prefix, "bin", "activate")).exists() and "VIRTUAL_ENV" not in os.environ:
-    print(f"  source {shlex.quote(os.path.relpath(activate))}")
-print(f"  echo 'the old fox met the queen .' | fairseq-ext translate {shlex.quote(model)}\n")
-print("This text is made up. For yours, read docs/chat.md, unlikelihood.md or translation.md.")
+    cells = []
+    for name, row in rows.items():
+        perplexity = f"{row['ppl']:.2f}" if "ppl" in row else ""
+        cells.append([name, f"{row['seq-rep-4']:.1%}", perplexity])
+    print_table(cells, "repeated 4-grams", "perplexity")
+
+
+def summarise_translation(run: Path, text: Path) -> None:
+    teacher, student, *_ = json.loads((run / "results.json").read_bytes())["rows"]
+    sources = (text / "test.en").read_text("utf-8").splitlines()
+    references = (text / "test.xx").read_text("utf-8").splitlines()
+    scored_sources = sources[: len(teacher["translations"])]  # A smoke run takes only the first.
+    source = max(scored_sources, key=len)
+    reference = references[sources.index(source)]
+    (translation,) = Translator(run / "model").translate([source])
+
+    print("ONE-PASS TRANSLATION. This is the longest test sentence, through the exported student.")
+    print()
+    print_labelled("source", source)
+    print_labelled("reference", reference)
+    print_labelled("student", translation)
+
+    cells = []
+    for name, row in (("teacher, word by word", teacher), ("student, in one pass", student)):
+        cells.append([name, f"{row['bleu']:.1f}", f"{row['sentences_per_second']:,.0f}"])
+    print_table(cells, "BLEU", "sentences a second")
+
+
+def print_next_steps(language_run: Path, translation_run: Path) -> None:
+    page = os.path.relpath(language_run / "results.html")
+    model = os.path.relpath(translation_run / "model")
+    activate = Path(sys.prefix, "bin", "activate")
+    print(f"NEXT. Read more continuations in {page}, or run:\n")
+    if activate.exists() and "VIRTUAL_ENV" not in os.environ:
+        print(f"  source {shlex.quote(os.path.relpath(activate))}")
+    print(f"  echo 'the old fox met the queen .' | fairseq-ext translate {shlex.quote(model)}\n")
+    print("This text is made up. For yours, read docs/chat.md, unlikelihood.md or translation.md.")
+
+
+def main() -> None:
+    text, language_run, translation_run = (Path(word) for word in sys.argv[1:])
+    summarise_unlikelihood(language_run)
+    summarise_translation(translation_run, text)
+    print_next_steps(language_run, translation_run)
+
+
+if __name__ == "__main__":
+    main()

@@ -27,7 +27,13 @@ PRECISION_FLAGS = {
     # With this, the optimizer's state has the form that it has in bfloat16.
     "fp16": ["--fp16", "--fp16-no-flatten-grads"],
 }
-_PRECISIONS = ("--fp16", "--bf16", "--amp", "--memory-efficient-fp16", "--memory-efficient-bf16")
+_PRECISION_NAMES = (
+    "--fp16",
+    "--bf16",
+    "--amp",
+    "--memory-efficient-fp16",
+    "--memory-efficient-bf16",
+)
 
 
 class Cards(NamedTuple):
@@ -54,11 +60,12 @@ def read_flags(command: list[str]) -> Namespace:
     parser.add_argument("--distributed-world-size", type=int)
     parser.add_argument("--ddp-backend")
     parser.add_argument("--cpu", action="store_true")
-    parser.add_argument(*_PRECISIONS, dest="names_precision", action="store_true")
-    return parser.parse_known_args(command)[0]
+    parser.add_argument(*_PRECISION_NAMES, dest="names_precision", action="store_true")
+    flags, _ = parser.parse_known_args(command)
+    return flags
 
 
-def most_cards(at_hand: Cards, suits: Callable[[int], bool]) -> Cards:
+def choose_cards(at_hand: Cards, suits: Callable[[int], bool]) -> Cards:
     """Choose the most cards whose number suits, with as many on each node, on the fewest nodes."""
     best = Cards(1, 1)
     for nodes in range(1, at_hand.nodes + 1):
@@ -71,7 +78,7 @@ def most_cards(at_hand: Cards, suits: Callable[[int], bool]) -> Cards:
     return best
 
 
-def most_shares(flags: Namespace) -> int:
+def count_batch_shares(flags: Namespace) -> int:
     """Count the cards that can share the rows of one batch."""
     if flags.criterion not in SHARING_CRITERIONS:
         return 1
@@ -88,8 +95,8 @@ def share_update(at_hand: Cards, flags: Namespace) -> tuple[Cards, list[str]]:
     """Choose the cards, and the flags under which they make the update of a single process."""
     # A list gives the epochs different numbers of batches, so those are not dealt out.
     batches = int(flags.update_freq) if flags.update_freq.isdigit() else 1
-    by_batches = most_cards(at_hand, lambda total: batches % total == 0)
-    by_rows = most_cards(at_hand, lambda total: total <= most_shares(flags))
+    by_batches = choose_cards(at_hand, lambda total: batches % total == 0)
+    by_rows = choose_cards(at_hand, lambda total: total <= count_batch_shares(flags))
     if by_rows.total > by_batches.total:
         return by_rows, ["--share-batches"]
     if by_batches.total > 1:
@@ -122,10 +129,11 @@ def precision_flags(precision: str, flags: Namespace) -> list[str]:
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        _, port = probe.getsockname()
+        return port
 
 
-def launch(command: list[str], cards: Cards) -> list[str]:
+def add_ranks(command: list[str], cards: Cards) -> list[str]:
     """Add what starts a rank on each card: fairseq's own spawning on one node, and else srun."""
     command = [*command, "--distributed-world-size", str(cards.total)]
     if cards.total == 1:
@@ -140,7 +148,7 @@ def launch(command: list[str], cards: Cards) -> list[str]:
     return ["srun", *tasks, *step, *command, "--distributed-port", str(free_port())]
 
 
-def spread(command: list[str], at_hand: Cards, precision: str) -> list[str]:
+def spread_command(command: list[str], at_hand: Cards, precision: str) -> list[str]:
     """Give a command for a single process the cards and the precision, unless it names its own."""
     flags = read_flags(command)
     if flags.cpu:
@@ -159,13 +167,13 @@ def spread(command: list[str], at_hand: Cards, precision: str) -> list[str]:
         if cards.total < at_hand.total:
             message += ", since no more can share the batch"
         print(message, file=sys.stderr)
-    return launch(command, cards)
+    return add_ranks(command, cards)
 
 
 def main() -> None:
     nodes, per_node, precision, *command = sys.argv[1:]
     at_hand = Cards(int(nodes), int(per_node))
-    print(*spread(command, at_hand, precision), sep="\n")
+    print(*spread_command(command, at_hand, precision), sep="\n")
 
 
 if __name__ == "__main__":
