@@ -1,10 +1,11 @@
 """Answering prompts greedily, against `generate` of transformers on batches of like length."""
 
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
 import torch
-from harness import parser, race, report
+from harness import make_parser, print_table, time_jobs
 
 from fairseq_ext.chat_logs.conversations import read_conversations
 from fairseq_ext.generate.generation import generate_all
@@ -17,51 +18,68 @@ from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.padding import padded
 
-arguments = parser(__doc__, rounds=1)
-arguments.add_argument("model")
-arguments.add_argument("prompts", type=Path)
-arguments.add_argument("--length", type=int, default=200)
-arguments.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 64], help="the peer's")
-args = arguments.parse_args()
 
-network, tokenizer = load_pretrained(args.model)
-template = Template.of(network, tokenizer)
-model = HuggingFaceModel(network).to(args.device)
-prompts = sorted((template.encode(one).prompt for one in read_conversations(args.prompts)), key=len)
-texts: dict[str, list[str]] = {}
+def parse_arguments() -> Namespace:
+    parser = make_parser(__doc__, rounds=1)
+    parser.add_argument("model")
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--length", type=int, default=200)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 64], help="the peer's")
+    return parser.parse_args()
 
 
-def ours() -> None:
-    found = generate_all(model, [*map(Prompt, prompts)], GREEDY, Stops(args.length, template.ends))
-    texts["ours"] = [template.text(one.tokens.tolist()) for one in found]
+def main() -> None:
+    args = parse_arguments()
+    network, tokenizer = load_pretrained(args.model)
+    template = Template.of(network, tokenizer)
+    model = HuggingFaceModel(network).to(args.device)
+    conversations = read_conversations(args.prompts)
+    prompts = [template.encode(conversation).prompt for conversation in conversations]
+    prompts.sort(key=len)
+    answers: dict[str, list[str]] = {}
 
+    def answer_with_ours() -> None:
+        stops = Stops(args.length, template.ends)
+        outputs = generate_all(model, [Prompt(tokens) for tokens in prompts], GREEDY, stops)
+        answers["ours"] = [template.text(output.tokens.tolist()) for output in outputs]
 
-@torch.inference_mode()
-def theirs(name: str, size: int) -> None:
-    texts[name] = []
-    for start in range(0, len(prompts), size):
-        given = padded(prompts[start : start + size], NO_TOKEN, left=True).to(args.device)
-        found = network.generate(
-            given.clamp(min=0),
-            attention_mask=(given >= 0).long(),
-            max_new_tokens=args.length,
-            do_sample=False,
-            eos_token_id=list(template.ends),
-            pad_token_id=template.ends[0],
+    @torch.inference_mode()
+    def answer_with_transformers(name: str, batch_size: int) -> None:
+        answers[name] = []
+        for start in range(0, len(prompts), batch_size):
+            batch = prompts[start : start + batch_size]
+            tokens = padded(batch, NO_TOKEN, left=True).to(args.device)
+            outputs = network.generate(
+                tokens.clamp(min=0),
+                attention_mask=(tokens != NO_TOKEN).long(),
+                max_new_tokens=args.length,
+                do_sample=False,
+                eos_token_id=list(template.ends),
+                pad_token_id=template.ends[0],
+            )
+            new_tokens = outputs[:, tokens.size(1) :]
+            answers[name] += [template.text(row) for row in new_tokens.tolist()]
+
+    jobs = {"ours": answer_with_ours}
+    for batch_size in args.batch_sizes:
+        name = f"generate, {batch_size} a batch"
+        jobs[name] = partial(answer_with_transformers, name, batch_size)
+    costs = time_jobs(jobs, args.device, args.rounds)
+
+    table = []
+    for name, cost in costs.items():
+        pairs = zip(answers[name], answers["ours"], strict=True)
+        same = sum(theirs == ours for theirs, ours in pairs)
+        table.append(
+            {
+                "form": name,
+                "seconds": cost.seconds,
+                "its time / ours": cost.seconds / costs["ours"].seconds,
+                "same answers": f"{same} of {len(prompts)}",
+            }
         )
-        texts[name] += map(template.text, found[:, given.size(1) :].tolist())
+    print_table(table, args.device)
 
 
-peers = {f"generate, {size} a batch": size for size in args.batch_sizes}
-jobs = {"ours": ours} | {name: partial(theirs, name, size) for name, size in peers.items()}
-times = race(jobs, args.device, args.rounds)
-table = [
-    {
-        "form": name,
-        "seconds": seconds,
-        "its time / ours": seconds / times["ours"][0],
-        "same answers": f"{sum(map(str.__eq__, texts[name], texts['ours']))} of {len(prompts)}",
-    }
-    for name, (seconds, _) in times.items()
-]
-report(table, args.device)
+if __name__ == "__main__":
+    main()

@@ -8,12 +8,19 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from harness import race
+from harness import KILOBYTES_PER_MEGABYTE, time_jobs
 
-START = """
+# Each program starts with this. Its last line of output is then its peak memory, in kilobytes.
+PRELUDE = """
 import atexit, sys
-sys.modules |= dict.fromkeys(["torch", "transformers"])
-atexit.register(lambda: print(*(l.split()[1] for l in open("/proc/self/status") if "VmHWM" in l)))
+sys.modules["torch"] = None
+sys.modules["transformers"] = None
+
+@atexit.register
+def print_peak_memory():
+    for line in open("/proc/self/status"):
+        if line.startswith("VmHWM"):
+            print(line.split()[1])
 """
 OURS = """
 from fairseq_ext.cli import main
@@ -21,36 +28,44 @@ sys.exit(main(["translate", sys.argv[1]]))
 """
 THEIRS = """
 import ctranslate2, sentencepiece
-pieces = sentencepiece.SentencePieceProcessor(sys.argv[2])
-engine = ctranslate2.Translator(sys.argv[1], intra_threads=int(sys.argv[3]))
-(found,) = engine.translate_batch([pieces.encode(input(), out_type=str)], beam_size=1)
-print(pieces.decode(found.hypotheses[0]))
+model, subword_model, threads = sys.argv[1:]
+processor = sentencepiece.SentencePieceProcessor(subword_model)
+translator = ctranslate2.Translator(model, intra_threads=int(threads))
+(result,) = translator.translate_batch([processor.encode(input(), out_type=str)], beam_size=1)
+print(processor.decode(result.hypotheses[0]))
 """
 
 
-def cold_start(
-    export: Path, converted: Path, subwords: Path, sentence: str, threads: int, rounds: int
+def measure_cold_start(
+    export: Path, converted: Path, subword_model: Path, sentence: str, threads: int, rounds: int
 ) -> dict[str, float]:
-    """CTranslate2 gets the faster of one thread and all."""
-    peaks: dict[str, float] = {}
+    """Measure the time and memory of both sides, as a table's row.
 
-    def run(name: str, code: str, *arguments: object) -> None:
-        command = [sys.executable, "-c", START + code, *map(str, arguments)]
-        *text, peak = subprocess.check_output(command, input=sentence, text=True).splitlines()
-        if not any(text):
+    CTranslate2 gets the faster of one thread and all.
+    """
+    megabytes: dict[str, float] = {}
+
+    def run_program(name: str, code: str, *arguments: str | Path) -> None:
+        command = [sys.executable, "-c", PRELUDE + code, *arguments]
+        output = subprocess.check_output(command, input=sentence, text=True)
+        *translation, kilobytes = output.splitlines()
+        if not any(translation):
             sys.exit(f"{name} gave no translation")
-        peaks[name] = int(peak) / 1024
+        megabytes[name] = int(kilobytes) / KILOBYTES_PER_MEGABYTE
 
-    commands = {"ours": (OURS, export)}
-    commands |= {f"theirs {n}": (THEIRS, converted, subwords, n) for n in {1, threads}}
-    jobs = {name: partial(run, name, *command) for name, command in commands.items()}
-    seconds = {name: found[0] for name, found in race(jobs, "cpu", rounds).items()}
-    best = min(set(seconds) - {"ours"}, key=seconds.__getitem__)
+    peers = {}
+    for count in sorted({1, threads}):
+        name = f"theirs {count}"
+        peers[name] = partial(run_program, name, THEIRS, converted, subword_model, str(count))
+    jobs = {"ours": partial(run_program, "ours", OURS, export), **peers}
+    costs = time_jobs(jobs, "cpu", rounds)
+
+    peer = min(peers, key=lambda name: costs[name].seconds)
     return {
-        "seconds": seconds["ours"],
-        "CTranslate2's": seconds[best],
-        "time / its": seconds["ours"] / seconds[best],
-        "MB": peaks["ours"],
-        "its MB": peaks[best],
-        "memory / its": peaks["ours"] / peaks[best],
+        "seconds": costs["ours"].seconds,
+        "CTranslate2's": costs[peer].seconds,
+        "time / its": costs["ours"].seconds / costs[peer].seconds,
+        "MB": megabytes["ours"],
+        "its MB": megabytes[peer],
+        "memory / its": megabytes["ours"] / megabytes[peer],
     }

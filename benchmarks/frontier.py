@@ -1,7 +1,7 @@
 """BLEU against speed, from the table of `translation.py`. Each system has its fastest setting."""
 
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from fairseq_ext.evaluate.frontier import Frontier, Point
 
@@ -24,20 +24,33 @@ MODELS = [
 """For each model, the labels of its systems, by the start of their rows' names."""
 
 
-def plot_frontier(table: list[dict[str, Any]], image: Path) -> None:
+class Result(NamedTuple):
+    """One row of the table of `translation.py`."""
+
+    engine: str
+    bleu: float
+    milliseconds_alone: float
+    """For one sentence at a time."""
+    sentences_per_second: float
+    """In batches."""
+    megabytes: float
+
+
+def plot_frontier(results: list[Result], image: Path) -> None:
+    """Draw a curve for each model, through the systems of it that have been measured."""
     with Frontier(image).drawing() as curves:
         for systems in MODELS:
             points = []
             for start, label in systems.items():
-                rows = [row for row in table if row["engine"].startswith(start)]
-                if rows:
-                    points.append(fastest(label, rows))
+                own_results = [result for result in results if result.engine.startswith(start)]
+                if own_results:
+                    points.append(fastest_point(label, own_results))
             if points:
                 curves.append(points)
 
 
-def fastest(label: str, rows: list[dict[str, Any]]) -> Point:
+def fastest_point(label: str, results: list[Result]) -> Point:
     """Take a system's best speed of each kind, and the BLEU of its fastest row in batches."""
-    batched = max(rows, key=lambda row: row["sentences/s, batches"])
-    alone = 1000 / min(row["ms, one sentence"] for row in rows)
-    return Point(label, batched["BLEU"], alone, batched["sentences/s, batches"])
+    batched = max(results, key=lambda result: result.sentences_per_second)
+    speed_alone = 1000 / min(result.milliseconds_alone for result in results)
+    return Point(label, batched.bleu, speed_alone, batched.sentences_per_second)

@@ -28,6 +28,8 @@ if folder.distilled_origin("train"):
 
 
 class PeerTask(TranslationLevenshteinTask):
+    """fairseq's task, with padding on the right, the teacher's weights and --fast-cpu."""
+
     def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
         super().load_dataset(split, *args, **kwargs)
         self.datasets[split].left_pad_source = False
@@ -38,11 +40,11 @@ class PeerTask(TranslationLevenshteinTask):
         return model
 
     def train_step(self, sample: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any) -> Any:
-        def loss(model: Any, sample: Any) -> Any:
-            with fast_cpu(model, True):
+        def fast_criterion(model: Any, sample: Any) -> Any:
+            with fast_cpu(model, enabled=True):
                 return criterion(model, sample)
 
-        return super().train_step(sample, model, loss, *args, **kwargs)
+        return super().train_step(sample, model, fast_criterion, *args, **kwargs)
 
 
 TASK_REGISTRY["translation_lev"] = PeerTask

@@ -8,19 +8,17 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
-from itertools import product
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
-from cold_start import cold_start
-from frontier import plot_frontier
-from harness import parser, race, report
+from cold_start import measure_cold_start
+from frontier import Result, plot_frontier
+from harness import make_parser, print_table, time_jobs
 
 from fairseq_ext import cli
 from fairseq_ext.checkpoints.placement import Placement
@@ -40,215 +38,397 @@ from fairseq_ext.runtime.search.decoding import PRECISIONS, Decoding
 from fairseq_ext.tokenization.special_ids import PAD
 from fairseq_ext.tokenization.subwords import SENTENCEPIECE
 
-if has_ctranslate2 := bool(find_spec("ctranslate2")):
+HAS_CTRANSLATE2 = find_spec("ctranslate2") is not None
+if HAS_CTRANSLATE2:
     import ctranslate2
 
 Engine = Callable[[list[Row], int], list[Output]]
 """From sources and the tokens a batch to outputs. With 1 token, each sentence is a batch."""
+Builders = dict[str, Callable[[], Engine]]
+"""For each row's name, what makes its engine. Only those of the chosen rows are made."""
 
-arguments = parser(__doc__, rounds=3)
-arguments.add_argument("folder", type=Path, help="a prepared folder")
-arguments.add_argument("teacher", type=Path)
-arguments.add_argument("student", type=Path)
-arguments.add_argument("--fast", type=Path, help="a second student, which gets the ONNX rows")
-arguments.add_argument("--shallow", type=Path, help="an autoregressive student, for CTranslate2")
-arguments.add_argument("--plot", type=Path, help="an image of BLEU against speed")
-arguments.add_argument("--scored-on", type=Path, help="the folder with the split, if it is another")
-arguments.add_argument("--split", default="test")
-arguments.add_argument("--singles", type=int, default=100, help="sentences timed one at a time")
-arguments.add_argument("--batched", type=int, help="sentences timed in batches (all)")
-arguments.add_argument("--repeat", type=int, default=1, help="times that those are taken")
-arguments.add_argument("--npd-max-tokens", type=int, default=4096, help="as in decoding")
-arguments.add_argument("--max-tokens", type=int, nargs="+", default=[1024, 4096], help="best wins")
-arguments.add_argument("--npd", type=int, nargs="*", default=[10, 100], help="candidates")
-arguments.add_argument("--verify", type=float, nargs="*", default=[3], help="slacks")
-arguments.add_argument("--nat-extra-copies", type=float, default=0.0, help="as in decoding")
-arguments.add_argument("--only", default="", help="a pattern for the rows, or for 'cold start'")
-args = arguments.parse_args()
-
-folder = PreparedFolder(args.folder)
-on_cpu = args.device == "cpu"
-placement = Placement(torch.device(args.device), torch.float32 if on_cpu else torch.float16)
-precision = "float32" if on_cpu else "float16"
-scored = PreparedFolder(args.scored_on) if args.scored_on else folder
-test = TranslationTest(scored, args.split, 2048)
-stored = scored.sources(args.split)
-sources = [stored[i].tolist() for i in range(len(stored))]
-threads = torch.get_num_threads()
-scratch = tempfile.TemporaryDirectory()
-DECODING = {
-    "fertility_decoding": "running",
-    "nat_remove_repeats": True,
-    "nat_extra_copies": args.nat_extra_copies,
-    "npd_max_tokens": args.npd_max_tokens,
-}
+BEAM = 4
+GPU_WORKERS = 4
+SCORING_TOKENS = 2048
+NO_LIMIT = 2**30
 
 
-def student(path: Path = args.student, frozen: bool = True, **flags: Any) -> Engine:
-    decoding = Decoding(**DECODING, **flags)
-    model = load_student(read_student(path), folder).to(*placement)
-    ranker = load_teacher(args.teacher, folder) if decoding.needs_teacher else None
-    return partial(translate_rows, Engines(model, frozen).search(decoding, ranker))
+def parse_arguments() -> Namespace:
+    parser = make_parser(__doc__, rounds=3)
+    parser.add_argument("folder", type=Path, help="a prepared folder")
+    parser.add_argument("teacher", type=Path)
+    parser.add_argument("student", type=Path)
+    parser.add_argument("--fast", type=Path, help="a second student, which gets the ONNX rows")
+    parser.add_argument("--shallow", type=Path, help="an autoregressive student, for CTranslate2")
+    parser.add_argument("--plot", type=Path, help="an image of BLEU against speed")
+    parser.add_argument(
+        "--scored-on", type=Path, help="the folder with the split, if it is another"
+    )
+    parser.add_argument("--split", default="test")
+    parser.add_argument("--singles", type=int, default=100, help="sentences timed one at a time")
+    parser.add_argument("--batched", type=int, help="sentences timed in batches (all)")
+    parser.add_argument("--repeat", type=int, default=1, help="times that those are taken")
+    parser.add_argument("--npd-max-tokens", type=int, default=4096, help="as in decoding")
+    parser.add_argument("--max-tokens", type=int, nargs="+", default=[1024, 4096], help="best wins")
+    parser.add_argument("--npd", type=int, nargs="*", default=[10, 100], help="candidates")
+    parser.add_argument("--verify", type=float, nargs="*", default=[3], help="slacks")
+    parser.add_argument("--nat-extra-copies", type=float, default=0.0, help="as in decoding")
+    parser.add_argument("--only", default="", help="a pattern for the rows, or for 'cold start'")
+    return parser.parse_args()
 
 
-def export(kind: str, path: Path = args.student) -> Path:
-    out = Path(scratch.name, f"export-{kind}-{path == args.student}")
-    flags = [args.folder, "--path", path, "--teacher", args.teacher, "--precision", kind]
-    if not out.exists() and cli.main(["export", *map(str, flags), "--out", str(out)]):
-        sys.exit(1)
-    return out
+class Setup:
+    """What all rows share: the flags, the folder, the hardware and room for converted models."""
+
+    def __init__(self, args: Namespace, scratch: Path) -> None:
+        self.args = args
+        self.scratch = scratch
+        self.folder = PreparedFolder(args.folder)
+        self.on_cpu = args.device == "cpu"
+        self.precision = "float32" if self.on_cpu else "float16"
+        self.placement = Placement(torch.device(args.device), getattr(torch, self.precision))
+        self.threads = torch.get_num_threads()
 
 
-def graphs(kind: str, path: Path = args.student, **flags: Any) -> Engine:
-    """An export, or the same graphs through --nat-onnx if the folder has no subword model."""
-    if not folder.subword_files:
-        return student(path, nat_onnx=kind, **flags)
-    return partial(translate_rows, load_export(export(kind, path), DECODING | flags)[1])
+class OurEngines:
+    """The rows of our students, and of the teacher in fairseq."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._args = setup.args
+        self._decoding_flags = {
+            "fertility_decoding": "running",
+            "nat_remove_repeats": True,
+            "nat_extra_copies": setup.args.nat_extra_copies,
+            "npd_max_tokens": setup.args.npd_max_tokens,
+        }
+
+    def builders(self) -> Builders:
+        precision = self._setup.precision
+        builders = {f"one pass, {precision}": partial(self._checkpoint, self._args.student)}
+        if self._setup.on_cpu:
+            builders |= self._one_pass_on_cpu()
+        else:
+            builders |= self._one_pass_on_gpu()
+        for samples in self._args.npd:
+            builders |= self._npd(samples)
+        builders[f"fairseq, beam {BEAM}, {precision}"] = self._teacher_in_fairseq
+        return builders
+
+    def export(self, student: Path, precision: str) -> Path:
+        """Export a student with its teacher, unless that has been done, and return the folder."""
+        args = self._args
+        role = "student" if student == args.student else "fast"
+        out = self._setup.scratch / f"export-{role}-{precision}"
+        if not out.exists():
+            command = ["export", args.folder, "--path", student, "--teacher", args.teacher]
+            command += ["--precision", precision, "--out", out]
+            status = cli.main([str(word) for word in command])
+            if status:
+                sys.exit(1)
+        return out
+
+    def _one_pass_on_cpu(self) -> Builders:
+        in_torch = partial(self._checkpoint, self._args.student)
+        builders = {"one pass, float32, weights not packed": partial(in_torch, frozen=False)}
+        if has_bfloat16():
+            builders["one pass, bfloat16"] = partial(in_torch, nat_bf16=True)
+        for precision in PRECISIONS:
+            builders |= self._in_onnx("one pass", self._args.student, precision)
+            for name, flags in self._fast_student_decodings().items():
+                builders |= self._in_onnx(name, self._args.fast, precision, **flags)
+        return builders
+
+    def _one_pass_on_gpu(self) -> Builders:
+        precision = self._setup.precision
+        builders = {}
+        for name, flags in self._fast_student_decodings().items():
+            builders[f"{name}, {precision}"] = partial(self._checkpoint, self._args.fast, **flags)
+        plain = partial(self._checkpoint, self._args.student, plain_gpu=True)
+        builders[f"one pass, {precision}, --plain-gpu"] = plain
+        return builders
+
+    def _fast_student_decodings(self) -> dict[str, dict[str, object]]:
+        """Name each way to decode with the fast student, if there is one, and give its flags."""
+        if not self._args.fast:
+            return {}
+        decodings = {"fast student": {}, "fast student, unguided": {"ngram_weight": 0}}
+        for slack in self._args.verify:
+            decodings[f"fast student, verified with slack {slack:g}"] = {"verify": slack}
+        return decodings
+
+    def _in_onnx(self, name: str, student: Path, precision: str, **flags: object) -> Builders:
+        together = partial(self._onnx, student, precision, **flags)
+        apart = partial(self._onnx_with_a_batch_a_thread, student, precision, **flags)
+        return {
+            f"{name}, ONNX, {precision}": together,
+            f"{name}, ONNX, {precision}, a batch a thread": apart,
+        }
+
+    def _npd(self, samples: int) -> Builders:
+        student = self._args.student
+        name = f"NPD {samples}, {self._setup.precision}"
+        in_torch = partial(self._checkpoint, student, npd_samples=samples)
+        builders = {name: in_torch}
+        if self._setup.on_cpu:
+            for precision in PRECISIONS:
+                in_onnx = partial(self._onnx, student, precision, npd_samples=samples)
+                builders[f"NPD {samples}, ONNX, {precision}"] = in_onnx
+        else:
+            builders[f"{name}, --plain-gpu"] = partial(in_torch, plain_gpu=True)
+        return builders
+
+    def _checkpoint(self, student: Path, frozen: bool = True, **flags: object) -> Engine:
+        """Make the engine that decodes a student's checkpoint with these decoding flags."""
+        folder = self._setup.folder
+        decoding = Decoding(**self._decoding_flags, **flags)
+        model = load_student(read_student(student), folder).to(*self._setup.placement)
+        teacher = load_teacher(self._args.teacher, folder) if decoding.needs_teacher else None
+        return partial(translate_rows, Engines(model, frozen).search(decoding, teacher))
+
+    def _onnx(self, student: Path, precision: str, **flags: object) -> Engine:
+        """Make the engine of an export, or of --nat-onnx if the folder has no subword model."""
+        if not self._setup.folder.subword_files:
+            return self._checkpoint(student, nat_onnx=precision, **flags)
+        _, search = load_export(self.export(student, precision), self._decoding_flags | flags)
+        return partial(translate_rows, search)
+
+    def _onnx_with_a_batch_a_thread(self, student: Path, precision: str, **flags: object) -> Engine:
+        """Make the engine of `OMP_NUM_THREADS=1 fairseq-ext translate --workers THREADS`."""
+        torch.set_num_threads(1)
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+            engine = self._onnx(student, precision, **flags)
+        torch.set_num_threads(self._setup.threads)
+        return partial(engine, workers=self._setup.threads)
+
+    def _teacher_in_fairseq(self) -> Engine:
+        folder = self._setup.folder
+        model = load_teacher(self._args.teacher, folder).to(*self._setup.placement)
+        return partial(translate_rows, BeamSearch([model], folder.target_dictionary, BEAM))
 
 
-def batch_a_thread(kind: str, **flags: Any) -> Engine:
-    """As `OMP_NUM_THREADS=1 fairseq-ext translate --workers THREADS`."""
-    with one_thread():
-        return partial(graphs(kind, **flags), workers=threads)
+class CTranslate2Engines:
+    """The rows of the teacher and of the shallow student in CTranslate2, with each tuning."""
 
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._args = setup.args
 
-@contextmanager
-def one_thread() -> Iterator[None]:
-    torch.set_num_threads(1)
-    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
-        yield
-    torch.set_num_threads(threads)
+    def builders(self) -> Builders:
+        precision = self._setup.precision
+        models = {"CTranslate2": self._args.teacher}
+        if self._args.shallow:
+            models["shallow student"] = self._args.shallow
+        supported = ctranslate2.get_supported_compute_types(self._args.device)
+        greedy_types = sorted(supported - {"int8"})  # That is short for one of the others.
+        beam_types = [name for name in greedy_types if name in (precision, f"int8_{precision}")]
 
+        builders = {}
+        for name, model in models.items():
+            for compute_type in greedy_types:
+                builders |= self._tunings(f"{name}, greedy", model, compute_type, beam=1)
+            for compute_type in beam_types:
+                builders |= self._tunings(f"{name}, beam {BEAM}", model, compute_type, BEAM)
+        return builders
 
-def stock(beam: int) -> Engine:
-    model = load_teacher(args.teacher, folder).to(*placement)
-    return partial(translate_rows, BeamSearch([model], folder.target_dictionary, beam))
+    def convert(self, model: Path, quantization: str, shortlist: str | None = None) -> Path:
+        """Convert a checkpoint, unless that has been done, and return the folder."""
+        folder = self._setup.folder
+        role = "teacher" if model == self._args.teacher else "shallow"
+        out = self._setup.scratch / f"ctranslate2-{role}-{quantization}-{shortlist}"
+        if not out.exists():
+            vocabulary_map = str(self._vocabulary_map(shortlist)) if shortlist else None
+            converter = ctranslate2.converters.FairseqConverter(
+                model,
+                str(self._args.folder),
+                source_lang=folder.source_lang,
+                target_lang=folder.target_lang,
+            )
+            converter.convert(str(out), vocabulary_map, quantization)
+        return out
 
+    def _tunings(self, search: str, model: Path, compute_type: str, beam: int) -> Builders:
+        """Give the rows of one search: plain, and with each setting that could speed it up."""
+        setup = self._setup
+        name = f"{search}, {compute_type}"
+        plain = partial(self._engine, model, compute_type, beam)
+        builders = {name: plain}
+        if setup.on_cpu and setup.threads > 1:
+            threaded_name = f"{name}, a batch a thread"
+            threaded = partial(plain, workers=setup.threads)
+            builders[threaded_name] = threaded
+            for kind in ("fixed", "linked"):
+                builders[f"{name}, {kind} shortlist"] = partial(plain, shortlist=kind)
+                builders[f"{threaded_name}, {kind} shortlist"] = partial(threaded, shortlist=kind)
+        elif not setup.on_cpu and compute_type == setup.precision:
+            builders[f"{name}, {GPU_WORKERS} workers"] = partial(plain, workers=GPU_WORKERS)
+        return builders
 
-@cache
-def shortlist(kind: str) -> Path:
-    """CTranslate2's form of --nat-shortlist: from the links, or fixed for all sentences."""
-    pairs = load_pairs(folder, "train", folder.choose_targets("train", "auto"), training=True)
-    pairs.links = pairs.links if kind == "linked" else None
-    ours = Shortlist(folder.source_dictionary, words := folder.target_dictionary)
-    teach_shortlist(ours, pairs, (2**30, 2**30))
-    lists = {"": ours.tokens.tolist()}
-    if ours.linked is not None:
-        lists |= zip(folder.source_dictionary.symbols, ours.linked.tolist(), strict=True)
-    lines = ((key, " ".join(words[t] for t in row if t != PAD)) for key, row in lists.items())
-    file = Path(scratch.name, f"{kind}.txt")
-    file.write_text("".join(f"{key}\t{row}\n" for key, row in lines if row), "utf-8")
-    return file
-
-
-def convert(quantization: str, path: Path = args.teacher, vmap: Path | None = None) -> Path:
-    name = f"ctranslate2-{quantization}-{path == args.teacher}-{vmap and vmap.stem}"
-    out = Path(scratch.name, name)
-    languages = {"source_lang": folder.source_lang, "target_lang": folder.target_lang}
-    converter = ctranslate2.converters.FairseqConverter(path, str(args.folder), **languages)
-    if not out.exists():
-        converter.convert(str(out), vmap and str(vmap), quantization)
-    return out
-
-
-def tuned(path: Path, compute_type: str, beam: int, workers: int = 1, short: str = "") -> Engine:
-    share = {"inter_threads": workers, "intra_threads": max(threads // workers, 1)}
-    converted = str(convert("float32", path, shortlist(short) if short else None))
-    engine = ctranslate2.Translator(converted, args.device, compute_type=compute_type, **share)
-    symbols = folder.source_dictionary.symbols
-    target = folder.target_dictionary
-
-    def translate(rows: list[Row], max_tokens: int) -> list[Output]:
-        pieces = [[symbols[token] for token in row[:-1]] for row in rows]
-        found = engine.translate_batch(
-            pieces,
-            beam_size=beam,
-            batch_type="tokens",
-            max_batch_size=max_tokens,
-            use_vmap=bool(short),
+    def _engine(
+        self,
+        model: Path,
+        compute_type: str,
+        beam: int,
+        workers: int = 1,
+        shortlist: str | None = None,
+    ) -> Engine:
+        translator = ctranslate2.Translator(
+            str(self.convert(model, "float32", shortlist)),
+            self._args.device,
+            compute_type=compute_type,
+            inter_threads=workers,
+            intra_threads=max(self._setup.threads // workers, 1),
         )
-        return [Output([*map(target.index, one.hypotheses[0]), target.eos()]) for one in found]
+        source_symbols = self._setup.folder.source_dictionary.symbols
+        target_dictionary = self._setup.folder.target_dictionary
 
-    return translate
+        def translate(sources: list[Row], max_tokens: int) -> list[Output]:
+            batch = []
+            for source in sources:  # CTranslate2 takes and gives no end-of-sentence.
+                batch.append([source_symbols[token] for token in source[:-1]])
+            results = translator.translate_batch(
+                batch,
+                beam_size=beam,
+                batch_type="tokens",
+                max_batch_size=max_tokens,
+                use_vmap=shortlist is not None,
+            )
+            outputs = []
+            for result in results:
+                tokens = [target_dictionary.index(subword) for subword in result.hypotheses[0]]
+                outputs.append(Output([*tokens, target_dictionary.eos()]))
+            return outputs
 
+        return translate
 
-ways = {"fast student": {}, "fast student, unguided": {"ngram_weight": 0}}
-ways |= {f"fast student, verified with slack {x:g}": {"verify": x} for x in args.verify}
-builders = {f"one pass, {precision}": student}
-if on_cpu:
-    builders["one pass, float32, weights not packed"] = partial(student, frozen=False)
-    if has_bfloat16():
-        builders["one pass, bfloat16"] = partial(student, nat_bf16=True)
-    for kind in PRECISIONS:
-        builders[f"one pass, ONNX, {kind}"] = partial(graphs, kind)
-        builders[f"one pass, ONNX, {kind}, a batch a thread"] = partial(batch_a_thread, kind)
-        for name, flags in ways.items() if args.fast else ():
-            builders[f"{name}, ONNX, {kind}"] = partial(graphs, kind, args.fast, **flags)
-            job = partial(batch_a_thread, kind, path=args.fast, **flags)
-            builders[f"{name}, ONNX, {kind}, a batch a thread"] = job
-else:
-    for name, flags in ways.items() if args.fast else ():
-        builders[f"{name}, {precision}"] = partial(student, args.fast, **flags)
-    builders[f"one pass, {precision}, --plain-gpu"] = partial(student, plain_gpu=True)
-for n in args.npd:
-    builders[f"NPD {n}, {precision}"] = partial(student, npd_samples=n)
-    if not on_cpu:
-        plain = partial(student, npd_samples=n, plain_gpu=True)
-        builders[f"NPD {n}, {precision}, --plain-gpu"] = plain
-    for kind in PRECISIONS if on_cpu else ():
-        builders[f"NPD {n}, ONNX, {kind}"] = partial(graphs, kind, npd_samples=n)
-builders[f"fairseq, beam 4, {precision}"] = partial(stock, 4)
-supported = ctranslate2.get_supported_compute_types(args.device) if has_ctranslate2 else set()
-kinds = sorted(supported - {"int8"})
-searches = [("greedy", kind, 1) for kind in kinds]
-searches += [("beam 4", kind, 4) for kind in kinds if kind in (precision, f"int8_{precision}")]
-peers = {"CTranslate2": args.teacher} | ({"shallow student": args.shallow} if args.shallow else {})
-for (peer, path), (search, kind, beam) in product(peers.items(), searches):
-    name = f"{peer}, {search}, {kind}"
-    build = partial(tuned, path, kind, beam)
-    builders[name] = build
-    if on_cpu and threads > 1:
-        builders[f"{name}, a batch a thread"] = partial(build, threads)
-        for short in ("fixed", "linked"):
-            builders[f"{name}, {short} shortlist"] = partial(build, short=short)
-            job = partial(build, threads, short=short)
-            builders[f"{name}, a batch a thread, {short} shortlist"] = job
-    elif not on_cpu and kind == precision:
-        builders[f"{name}, 4 workers"] = partial(build, 4)
-engines = {name: build() for name, build in builders.items() if re.search(args.only, name)}
-torch.set_num_threads(threads)  # CTranslate2 has set its own count in the OpenMP that both use.
+    def _vocabulary_map(self, kind: str) -> Path:
+        """Write CTranslate2's form of --nat-shortlist, unless that has been done.
+
+        A `fixed` one is the same for all sentences. A `linked` one adds each source's own tokens.
+        """
+        file = self._setup.scratch / f"{kind}.txt"
+        if file.exists():
+            return file
+        folder = self._setup.folder
+        pairs = load_pairs(folder, "train", folder.choose_targets("train", "auto"), training=True)
+        if kind != "linked":
+            pairs.links = None
+        shortlist = Shortlist(folder.source_dictionary, folder.target_dictionary)
+        teach_shortlist(shortlist, pairs, (NO_LIMIT, NO_LIMIT))
+
+        tokens_by_source = {"": shortlist.tokens.tolist()}  # These are always allowed.
+        if shortlist.linked is not None:
+            source_symbols = folder.source_dictionary.symbols
+            tokens_by_source.update(zip(source_symbols, shortlist.linked.tolist(), strict=True))
+        lines = []
+        for source, tokens in tokens_by_source.items():
+            targets = " ".join(folder.target_dictionary[token] for token in tokens if token != PAD)
+            if targets:
+                lines.append(f"{source}\t{targets}\n")
+        file.write_text("".join(lines), "utf-8")
+        return file
 
 
-def one_at_a_time(engine: Engine) -> None:
-    for source in sources[: args.singles]:
+def build_engines(setup: Setup) -> dict[str, Engine]:
+    """Make the engines of the rows that --only chooses."""
+    builders = OurEngines(setup).builders()
+    if HAS_CTRANSLATE2:
+        builders |= CTranslate2Engines(setup).builders()
+    engines = {}
+    for name, build in builders.items():
+        if re.search(setup.args.only, name):
+            engines[name] = build()
+    # CTranslate2 has set its own count in the OpenMP that both use.
+    torch.set_num_threads(setup.threads)
+    return engines
+
+
+def translate_one_at_a_time(engine: Engine, sources: list[Row]) -> None:
+    for source in sources:
         engine([source], 1)
 
 
-timed = sources[: args.batched] * args.repeat
-jobs = {name: partial(one_at_a_time, engine) for name, engine in engines.items()}
-singles = race(jobs, args.device, args.rounds)
-jobs = {
-    f"{n} {size}": partial(engines[n], timed, size) for n in engines for size in args.max_tokens
-}
-batched = race(jobs, args.device, args.rounds)
-table = []
-for name in engines:
-    (seconds, peak), size = min((batched[f"{name} {size}"], size) for size in args.max_tokens)
-    table.append(
-        {
-            "engine": name,
-            "BLEU": test.score([one.tokens for one in engines[name](sources, size)]).bleu,
-            "ms, one sentence": 1000 * singles[name][0] / len(sources[: args.singles]),
-            "sentences/s, batches": len(timed) / seconds,
-            "MB, batches": peak,
-        }
-    )
-report(table, args.device)
-if args.plot:
-    plot_frontier(table, args.plot)
+def measure_engines(
+    engines: dict[str, Engine], sources: list[Row], test: TranslationTest, args: Namespace
+) -> list[Result]:
+    """Time each engine on single sentences and in batches, and score it at its best batch size."""
+    single_sources = sources[: args.singles]
+    single_jobs = {}
+    for name, engine in engines.items():
+        single_jobs[name] = partial(translate_one_at_a_time, engine, single_sources)
+    single_costs = time_jobs(single_jobs, args.device, args.rounds)
 
-pieces = args.folder / SENTENCEPIECE
-if on_cpu and has_ctranslate2 and pieces.is_file() and re.search(args.only, "cold start"):
-    given = pieces, test.source(0), threads, args.rounds
-    report([{"cold start": k, **cold_start(export(k), convert(k), *given)} for k in PRECISIONS])
-scratch.cleanup()
+    batched_sources = sources[: args.batched] * args.repeat
+    batched_jobs = {}
+    for name, engine in engines.items():
+        for max_tokens in args.max_tokens:
+            batched_jobs[name, max_tokens] = partial(engine, batched_sources, max_tokens)
+    batched_costs = time_jobs(batched_jobs, args.device, args.rounds)
+
+    results = []
+    for name, engine in engines.items():
+        seconds = {size: batched_costs[name, size].seconds for size in args.max_tokens}
+        best_max_tokens = min(seconds, key=seconds.get)
+        batched = batched_costs[name, best_max_tokens]
+        outputs = engine(sources, best_max_tokens)
+        result = Result(
+            engine=name,
+            bleu=test.score([output.tokens for output in outputs]).bleu,
+            milliseconds_alone=1000 * single_costs[name].seconds / len(single_sources),
+            sentences_per_second=len(batched_sources) / batched.seconds,
+            megabytes=batched.megabytes,
+        )
+        results.append(result)
+    return results
+
+
+def print_results(results: list[Result], device: str) -> None:
+    table = [
+        {
+            "engine": result.engine,
+            "BLEU": result.bleu,
+            "ms, one sentence": result.milliseconds_alone,
+            "sentences/s, batches": result.sentences_per_second,
+            "MB, batches": result.megabytes,
+        }
+        for result in results
+    ]
+    print_table(table, device)
+
+
+def print_cold_starts(setup: Setup, sentence: str) -> None:
+    """Compare the cold starts in each precision, if both sides can translate raw text here."""
+    args = setup.args
+    subword_model = args.folder / SENTENCEPIECE
+    if not (setup.on_cpu and HAS_CTRANSLATE2 and subword_model.is_file()):
+        return
+    table = []
+    for precision in PRECISIONS:
+        export = OurEngines(setup).export(args.student, precision)
+        converted = CTranslate2Engines(setup).convert(args.teacher, precision)
+        figures = measure_cold_start(
+            export, converted, subword_model, sentence, setup.threads, args.rounds
+        )
+        table.append({"cold start": precision, **figures})
+    print_table(table)
+
+
+def main() -> None:
+    args = parse_arguments()
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(args, Path(scratch))
+        scored_folder = PreparedFolder(args.scored_on) if args.scored_on else setup.folder
+        test = TranslationTest(scored_folder, args.split, SCORING_TOKENS)
+        stored_sources = scored_folder.sources(args.split)
+        sources = [stored_sources[line].tolist() for line in range(len(stored_sources))]
+
+        results = measure_engines(build_engines(setup), sources, test, args)
+        print_results(results, args.device)
+        if args.plot:
+            plot_frontier(results, args.plot)
+        if re.search(args.only, "cold start"):
+            print_cold_starts(setup, test.source(0))
+
+
+if __name__ == "__main__":
+    main()
