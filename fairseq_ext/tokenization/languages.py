@@ -6,11 +6,14 @@ from collections.abc import Iterable
 
 from fairseq_ext.errors import InputError
 
-CODE = re.compile(r"\w+(?:-\w+)*")
-UNNAMED = "src", "tgt"
+LANGUAGE_CODE = re.compile(r"\w+(?:-\w+)*")
+CODE = LANGUAGE_CODE  # RENAMED
+UNNAMED_LANGUAGES = "src", "tgt"
 """The languages of a model that names none."""
-DATASET = re.compile(r"(?P<split>[^.]+)\.(?P<pair>[^.]+-[^.]+)\.(?P<lang>[^.]+)(\.idx)?")
+UNNAMED = UNNAMED_LANGUAGES  # RENAMED
+DATASET_FILE = re.compile(r"(?P<split>[^.]+)\.(?P<pair>[^.]+-[^.]+)\.(?P<lang>[^.]+)(\.idx)?")
 """The name of one side of a split, in a `data-bin`."""
+DATASET = DATASET_FILE  # RENAMED
 
 # The other codes of each language for which text is handled by rules of its own: those of ISO
 # 639-2 and 639-3, and those that NLLB and OPUS use. The small install lacks `langcodes`.
@@ -24,46 +27,70 @@ _OTHER_CODES = """
     sa=san se=sme sg=sag sh=hbs sk=slk,slo sl=slv sq=sqi,alb,als sr=srp,cnr ta=tam te=tel tr=tur
     tt=tat ty=tah uk=ukr wa=wln wo=wol zh=zho,chi,cmn,zhs,zht
 """
-_SHORT_CODES = {
-    other: short
-    for short, others in re.findall(r"(\w+)=(\S+)", _OTHER_CODES)
-    for other in others.split(",")
-}
 _CHINESE_AND_JAPANESE = {"zh", "ja", "yue", "wuu", "lzh", "gan", "hak", "hsn", "cjy", "nan"}
 
 
+def _parse_codes(table: str) -> dict[str, str]:
+    """Map each other code to the short one, from entries such as `de=deu,ger`."""
+    short_codes = {}
+    for entry in table.split():
+        short, others = entry.split("=")
+        for other in others.split(","):
+            short_codes[other] = short
+    return short_codes
+
+
+_SHORT_CODES = _parse_codes(_OTHER_CODES)
+
+
 def check_direction(source: str, target: str) -> None:
-    if source == target or not all(map(CODE.fullmatch, (source, target))):
+    are_codes = LANGUAGE_CODE.fullmatch(source) and LANGUAGE_CODE.fullmatch(target)
+    if source == target or not are_codes:
         raise InputError(
             "-s and -t must differ, and hold only letters, digits, _ and inner hyphens"
         )
 
 
-def primary(code: str) -> str:
-    """The language alone: `zh` of `zh-TW` and of `zh_CN`."""
+def primary_language(code: str) -> str:
+    """Return the language without its region or script: `zh` of `zh-TW` and of `zh_CN`."""
     return re.split("[-_]", code)[0].lower()
 
 
+primary = primary_language  # RENAMED
+
+
 def short_code(code: str) -> str:
-    """The code under which a language's rules for text are found: `de` for `deu_Latn`."""
-    language = primary(code)
+    """Return the code under which a language's rules for text are found: `de` for `deu_Latn`."""
+    language = primary_language(code)
     return _SHORT_CODES.get(language, language)
 
 
 def has_sentence_spaces(code: str) -> bool:
-    """Whether a language puts a space between sentences, as even Thai and Korean do."""
+    """Tell whether a language puts a space between sentences, as even Thai and Korean do."""
     is_romanised = "latn" in code.lower()
     return is_romanised or short_code(code) not in _CHINESE_AND_JAPANESE
 
 
 def language_pairs(file_names: Iterable[str]) -> set[tuple[str, str]]:
-    """The directions in a `data-bin`. Its sides' names show at which hyphen a pair is parted."""
-    sides = defaultdict(set)
-    for name in filter(None, map(DATASET.fullmatch, file_names)):
-        sides[name["pair"]].add(name["lang"])
-    found = set()
-    for pair, langs in sides.items():
-        parted = [(pair[: cut.start()], pair[cut.end() :]) for cut in re.finditer("-", pair)]
-        most = max(len(langs & {*both}) for both in parted)
-        found |= {both for both in parted if len(langs & {*both}) == most > 0}
-    return found
+    """Find the source and target language of each direction in a `data-bin`."""
+    sides_of_pair = defaultdict(set)
+    for file_name in file_names:
+        if match := DATASET_FILE.fullmatch(file_name):
+            sides_of_pair[match["pair"]].add(match["lang"])
+    directions = set()
+    for pair, sides in sides_of_pair.items():
+        directions |= _split_pair(pair, sides)
+    return directions
+
+
+def _split_pair(pair: str, sides: set[str]) -> set[tuple[str, str]]:
+    """Split a name such as `pt-BR-en` at each hyphen that gives the most of its files' `sides`."""
+    matched_sides = {}
+    for hyphen in re.finditer("-", pair):
+        source = pair[: hyphen.start()]
+        target = pair[hyphen.end() :]
+        matched_sides[source, target] = len(sides & {source, target})
+    most = max(matched_sides.values())
+    if most == 0:
+        return set()
+    return {direction for direction, count in matched_sides.items() if count == most}

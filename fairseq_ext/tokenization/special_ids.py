@@ -4,3 +4,5 @@ BOS = 0
 PAD = 1
 EOS = 2
 UNK = 3
+FIRST_WORD = 4
+"""The id of the first symbol that is not special."""

@@ -12,7 +12,7 @@ import sentencepiece
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.tokenization.joining import is_byte, join_pieces
+from fairseq_ext.tokenization.joining import is_byte, join_sentencepiece
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +26,8 @@ TARGET_SENTENCEPIECE = "sentencepiece.target.model"
 _REFUSED_OVERLAP = 0.4
 _DOUBTFUL_OVERLAP = 0.9
 _CACHED_WORDS = 200_000
-_LONGEST_PIECE = 64
-# Byte-level BPE writes a visible byte of Latin-1 as itself, and numbers the others from 256.
-_UNSEEN = [*range(33), *range(127, 161), 173]
-_BYTE_OF = {chr(256 + _UNSEEN.index(b) if b in _UNSEEN else b): b for b in range(256)}
+_LONGEST_SPLIT = 64
+"""The characters of the longest unknown subword that is split into known ones."""
 
 
 class Subwords:
@@ -42,73 +40,100 @@ class Subwords:
     def cut(self, line: str) -> list[str]:
         return line.split()
 
-    def join(self, pieces: Iterable[str]) -> str:
-        return " ".join(pieces)
+    def join(self, subwords: Iterable[str]) -> str:
+        return " ".join(subwords)
 
-    def fit(self, pieces: list[str], known: Container[str]) -> list[str]:
-        """Cut each piece that a dictionary lacks into the fewest that it has, if there are such."""
-        if all(map(known.__contains__, pieces)):
-            return pieces
-        return [part for piece in pieces for part in self._fewest(piece, known) or [piece]]
+    def surface(self, subword: str) -> str:
+        """Return the characters of the text that a subword stands for, without any space."""
+        return subword
 
-    def surface(self, piece: str) -> str:
-        """The characters of the text that a piece stands for, without any space."""
-        return piece
-
-    def _parts(self, piece: str) -> Iterator[tuple[str, str]]:
-        """Each way to write a piece as two."""
-        return iter(())
-
-    def _fewest(self, piece: str, known: Container[str]) -> list[str] | None:
-        @cache
-        def fewest(rest: str) -> list[str] | None:
-            if rest in known:
-                return [rest]
-            ways = ((first, fewest(more)) for first, more in self._parts(rest) if first in known)
-            return min(([first, *more] for first, more in ways if more), key=len, default=None)
-
-        return fewest(piece) if len(piece) <= _LONGEST_PIECE else None
-
-    def has_learnt(self, piece: str) -> bool:
-        """Whether the piece is the model's own, and no character that it has passed through."""
+    def has_learnt(self, subword: str) -> bool:
+        """Tell whether a subword is the model's own, and no character that it passed through."""
         return False
 
-    def score(self, piece: str) -> float:
-        """Rate a piece the higher, the more frequent the model found it. Minus infinity is for a
-        piece of which it says nothing."""
+    def score(self, subword: str) -> float:
+        """Rate a subword the higher, the more frequent the model found it.
+
+        Minus infinity is for a subword of which it says nothing.
+        """
         return -math.inf
 
-    def _is_telling(self, symbol: str) -> bool:
-        """Whether only learning can have put this symbol into a dictionary."""
-        return False
+    def split_unknown(self, subwords: list[str], known: Container[str]) -> list[str]:
+        """Split each subword that a dictionary lacks into the fewest that it has, if any do."""
+        if all(map(known.__contains__, subwords)):  # The usual case, without a loop in Python.
+            return subwords
+        result: list[str] = []
+        for subword in subwords:
+            parts = self._split_into_known(subword, known)
+            if parts is None:
+                result.append(subword)
+            else:
+                result += parts
+        return result
+
+    fit = split_unknown  # RENAMED
+
+    def _split_into_known(self, subword: str, known: Container[str]) -> list[str] | None:
+        """Write a subword as the fewest known ones, or return None if that cannot be done."""
+        if subword in known:
+            return [subword]
+        if len(subword) > _LONGEST_SPLIT:
+            return None
+
+        @cache
+        def shortest_split(rest: str) -> list[str] | None:
+            if rest in known:
+                return [rest]
+            splits = []
+            for head, tail in self._splits_in_two(rest):
+                if head not in known:
+                    continue
+                if tail_parts := shortest_split(tail):
+                    splits.append([head, *tail_parts])
+            return min(splits, key=len, default=None)
+
+        return shortest_split(subword)
+
+    def _splits_in_two(self, subword: str) -> Iterator[tuple[str, str]]:
+        """Yield each way to write a subword as two, from the longest head to the shortest."""
+        return iter(())
 
     def check_dictionary(self, symbols: Iterable[str]) -> None:
-        telling = list(filter(self._is_telling, symbols))
-        known = sum(map(self.has_learnt, telling))
-        if known >= _DOUBTFUL_OVERLAP * len(telling):
+        """Refuse a dictionary that was made with another subword model, or warn if it may be."""
+        telling = [symbol for symbol in symbols if self._must_be_learnt(symbol)]
+        learnt = sum(self.has_learnt(symbol) for symbol in telling)
+        if learnt >= _DOUBTFUL_OVERLAP * len(telling):
             return
-        share = 1 - known / len(telling)
-        message = f"{share:.0%} of the dictionary's words are unknown to {self.path}"
-        if known < _REFUSED_OVERLAP * len(telling):
+        unknown_share = 1 - learnt / len(telling)
+        message = f"{unknown_share:.0%} of the dictionary's words are unknown to {self.path}"
+        if learnt < _REFUSED_OVERLAP * len(telling):
             raise InputError(f"{message}; give the subword model that the dictionary was made with")
         logger.warning("%s; is it the subword model that the dictionary was made with?", message)
 
-
-class _SpacedPieces(Subwords):
-    """Pieces with `▁` for a space, and with bytes such as `<0xC3>`."""
-
-    def join(self, pieces: Iterable[str]) -> str:
-        return join_pieces(" ".join(pieces)).strip()
-
-    def surface(self, piece: str) -> str:
-        return "" if is_byte(piece) else piece.replace("▁", "")
-
-    def _parts(self, piece: str) -> Iterator[tuple[str, str]]:
-        ends = () if is_byte(piece) else range(len(piece) - 1, 0, -1)
-        return ((piece[:end], piece[end:]) for end in ends)
+    def _must_be_learnt(self, symbol: str) -> bool:
+        """Tell whether only a subword model's learning can have put a symbol into a dictionary."""
+        return False
 
 
-class SentencePieces(_SpacedPieces):
+class _SpacedSubwords(Subwords):
+    """Subwords with `▁` for a space, and with bytes such as `<0xC3>`."""
+
+    def join(self, subwords: Iterable[str]) -> str:
+        return join_sentencepiece(" ".join(subwords)).strip()
+
+    def surface(self, subword: str) -> str:
+        return "" if is_byte(subword) else subword.replace("▁", "")
+
+    def _splits_in_two(self, subword: str) -> Iterator[tuple[str, str]]:
+        if is_byte(subword):
+            return
+        for end in reversed(range(1, len(subword))):
+            yield subword[:end], subword[end:]
+
+
+class SentencePieces(_SpacedSubwords):
+    """A model of the sentencepiece library."""
+
     stored_as = SENTENCEPIECE
 
     def __init__(self, path: Path) -> None:
@@ -123,26 +148,29 @@ class SentencePieces(_SpacedPieces):
         return self._model.encode(line, out_type=str)
 
     def vocabulary(self) -> list[str]:
-        """Every piece that text can be cut into."""
+        """List every subword that text can be cut into."""
         model = self._model
-        special = model.is_unknown, model.is_control, model.is_unused
-        return [model.id_to_piece(i) for i in range(len(model)) if not any(f(i) for f in special)]
+        subwords = []
+        for index in range(len(model)):
+            if not (model.is_unknown(index) or model.is_control(index) or model.is_unused(index)):
+                subwords.append(model.id_to_piece(index))
+        return subwords
 
-    def has_learnt(self, piece: str) -> bool:
-        number = self._model.piece_to_id(piece)
-        return number != self._model.unk_id() and not self._model.is_byte(number)
+    def has_learnt(self, subword: str) -> bool:
+        index = self._model.piece_to_id(subword)
+        return index != self._model.unk_id() and not self._model.is_byte(index)
 
-    def score(self, piece: str) -> float:
+    def score(self, subword: str) -> float:
         """Give a unigram model's log-probability, or for BPE the negated number of the merge."""
-        if not self.has_learnt(piece):
+        if not self.has_learnt(subword):
             return -math.inf
-        return self._model.get_score(self._model.piece_to_id(piece))
+        return self._model.get_score(self._model.piece_to_id(subword))
 
-    def _is_telling(self, symbol: str) -> bool:
+    def _must_be_learnt(self, symbol: str) -> bool:
         return symbol.startswith("▁") and len(symbol) > 2
 
 
-class TokenizerJson(_SpacedPieces):
+class TokenizerJson(_SpacedSubwords):
     """A tokenizer of Hugging Face's `tokenizers`. Text that spells a special token stays text."""
 
     stored_as = TOKENIZER_JSON
@@ -152,8 +180,8 @@ class TokenizerJson(_SpacedPieces):
             import tokenizers
         except ModuleNotFoundError:  # The extra that has it would bring PyTorch too.
             raise InputError(f"{path} needs tokenizers; run `pip install tokenizers`") from None
+        self.path = path
         try:
-            self.path = path
             self._model = tokenizers.Tokenizer.from_file(str(path))
         except Exception:  # It raises no other kind.
             raise InputError(f"{path} is not a file of Hugging Face's tokenizers") from None
@@ -163,14 +191,15 @@ class TokenizerJson(_SpacedPieces):
         self._is_byte_level = isinstance(self._model.decoder, tokenizers.decoders.ByteLevel)
 
     def cut(self, line: str) -> list[str]:
-        return list(map(self.symbol, self._model.encode(line, add_special_tokens=False).tokens))
+        tokens = self._model.encode(line, add_special_tokens=False).tokens
+        return [self.symbol(token) for token in tokens]
 
     def symbol(self, token: str) -> str:
-        """A token's name in a dictionary."""
+        """Return the name that a token has in a dictionary."""
         return _byte_level_symbol(token) if self._is_byte_level else token
 
-    def score(self, piece: str) -> float:
-        return self._scores.get(piece, -math.inf)
+    def score(self, subword: str) -> float:
+        return self._scores.get(subword, -math.inf)
 
     @cached_property
     def _scores(self) -> dict[str, float]:
@@ -185,12 +214,31 @@ class TokenizerJson(_SpacedPieces):
         return scores
 
 
+def _byte_level_alphabet() -> dict[str, int]:
+    """Map each character of byte-level BPE to its byte.
+
+    A visible byte of Latin-1 is written as itself, and the others are numbered from 256.
+    """
+    alphabet = {}
+    spare_code = 256
+    for byte in range(256):
+        character = chr(byte)
+        if character == " " or not character.isprintable():
+            character = chr(spare_code)
+            spare_code += 1
+        alphabet[character] = byte
+    return alphabet
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
 @cache
 def _byte_level_symbol(token: str) -> str:
-    """`Ġthe` becomes `▁the`. What is no printable text is spelt in bytes, as `<0xE2><0x80>`."""
+    """Turn `Ġthe` into `▁the`. What is no printable text is spelt in bytes, as `<0xE2><0x80>`."""
     if not all(character in _BYTE_OF for character in token):
         return token
-    data = bytes(map(_BYTE_OF.__getitem__, token))
+    data = bytes(_BYTE_OF[character] for character in token)
     text = data.decode("utf-8", "surrogateescape")
     if text.isprintable() and "▁" not in text:
         return text.replace(" ", "▁")
@@ -204,35 +252,41 @@ class MergeCodes(Subwords):
 
     def __init__(self, path: Path) -> None:
         lines = path.read_text("utf-8-sig", "replace").rstrip().split("\n")
-        header = [lines.pop(0)] if lines[0].startswith("#version:") else []
-        merges = [line.strip(" ").split(" ") for line in lines]
-        if not merges or {len(merge) for merge in merges} not in ({2}, {3}):
+        header = []
+        if lines[0].startswith("#version:"):
+            header = [lines.pop(0)]
+        rows = [line.strip(" ").split(" ") for line in lines]
+        widths = {len(row) for row in rows}
+        if widths == {3}:  # fastBPE's
+            header = ["#version: 0.2"]
+        elif widths != {2}:
             raise InputError(f"{path} holds no BPE codes, which are two subwords a line")
-        header = ["#version: 0.2"] if len(merges[0]) == 3 else header
-        codes = io.StringIO("\n".join([*header, *(" ".join(merge[:2]) for merge in merges)]))
+        merges = [row[:2] for row in rows]
+
+        codes = header + [f"{left} {right}" for left, right in merges]
         self.path = path
-        self._model = require("subword_nmt.apply_bpe").BPE(codes)
-        self._learnt = {"".join(merge[:2]).removesuffix("</w>") for merge in merges}
+        self._model = require("subword_nmt.apply_bpe").BPE(io.StringIO("\n".join(codes)))
+        self._learnt = {(left + right).removesuffix("</w>") for left, right in merges}
 
     def cut(self, line: str) -> list[str]:
         if len(self._model.cache) > _CACHED_WORDS:
             self._model.cache = {}
         return self._model.segment_tokens(line.split())
 
-    def join(self, pieces: Iterable[str]) -> str:
-        return f"{' '.join(pieces)} ".replace("@@ ", "").rstrip()
+    def join(self, subwords: Iterable[str]) -> str:
+        line = " ".join(subwords) + " "  # So that a last `@@` goes too.
+        return line.replace("@@ ", "").rstrip()
 
-    def surface(self, piece: str) -> str:
-        return piece.removesuffix("@@")
+    def surface(self, subword: str) -> str:
+        return subword.removesuffix("@@")
 
-    def _parts(self, piece: str) -> Iterator[tuple[str, str]]:
-        ends = range(len(self.surface(piece)) - 1, 0, -1)
-        return ((f"{piece[:end]}@@", piece[end:]) for end in ends)
+    def has_learnt(self, subword: str) -> bool:
+        return subword.removesuffix("@@") in self._learnt
 
-    def has_learnt(self, piece: str) -> bool:
-        return piece.removesuffix("@@") in self._learnt
+    def _splits_in_two(self, subword: str) -> Iterator[tuple[str, str]]:
+        for end in reversed(range(1, len(self.surface(subword)))):
+            yield f"{subword[:end]}@@", subword[end:]
 
-    def _is_telling(self, symbol: str) -> bool:
-        return (
-            symbol.removesuffix("@@").lstrip("▁").isalpha() and len(symbol.removesuffix("@@")) > 1
-        )
+    def _must_be_learnt(self, symbol: str) -> bool:
+        surface = self.surface(symbol)
+        return len(surface) > 1 and surface.lstrip("▁").isalpha()

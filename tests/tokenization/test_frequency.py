@@ -49,17 +49,17 @@ def test_counts_give_the_same_spelling_in_any_order(seed, tmp_path):
     lines = (folder.path / "dict.de.txt").read_text().splitlines()
     (folder.path / "dict.de.txt").write_text("\n".join(shuffled(lines, seed)))
     tokenizer = Vocabularies(folder.path, "de", "en").tokenizer()
-    assert SourceReader(tokenizer).read(SHOUTED).spelled == ORDINARY
+    assert SourceReader(tokenizer).read_sentence(SHOUTED).spelled == ORDINARY
 
 
-@pytest.mark.parametrize("order", [sorted, lambda pieces: sorted(pieces, key=str.swapcase)])
+@pytest.mark.parametrize("order", [sorted, lambda symbols: sorted(symbols, key=str.swapcase)])
 def test_without_counts_the_subword_models_scores_give_the_spelling(order, tmp_path):
     others = [f"wort{number}" for number in shuffled(range(100), 0)]
     lines = [*GERMAN, "der", *(" ".join(others[:count]) for count in range(100))]
     subwords = SentencePieces(learn(tmp_path / "model", lines, 200, model_type="word"))
     symbols = [*SPECIAL, *order(subwords.vocabulary())]
     tokenizer = Tokenizer(subwords, symbols, symbols, ("de", "en"))
-    assert SourceReader(tokenizer).read(SHOUTED).spelled == ORDINARY
+    assert SourceReader(tokenizer).read_sentence(SHOUTED).spelled == ORDINARY
 
 
 @pytest.mark.parametrize(("family", "common", "rare"), [("t5", "e", "▁c"), ("bart", "he", "▁the")])

@@ -30,18 +30,18 @@ def learn(lines, merges=25):
 
 
 def make(place, subwords, updates):
-    words = {
-        lang: [MosesTokenizer(lang).tokenize(x, True, return_str=True) for x in lines]
-        for lang, lines in TEXT.items()
-    }
+    words = {}
+    for lang, lines in TEXT.items():
+        tokenize = MosesTokenizer(lang).tokenize
+        words[lang] = [tokenize(x, aggressive_dash_splits=True, return_str=True) for x in lines]
     codes = learn([*words["en"], *words["fr"]])
     (place / "codes").write_text(codes.getvalue())
     for lang, lines in words.items():
-        write_lines(
-            place / f"t.{lang}", map(apply_bpe.BPE(codes).segment if subwords else str, lines)
-        )
+        segment = apply_bpe.BPE(codes).segment if subwords else str
+        write_lines(place / f"t.{lang}", [segment(line) for line in lines])
+    data = place / "bin"
     prefixes = ["--trainpref", place / "t", "--validpref", place / "t", "--joined-dictionary"]
-    stock("preprocess", "-s", "en", "-t", "fr", *prefixes, "--destdir", data := place / "bin")
+    stock("preprocess", "-s", "en", "-t", "fr", *prefixes, "--destdir", data)
     ext("align", data, "--aligner", "builtin")
     flags = ["--nat-rich-inputs", "--disable-validation", "--save-interval", 1000]
     path = train(data, place / "run", *STUDENT, *flags, updates=updates).path

@@ -52,10 +52,13 @@ _WITHOUT_QUOTES = str.maketrans("", "", "\"'“”„‘’‚«»()")
 _NUMBER_STOP = re.compile(r"[\dIVX]\.")
 _SMALL_NUMBER = r"(?<![\w.,:])\d{1,3}\."
 _DAY_OR_MONTH = r"(?<![\w.,:])\d{1,2}\."
+_EARLIER_ORDINAL = r"\d{1,3}\.\W*(?:(?:und|oder|bis|og|és) +)?"
+"""It may stand between a determiner and an ordinal, as in `vom 3. bis 5.` and `im 19./20.`."""
+_FINAL_ORDINAL = r"(?:\d{1,3}|\d000|[IVX]+)\.$"
 
 
 def is_ordinal(language: str, text: str, end: int) -> bool:
-    """Whether `text[:end]` ends in the full stop of an ordinal, so that its sentence goes on.
+    """Tell whether `text[:end]` ends in the full stop of an ordinal, so that its sentence goes on.
 
     What cannot be told counts as the end of a sentence.
     """
@@ -63,10 +66,10 @@ def is_ordinal(language: str, text: str, end: int) -> bool:
         return False
     before = text[max(end - _REACH, 0) : end].translate(_WITHOUT_QUOTES)
     after = text[end : end + _REACH].translate(_WITHOUT_QUOTES)
-    following = re.match(r"[\s–—-]*(\w+)", after)
+    following = re.match(r"[\s–—-]*(?P<word>\w+)", after)
     if following is None:
         return False
-    word = following[1]
+    word = following["word"]
     if word[0].isdecimal():
         return _is_within_date(before, after.lstrip())
     if word.islower():
@@ -75,12 +78,13 @@ def is_ordinal(language: str, text: str, end: int) -> bool:
 
 
 def starts_with_ordinal(language: str, text: str) -> bool:
-    """Whether a text starts with an ordinal, as `17. mai` does, and not with a list's number."""
-    start = re.match(r" *(\d{1,3}\.) +(\w+)", text)
+    """Tell whether a text starts with an ordinal, as in `17. mai`, and not with a list's number."""
+    start = re.match(r" *\d{1,3}\. +(?P<word>\w+)", text)
     if start is None or language not in LANGUAGES:
         return False
-    is_german_date = language in _CAPITAL_NOUNS and start[2] in _GERMAN_MONTHS.split("|")
-    return is_german_date or start[2].islower()
+    word = start["word"]
+    is_german_date = language in _CAPITAL_NOUNS and word in _GERMAN_MONTHS.split("|")
+    return is_german_date or word.islower()
 
 
 def expose_final_numerals(language: str, text: str) -> str:
@@ -91,22 +95,26 @@ def expose_final_numerals(language: str, text: str) -> str:
     if language not in _CAPITAL_NOUNS:
         return text
 
-    def replace(found: re.Match[str]) -> str:
-        return "0" * len(found[0]) if found[1] in _GERMAN_OPENERS else found[0]
+    def zeros_if_final(match: re.Match[str]) -> str:
+        numeral = match[0]
+        if match["next_word"] in _GERMAN_OPENERS:
+            return "0" * len(numeral)
+        return numeral
 
-    return re.sub(r"\b[IVX]{2,5}(?=\. +(\w+))", replace, text)
+    return re.sub(r"\b[IVX]{2,5}(?=\. +(?P<next_word>\w+))", zeros_if_final, text)
 
 
 def _is_within_date(before: str, after: str) -> bool:
-    """Whether the stop is an inner one of `17. 5. 1814`, `1814. 5. 17.` or `17. 18. og 19.`."""
+    """Tell whether a stop is an inner one of `17. 5. 1814`, `1814. 5. 17.` or `17. 18. og 19.`."""
     if re.match(rf"{_DAY_OR_MONTH}(?!\d)|{_DAY_OR_MONTH}\d{{4}}", after):
         return True
     has_day_and_month = re.search(rf"{_DAY_OR_MONTH} ?\d{{1,2}}\.$", before)
-    return bool(has_day_and_month and re.match(r"\d{4}\b", after))
+    year_follows = re.match(r"\d{4}\b", after)
+    return bool(has_day_and_month and year_follows)
 
 
 def _counts_capital_word(language: str, before: str, word: str) -> bool:
-    """Whether the number at the end of `before` counts a noun or a name that follows."""
+    """Tell whether the number at the end of `before` counts a noun or a name that follows."""
     is_small = re.search(rf"{_SMALL_NUMBER}$", before) is not None
     if language == "tr":  # Its sentences end in their verb.
         return is_small
@@ -117,6 +125,5 @@ def _counts_capital_word(language: str, before: str, word: str) -> bool:
             return True
     if language not in _DETERMINERS:
         return False
-    # Earlier ordinals may stand between, as in `vom 3. bis 5.` and `im 19./20.`.
-    ordinals = r"(?:\d{1,3}\.\W*(?:(?:und|oder|bis|og|és) +)?)*(?:\d{1,3}|\d000|[IVX]+)\.$"
-    return re.search(rf"\b(?i:{_DETERMINERS[language]}) +{ordinals}", before) is not None
+    determiner = rf"\b(?i:{_DETERMINERS[language]})"
+    return re.search(rf"{determiner} +(?:{_EARLIER_ORDINAL})*{_FINAL_ORDINAL}", before) is not None

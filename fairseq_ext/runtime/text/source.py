@@ -8,16 +8,19 @@ from typing import NamedTuple
 
 from fairseq_ext.runtime.text.spans import Role, Span, SpanFinder
 from fairseq_ext.runtime.text.spelling import Spelling, has_shouting
-from fairseq_ext.runtime.text.words import Range, has_letters, is_spaced
-from fairseq_ext.tokenization.special_ids import UNK
+from fairseq_ext.runtime.text.words import Range, has_digits, has_letters, is_spaced
+from fairseq_ext.tokenization.special_ids import FIRST_WORD, UNK
 from fairseq_ext.tokenization.tokenizer import Tokenizer
 
 # Models copy a lone letter or digit more surely than any other word. These are a word in few
 # languages, and digits are for a span that is a number, or for a model without these letters.
-_LETTERS = "JKPBXZMQ"
-_DIGITS = "689"
+_STAND_IN_LETTERS = "JKPBXZMQ"
+_STAND_IN_DIGITS = "689"
 UNKNOWN = "\ufffd"
 """The unknown word, as one character. It is the stand-in where there is no other."""
+
+_DIGIT_OR_LONE_LETTER = r"\d|(?<![^\W_])\w(?![^\W_])"
+_CLOSING_PUNCTUATION = (".", ",", ";", ":", "!", "?")
 
 
 class Mark(NamedTuple):
@@ -38,6 +41,8 @@ class Mark(NamedTuple):
 
 @dataclass(slots=True)
 class Source:
+    """A sentence at each step on its way to the model."""
+
     text: str
     """The sentence without its marks."""
     marks: list[Mark]
@@ -46,20 +51,25 @@ class Source:
     shouted: list[Range]
     """Where `text` is in capitals."""
     cut: list[str]
-    """The subword model's own pieces, some of which the dictionary may lack."""
+    """The subword model's own subwords, some of which the dictionary may lack."""
     subwords: list[str]
+    """Those in subwords of the dictionary, as far as that can be done."""
     tokens: list[int]
+    """Their ids, and end-of-sentence."""
 
     @property
     def stand_ins(self) -> list[Mark]:
+        """The marks for which the model reads a stand-in."""
         return [mark for mark in self.marks if mark.stand_in]
 
     @property
     def has_letters(self) -> bool:
-        """Of its own, and so anything to translate."""
+        """Whether it has letters other than stand-ins, and so anything to translate."""
         if not self.marks:
             return has_letters(self.text)
-        return sum(map(str.isalpha, self.text)) > sum(m.stand_in.isalpha() for m in self.marks)
+        letters = sum(map(str.isalpha, self.text))
+        stand_in_letters = sum(mark.stand_in.isalpha() for mark in self.marks)
+        return letters > stand_in_letters
 
 
 class SourceReader:
@@ -68,107 +78,164 @@ class SourceReader:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.spelling = Spelling(tokenizer)
-        self.finder = SpanFinder(self.spelling.lacks, tokenizer.languages[0])
+        self.finder = SpanFinder(self.spelling.lacks, tokenizer.source_lang)
 
-    def read(self, sentence: str, numbers: bool = False, attempt: int = 0) -> Source:
-        """Each `attempt` has other stand-ins. With `numbers`, long numbers get stand-ins too."""
+    def read_sentence(self, sentence: str, numbers: bool = False, attempt: int = 0) -> Source:
+        """Read a sentence to translate it, with its protected spans taken out.
+
+        Each `attempt` has other stand-ins. With `numbers`, long numbers get stand-ins too.
+        """
         if self.finder.is_plain(sentence):
-            return self.read_with(sentence, [])
-        return self.read_with(sentence, self.finder.find(sentence, numbers), attempt)
+            return self.read_without(sentence, [])
+        return self.read_without(sentence, self.finder.find(sentence, numbers), attempt)
+
+    read = read_sentence  # RENAMED
 
     def read_paired(self, sentence: str, target: str = "") -> Source:
         """Read a sentence whose translation is, or will be, one of the text as it was written.
 
-        It is respelt as by `read`, but keeps what its translation has too: protected spans, and
-        capitals if the `target` is in them. A model would else learn to write those out of
-        nothing. Only the signs that the model cannot read are taken out.
+        It is respelt as by `read_sentence`, but keeps what its translation has too: protected
+        spans, and capitals if the `target` is in them. A model would else learn to write those out
+        of nothing. Only the signs that the model cannot read are taken out.
         """
-        source = self.read_with(sentence, [])
+        source = self.read_without(sentence, [])
         keep_capitals = bool(source.shouted) and has_shouting(target)
-        signs = []
-        if UNK in source.tokens:
-            signs = [span for span in self.finder.find(sentence) if self._is_lost(sentence, span)]
+        signs = self._find_unreadable_signs(sentence) if UNK in source.tokens else []
         if keep_capitals or signs:
-            return self.read_with(sentence, signs, keep_capitals=keep_capitals)
+            return self.read_without(sentence, signs, keep_capitals=keep_capitals)
         return source
 
-    def _is_lost(self, sentence: str, span: Span) -> bool:
-        """Tell whether a span is no word, and holds a character that the model cannot read."""
-        return span.role is not Role.WORD and self.spelling.lacks(sentence[span.start : span.end])
+    def _find_unreadable_signs(self, sentence: str) -> list[Span]:
+        signs = [span for span in self.finder.find(sentence) if span.role is not Role.WORD]
+        return [sign for sign in signs if self.spelling.lacks(sentence[sign.start : sign.end])]
 
-    def read_with(
+    def read_without(
         self, sentence: str, spans: list[Span], attempt: int = 0, keep_capitals: bool = False
     ) -> Source:
-        """Read a sentence without these spans, or with stand-ins for them."""
-        text, marks = self._take_out(sentence, spans, attempt)
+        """Read a sentence without these spans, with stand-ins for those that are words."""
+        if spans:
+            text, marks = self._take_out(sentence, spans, attempt)
+        else:
+            visible = self.spelling.typography.drop_invisible(sentence)
+            text = " ".join(visible.split())
+            marks = []
+
         spelled, shouted = self.spelling.respell(text, keep_capitals)
         for mark in marks:
-            if mark.stand_in:
+            if mark.stand_in:  # Respelling may have changed its case.
                 spelled = spelled[: mark.position] + mark.stand_in + spelled[mark.position + 1 :]
+
         cut = self._tokenizer.cut(spelled)
         subwords = cut
         tokens = self._tokenizer.encode(cut)
         if UNK in tokens:
-            subwords = self._tokenizer.fit(cut)
+            subwords = self._tokenizer.split_unknown(cut)
             tokens = self._tokenizer.encode(subwords)
         return Source(text, marks, spelled, shouted, cut, subwords, tokens)
 
+    read_with = read_without  # RENAMED
+
     def _take_out(self, sentence: str, spans: list[Span], attempt: int) -> tuple[str, list[Mark]]:
-        visible = self.spelling.typography.visible
-        if not spans:
-            return " ".join(visible(sentence).split()), []
-        ends = [0, *(s.end for s in spans)]
-        starts = [*(s.start for s in spans), len(sentence)]
-        gaps = [visible(sentence[a:b]) for a, b in zip(ends, starts, strict=True)]
-        free = self._free_stand_ins(" ".join(gaps), attempt)
-        used = Counter[str]()
-        text = " ".join(gaps[0].split())
+        """Return the sentence without the spans, and a mark for each of them."""
+        drop_invisible = self.spelling.typography.drop_invisible
+        gaps = [drop_invisible(gap) for gap in _text_around(sentence, spans)]
+        stand_ins = _StandIns(self._usable_letters, self._usable_digits, " ".join(gaps), attempt)
+
+        builder = _TextBuilder()
+        builder.add_gap(gaps[0])
         marks = []
-        is_apart = gaps[0][-1:].isspace()
-        must_part = False
-
-        def add(words: str) -> None:
-            """Append them, after a space if one is due."""
-            nonlocal text, is_apart, must_part
-            touches = must_part and is_spaced(text[-1:]) and is_spaced(words[0])
-            text += " " * bool(text and (is_apart or touches)) + words
-            is_apart = must_part = False
-
-        for span, gap in zip(spans, gaps[1:], strict=True):
-            own = sentence[span.start : span.end]
+        for span, next_gap in zip(spans, gaps[1:], strict=True):
+            span_text = sentence[span.start : span.end]
             stand_in = ""
             if span.role is Role.WORD:
-                stand_in = min(free[_is_number(own)], key=used.__getitem__, default=UNKNOWN)
-                used[stand_in] += 1
-                must_part = True
-                add(stand_in)
-            position = len(text) - len(stand_in)
-            marks.append(Mark(own, span.role, span.name, position, stand_in))
-            must_part = must_part or not marks[-1].is_tag
-            # The space before an emoji is none before the full stop that follows it.
-            is_apart = gap[:1].isspace() or (is_apart and gap[:1] not in tuple(".,;:!?"))
-            if words := " ".join(gap.split()):
-                add(words)
-                is_apart = gap[-1].isspace()
-        return text, marks
-
-    def _free_stand_ins(self, text: str, attempt: int) -> tuple[list[str], list[str]]:
-        """Those that are not in the text, for a word and for a number. Each attempt turns them."""
-        taken = set(re.findall(r"\d|(?<![^\W_])\w(?![^\W_])", f"{text} {text.swapcase()}"))
-        free = ([c for c in kind if c not in taken] for kind in self._stand_ins)
-        letters, digits = (kind[attempt:] + kind[:attempt] for kind in free)
-        return letters + digits, digits + letters
+                stand_in = stand_ins.choose(span_text)
+                builder.part_words()
+                builder.add_words(stand_in)
+            position = len(builder.text) - len(stand_in)
+            mark = Mark(span_text, span.role, span.name, position, stand_in)
+            marks.append(mark)
+            if not mark.is_tag:  # Only a tag may stand within a word.
+                builder.part_words()
+            builder.add_gap(next_gap)
+        return builder.text, marks
 
     @cached_property
-    def _stand_ins(self) -> list[list[str]]:
-        """The letters and the digits that the model can both read and write."""
-        letters = _LETTERS.lower() if self.spelling.is_caseless else _LETTERS
-        written = set("".join(self._tokenizer.target[UNK + 1 :]))
-        return [
-            [c for c in kind if c in written and self._tokenizer.knows(c)]
-            for kind in (letters, _DIGITS)
-        ]
+    def _usable_letters(self) -> list[str]:
+        letters = _STAND_IN_LETTERS.lower() if self.spelling.is_caseless else _STAND_IN_LETTERS
+        return self._keep_copyable(letters)
+
+    @cached_property
+    def _usable_digits(self) -> list[str]:
+        return self._keep_copyable(_STAND_IN_DIGITS)
+
+    def _keep_copyable(self, characters: str) -> list[str]:
+        """List those of the characters that the model can both read and write."""
+        writable = "".join(self._tokenizer.target[FIRST_WORD:])
+        return [one for one in characters if one in writable and self._tokenizer.knows(one)]
 
 
-def _is_number(span: str) -> bool:
-    return not has_letters(span) and any(map(str.isdecimal, span))
+def _text_around(sentence: str, spans: list[Span]) -> list[str]:
+    """List the text before each span, and that after the last."""
+    gaps = []
+    position = 0
+    for span in spans:
+        gaps.append(sentence[position : span.start])
+        position = span.end
+    gaps.append(sentence[position:])
+    return gaps
+
+
+class _StandIns:
+    """Deals out the letters and digits that a text does not have, in another order each attempt."""
+
+    def __init__(self, letters: list[str], digits: list[str], text: str, attempt: int) -> None:
+        taken = set(re.findall(_DIGIT_OR_LONE_LETTER, f"{text} {text.swapcase()}"))
+        letters = _rotate([letter for letter in letters if letter not in taken], attempt)
+        digits = _rotate([digit for digit in digits if digit not in taken], attempt)
+        self._for_words = letters + digits
+        self._for_numbers = digits + letters
+        self._uses = Counter[str]()
+
+    def choose(self, span_text: str) -> str:
+        """Take the first of the least used stand-ins for a span."""
+        is_number = not has_letters(span_text) and has_digits(span_text)
+        choices = self._for_numbers if is_number else self._for_words
+        stand_in = min(choices, key=self._uses.__getitem__, default=UNKNOWN)
+        self._uses[stand_in] += 1
+        return stand_in
+
+
+def _rotate(items: list[str], steps: int) -> list[str]:
+    return items[steps:] + items[:steps]
+
+
+class _TextBuilder:
+    """Joins what is left of a sentence, with single spaces where they are due."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self._space_is_due = False
+        self._must_part = False
+
+    def part_words(self) -> None:
+        """Keep the next word from running into the last, even if no space is due."""
+        self._must_part = True
+
+    def add_words(self, words: str) -> None:
+        would_touch = self._must_part and is_spaced(self.text[-1:]) and is_spaced(words[0])
+        if self.text and (self._space_is_due or would_touch):
+            self.text += " "
+        self.text += words
+        self._space_is_due = False
+        self._must_part = False
+
+    def add_gap(self, gap: str) -> None:
+        """Add the text between two spans, which may be blank."""
+        if gap[:1].isspace():
+            self._space_is_due = True
+        elif gap.startswith(_CLOSING_PUNCTUATION):
+            # The space before an emoji is none before the full stop that follows it.
+            self._space_is_due = False
+        if words := " ".join(gap.split()):
+            self.add_words(words)
+            self._space_is_due = gap[-1].isspace()

@@ -13,6 +13,7 @@ from fairseq_ext.tokenization.tokenizer import Tokenizer
 APOSTROPHE_ENTITY = r"(?<=\w)&(?:apos|rsquo|#0?39|#x27|#8217);(?=\w)"
 
 _INVISIBLE = "\xad\u200b\u200e\u200f\u2060\ufeff"
+_OPENING_QUOTE = r'(?<![^\s(])"'
 _LETTERS = re.compile(r"[^\W\d_]+")
 _MAY_BE_CAPITAL = "[A-ZÀ-Þ\u0100-\U0010ffff]"
 _MAY_BE_CAPITALS = re.compile(_MAY_BE_CAPITAL + _MAY_BE_CAPITAL)  # It is slower with a count.
@@ -20,6 +21,7 @@ _SHOUTED_SHARE = 0.8
 _LONGEST_ACRONYM = 3  # US, IT and WHO are not the words that they spell.
 _CAPITAL_NOUNS = ("de", "lb")
 _DOTTED_I = ("tr", "az")
+_OTHER_NUMBER = "No"  # The Unicode category of ² and ½
 _CACHED_WORDS = 50_000
 
 
@@ -29,30 +31,33 @@ class Typography:
     The defaults are for a model whose subwords are yet to be learnt.
     """
 
-    def __init__(self, single: str = "'", curls: bool = False, hidden: str = _INVISIBLE) -> None:
-        """`single` is the apostrophe. With `curls`, double quotes open and close."""
-        self._curls = curls
-        self._plain = dict.fromkeys("'‘’‚‛ʼ", single)
-        self._plain |= dict.fromkeys("“”„‟", '"')
-        self._plain |= dict.fromkeys("‐‑", "-")
-        del self._plain[single]
-        self._typeset = re.compile(f"[{''.join(self._plain)}]")
-        self._hidden = hidden
+    def __init__(
+        self, apostrophe: str = "'", curls_quotes: bool = False, invisible: str = _INVISIBLE
+    ) -> None:
+        """With `curls_quotes`, double quotes open and close."""
+        self._curls_quotes = curls_quotes
+        self._invisible = invisible
+        self._replacements = dict.fromkeys("'‘’‚‛ʼ", apostrophe)
+        self._replacements |= dict.fromkeys("“”„‟", '"')
+        self._replacements |= dict.fromkeys("‐‑", "-")
+        del self._replacements[apostrophe]
+        self._replaced = re.compile(f"[{''.join(self._replacements)}]")
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "Typography":
-        """Choose by the characters that a model's subwords and dictionary have."""
-        single = "'" if tokenizer.knows("a'a") or not tokenizer.knows("a’a") else "’"
-        curls = not tokenizer.knows('"') and tokenizer.knows("“ ”")
-        hidden = "".join(c for c in _INVISIBLE if not tokenizer.knows(c))
-        return cls(single, curls, hidden)
+    def for_model(cls, tokenizer: Tokenizer) -> "Typography":
+        """Choose a typography by the characters that a model's subwords and dictionary have."""
+        knows_only_curled = not tokenizer.knows("a'a") and tokenizer.knows("a’a")
+        apostrophe = "’" if knows_only_curled else "'"
+        curls_quotes = not tokenizer.knows('"') and tokenizer.knows("“ ”")
+        invisible = "".join(sign for sign in _INVISIBLE if not tokenizer.knows(sign))
+        return cls(apostrophe, curls_quotes, invisible)
 
-    def visible(self, text: str) -> str:
+    def drop_invisible(self, text: str) -> str:
         """Drop soft hyphens and their like, and restore apostrophes that HTML has escaped."""
         if "&" in text:
             text = re.sub(APOSTROPHE_ENTITY, "'", text)
         if not text.isascii():
-            for character in self._hidden:
+            for character in self._invisible:
                 text = text.replace(character, "")
         return text
 
@@ -60,14 +65,14 @@ class Typography:
         """Replace quotes and hyphens with the model's own, character for character."""
         if text.isascii() and "'" not in text and '"' not in text:
             return text
-        text = self._typeset.sub(lambda found: self._plain[found[0]], text)
-        if self._curls:
-            text = re.sub(r'(?<![^\s(])"', "“", text).replace('"', "”")
+        text = self._replaced.sub(lambda sign: self._replacements[sign[0]], text)
+        if self._curls_quotes:
+            text = re.sub(_OPENING_QUOTE, "“", text).replace('"', "”")
         return text
 
     def apply(self, text: str) -> str:
-        """Make a text visible, and requote it."""
-        return self.requote(self.visible(text))
+        """Drop a text's invisible characters, and requote it."""
+        return self.requote(self.drop_invisible(text))
 
 
 def has_shouting(text: str) -> bool:
@@ -78,88 +83,125 @@ def has_shouting(text: str) -> bool:
 
 
 class Spelling:
-    """All that it knows of the source language comes from the model's subwords and dictionary."""
+    """Rewrites the capitals and quotes of a source as one model knows them.
+
+    All that it knows of the source language comes from the model's subwords and dictionary.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._source_lang, self._target_lang = map(short_code, tokenizer.languages)
+        self._source_lang = short_code(tokenizer.source_lang)
+        self._target_lang = short_code(tokenizer.target_lang)
         self.is_caseless = "".join(tokenizer.source).islower()
-        self.typography = Typography.of(tokenizer)
+        self.typography = Typography.for_model(tokenizer)
         self.lacks = lru_cache(_CACHED_WORDS)(self._lacks)
-        self._ordinary = lru_cache(_CACHED_WORDS)(self._likeliest_case)
+        self._likeliest_case = lru_cache(_CACHED_WORDS)(self._find_likeliest_case)
 
     def respell(self, text: str, keep_capitals: bool = False) -> tuple[str, list[Range]]:
         """Spell a sentence for the model, at the same length, and say where it was in capitals.
 
         With `keep_capitals`, those stay if the model can read any.
         """
-        shouted = [] if keep_capitals else self._shouted(text)
+        shouted = [] if keep_capitals else self._find_shouting(text)
         text = self.typography.requote(text)
         if self.is_caseless:
-            return _LETTERS.sub(lambda word: self._lower(word[0]), text), shouted
-        first = _LETTERS.search(text) if shouted else None
-        for start, end in shouted:
-            for word in _LETTERS.finditer(text, start, end):
-                at = word.start()
-                if not word[0].isupper():
-                    continue
-                is_suffix = text[at - 1 : at] in ("'", "’") and text[at - 2 : at - 1].isalpha()
-                form = self._lower(word[0]) if is_suffix else self._ordinary(word[0])
-                if first and at == first.start():
-                    form = word[0][0] + form[1:]
-                text = text[:at] + form + text[word.end() :]
+            text = _LETTERS.sub(lambda word: self._to_lower(word[0]), text)
+        elif shouted:
+            text = self._recase(text, shouted)
         return text, shouted
 
-    def capitals(self, text: str) -> str:
-        """Target text in capitals. `ß` becomes `ẞ`, since MASSE and MAẞE are different words."""
-        text = text.replace("i", "İ") if self._target_lang in _DOTTED_I else text
+    def to_capitals(self, text: str) -> str:
+        """Write target text in capitals. `ß` becomes `ẞ`, since MASSE and MAẞE are two words."""
+        if self._target_lang in _DOTTED_I:
+            text = text.replace("i", "İ")
         return text.replace("ß", "ẞ").upper()
 
-    def _lacks(self, word: str) -> bool:
-        """Whether the model cannot read a word, in capitals or in their ordinary form."""
-        word = self.typography.apply(word)
-        forms = {word, self._lower(word)} if self.is_caseless or word[1:].isupper() else {word}
-        # Some subword models would read m² as m2.
-        is_rewritten = any(unicodedata.category(c) == "No" for c in word)
-        return is_rewritten or (bool(word) and not any(map(self._tokenizer.knows, forms)))
-
-    def _lower(self, word: str) -> str:
-        word = word.replace("I", "ı") if self._source_lang in _DOTTED_I else word
+    def _to_lower(self, word: str) -> str:
+        if self._source_lang in _DOTTED_I:
+            word = word.replace("I", "ı")
         return word.replace("İ", "i").lower()
 
-    def _shouted(self, text: str) -> list[Range]:
-        """The whole sentence, or each run of words in capitals that holds a common word."""
+    def _lacks(self, word: str) -> bool:
+        """Tell whether the model cannot read a word, in capitals or in their ordinary form."""
+        word = self.typography.apply(word)
+        if any(unicodedata.category(character) == _OTHER_NUMBER for character in word):
+            return True  # Some subword models would read m² as m2.
+        if not word or self._tokenizer.knows(word):
+            return False
+        may_be_lowered = self.is_caseless or word[1:].isupper()
+        return not (may_be_lowered and self._tokenizer.knows(self._to_lower(word)))
+
+    def _find_shouting(self, text: str) -> list[Range]:
+        """Find the capitals to undo: the whole sentence, or each run that has a common word."""
+        # Most sentences leave by the first tests, which are the quickest.
         if text[1:].islower() or not _MAY_BE_CAPITALS.search(text):
             return []
-        if not any(a.isupper() and b.isupper() for a, b in pairwise(text)):
+        if not any(first.isupper() and second.isupper() for first, second in pairwise(text)):
             return []
+
         words = list(_LETTERS.finditer(text))
-        upper, lower = (sum(map(test, text)) for test in (str.isupper, str.islower))
-        is_mixed = any(len(word[0]) > 1 and word[0].islower() for word in words)
-        if upper >= _SHOUTED_SHARE * (upper + lower) and not is_mixed:
+        capitals = sum(map(str.isupper, text))
+        small_letters = sum(map(str.islower, text))
+        has_small_word = any(len(word[0]) > 1 and word[0].islower() for word in words)
+        if capitals >= _SHOUTED_SHARE * (capitals + small_letters) and not has_small_word:
             return [(0, len(text))]
-        runs = (list(run) for is_upper, run in groupby(words, lambda w: w[0].isupper()) if is_upper)
-        return [(r[0].start(), r[-1].end()) for r in runs if any(self._is_common(w[0]) for w in r)]
+
+        shouted = []
+        for is_upper, group in groupby(words, key=lambda word: word[0].isupper()):
+            run = list(group)
+            if is_upper and any(self._is_common(word[0]) for word in run):
+                shouted.append((run[0].start(), run[-1].end()))
+        return shouted
+
+    def _recase(self, text: str, shouted: list[Range]) -> str:
+        """Write the shouted words in their likeliest case. The first word keeps its capital."""
+        first_word = _LETTERS.search(text)
+        for start, end in shouted:
+            for match in _LETTERS.finditer(text, start, end):
+                word = match[0]
+                if not word.isupper():
+                    continue
+                if _follows_apostrophe(text, match.start()):
+                    form = self._to_lower(word)
+                else:
+                    form = self._likeliest_case(word)
+                if first_word and match.start() == first_word.start():
+                    form = word[0] + form[1:]
+                text = text[: match.start()] + form + text[match.end() :]
+        return text
 
     def _is_common(self, word: str) -> bool:
-        form = self._ordinary(word)
-        return len(word) > _LONGEST_ACRONYM and form != word and len(self._tokens(form)) == 1
+        """Tell whether a word in capitals is no acronym, and one token in its ordinary case."""
+        form = self._likeliest_case(word)
+        return len(word) > _LONGEST_ACRONYM and form != word and len(self._encode(form)) == 1
 
-    def _likeliest_case(self, word: str) -> str:
-        """The form with the fewest subwords. Among equals it is the one in small letters, since a
-        joint dictionary may have the other from the target language; but for a single letter, and
-        in a language that capitalises its nouns, it is the more frequent one."""
-        lower = self._lower(word)
+    def _find_likeliest_case(self, word: str) -> str:
+        """Choose the case in which a word in capitals has the fewest subwords.
+
+        Among equals it is the one in small letters, since a joint dictionary may have the other
+        from the target language. But for a single letter, and in a language that capitalises its
+        nouns, it is the more frequent one.
+        """
         by_frequency = len(word) == 1 or self._source_lang in _CAPITAL_NOUNS
 
         def cost(form: str) -> tuple[bool, int, int]:
-            tokens = self._tokens(form)
+            tokens = self._encode(form)
             rarest = 0
             if by_frequency:
                 rarest = max((self._tokenizer.source_ranks[token] for token in tokens), default=0)
             return UNK in tokens, len(tokens), rarest
 
-        return min(lower, word[0] + lower[1:], word, key=cost)
+        lower = self._to_lower(word)
+        capitalised = word[0] + lower[1:]
+        return min(lower, capitalised, word, key=cost)
 
-    def _tokens(self, word: str) -> list[int]:
-        return self._tokenizer.encode(self._tokenizer.fit(self._tokenizer.cut(word)))[:-1]
+    def _encode(self, word: str) -> list[int]:
+        """Return the tokens of a word, without end-of-sentence."""
+        subwords = self._tokenizer.split_unknown(self._tokenizer.cut(word))
+        return self._tokenizer.encode(subwords)[:-1]
+
+
+def _follows_apostrophe(text: str, position: int) -> bool:
+    """Tell whether a letter and an apostrophe come before a position, as for the `S` of `IT'S`."""
+    has_apostrophe = text[position - 1 : position] in ("'", "’")
+    return has_apostrophe and text[position - 2 : position - 1].isalpha()

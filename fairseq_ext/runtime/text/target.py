@@ -4,27 +4,31 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from fairseq_ext.runtime.search.hypothesis import Hypothesis
 from fairseq_ext.runtime.search.search import Search
 from fairseq_ext.runtime.text.alignment import Evidence, best_gap, weigh_links
-from fairseq_ext.runtime.text.markup import place_marks, write_gap
+from fairseq_ext.runtime.text.markup import Place, place_marks, write_gap
 from fairseq_ext.runtime.text.source import UNKNOWN, Mark, Source
-from fairseq_ext.runtime.text.spans import UNNUMBERED
+from fairseq_ext.runtime.text.spans import UNNUMBERED_PLACEHOLDER
 from fairseq_ext.runtime.text.spelling import Spelling
 from fairseq_ext.runtime.text.words import Range, find_words, is_spaced
 from fairseq_ext.tokenization.special_ids import UNK
 from fairseq_ext.tokenization.tokenizer import Tokenizer
 
-_CERTAIN = 1e6
+_CERTAIN_LINK = 1e6
+_NO_LINK = 1 / _CERTAIN_LINK
 _PUNCTUATION = frozenset('.,;:!?()"“”„«»。，、；：！？')
+_LONE_LETTER_OR_DIGITS = r"^\w$|\d+"
 
 
 @dataclass
 class Word:
+    """A word of a translation."""
+
     text: str
     space: str
     """What stands before it."""
@@ -48,181 +52,265 @@ class Target:
         self.text = tokenizer.text(self._tokens, UNKNOWN)
 
     @property
-    def faults(self) -> int:
-        """How many stand-ins are missing or come too often."""
-        wanted = Counter(mark.stand_in for mark in self.source.stand_ins)
-        found = Counter(self.text[start:end] for start, end in self._ranges) if wanted else wanted
-        return sum(abs(found[stand_in] - count) for stand_in, count in wanted.items())
+    def is_finished(self) -> bool:
+        """Whether `text` is the translation, with nothing to put back into it."""
+        return not (self.source.marks or self.source.shouted or UNKNOWN in self.text)
 
     @property
-    def is_finished(self) -> bool:
-        return not (self.source.marks or self.source.shouted or UNKNOWN in self.text)
+    def stand_in_errors(self) -> int:
+        """How many stand-ins are missing or come too often."""
+        wanted = Counter(mark.stand_in for mark in self.source.stand_ins)
+        if not wanted:
+            return 0
+        written = Counter(self.text[start:end] for start, end in self._word_ranges)
+        return sum(abs(written[stand_in] - count) for stand_in, count in wanted.items())
+
+    faults = stand_in_errors  # RENAMED
 
     @cached_property
     def evidence(self) -> Evidence:
+        """How strongly each of the model's words is linked to each source word."""
         source = self.source
         tokenizer = self._tokenizer
-        symbols = [UNKNOWN if t <= UNK else tokenizer.target[t] for t in self._tokens]
-        sides = (
-            (self.source_ranges, tokenizer.locate(source.subwords, source.spelled)),
-            (self._ranges, tokenizer.locate(symbols, self.text)),
-        )
-        read, written = (_overlaps(*side) for side in sides)
-        ours, theirs = (
-            np.array([text[start] in _PUNCTUATION for start, _ in ranges])
-            for text, ranges in ((source.text, self.source_ranges), (self.text, self._ranges))
-        )
-        unlike = ours[:, None] != theirs
-        return weigh_links(self._search, source.tokens, self.hypothesis, read, written, unlike)
+        symbols = [tokenizer.target[token] if token > UNK else UNKNOWN for token in self._tokens]
+        source_subwords = tokenizer.locate(source.subwords, source.spelled)
+        target_subwords = tokenizer.locate(symbols, self.text)
+        source_overlaps = _overlaps(self._source_ranges, source_subwords)
+        target_overlaps = _overlaps(self._word_ranges, target_subwords)
 
-    @cached_property
-    def source_ranges(self) -> list[Range]:
-        places = [mark.position for mark in self.source.stand_ins]
-        return _words_apart(self.source.text, places)
+        source_punctuation = _are_punctuation(source.text, self._source_ranges)
+        target_punctuation = _are_punctuation(self.text, self._word_ranges)
+        unlike = source_punctuation[:, None] != target_punctuation
+        return weigh_links(
+            self._search, source.tokens, self.hypothesis, source_overlaps, target_overlaps, unlike
+        )
 
     def source_words(self) -> list[str]:
-        marks = {mark.position: mark.text for mark in self.source.stand_ins}
-        return [
-            marks.get(start) or self.source.text[start:end] for start, end in self.source_ranges
-        ]
+        """List the words of the source, with each stand-in's span in its place."""
+        span_at = {mark.position: mark.text for mark in self.source.stand_ins}
+        text = self.source.text
+        return [span_at.get(start, text[start:end]) for start, end in self._source_ranges]
 
-    def words(self, spelling: Spelling) -> list[Word]:
-        """With every stand-in's span once, and in capitals where the source is."""
-        ends = [0, *(end for _, end in self._ranges)]
-        words = [
-            Word(self.text[start:end], self.text[ends[i] : start], i)
-            for i, (start, end) in enumerate(self._ranges)
-        ]
-        words = self._with_spans(words)
-        for word in (word for word in words if not word.mark):
-            if word.text == UNKNOWN:  # The model has no word for it, so the source's stays.
-                start, end = self.source_ranges[self._origin(word)]
-                is_own = all(mark.position != start for mark in self.source.stand_ins)
-                own = self.source.text[start:end]
-                word.text = own if is_own and own.isalpha() else ""
-            if self._is_shouted(word):
-                word.text = spelling.capitals(word.text)
-        return _tidied(words)
-
-    def strengths(self, words: list[Word]) -> np.ndarray:
-        """[source words, words]. A span is linked to itself alone."""
-        found = np.full((len(self.source_ranges), len(words)), 1 / _CERTAIN)
-        for i, word in enumerate(words):
-            if not word.mark:
-                found[:, i] = self.evidence.strengths[:, word.column]
-        for i, word in enumerate(words):
+    def restore_words(self, spelling: Spelling) -> list[Word]:
+        """List the translation's words, with each stand-in's span once, and the source's case."""
+        words = self._restore_spans(self._model_words())
+        for word in words:
             if word.mark:
-                links = found[self._index(word.mark)]
-                links[:] = 1 / _CERTAIN
-                links[i] = _CERTAIN
-        return found
+                continue
+            if word.text == UNKNOWN:  # The model has no word for it, so the source's stays.
+                word.text = self._copy_from_source(word)
+            if self._is_shouted(word):
+                word.text = spelling.to_capitals(word.text)
 
-    def write(self, words: list[Word]) -> str:
-        """The words, with the other marks between them."""
-        starts, ends = zip(*self.source_ranges, strict=True)
+        _untie_spans(words)
+        words = [word for word in words if word.text]
+        if words:
+            words[0].space = ""
+        return words
+
+    def link_strengths(self, words: list[Word]) -> np.ndarray:
+        """Weigh the links of restored words: [source words, words]. A span's is to itself alone."""
+        strengths = np.full((len(self._source_ranges), len(words)), _NO_LINK)
+        for index, word in enumerate(words):
+            if not word.mark:
+                strengths[:, index] = self.evidence.strengths[:, word.column]
+        for index, word in enumerate(words):
+            if word.mark:
+                source_index = self._source_index(word.mark)
+                strengths[source_index] = _NO_LINK
+                strengths[source_index, index] = _CERTAIN_LINK
+        return strengths
+
+    def join_words(self, words: list[Word]) -> str:
+        """Write restored words as a sentence, with the marks that are no words between them."""
+        starts = [start for start, _ in self._source_ranges]
+        ends = [end for _, end in self._source_ranges]
         marks = [mark for mark in self.source.marks if not mark.stand_in]
-        # A mark within a word has a different place as the start of a run and as its end.
-        places = [(bisect_right(ends, m.position), bisect_left(starts, m.position)) for m in marks]
-        gaps = place_marks(marks, places, len(starts), len(words), lambda: self.strengths(words))
-        parts: list[str] = []
-        for between, word in zip(gaps, [*words, Word("", "")], strict=True):
-            parts += write_gap(between, word.space, word.text, bool(word.mark)), word.text
+        places = [
+            Place(bisect_right(ends, mark.position), bisect_left(starts, mark.position))
+            for mark in marks
+        ]
+        gaps = place_marks(
+            marks, places, len(starts), len(words), lambda: self.link_strengths(words)
+        )
+
+        parts = []
+        end_of_sentence = Word("", "")
+        for gap, word in zip(gaps, [*words, end_of_sentence], strict=True):
+            parts.append(write_gap(gap, word.space, word.text, word.mark is not None))
+            parts.append(word.text)
         return "".join(parts).strip(" ")
 
+    words = restore_words  # RENAMED
+    strengths = link_strengths  # RENAMED
+    write = join_words  # RENAMED
+
     @cached_property
-    def _ranges(self) -> list[Range]:
+    def _source_ranges(self) -> list[Range]:
+        """Where the words of the source's text are."""
+        positions = [mark.position for mark in self.source.stand_ins]
+        return _find_words_and_stand_ins(self.source.text, positions)
+
+    @cached_property
+    def _word_ranges(self) -> list[Range]:
+        """Where the words of the model's own text are."""
         stand_ins = "".join({mark.stand_in for mark in self.source.stand_ins})
-        found = re.finditer(f"[{stand_ins}]", self.text) if stand_ins else ()
-        return _words_apart(self.text, [m.start() for m in found if _is_lone(self.text, m.start())])
+        positions = []
+        if stand_ins:
+            for match in re.finditer(f"[{stand_ins}]", self.text):
+                if _stands_alone(self.text, match.start()):
+                    positions.append(match.start())
+        return _find_words_and_stand_ins(self.text, positions)
 
-    def _index(self, mark: Mark) -> int:
-        return bisect_left(self.source_ranges, (mark.position, 0))
+    def _model_words(self) -> list[Word]:
+        words = []
+        position = 0
+        for column, (start, end) in enumerate(self._word_ranges):
+            words.append(Word(self.text[start:end], self.text[position:start], column))
+            position = end
+        return words
 
-    def _origin(self, word: Word) -> int:
-        return int(self.evidence.strengths[:, word.column].argmax())
+    def _source_index(self, mark: Mark) -> int:
+        """Return the index of a mark's stand-in among the source's words."""
+        return bisect_left(self._source_ranges, (mark.position, 0))
+
+    def _origin_of(self, word: Word) -> Range:
+        """Find the source word to which one of the model's words is most strongly linked."""
+        source_index = self.evidence.strengths[:, word.column].argmax()
+        return self._source_ranges[int(source_index)]
+
+    def _copy_from_source(self, word: Word) -> str:
+        """Return the source word that a word came from, or nothing if it is a stand-in or sign."""
+        start, end = self._origin_of(word)
+        original = self.source.text[start:end]
+        is_stand_in = any(mark.position == start for mark in self.source.stand_ins)
+        return original if original.isalpha() and not is_stand_in else ""
 
     def _is_shouted(self, word: Word) -> bool:
         shouted = self.source.shouted
-        if not shouted or shouted == [(0, len(self.source.text))]:
-            return bool(shouted)
-        position = self.source_ranges[self._origin(word)][0]
+        if not shouted:
+            return False
+        if shouted == [(0, len(self.source.text))]:  # The whole sentence needs no alignment.
+            return True
+        position, _ = self._origin_of(word)
         return any(start <= position < end for start, end in shouted)
 
-    def _with_spans(self, words: list[Word]) -> list[Word]:
+    def _restore_spans(self, words: list[Word]) -> list[Word]:
+        """Put each stand-in's span among the model's words, exactly once."""
+        marks = self.source.stand_ins
         missing = []
-        for mark in self.source.stand_ins:
-            own = [word for word in words if word.text == mark.stand_in and not word.mark]
-            if not own:
+        for mark in marks:
+            word = self._find_stand_in(mark, words)
+            if word is None:
                 missing.append(mark)
-                continue
-            is_doubled = len(own) > sum(m.stand_in == mark.stand_in for m in self.source.marks)
-            links = self.evidence.strengths[self._index(mark)] if is_doubled else None
-            best = own[0] if links is None else max(own, key=lambda word: links[word.column])
-            best.mark = mark
-        stand_ins = {mark.stand_in for mark in self.source.stand_ins} - {UNKNOWN}
-        for word in (word for word in words if not word.mark):
-            word.text = re.sub(r"^\w$|\d+", partial(_unless_made_of, stand_ins), word.text)
+            else:
+                word.mark = mark
+
+        _erase_spare_stand_ins(words, marks)
         words = [word for word in words if word.text]
         for mark in missing:
-            self._insert(mark, words)
-        unnumbered = [mark for mark in self.source.stand_ins if re.search(UNNUMBERED, mark.text)]
-        in_order = iter(unnumbered)
-        for word in words:
-            if word.mark:
-                word.mark = next(in_order) if word.mark in unnumbered else word.mark
-                word.text = word.mark.text
+            self._insert_span(mark, words)
+        _write_spans(words, marks)
         return words
 
-    def _insert(self, mark: Mark, words: list[Word]) -> None:
-        """A span whose stand-in the model has not written goes beside its neighbours' words."""
-        strengths = self.strengths(words)
-        own = self._index(mark)
-        gap = best_gap(strengths, own + (own + 1 == len(strengths)))
-        if gap == len(words) > 0 and words[-1].text in ".!?。":
+    def _find_stand_in(self, mark: Mark, words: list[Word]) -> Word | None:
+        """Find the word that stands for a mark, among those that no other mark has taken."""
+        candidates = [word for word in words if word.text == mark.stand_in and not word.mark]
+        if not candidates:
+            return None
+        times_given = sum(other.stand_in == mark.stand_in for other in self.source.marks)
+        if len(candidates) <= times_given:
+            return candidates[0]
+        links = self.evidence.strengths[self._source_index(mark)]
+        return max(candidates, key=lambda word: links[word.column])
+
+    def _insert_span(self, mark: Mark, words: list[Word]) -> None:
+        """Put a span whose stand-in the model has not written beside its neighbours' words."""
+        strengths = self.link_strengths(words)
+        source_gap = self._source_index(mark)
+        is_last = source_gap == len(strengths) - 1
+        if is_last:
+            source_gap += 1
+        gap = best_gap(strengths, source_gap)
+        if words and gap == len(words) and words[-1].text in ".!?。":
             gap -= 1
+
+        if gap < len(words):
+            next_word = words[gap]
+            if gap == 0 or next_word.text[0].isalnum():
+                next_word.space = " "
         words.insert(gap, Word(mark.stand_in, " ", mark=mark))
-        if gap + 1 < len(words) and (gap == 0 or words[gap + 1].text[0].isalnum()):
-            words[gap + 1].space = " "
 
 
-def _unless_made_of(stand_ins: set[str], found: re.Match[str]) -> str:
-    """A stand-in that the model has written too often must not pass for a letter or a number."""
-    return "" if stand_ins.issuperset(found[0]) else found[0]
+def _erase_spare_stand_ins(words: list[Word], marks: list[Mark]) -> None:
+    """Erase the stand-ins that the model wrote too often, lest they pass for letters or numbers."""
+    stand_ins = {mark.stand_in for mark in marks} - {UNKNOWN}
+
+    def erase_if_stand_ins(match: re.Match[str]) -> str:
+        return "" if stand_ins.issuperset(match[0]) else match[0]
+
+    for word in words:
+        if not word.mark:
+            word.text = re.sub(_LONE_LETTER_OR_DIGITS, erase_if_stand_ins, word.text)
 
 
-def _is_lone(text: str, position: int) -> bool:
-    """Whether a character is no part of a word or number. A hyphen may tie it to one."""
+def _write_spans(words: list[Word], marks: list[Mark]) -> None:
+    """Give each stand-in its span's text. Placeholders such as `%s` keep the source's order."""
+    unnumbered = [mark for mark in marks if re.search(UNNUMBERED_PLACEHOLDER, mark.text)]
+    in_source_order = iter(unnumbered)
+    for word in words:
+        if not word.mark:
+            continue
+        if word.mark in unnumbered:
+            word.mark = next(in_source_order)
+        word.text = word.mark.text
+
+
+def _untie_spans(words: list[Word]) -> None:
+    """Turn a hyphen beside a span into a space, where it would make another address or number."""
+    for index, word in enumerate(words):
+        if not word.mark:
+            continue
+        is_path = "/" in word.text
+        if is_path or word.text[:1].isalpha():
+            _blank_hyphen(words, index - 1)
+        if is_path or word.text[-1:].isalpha():
+            _blank_hyphen(words, index + 1)
+
+
+def _blank_hyphen(words: list[Word], index: int) -> None:
+    if 0 <= index < len(words) - 1 and words[index].text == "-":
+        words[index].text = ""
+        words[index + 1].space = " "
+
+
+def _stands_alone(text: str, position: int) -> bool:
+    """Tell whether a character is no part of a word or number. A hyphen may tie it to one."""
     before = text[max(position - 2, 0) : position]
     after = text[position + 1 : position + 3]
-    is_number = text[position].isdecimal() and (
-        re.fullmatch(r"\d[.,]", before) or re.fullmatch(r"[.,]\d", after)
-    )
-    return not (is_spaced(before[-1:]) or is_spaced(after[:1]) or is_number)
+    if is_spaced(before[-1:]) or is_spaced(after[:1]):
+        return False
+    if not text[position].isdecimal():
+        return True
+    is_in_decimal = re.fullmatch(r"\d[.,]", before) or re.fullmatch(r"[.,]\d", after)
+    return not is_in_decimal
 
 
-def _words_apart(text: str, stand_ins: list[int]) -> list[Range]:
-    """The words of a text, in which the characters at these positions are words of their own."""
+def _find_words_and_stand_ins(text: str, positions: list[int]) -> list[Range]:
+    """Find the words of a text, where the characters at these positions are words of their own."""
     characters = list(text)
-    for position in stand_ins:
+    for position in positions:
         characters[position] = UNKNOWN
     return find_words("".join(characters))
 
 
 def _overlaps(words: list[Range], subwords: list[Range]) -> np.ndarray:
-    """[words, subwords] booleans."""
-    ours, theirs = (np.reshape(ranges, (-1, 2)) for ranges in (words, subwords))
-    return (ours[:, :1] < theirs[:, 1]) & (theirs[:, 0] < ours[:, 1:])
+    """Tell which subwords share characters with each word: [words, subwords] booleans."""
+    word_starts, word_ends = np.reshape(words, (-1, 2)).T
+    subword_starts, subword_ends = np.reshape(subwords, (-1, 2)).T
+    return (word_starts[:, None] < subword_ends) & (subword_starts < word_ends[:, None])
 
 
-def _tidied(words: list[Word]) -> list[Word]:
-    """Without empty words. An address or a number that a hyphen ties to a word would be another."""
-    for i, word in enumerate(words):
-        for j, edge in ((i - 1, word.text[:1]), (i + 1, word.text[-1:])):
-            is_open = word.mark and (edge.isalpha() or edge == "/" or "/" in word.text)
-            if is_open and 0 <= j < len(words) - 1 and words[j].text == "-":
-                words[j].text = ""
-                words[j + 1].space = " "
-    words = [word for word in words if word.text]
-    for word in words[:1]:
-        word.space = ""
-    return words
+def _are_punctuation(text: str, words: list[Range]) -> np.ndarray:
+    """Tell which words are punctuation: [words] booleans."""
+    return np.array([text[start] in _PUNCTUATION for start, _ in words])

@@ -7,42 +7,80 @@ Range = tuple[int, int]
 """The start and the end of some characters, or of some words."""
 
 _UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
-# Over the classes below: a run of letters and digits with its inner joints; else one character.
-_WORD = re.compile(r"[ad][adm]*(?:(?:-|(?<=d),(?=d))[ad][adm]*)*|\Sm*")
+"""How the Unicode names of the letters of scripts without spaces start."""
+_MARK_CATEGORIES = ("Mn", "Mc", "Me", "Cf")
+_CLASS_OF_JOINT = {"-": "-", "'": "-", "’": "-", ".": ",", ",": ","}
+
+# It matches the classes of a text's characters, which `_classify` gives.
+_WORD = re.compile(
+    r"""
+    [ad][adm]*                  # A run of letters and digits,
+    (?:
+        (?: - | (?<=d),(?=d) )  # and any more runs that a joint ties to it;
+        [ad][adm]*
+    )*
+    | \S m*                     # or any other character, with its marks.
+    """,
+    re.VERBOSE,
+)
 
 
-class _Classes(dict[int, str]):
-    """For `str.translate`: `a` letter, `u` letter without spaces, `d` digit, `m` mark, `-` joint
-    of words, `,` joint of digits, `.` any other sign, and space."""
+def _classify(character: str) -> str:
+    """Name the class of a character, in one character.
+
+    The classes are `a` letter, `u` letter of a script without spaces, `d` digit, `m` combining
+    mark, `-` joint of words, `,` joint of digits, `.` any other sign, and space.
+    """
+    if character.isspace():
+        return " "
+    if character.isdecimal():
+        return "d"
+    if character.isalnum():
+        return "u" if unicodedata.name(character, "").startswith(_UNSPACED) else "a"
+    if unicodedata.category(character) in _MARK_CATEGORIES:
+        return "m"
+    return _CLASS_OF_JOINT.get(character, ".")
+
+
+class _ClassTable(dict[int, str]):
+    """A table for `str.translate`, which classifies each character when it first comes."""
 
     def __missing__(self, code: int) -> str:
-        character = chr(code)
-        if character.isspace():
-            found = " "
-        elif character.isdecimal():
-            found = "d"
-        elif character.isalnum():
-            found = "u" if unicodedata.name(character, "").startswith(_UNSPACED) else "a"
-        elif unicodedata.category(character) in ("Mn", "Mc", "Me", "Cf"):
-            found = "m"
-        else:
-            found = "-" if character in "-'’" else "," if character in ".," else "."
-        self[code] = found
-        return found
+        self[code] = _classify(chr(code))
+        return self[code]
 
 
-_CLASSES = _Classes()
+_CLASSES = _ClassTable()
 
 
 def find_words(text: str) -> list[Range]:
-    """A sign is a word of its own, and so is each character of a script without spaces."""
+    """Find where the words of a text start and end.
+
+    A sign is a word of its own, and so is each character of a script without spaces.
+    """
     return [word.span() for word in _WORD.finditer(text.translate(_CLASSES))]
 
 
 def is_spaced(character: str) -> bool:
-    """Whether it is a letter or digit of a script that parts its words with spaces."""
+    """Tell whether a character is a letter or digit of a script with spaces between its words."""
     return character.translate(_CLASSES) in ("a", "d")
 
 
 def has_letters(text: str) -> bool:
     return any(map(str.isalpha, text))
+
+
+def has_digits(text: str) -> bool:
+    return any(map(str.isdecimal, text))
+
+
+def blank_out(text: str, ranges: list[Range], filler: str) -> str:
+    """Replace each character of the ranges, which are in order, with the `filler`."""
+    parts = []
+    position = 0
+    for start, end in ranges:
+        parts.append(text[position:start])
+        parts.append(filler * (end - start))
+        position = end
+    parts.append(text[position:])
+    return "".join(parts)

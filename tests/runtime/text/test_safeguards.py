@@ -21,6 +21,11 @@ def changed(path, out, name, change):
     return out
 
 
+def scale_to_overflow(weight):
+    """Make a weight nearly as large as half precision can hold."""
+    weight.mul_(6e4 / weight.abs().max())
+
+
 @pytest.fixture(scope="module")
 def lines(text):
     return (text / "test.en").read_text().splitlines()
@@ -35,8 +40,11 @@ def test_a_line_that_outgrows_the_output_is_split_or_named(
     ext("export", aligned, *roomy, "--out", tmp_path / "model")
     for flags in ([aligned, *roomy, "--cpu"], [tmp_path / "model"]):
         found = ext("translate", *flags, "--input", file, "--no-split", "--json").splitlines()
-        parts = [[part["source"] for part in json.loads(line)["sentences"]] for line in found]
-        assert [*map(" ".join, parts)] == given and [len(p) > 1 for p in parts] == [0, 1, 0]
+        parts = []
+        for line in found:
+            parts.append([sentence["source"] for sentence in json.loads(line)["sentences"]])
+        assert [" ".join(sources) for sources in parts] == given
+        assert [len(sources) > 1 for sources in parts] == [False, True, False]
 
     raw = ["--bpe", "sentencepiece", "--sentencepiece-model", aligned / "sentencepiece.model"]
     for run in (
@@ -83,7 +91,7 @@ def test_the_table_and_distill_name_outputs_that_are_cut_short(
     ],
 )
 def test_an_overflow_in_the_student_stops_the_translation(aligned, student, lines, tmp_path, name):
-    path = changed(student, tmp_path / "large.pt", name, lambda w: w.mul_(6e4 / w.abs().max()))
+    path = changed(student, tmp_path / "large.pt", name, scale_to_overflow)
     assert len(Translator(aligned, path).translate(lines)) == 13
     with pytest.raises(InputError, match=r"the student .* leave out --fp16"):
         Translator(aligned, path, dtype=torch.float16).translate(lines)
@@ -93,7 +101,7 @@ def test_an_overflow_in_the_teacher_stops_npd_and_distilling(
     folder, teacher, student, text, tmp_path
 ):
     name = "decoder.layers.0.fc2.weight"
-    path = changed(teacher, tmp_path / "large.pt", name, lambda w: w.mul_(6e4 / w.abs().max()))
+    path = changed(teacher, tmp_path / "large.pt", name, scale_to_overflow)
     given = ["--teacher", path, "--fp16", "--cpu"]
     npd = ["--path", student, "--npd-samples", 2, "--input", text / "test.en"]
     for command in (["distill", folder], ["translate", folder, *npd]):
@@ -103,7 +111,7 @@ def test_an_overflow_in_the_teacher_stops_npd_and_distilling(
 def test_an_overflow_in_a_language_model_stops_its_table(tales, language_model, tmp_path):
     name = "decoder.layers.0.fc2.weight"
     out = tmp_path / "large.pt"
-    path = changed(language_model, out, name, lambda w: w.mul_(6e4 / w.abs().max()))
+    path = changed(language_model, out, name, scale_to_overflow)
     flags = ["--path", path, "--prefixes", 2, "--fp16", "--cpu"]
     assert "large.pt gives scores that are NaN" in ext_error("evaluate-lm", tales, *flags)
 

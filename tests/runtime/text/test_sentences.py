@@ -98,7 +98,7 @@ def test_halves_are_parted_as_in_the_target_language():
 )
 def test_half_a_sentence_ends_in_the_targets_own_comma(direction, stop, line, expected):
     def model(subwords):
-        return [*(piece for piece in subwords if piece not in ",，"), stop]
+        return [*(subword for subword in subwords if subword not in ",，"), stop]
 
     assert mock_translator(model, direction, limits=(7, 99)).translate([line]) == [expected]
 

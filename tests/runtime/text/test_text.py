@@ -4,12 +4,13 @@ import random
 import re
 import sys
 import zlib
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
 
 from fairseq_ext import InputError, Translator
-from fairseq_ext.runtime.text.numbers import numbers_of
+from fairseq_ext.runtime.text.numbers import count_numbers
 from tests.mock_translator import WORDS, mock_translator, sentences_read
 
 
@@ -18,20 +19,24 @@ def words_of(subwords):
 
 
 def spelled(words):
-    return [piece for word in words for piece in re.findall("<unk>|.", f"▁{word}")]
+    return re.findall("<unk>|.", "".join(f"▁{word}" for word in words))
 
 
 def backwards(subwords):
     """Each word becomes a run of whole subwords, so that hiding one changes only that run."""
-    starts = [i for i, piece in enumerate(subwords) if piece[0] in "▁<"] + [len(subwords)]
-    runs = [subwords[a:b] for a, b in zip(starts, starts[1:], strict=False)]  # noqa: RUF007
-    return [piece for run in reversed(runs) for piece in run]
+    starts = [i for i, subword in enumerate(subwords) if subword[0] in "▁<"]
+    written = []
+    for start, end in pairwise([*starts, len(subwords)]):
+        written = subwords[start:end] + written
+    return written
 
 
 def careless(subwords):
     """It drops, doubles, moves and invents words, and sometimes writes nothing."""
     rng = random.Random(zlib.crc32("".join(subwords).encode()))
-    found = [piece for piece in subwords for _ in range(rng.choice([0, 1, 1, 1, 2]))]
+    found = []
+    for subword in subwords:
+        found += [subword] * rng.choice([0, 1, 1, 1, 2])
     found += rng.choices(["▁dog", "<unk>", "-", ".", "J", "▁K", "6"], k=rng.randrange(3))
     if rng.random() < 0.3:
         rng.shuffle(found)
@@ -79,9 +84,8 @@ def test_a_model_that_copies_reads_plain_sentences_and_gives_the_line_back(line,
 
 
 def test_sentences_are_joined_as_the_target_language_does():
-    into_chinese, from_chinese = (
-        mock_translator(languages=x) for x in (("en", "zh-TW"), ("zh", "de"))
-    )
+    into_chinese = mock_translator(languages=("en", "zh-TW"))
+    from_chinese = mock_translator(languages=("zh", "de"))
     assert mock_translator().translate(["  A dog.   A cat.  "]) == ["  A dog. A cat."]
     assert into_chinese.translate(["A dog. A cat."]) == ["A dog.A cat."]
     assert from_chinese.translate(["你好。<b>我很欢好</b>！"]) == ["你好。 <b>我很欢好</b>！"]
@@ -197,15 +201,16 @@ def test_capitals_come_back_and_leave_spans_alone():
     assert found == ["A {dog} ON THE <b>STRAẞE</b>. A Straße."]
 
 
-def test_a_word_is_cut_into_the_pieces_that_the_dictionary_has():
+def test_a_word_is_cut_into_the_subwords_that_the_dictionary_has():
     assert mock_translator(without=["▁beach"]).translate(["a beach"]) == ["a beach"]
     assert sentences_read("a beach", without=["▁beach"]) == ["a beach"]
 
 
 def test_an_unknown_word_of_the_model_is_the_sources_word():
-    translator = mock_translator(
-        lambda x: [y for p in x for y in {"▁cat": ["▁", "<unk>"]}.get(p, [p])]
-    )
+    def without_cat(subwords):
+        return " ".join(subwords).replace("▁cat", "▁ <unk>").split()
+
+    translator = mock_translator(without_cat)
     assert translator.translate(["a cat runs"]) == ["a cat runs"]
 
 
@@ -231,6 +236,11 @@ def random_line(rng, words):
     return "".join(part + rng.choice([" "] * 12 + ["\n", "\n  "]) for part in parts).rstrip(), spans
 
 
+def layout_of(text):
+    """Each line's indent, and whether it is empty."""
+    return [(len(line) - len(line.lstrip(" ")), not line) for line in text.split("\n")]
+
+
 @pytest.mark.parametrize("model", ["careless", "cramped", "backwards", "exported", "checkpoint"])
 def test_any_mix_of_words_and_spans_keeps_every_span_and_line(model, request):
     words = WORDS
@@ -250,11 +260,8 @@ def test_any_mix_of_words_and_spans_keeps_every_span_and_line(model, request):
     for line, kept, text in zip(lines, spans, found, strict=True):
         numbers = {span for span in kept if span.isdecimal()}
         assert all(text.count(span) == 1 for span in set(kept) - numbers), (line, text)
-        assert numbers <= numbers_of(text).keys(), (line, text)
-        ours, theirs = (
-            [re.match(r" *\S?", x)[0][:-1] or bool(x) for x in t.split("\n")] for t in (text, line)
-        )
-        assert ours == theirs, (line, text)
+        assert numbers <= count_numbers(text).keys(), (line, text)
+        assert layout_of(text) == layout_of(line), (line, text)
         ElementTree.fromstring(f"<line>{text}</line>")
     details = list(translator.details(lines[:30]))
     assert [line["translation"] for line in details] == found[:30]
@@ -265,23 +272,20 @@ def test_any_mix_of_words_and_spans_keeps_every_span_and_line(model, request):
 
 
 def test_any_string_translates():
-    rng, signs = (
-        random.Random(0),
-        [*"<>/{}%$&#;:.,!?'\"()[]\\*_-`@ \t\n\r1é\u0301\u200d\xad。\ufffd\0İ"],
-    )
-    pieces = [*signs, *" " * 9, *WORDS, "<b>", "</b>", "DOG", "{x}", "12", "&#39;", "你"]
-    lines = ["".join(rng.choices(pieces, k=rng.randrange(20))) + "." for _ in range(1500)]
+    rng = random.Random(0)
+    signs = [*"<>/{}%$&#;:.,!?'\"()[]\\*_-`@ \t\n\r1é\u0301\u200d\xad。\ufffd\0İ"]
+    fragments = [*signs, *" " * 9, *WORDS, "<b>", "</b>", "DOG", "{x}", "12", "&#39;", "你"]
+    lines = ["".join(rng.choices(fragments, k=rng.randrange(20))) + "." for _ in range(1500)]
     for model in (list, careless):
         for line, found in zip(lines, mock_translator(model).details(lines), strict=True):
-            assert found["translation"].strip() and found["translation"].count("\n") == line.count(
-                "\n"
-            )
+            assert found["translation"].strip()
+            assert found["translation"].count("\n") == line.count("\n")
 
 
 def test_the_quick_test_for_plain_lines_changes_nothing(monkeypatch):
     rng = random.Random(0)
-    pieces = [*WORDS, *"   ,'-.!?ë", "--", "WEBVTT", "DOG", "你"]
-    lines = ["".join(rng.choices(pieces, k=rng.randrange(7))) for _ in range(2000)]
+    fragments = [*WORDS, *"   ,'-.!?ë", "--", "WEBVTT", "DOG", "你"]
+    lines = ["".join(rng.choices(fragments, k=rng.randrange(7))) for _ in range(2000)]
     translator = mock_translator(backwards)
     finder = translator._pipeline._finder
     found = translator.translate(lines)
