@@ -36,4 +36,4 @@ def __dir__() -> list[str]:
 # ONNX Runtime reads this as it is imported. Without it, it sends telemetry from a thread that also
 # makes a forked child hang at exit.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-loading.attach()
+loading.attach_to_libraries()

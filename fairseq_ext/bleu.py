@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sacrebleu.metrics import BLEU
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.tokenization.languages import primary
+from fairseq_ext.tokenization.languages import primary_language
 
 logger = logging.getLogger(__name__)
 
@@ -25,19 +25,26 @@ _UNSPACED = re.compile("[\u4e00-\u9fff\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
 
 
 def needs_segmenting(lang: str) -> bool:
-    """Whether splitting at spaces and punctuation is too coarse for the language."""
-    return primary(lang) in _BY_LANGUAGE
+    """Tell whether splitting at spaces and punctuation is too coarse for the language."""
+    return primary_language(lang) in _BY_LANGUAGE
 
 
 def build_bleu(choice: str, lang: str, references: list[str] | None = None) -> BLEU:
-    """With one of `TOKENIZERS`. If MeCab is not installed, `auto` takes characters for words."""
-    name = _BY_LANGUAGE.get(primary(lang), "13a") if choice == "auto" else choice
+    """Build sacreBLEU's metric, with a `choice` of `TOKENIZERS`.
+
+    If MeCab is not installed, `auto` takes characters for words.
+    """
+    name = choice
+    if choice == "auto":
+        name = _BY_LANGUAGE.get(primary_language(lang), "13a")
+    reference_sets = [references] if references else None
     try:
-        return BLEU(tokenize=name, force=True, references=references and [references])  # type: ignore[arg-type]
+        return BLEU(tokenize=name, force=True, references=reference_sets)
     except RuntimeError:
         if not name.endswith("mecab"):
             raise
-    remedy = f"the tokeniser {name} needs `pip install 'sacrebleu[{name[:2]}]'`"
+    extra = name.removesuffix("-mecab")
+    remedy = f"the tokeniser {name} needs `pip install 'sacrebleu[{extra}]'`"
     if choice != "auto":
         raise InputError(remedy)
     logger.warning("BLEU is on characters: %s", remedy)
@@ -45,12 +52,14 @@ def build_bleu(choice: str, lang: str, references: list[str] | None = None) -> B
 
 
 def is_unspaced(lines: Sequence[str]) -> bool:
-    """Whether the text is mostly in a script that puts no spaces between its words."""
+    """Tell whether the text is mostly in a script that puts no spaces between its words."""
     text = "".join(lines)
-    return 2 * len(_UNSPACED.findall(text)) > len(text)
+    return len(_UNSPACED.findall(text)) > len(text) / 2
 
 
 def is_tokenized(lines: Sequence[str]) -> bool:
-    """Whether most full stops and commas stand apart, as Moses's tokeniser leaves them."""
-    before = [found for line in lines for found in re.findall(r"(.)[.,](?: |$)", line)]
-    return 2 * before.count(" ") > len(before)
+    """Tell whether most full stops and commas stand apart, as Moses's tokeniser leaves them."""
+    preceding = []
+    for line in lines:
+        preceding += re.findall(r"(.)[.,](?: |$)", line)
+    return preceding.count(" ") > len(preceding) / 2

@@ -6,7 +6,7 @@ class InputError(ValueError):
 
 
 def overflow(model: object) -> InputError:
-    """For scores that have come out as NaN or infinite."""
+    """Make the error for scores that have come out as NaN or infinite."""
     return InputError(
         f"{model} gives scores that are NaN or infinite: if you asked for half precision, it "
         "overflows there, so leave out --fp16; otherwise its training diverged, so take an earlier "
@@ -15,7 +15,7 @@ def overflow(model: object) -> InputError:
 
 
 def newer_format(stored: object, version: object, known: int) -> InputError:
-    """For a folder or checkpoint that a later release wrote."""
+    """Make the error for a folder or checkpoint that a later release wrote."""
     return InputError(
         f"{stored} has format {version!r}, but this fairseq-ext reads format {known}; upgrade it"
     )

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 RESAMPLES = 1000
 SWAPS = 10_000
 _AT_ONCE = 50
+"""The resamples or swaps that are drawn together, which bounds the memory."""
 _DEVIATIONS = 1.96  # So many on each side hold 95% of a normal distribution.
+_TINY = 1e-9
 
 
 class Estimate(NamedTuple):
@@ -22,64 +24,95 @@ class Estimate(NamedTuple):
 
 
 Figures = dict[str, Estimate]
+"""Estimates by the name of their column."""
 
 
-def mean(
+def bootstrap_mean(
     sums: ArrayLike, counts: ArrayLike, transform: Callable[[np.ndarray], np.ndarray] = np.asarray
 ) -> Estimate:
-    """`transform` of the ratio of the totals, from each segment's sum and count."""
+    """Estimate a mean from each segment's sum and count, with an interval from resampling them.
+
+    `transform` is applied to the mean, as `np.exp` is for a perplexity.
+    """
     segments = np.array([sums, counts], dtype=np.float64)  # [2, segments]
     size = segments.shape[1]
     generator = np.random.default_rng(0)
-    draws = (generator.integers(size, size=(_AT_ONCE, size)) for _ in range(RESAMPLES // _AT_ONCE))
-    resampled = (segments[:, draw].sum(axis=2) for draw in draws)
-    totals = np.column_stack([segments.sum(axis=1), *resampled])  # [2, 1 + RESAMPLES]
-    totals = totals[:, totals[1] > 0]
-    ratios = transform(totals[0] / totals[1])
+    totals = [segments.sum(axis=1)]  # The sample itself comes first.
+    for _ in range(RESAMPLES // _AT_ONCE):
+        drawn = generator.integers(size, size=(_AT_ONCE, size))
+        totals.append(segments[:, drawn].sum(axis=2))
+    total_sums, total_counts = np.column_stack(totals)  # Both [1 + RESAMPLES]
+
+    has_counts = total_counts > 0
+    means = transform(total_sums[has_counts] / total_counts[has_counts])
+    value = float(means[0])
     if size < 2:  # Resampling one segment would give an interval of no width.
-        return Estimate(float(ratios[0]), None, segments)
-    low, high = np.percentile(ratios[1:], [2.5, 97.5])
-    return Estimate(float(ratios[0]), (float(low), float(high)), segments)
+        return Estimate(value, None, segments)
+    low, high = np.percentile(means[1:], [2.5, 97.5])
+    return Estimate(value, (float(low), float(high)), segments)
 
 
-def distinct(segments: Iterable[Iterable[Hashable]]) -> Estimate:
+mean = bootstrap_mean  # RENAMED
+
+
+def count_distinct(segments: Iterable[Iterable[Hashable]]) -> Estimate:
     """Count the distinct values of all segments, with an interval from the jackknife.
 
     Resampling would not do, since a segment that is drawn twice adds no value. The jackknife's
     variance is on average no less than the true one (Efron and Stein, 1981).
     """
-    sets = [set(segment) for segment in segments]
-    holders = Counter(value for values in sets for value in values)
-    count = len(holders)
-    if len(sets) < 2:
+    value_sets = [set(segment) for segment in segments]
+    segments_with = Counter[Hashable]()
+    for values in value_sets:
+        segments_with.update(values)
+    count = len(segments_with)
+    if len(value_sets) < 2:
         return Estimate(count)
-    lost_without = [sum(holders[value] == 1 for value in values) for values in sets]
-    variance = (len(sets) - 1) * np.var(lost_without)
+
+    unique_values = {value for value, holders in segments_with.items() if holders == 1}
+    lost_without = [len(values & unique_values) for values in value_sets]
+    variance = (len(value_sets) - 1) * np.var(lost_without)
     margin = _DEVIATIONS * float(np.sqrt(variance))
     return Estimate(count, (max(count - margin, 0.0), count + margin))
 
 
-def paired_p(first: Estimate, second: Estimate) -> float | None:
-    """How often two means differ as much when their segments are swapped at random, pair by pair.
+distinct = count_distinct  # RENAMED
 
-    None unless both are means over the same segments.
+
+def paired_p(first: Estimate, second: Estimate) -> float | None:
+    """Find how often two means differ as much when their segments are swapped at random, in pairs.
+
+    It is None unless both are means over the same segments.
     """
     if first.segments is None or second.segments is None:
         return None
     if first.segments.shape != second.segments.shape:
         return None
-    change = second.segments - first.segments
+    differences = second.segments - first.segments
+    differences = differences[:, differences.any(axis=0)]  # [2, segments that differ]
+
     generator = np.random.default_rng(0)
-    change = change[:, change.any(axis=0)]  # [2, segments that differ]
-    masks = (generator.random((change.shape[1], _AT_ONCE)) < 0.5 for _ in range(SWAPS // _AT_ONCE))
-    moved = np.column_stack([np.zeros(2), *(change @ mask for mask in masks)])  # [2, 1 + SWAPS]
-    ours = first.segments.sum(axis=1)[:, None] + moved
-    theirs = second.segments.sum(axis=1)[:, None] - moved
-    gaps = abs(ours[0] / ours[1].clip(min=1e-9) - theirs[0] / theirs[1].clip(min=1e-9))
-    return float((gaps >= gaps[0] * (1 - 1e-9)).mean())
+    shifts = [np.zeros(2)]  # The segments as they are come first.
+    for _ in range(SWAPS // _AT_ONCE):
+        is_swapped = generator.random((differences.shape[1], _AT_ONCE)) < 0.5
+        shifts.append(differences @ is_swapped)
+    shift = np.column_stack(shifts)  # [2, 1 + SWAPS]
+
+    gaps = abs(_shifted_means(first.segments, shift) - _shifted_means(second.segments, -shift))
+    observed = gaps[0] * (1 - _TINY)  # A gap that equals it but for rounding counts too.
+    return float((gaps >= observed).mean())
 
 
-def spread(total: int, wanted: int | None) -> list[int]:
-    """`wanted` evenly spaced numbers below `total`, or all of them."""
-    count = min(total, wanted or total)
+def _shifted_means(segments: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """Add [2, swaps] shifts to the totals of [2, segments] sums and counts, and divide: [swaps]."""
+    sums, counts = segments.sum(axis=1)[:, None] + shift
+    return sums / counts.clip(min=_TINY)
+
+
+def evenly_spaced(total: int, wanted: int | None) -> list[int]:
+    """Choose `wanted` evenly spaced numbers below `total`, or all of them."""
+    count = min(total, wanted) if wanted else total
     return [i * total // count for i in range(count)]
+
+
+spread = evenly_spaced  # RENAMED

@@ -21,6 +21,7 @@ def require(module: str, extra: str | None = None) -> Any:
 
 
 def _describe_missing(module: str, extra: str | None) -> str:
+    """Say how to install a module on this platform."""
     library = module.partition(".")[0]
     if library in _FOR_EXPORTS:
         return f"this needs {library}; run `pip install {library.replace('_', '-')}`"

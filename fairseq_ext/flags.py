@@ -12,11 +12,15 @@ from fairseq_ext.errors import InputError
 
 
 def flag(default: object, text: str, **metadata: object) -> Any:
-    """`metadata` may hold `metavar`; and `choices`, or a test `valid` and its `demand` in words."""
+    """Declare a dataclass's field that is also a flag, with `text` as its help.
+
+    `metadata` may hold `metavar`; and `choices`, or a test `valid` and its `demand` in words.
+    """
     return field(default=default, metadata={"help": text, **metadata})
 
 
 def flag_of(name: str) -> str:
+    """Spell a field's name as a flag: `--max-tokens` for `max_tokens`."""
     return f"--{name.replace('_', '-')}"
 
 
@@ -26,42 +30,67 @@ def add_flags(
     prefix: str = "",
     several: Iterable[str] = (),
 ) -> None:
-    """A flag that is not given stays out of the result. `several` may take more than one value."""
+    """Add a flag for each field. One that is not given stays out of the parser's result.
+
+    The fields named in `several` may take more than one value.
+    """
     for option in options:
-        text = option.metadata["help"]
-        kinds = (option.type, *get_args(option.type))
-        how = {
-            key: option.metadata[key] for key in ("choices", "metavar") if key in option.metadata
-        }
-        if bool in kinds:
-            how["action"] = "store_true"
-        elif int in kinds or float in kinds:
-            kind, name = (int, "N") if int in kinds else (float, "R")
-            how = {"type": kind, "metavar": name} | how
+        keywords = _parsing_keywords(option)
         if option.name in several:
-            how["nargs"] = "+"
-        text += f" ({option.default})" if option.default else ""
-        parser.add_argument(flag_of(prefix + option.name), default=SUPPRESS, help=text, **how)
+            keywords["nargs"] = "+"
+        description = option.metadata["help"]
+        if option.default:
+            description += f" ({option.default})"
+        name = flag_of(prefix + option.name)
+        parser.add_argument(name, default=SUPPRESS, help=description, **keywords)
+
+
+def _parsing_keywords(option: Field[Any]) -> dict[str, Any]:
+    """Choose the arguments of `add_argument` that say how a field's value is written."""
+    types = (option.type, *get_args(option.type))
+    keywords: dict[str, Any] = {}
+    if bool in types:
+        keywords = {"action": "store_true"}
+    elif int in types:
+        keywords = {"type": int, "metavar": "N"}
+    elif float in types:
+        keywords = {"type": float, "metavar": "R"}
+    for key in ("choices", "metavar"):
+        if key in option.metadata:
+            keywords[key] = option.metadata[key]
+    return keywords
 
 
 def given_flags(settings: type, *sources: object) -> dict[str, Any]:
-    """The fields that these objects have as attributes. The first that has one decides it."""
-    found = {}
+    """Collect the fields of a dataclass that the `sources` have as attributes, by name.
+
+    The first source that has a field decides it.
+    """
+    given = {}
     for option in fields(settings):
-        if having := [source for source in sources if hasattr(source, option.name)]:
-            value = getattr(having[0], option.name)  # fairseq gives a choice as an enumeration.
-            found[option.name] = str(value) if value and "choices" in option.metadata else value
-    return found
+        holders = [source for source in sources if hasattr(source, option.name)]
+        if not holders:
+            continue
+        value = getattr(holders[0], option.name)
+        if value and "choices" in option.metadata:
+            value = str(value)  # fairseq gives a choice as an enumeration.
+        given[option.name] = value
+    return given
 
 
 def check_flags(settings: Any) -> None:
+    """Refuse a dataclass in which a field is none of its `choices`, or is not `valid`."""
     for option in fields(settings):
         value = getattr(settings, option.name)
-        known = option.metadata
-        if "choices" in known and value not in (option.default, *known["choices"]):
-            demand = f"one of {', '.join(known['choices'])}"
-        elif "valid" in known and not known["valid"](value):
-            demand = known["demand"]
-        else:
-            continue
-        raise InputError(f"{flag_of(option.name)} must be {demand}, got {value}")
+        if demand := _unmet_demand(option, value):
+            raise InputError(f"{flag_of(option.name)} must be {demand}, got {value}")
+
+
+def _unmet_demand(option: Field[Any], value: object) -> str | None:
+    choices = option.metadata.get("choices")
+    if choices is not None and value != option.default and value not in choices:
+        return f"one of {', '.join(choices)}"
+    is_valid = option.metadata.get("valid")
+    if is_valid is not None and not is_valid(value):
+        return option.metadata["demand"]
+    return None

@@ -26,19 +26,24 @@ _REGISTERED = (
 )
 
 
-def attach() -> None:
-    for name, action in (("torch", _allow_checkpoints), ("fairseq", _register)):
-        if sys.modules.get(name):
-            action()
-        else:
-            sys.meta_path.insert(0, _AfterImport(name, action))
+def attach_to_libraries() -> None:
+    """Prepare torch and fairseq for the plugin: now if they are imported, or else once they are."""
+    _when_imported("torch", _allow_checkpoints)
+    _when_imported("fairseq", _repair_and_register)
+
+
+def _when_imported(module_name: str, action: Callable[[], None]) -> None:
+    if sys.modules.get(module_name):
+        action()
+    else:
+        sys.meta_path.insert(0, _AfterImport(module_name, action))
 
 
 def _allow_checkpoints() -> None:
     import_module("fairseq_ext.compat.safe_loading").allow_checkpoints()
 
 
-def _register() -> None:
+def _repair_and_register() -> None:
     import_module("fairseq_ext.compat").apply_repairs()
     for name in _REGISTERED:
         import_module(f"fairseq_ext.{name}")
@@ -59,16 +64,28 @@ class _AfterImport:
         # Another finder of this kind, such as a monitoring library's, may ask all finders again.
         self._name = ""
         try:
-            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+            spec = _ask_all_finders(name, path, target)
         finally:
             self._name = name
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._action)  # type: ignore[assignment]
+            spec.loader = _ActingLoader(spec.loader, self._action)  # type: ignore[assignment]
         return spec
 
 
-class _Loader:
+def _ask_all_finders(
+    name: str, path: Sequence[str] | None, target: ModuleType | None
+) -> ModuleSpec | None:
+    for finder in sys.meta_path:
+        if not hasattr(finder, "find_spec"):
+            continue
+        if spec := finder.find_spec(name, path, target):
+            return spec
+    return None
+
+
+class _ActingLoader:
+    """Stands in for a module's own loader until that has run, and then calls the action."""
+
     def __init__(self, loader: Any, action: Callable[[], None]) -> None:
         self._loader = loader
         self._action = action
@@ -77,7 +94,8 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
+        module.__loader__ = self._loader
+        module.__spec__.loader = self._loader
         # Importing fairseq sets a root logger that has no handler to DEBUG, for the whole program.
         placeholder = logging.NullHandler()
         logging.root.addHandler(placeholder)

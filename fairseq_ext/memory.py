@@ -8,7 +8,10 @@ _Result = TypeVar("_Result")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch, CUDA and CTranslate2 raise different classes, with the same words."""
+    """Tell whether an error means that memory has run out.
+
+    PyTorch, CUDA and CTranslate2 raise different classes, with the same words.
+    """
     return isinstance(error, RuntimeError) and "out of memory" in str(error)
 
 

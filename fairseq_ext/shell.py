@@ -15,10 +15,11 @@ def shell_word(word: object) -> str:
     text = str(word)
     if text.isprintable():
         return shlex.quote(text)
-    return "$'" + "".join(_escaped(character) for character in text) + "'"
+    escaped = "".join(_escape(character) for character in text)
+    return f"$'{escaped}'"
 
 
-def _escaped(character: str) -> str:
+def _escape(character: str) -> str:
     if character.isprintable() and character not in "\\'":
         return character
     return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import venv
 import zipfile
-from importlib.metadata import distribution, distributions, version
+from importlib.metadata import PackageNotFoundError, distribution, distributions, version
 from types import SimpleNamespace
 
 import pytest
@@ -118,9 +118,9 @@ def test_the_small_install_translates_an_export(installed, exported, student, te
         flags = ["--input", source, "--npd-samples", samples]
         done = run(installed, *command, "translate", exported, *flags)
         (warning,) = done.stderr.splitlines()
-        assert (
-            done.stdout.splitlines() == expected and all(expected) and "twice in a row" in warning
-        )
+        assert done.stdout.splitlines() == expected
+        assert all(expected)
+        assert "twice in a row" in warning
     for arguments in (["translate", exported, "--path", student], ["prepare"]):
         (line,) = run(installed, *command, *arguments).stderr.splitlines()
         assert "run `pip install .`" in line
@@ -142,7 +142,8 @@ def stand_in(folder, name, number, needs=()):
         "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any",
     }
     files["RECORD"] = "\n".join(f"{stem}.dist-info/{file},," for file in (*files, "RECORD"))
-    with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+    path = folder / f"{stem}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
         for file, content in files.items():
             wheel.writestr(f"{stem}.dist-info/{file}", content)
     return path
@@ -158,7 +159,9 @@ def stand_in(folder, name, number, needs=()):
 )
 def test_the_manual_s_installs_keep_torch(installed, tmp_path, way, mine, torch, torchaudio):
     """Real pip and the real requirements, with empty wheels in place of an index."""
-    if not (fairseq := next(iter(distributions(name="ve-fairseq")), None)):
+    try:
+        fairseq = distribution("ve-fairseq")
+    except PackageNotFoundError:
         pytest.skip("the default build of fairseq is not installed")
     (ours,) = distributions(path=[str(installed)])
     needs = applicable([*ours.requires, *fairseq.requires])
@@ -171,7 +174,8 @@ def test_the_manual_s_installs_keep_torch(installed, tmp_path, way, mine, torch,
 
     venv.create(tmp_path / "venv")
     (site,) = tmp_path.glob("venv/lib/python*/site-packages")
-    (checkout := tmp_path / "checkout").mkdir()
+    checkout = tmp_path / "checkout"
+    checkout.mkdir()
     shutil.unpack_archive(stand_in(checkout, "torch", mine), site, "zip")
     wheel = stand_in(checkout, ours.name, ours.version, ours.requires)
     (checkout / "pyproject.toml").write_text(

@@ -1,4 +1,4 @@
-"""`fairseq-ext translate`."""
+"""`fairseq-ext translate`: translate raw text with a student, line by line."""
 
 import json
 import sys
@@ -10,13 +10,18 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import TextFile, printable
 from fairseq_ext.flags import given_flags
 from fairseq_ext.runtime.search.decoding import Decoding
-from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.tokenizer import TokenizerConfig
 from fairseq_ext.translator import Translator
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    text = "an exported model; with --path, a folder with the dictionaries and sentencepiece.model"
-    parser.add_argument("folder", type=Path, metavar="DIR", help=text)
+    parser.add_argument(
+        "folder",
+        type=Path,
+        metavar="DIR",
+        help="an exported model; with --path, a folder with the dictionaries and "
+        "sentencepiece.model",
+    )
     parser.add_argument("--path", type=Path, metavar="NAT.pt", help="a student's checkpoint")
     options.add_decoding(parser)
     options.add_tokenizer(parser)
@@ -25,10 +30,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--input", type=Path, default=Path("-"), metavar="FILE", help="plain, .gz, .bz2 or .xz"
     )
-    text = "take each line as one sentence: for text that is split already, and for scoring"
-    parser.add_argument("--no-split", action="store_true", help=text)
-    text = "print a JSON object for each line, with its sentences, their scores and word alignments"
-    parser.add_argument("--json", action="store_true", help=text)
+    parser.add_argument(
+        "--no-split",
+        action="store_true",
+        help="take each line as one sentence: for text that is split already, and for scoring",
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print a JSON object for each line, with its sentences, their scores and word "
+        "alignments",
+    )
     parser.add_argument(
         "--buffer-size",
         type=options.positive,
@@ -45,22 +57,40 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    if (args.fp16 or args.bf16) and not args.path:
+    translator = _load_translator(args)
+    lines = TextFile(args.input)
+    batching = {"workers": args.workers}
+    if args.max_tokens:
+        batching["max_tokens"] = args.max_tokens
+    if args.buffer_size:
+        batching["buffer_size"] = args.buffer_size
+    if args.json:
+        for details in translator.details(lines, **batching):
+            _print_line(json.dumps(details, ensure_ascii=False))
+    else:
+        for translation in translator.stream(lines, **batching):
+            _print_line(translation)
+
+
+def _load_translator(args: Namespace) -> Translator:
+    settings = given_flags(Decoding, args) | given_flags(TokenizerConfig, args)
+    if args.path:
+        placement = options.placement(args)
+        settings["device"] = placement.device
+        settings["dtype"] = placement.dtype
+    elif args.fp16 or args.bf16:
         flag = "--fp16" if args.fp16 else "--bf16"
         raise InputError(f"{flag} goes with the --path of a checkpoint, not with an exported model")
-    translator = Translator(
+    return Translator(
         args.folder,
         args.path,
         teacher=args.teacher,
         teacher_dict=args.teacher_dict,
         split=not args.no_split,
-        **options.placement(args)._asdict() if args.path else {},
-        **given_flags(Decoding, args),
-        **given_flags(TokenizerConfig, args),
+        **settings,
     )
-    names = "max_tokens", "buffer_size", "workers"
-    sizes = {name: getattr(args, name) for name in names if getattr(args, name)}
-    translate = translator.details if args.json else translator.stream
-    for line in translate(TextFile(args.input), **sizes):
-        text = json.dumps(line, ensure_ascii=False) if args.json else str(line)
-        print(printable(text) if sys.stdout.isatty() else text, flush=True)
+
+
+def _print_line(text: str) -> None:
+    """Print a line at once, for an open pipe. A terminal gets no control characters."""
+    print(printable(text) if sys.stdout.isatty() else text, flush=True)

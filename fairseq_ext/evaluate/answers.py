@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from fairseq_ext.estimates import Figures
+from fairseq_ext.estimates import Estimate, Figures
 from fairseq_ext.evaluate.driver import Data
 from fairseq_ext.evaluate.table import (
     HUMAN,
@@ -21,52 +21,67 @@ from fairseq_ext.repeats.loops import reply
 
 
 class AnswerData(Data):
-    """Texts are cut only to a --continuation-length that was given."""
+    """Data whose texts end by themselves, and are cut only to a given --continuation-length."""
 
     references: Texts
     """Each prompt's given answer, or nothing."""
     can_echo = False
+    """Whether an answer may repeat its prompt, which the table then counts."""
 
-    def row(
+    def measure_row(
         self, model: str, search: str | None, answers: list[Answer], next_token: Figures
     ) -> Row:
         kept = [answer.within(self.settings.continuation_length) for answer in answers]
-        row = self._row(model, search, kept, next_token)
-        if any(self._wanted):
-            pairs = zip(self._wanted, row.continuations, strict=True)
-            holds = [w in clean_line(self.text(t)) if w else None for w, t in pairs]
-            row.text["holds"] = share(holds)
+        row = self._measure_answers(model, search, kept, next_token)
+        if any(self._reference_replies):
+            row.text["holds"] = self._share_holding_reference(row.continuations)
         return row
 
     def human_row(self) -> Row | None:
-        return self._row(HUMAN, None, self._given, {}) if any(self.references) else None
+        if not any(self.references):
+            return None
+        return self._measure_answers(HUMAN, None, self._reference_answers, {})
 
     @cached_property
-    def _wanted(self) -> list[str]:
+    def _reference_replies(self) -> list[str]:
+        """Each reference as text, without its reasoning."""
         return [clean_line(reply(self.text(tokens))) for tokens in self.references]
 
     @cached_property
-    def _given(self) -> list[Answer | None]:
+    def _reference_answers(self) -> list[Answer | None]:
+        """Each reference, cut as a model's answer would be, or None for a prompt without one."""
         length = self.settings.continuation_length
         return [
-            Answer(tokens, True).within(length) if tokens else None for tokens in self.references
+            Answer(tokens, ended=True).within(length) if tokens else None
+            for tokens in self.references
         ]
 
-    def _row(
+    def _share_holding_reference(self, texts: Texts) -> Estimate:
+        """Find the share of answers that contain their reference, of those that have one."""
+        holds: list[bool | None] = []
+        for reference, tokens in zip(self._reference_replies, texts, strict=True):
+            if reference:
+                holds.append(reference in clean_line(self.text(tokens)))
+            else:
+                holds.append(None)
+        return share(holds)
+
+    def _measure_answers(
         self, model: str, search: str | None, answers: Sequence[Answer | None], next_token: Figures
     ) -> Row:
+        """Make a row of the table. An answer that is None counts for nothing."""
         texts = [answer.tokens if answer else [] for answer in answers]
-        said = [self.text(answer.tokens) if answer else None for answer in answers]
-        figures = loop_figures(said)
+        strings = [self.text(answer.tokens) if answer else None for answer in answers]
+        references = [answer.tokens for answer in self._reference_answers if answer]
+
+        figures = loop_figures(strings)
         if self.can_echo:
-            pairs = zip(said, self.shown, strict=True)
-            figures["echo"] = share(
-                [None if x is None else is_echo(x, asked) for x, asked in pairs]
-            )
-        figures |= {
-            "end": share([answer and answer.ended for answer in answers]),
-            "length": share([answer and len(answer.tokens) for answer in answers]),
-            **repetition_figures(texts, orders=(1, 4)),
-            **frequency_figures(texts, [one.tokens for one in self._given if one]),
-        }
+            echoes = []
+            for string, prompt in zip(strings, self.shown, strict=True):
+                echoes.append(None if string is None else is_echo(string, prompt))
+            figures["echo"] = share(echoes)
+        figures["end"] = share([answer.ended if answer else None for answer in answers])
+        figures["length"] = share([len(answer.tokens) if answer else None for answer in answers])
+        figures |= repetition_figures(texts, orders=(1, 4))
+        figures |= frequency_figures(texts, references)
         return Row(model, search, texts, next_token, figures)

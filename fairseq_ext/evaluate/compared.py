@@ -13,62 +13,96 @@ from fairseq_ext.files.text import Extent, clean_line
 
 
 class Compared(NamedTuple):
+    """One text of the file."""
+
     text: str
     """With its reasoning and its tool calls."""
     ended: bool = True
-    asked: Conversation | None = None
-    """The prompt, if the line has it too."""
+    prompt: Conversation | None = None
+    """What it answers, if the line has that too."""
     custom_id: str | None = None
 
 
 def read_compared(
     path: Path, total: int, chosen: list[int], prompts: Sequence[Conversation] = ()
 ) -> list[Compared]:
-    """The `chosen` ones of `total` texts. The file holds all, or just those.
+    """Read the `chosen` ones of `total` texts, from a file that holds all or just those.
 
     `prompts` are the chosen ones, against which any in the file are checked.
     """
     if not path.is_file():
         raise InputError(f"there is no file at {path}")
-    records = sorted(read_exchanges(path), key=lambda pair: pair[0].number)
-    if prompts and len(records) not in (total, len(chosen)):
+    entries = [_Entry(record, exchange) for record, exchange in read_exchanges(path)]
+    entries.sort(key=lambda entry: entry.record.number)
+    if prompts and len(entries) not in (total, len(chosen)):
         # The prompts may come from this very log, without those that are more than text.
-        records = [(record, one) for record, one in records if not (one and one.not_text)]
-    extent = Extent.of("" if record.value == "" else "text" for record, _ in records)
+        entries = [entry for entry in entries if entry.is_only_text]
+    extent = Extent.of("" if entry.record.value == "" else "text" for entry in entries)
     if not (extent.fits(total) or extent.fits(len(chosen))):
         raise InputError(
             f"{path} has {extent}, but {total} texts are needed; give one for each, in order, and "
             "as JSON lines if a text holds line breaks"
         )
-    found = [_parse(record, exchange) for record, exchange in records]
-    if prompts and any(one.custom_id and not one.asked for one in found):
-        return _by_id(found, prompts, path)
-    found = [found[i] for i in chosen] if extent.fits(total) else found[: len(chosen)]
-    for text, ours in zip(found, prompts, strict=False):
-        asked = (clean_line(one.messages[-1]["content"]) for one in (text.asked or ours, ours))
-        if text.asked and len({*asked}) > 1:
+
+    texts = [entry.parse() for entry in entries]
+    are_batch_results = any(text.custom_id and not text.prompt for text in texts)
+    if prompts and are_batch_results:
+        return _match_by_id(texts, prompts, path)
+    if extent.fits(total):
+        texts = [texts[index] for index in chosen]
+    chosen_texts = texts[: len(chosen)]  # Blank lines may follow them.
+    _check_order(chosen_texts, prompts)
+    return chosen_texts
+
+
+class _Entry(NamedTuple):
+    """A line of the file, and the exchange that it logs unless it is bare text."""
+
+    record: Record
+    exchange: Exchange | None
+
+    @property
+    def is_only_text(self) -> bool:
+        return self.exchange is None or not self.exchange.not_text
+
+    def parse(self) -> Compared:
+        exchange = self.exchange
+        if exchange is None:
+            return Compared(str(self.record.value))
+        place = self.record.place
+        if not exchange.answers:
             raise InputError(
-                f"{text.asked.place} answers another prompt than {ours.place}; keep their order"
+                f"{place}: needs a 'completion', or 'messages' that end with an answer"
             )
-    return found
+        prompt = Conversation.of(exchange, place) if exchange.prompt else None
+        return Compared(whole_text(exchange.answers[0]), exchange.ended, prompt, exchange.custom_id)
 
 
-def _by_id(found: list[Compared], prompts: Sequence[Conversation], path: Path) -> list[Compared]:
-    """The results of a batch come in any order."""
-    results = {str(one.custom_id): one for one in found}
-    if lost := next((one for one in prompts if str(one.custom_id) not in results), None):
-        raise InputError(
-            f"{path} holds the results of a batch, and none has the 'custom_id' of {lost.place}; "
-            "give that batch's requests as the prompts"
-        )
-    return [results[str(one.custom_id)] for one in prompts]
+def _match_by_id(
+    texts: list[Compared], prompts: Sequence[Conversation], path: Path
+) -> list[Compared]:
+    """Find each prompt's text among the results of a batch, which come in any order."""
+    text_by_id = {str(text.custom_id): text for text in texts}
+    matched = []
+    for prompt in prompts:
+        custom_id = str(prompt.custom_id)
+        if custom_id not in text_by_id:
+            raise InputError(
+                f"{path} holds the results of a batch, and none has the 'custom_id' of "
+                f"{prompt.place}; give that batch's requests as the prompts"
+            )
+        matched.append(text_by_id[custom_id])
+    return matched
 
 
-def _parse(record: Record, exchange: Exchange | None) -> Compared:
-    if exchange is None:
-        return Compared(str(record.value))
-    place = record.place
-    if not exchange.answers:
-        raise InputError(f"{place}: needs a 'completion', or 'messages' that end with an answer")
-    asked = Conversation.of(exchange, place) if exchange.prompt else None
-    return Compared(whole_text(exchange.answers[0]), exchange.ended, asked, exchange.custom_id)
+def _check_order(texts: list[Compared], prompts: Sequence[Conversation]) -> None:
+    """Refuse a text whose own prompt is not the one in its place."""
+    for text, prompt in zip(texts, prompts, strict=False):
+        if text.prompt and _last_message(text.prompt) != _last_message(prompt):
+            raise InputError(
+                f"{text.prompt.place} answers another prompt than {prompt.place}; keep their order"
+            )
+
+
+def _last_message(prompt: Conversation) -> str:
+    return clean_line(prompt.messages[-1]["content"])

@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from fairseq_ext.checkpoints.placement import Placement
-from fairseq_ext.estimates import Figures, mean
+from fairseq_ext.estimates import Figures, bootstrap_mean
 from fairseq_ext.evaluate.table import Answer, Model, Row, Settings, Table, Texts, Words
 from fairseq_ext.generate.generation import CACHE_POSITIONS, generate_all
 from fairseq_ext.generate.loop import Stops
@@ -23,103 +23,132 @@ Judge = Callable[[Texts], Figures]
 """From a row's texts to their `judge-ppl`."""
 
 
-class Subject(NamedTuple):
+class LoadedModel(NamedTuple):
     """A model, with the data in its own tokens."""
 
     model: Autoregressive
     prompts: list[Prompt]
     ends: tuple[int, ...]
-    next_token: Callable[[], Figures]
-    """How it predicts the true text."""
+    """The tokens that end a text."""
+    measure_next_token: Callable[[], Figures]
+    """Finds how well it predicts the true text."""
     judge: Judge
-    convert: Callable[[list[int]], list[int]] = list
+    convert_tokens: Callable[[list[int]], list[int]] = list
     """From its tokens to those that the table counts."""
 
 
 class Data(ABC):
-    """Running text, prompts or a translation folder."""
+    """What models are measured on: running text, prompts or a translation folder."""
 
     words: Words
     shown: list[str]
     """Each prefix, prompt or source, as text."""
     max_tokens = CACHE_POSITIONS
 
-    def __init__(self, settings: Settings, placement: Placement, length: int) -> None:
-        """`length` is the default for the most tokens of a text."""
+    def __init__(self, settings: Settings, placement: Placement, default_length: int) -> None:
+        """`default_length` is the most tokens of a text, without a --continuation-length."""
         self.settings = settings
         self.placement = placement
-        self.length = settings.continuation_length or length
+        self.length = settings.continuation_length or default_length
 
     @abstractmethod
-    def text(self, tokens: list[int]) -> str: ...
+    def text(self, tokens: list[int]) -> str:
+        """Write the tokens that the table counts as text."""
 
     @abstractmethod
-    def load(self, path: str) -> Subject: ...
+    def load_model(self, path: str) -> LoadedModel: ...
 
-    def load_judge(self, name: str) -> Judge:
-        return self.load(name).judge
-
-    @abstractmethod
-    def read(self, file: Path) -> list[Answer]:
-        """Text that was made elsewhere."""
+    def load_judge(self, path: str) -> Judge:
+        return self.load_model(path).judge
 
     @abstractmethod
-    def row(
+    def read_answers(self, file: Path) -> list[Answer]:
+        """Read text that was made elsewhere, one answer for each of `shown`."""
+
+    @abstractmethod
+    def measure_row(
         self, model: str, search: str | None, answers: list[Answer], next_token: Figures
-    ) -> Row: ...
+    ) -> Row:
+        """Measure one model's answers, and make their row of the table."""
 
     @abstractmethod
-    def human_row(self) -> Row | None: ...
+    def human_row(self) -> Row | None:
+        """Measure the data's own answers, if it has any."""
 
     @abstractmethod
-    def describe(self) -> dict[str, object]:
-        """The settings that change the figures."""
+    def describe_settings(self) -> dict[str, object]:
+        """Name the settings that change the figures, for the table's signature."""
 
 
 def evaluate(data: Data, models: list[Model], files: list[Path]) -> Table:
-    """Besides the judge, one model is in memory at a time."""
-    compared = [data.row(str(file), None, data.read(file), {}) for file in files]
+    """Make a table with a row for each search of each model, and for each file of answers.
+
+    Besides the judge, one model is in memory at a time.
+    """
+    # The files and the judge come first, so that a mistake in them wastes no decoding.
+    file_rows = [data.measure_row(str(file), None, data.read_answers(file), {}) for file in files]
     judge = data.load_judge(data.settings.judge) if data.settings.judge else None
-    rows = [row for model in models for row in _rows(data, model)] + compared
+    rows = []
+    for model in models:
+        rows += _model_rows(data, model)
+    rows += file_rows
+
     human = data.human_row()
-    for row in filter(None, [human, *rows]):
-        row.text |= judge(row.continuations) if judge else {}
-    precision = str(data.placement.dtype).removeprefix("torch.")
-    parts = data.describe() | {"precision": precision, "version": version("fairseq-ext")}
-    signature = "|".join(f"{key.replace('_', '-')}:{value}" for key, value in parts.items())
-    return Table(signature, data.words, data.shown, data.text, human, rows)
+    if judge:
+        judged = [human, *rows] if human else rows
+        for row in judged:
+            row.text |= judge(row.continuations)
+    return Table(_signature(data), data.words, data.shown, data.text, human, rows)
 
 
-def _rows(data: Data, model: Model) -> list[Row]:
-    subject = data.load(model.path)
-    figures = subject.next_token()
-    return [
-        data.row(model.path, name, _answers(data, subject, search, name), figures)
-        for name, search in model.searches.items()
-    ]
+def _signature(data: Data) -> str:
+    settings = data.describe_settings()
+    settings["precision"] = str(data.placement.dtype).removeprefix("torch.")
+    settings["version"] = version("fairseq-ext")
+    return "|".join(f"{name.replace('_', '-')}:{value}" for name, value in settings.items())
 
 
-def _answers(data: Data, subject: Subject, search: GenerationConfig, label: str) -> list[Answer]:
-    prompts = subject.prompts
-    stops = Stops(data.length, subject.ends)
+def _model_rows(data: Data, model: Model) -> list[Row]:
+    loaded = data.load_model(model.path)
+    next_token = loaded.measure_next_token()
+    rows = []
+    for name, search in model.searches.items():
+        answers = _generate_answers(data, loaded, search, name)
+        rows.append(data.measure_row(model.path, name, answers, next_token))
+    return rows
+
+
+def _generate_answers(
+    data: Data, loaded: LoadedModel, search: GenerationConfig, label: str
+) -> list[Answer]:
+    """Answer every prompt. Each search samples with the same random numbers."""
+    prompts = loaded.prompts
+    stops = Stops(data.length, loaded.ends)
     generator = torch.Generator().manual_seed(data.settings.seed)
     uniforms = torch.rand(len(prompts), stops.length, generator=generator)
-    size = data.settings.max_tokens or data.max_tokens
+    max_tokens = data.settings.max_tokens or data.max_tokens
     with tqdm(desc=label, total=len(prompts)) as bar:
-        found = generate_all(subject.model, prompts, search, stops, size, uniforms, bar.update)
-    answers = (Answer.decoded(one.tokens.tolist(), stops.ends) for one in found)
-    return [Answer(subject.convert(tokens), ended) for tokens, ended in answers]
+        texts = generate_all(loaded.model, prompts, search, stops, max_tokens, uniforms, bar.update)
+
+    answers = []
+    for text in texts:
+        answer = Answer.decoded(text.tokens.tolist(), stops.ends)
+        answers.append(Answer(loaded.convert_tokens(answer.tokens), answer.ended))
+    return answers
 
 
-def scored(
-    model: Autoregressive, prompts: Sequence[Prompt], texts: Texts, name: str, column: str
+def score_texts(
+    model: Autoregressive, prompts: Sequence[Prompt], texts: Texts, model_name: str, label: str
 ) -> list[Scores]:
-    with tqdm(desc=column, total=len(texts), disable=not any(texts)) as bar:
-        return score(model, prompts, texts, name, bar.update)
+    """Score each text after its prompt, under a progress bar with this `label`."""
+    with tqdm(desc=label, total=len(texts), disable=not any(texts)) as bar:
+        return score(model, prompts, texts, model_name, bar.update)
 
 
-def perplexity(found: list[Scores], column: str) -> Figures:
-    """Unless all the texts are empty."""
-    sums = [float(one.losses.sum()) for one in found]
-    counts = [len(one.losses) for one in found]
-    return {column: mean(sums, counts, np.exp)} if any(counts) else {}
+def perplexity_figures(scores: list[Scores], column: str) -> Figures:
+    """Give the perplexity of scored texts as one column, or nothing if they are all empty."""
+    sums = [float(text.losses.sum()) for text in scores]
+    counts = [len(text.losses) for text in scores]
+    if not any(counts):
+        return {}
+    return {column: bootstrap_mean(sums, counts, np.exp)}

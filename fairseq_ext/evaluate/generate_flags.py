@@ -4,6 +4,7 @@ import difflib
 import inspect
 import shlex
 from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -40,7 +41,7 @@ _MAIN_SETTINGS = ("beam", "iter_decode_max_iter")
 """A row's name has those that its generator reads, even at their defaults."""
 
 
-def is_stock(code: Any) -> bool:
+def is_stock(code: type | Callable[..., object]) -> bool:
     """Tell whether a class or function comes from fairseq or this plugin, and not from a lab."""
     return code.__module__.partition(".")[0] in ("fairseq", "fairseq_ext")
 
@@ -68,32 +69,40 @@ class _Parser(ArgumentParser):
         raise InputError(f"--generate-flags of {self.prog}: {message}")
 
 
+def _build_parser(task: type[FairseqTask], model_name: str) -> ArgumentParser:
+    """Make a parser of the flags of a search and of a task, whose result has only those given."""
+    parser = _Parser(model_name, add_help=False, allow_abbrev=False, conflict_handler="resolve")
+    options.add_generation_args(parser)
+    task.add_args(parser)
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--nat-remove-repeats", action="store_true")
+    for action in parser._actions:
+        action.default = SUPPRESS
+        action.required = False
+    return parser
+
+
 class GenerateFlags:
     """The flags that were given for one row. All others have `fairseq-generate`'s defaults."""
 
     def __init__(self, words: list[str], task: type[FairseqTask], model_name: str) -> None:
         self._words = words
         self._model_name = model_name
-        parser = _Parser(model_name, add_help=False, allow_abbrev=False, conflict_handler="resolve")
-        options.add_generation_args(parser)
-        task.add_args(parser)
-        parser.add_argument("--seed", type=int)
-        parser.add_argument("--nat-remove-repeats", action="store_true")
-        for action in parser._actions:  # So the result holds only what was given.
-            action.default = SUPPRESS
-            action.required = False
-        parsed, unknown = parser.parse_known_args(words)
+        parsed, unknown = _build_parser(task, model_name).parse_known_args(words)
         self._given: dict[str, Any] = vars(parsed)
+        self._task_setting_names = _changeable_settings(task)
 
         if unknown:
             self._refuse_foreign(unknown[0], _spelling_hint(unknown[0]))
         if "data" in self._given:
             self._refuse_foreign(self._given["data"])
-        self._task_names = _decoding_settings(task)
         for name in self._given:
-            steers_search = name in _DEFAULTS and name not in _NOT_FOR_A_ROW
-            if not (steers_search or name in _FOR_ANY_GENERATOR or name in self._task_names):
+            if not self._is_allowed(name):
                 self._refuse_foreign(flag_of(name))
+
+    def _is_allowed(self, name: str) -> bool:
+        steers_search = name in _DEFAULTS and name not in _NOT_FOR_A_ROW
+        return steers_search or name in _FOR_ANY_GENERATOR or name in self._task_setting_names
 
     def _refuse_foreign(self, word: str, hint: str = "") -> NoReturn:
         raise InputError(
@@ -111,7 +120,8 @@ class GenerateFlags:
 
     @property
     def task_settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self._given.items() if name in self._task_names}
+        names = self._task_setting_names
+        return {name: value for name, value in self._given.items() if name in names}
 
     def generation_settings(self) -> WatchedSettings:
         values = {name: self._given.get(name, default) for name, default in _DEFAULTS.items()}
@@ -129,7 +139,7 @@ class GenerateFlags:
         """Refuse a flag that nothing has read, or that fairseq reads and then passes over."""
         idle = set(_DEFAULTS) - names_read
         if type(generator) in (SequenceGenerator, IterativeRefinementGenerator):
-            idle |= self._passed_over(model)
+            idle |= self._ignored_settings(model)
         for name in self._given:
             if name in idle:
                 raise InputError(
@@ -137,7 +147,7 @@ class GenerateFlags:
                     f"{type(generator).__name__}, given {shlex.join(self._words)}; leave it out"
                 )
 
-    def _passed_over(self, model: BaseFairseqModel) -> set[str]:
+    def _ignored_settings(self, model: BaseFairseqModel) -> set[str]:
         """Name the settings that a stock generator ignores, for this model and the other flags."""
         given = self._given
         idle = set()
@@ -149,10 +159,10 @@ class GenerateFlags:
             idle.add("lenpen")
         if "match_source_len" in given:
             idle |= {"max_len_a", "max_len_b"}
-        refine = getattr(model, "forward_decoder", None)
-        if refine is not None and is_stock(refine):
+        forward_decoder = getattr(model, "forward_decoder", None)
+        if forward_decoder is not None and is_stock(forward_decoder):
             idle.add("decoding_format")
-            if "eos_penalty" not in inspect.signature(refine).parameters:
+            if "eos_penalty" not in inspect.signature(forward_decoder).parameters:
                 idle.add("iter_decode_eos_penalty")
         return idle
 
@@ -160,18 +170,19 @@ class GenerateFlags:
 def _spelling_hint(word: str) -> str:
     """Suggest the flag of a search that a word nearly spells, as the end of a message."""
     flags = [flag_of(name) for name in _DEFAULTS if name not in _NOT_FOR_A_ROW]
-    close = difflib.get_close_matches(word.partition("=")[0], flags, n=1, cutoff=0.8)
+    name, _, _ = word.partition("=")
+    close = difflib.get_close_matches(name, flags, n=1, cutoff=0.8)
     return f". Did you mean {close[0]}?" if close else ""
 
 
-def _decoding_settings(task: type[FairseqTask]) -> set[str]:
+def _changeable_settings(task: type[FairseqTask]) -> set[str]:
     """Name a task's settings that a row may change: the padding side, and those a lab has added."""
-    nearest_stock = next(filter(is_stock, task.__mro__))
-    added = _setting_names(task) - _setting_names(nearest_stock)
+    stock_bases = [base for base in task.__mro__ if is_stock(base)]
+    added = _setting_names(task) - _setting_names(stock_bases[0])
     return (added | {"left_pad_source"}) - {"source_lang", "target_lang"}
 
 
-def _setting_names(task: Any) -> set[str]:
+def _setting_names(task: type[FairseqTask]) -> set[str]:
     parser = ArgumentParser()
     task.add_args(parser)
     return {action.dest for action in parser._actions}

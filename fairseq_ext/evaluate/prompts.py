@@ -2,19 +2,19 @@
 
 import hashlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-
-import torch
+from typing import NamedTuple
 
 from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.chat_logs.messages import said, whole_text
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.errors import InputError
-from fairseq_ext.estimates import Figures, mean, spread
+from fairseq_ext.estimates import Figures, evenly_spaced
 from fairseq_ext.evaluate.answers import AnswerData
 from fairseq_ext.evaluate.compared import read_compared
-from fairseq_ext.evaluate.driver import Subject, perplexity, scored
-from fairseq_ext.evaluate.frames import frame_examples
+from fairseq_ext.evaluate.driver import LoadedModel, perplexity_figures, score_texts
+from fairseq_ext.evaluate.structured_text import structured_text_figures
 from fairseq_ext.evaluate.table import Answer, Settings, Texts, Words
 from fairseq_ext.generate.generation import ANSWER_LENGTH
 from fairseq_ext.generate.scoring import Scores
@@ -24,12 +24,24 @@ from fairseq_ext.hf.causal.template import Example, Template
 from fairseq_ext.hf.pretrained import check_causal, is_checkpoint, load_pretrained
 from fairseq_ext.models.hugging_face import HuggingFaceModel
 from fairseq_ext.models.protocol import Prompt
-from fairseq_ext.ops.candidates import ends_repeat
-from fairseq_ext.ops.loops import RULE_NGRAM
+
+
+class _ChatModel(NamedTuple):
+    path: str
+    model: HuggingFaceModel
+    template: Template
+
+    def score_answers(self, examples: list[Example], label: str) -> list[Scores]:
+        prompts = [Prompt(example.context) for example in examples]
+        answers = [example.answer for example in examples]
+        return score_texts(self.model, prompts, answers, self.path, label)
 
 
 class Prompts(AnswerData):
-    """Lengths and repeats are counted in the folder's tokens, or else in the first model's."""
+    """Conversations whose last turn a model writes.
+
+    Lengths and repeats are counted in the folder's tokens, or else in the first model's.
+    """
 
     words = Words("Prompt", "Answers")
     can_echo = True
@@ -43,71 +55,77 @@ class Prompts(AnswerData):
         placement: Placement,
     ) -> None:
         super().__init__(settings, placement, ANSWER_LENGTH)
-        names = filter(None, [*paths, settings.judge])
-        if not folder and (path := next(filter(is_checkpoint, names), None)):
-            raise InputError(
-                f"{path} needs the chat folder that it was trained on; give that as DATA, and the "
-                "prompts as --prompts"
-            )
-        if not (folder or paths):
-            raise InputError("give a Hugging Face model as --path, in whose tokens to count")
         self._folder = folder
-        self._ours = folder.template if folder else Template.load(paths[0])
+        if folder:
+            self._template = folder.template
+        else:
+            _check_need_no_folder(paths, settings.judge)
+            self._template = Template.load(paths[0])
         self._total = len(conversations)
-        self._chosen = spread(self._total, settings.prefixes)
-        self._conversations = [conversations[i] for i in self._chosen]
-        self.shown = [one.question for one in self._conversations]
-        self.references = [self._ours.plain(whole_text(one.answer)) for one in self._conversations]
+        self._chosen = evenly_spaced(self._total, settings.prefixes)
+        self._conversations = [conversations[index] for index in self._chosen]
+        self.shown = [conversation.question for conversation in self._conversations]
+        answers = [whole_text(conversation.answer) for conversation in self._conversations]
+        self.references = [self._template.plain(answer) for answer in answers]
 
     def text(self, tokens: list[int]) -> str:
-        return self._ours.text(tokens)
+        return self._template.text(tokens)
 
-    def load(self, path: str) -> Subject:
+    def load_model(self, path: str) -> LoadedModel:
+        chat = self._load_chat_model(path)
+        chat.model.to(self.placement.device, self.placement.dtype)
+        examples = [chat.template.encode(conversation) for conversation in self._conversations]
+        has_same_tokens = (
+            chat.template.tokenizer.get_vocab() == self._template.tokenizer.get_vocab()
+        )
+
+        def convert_tokens(tokens: list[int]) -> list[int]:
+            if has_same_tokens:
+                return tokens
+            return self._template.plain(chat.template.text(tokens))
+
+        return LoadedModel(
+            chat.model,
+            prompts=[Prompt(example.prompt) for example in examples],
+            ends=chat.template.ends,
+            measure_next_token=partial(self._measure_next_token, chat, examples),
+            judge=partial(self._judge, chat),
+            convert_tokens=convert_tokens,
+        )
+
+    def _load_chat_model(self, path: str) -> _ChatModel:
         if self._folder and is_checkpoint(path):
             model = load_checkpoint(Path(path), self._folder).decoder
-            template = self._ours
-        else:
-            network, tokenizer = load_pretrained(path)
-            check_causal(network, path)
-            model = HuggingFaceModel(network)
-            template = Template.of(network, tokenizer)
-        model.to(*self.placement)
-        examples = list(map(template.encode, self._conversations))
+            return _ChatModel(path, model, self._template)
+        network, tokenizer = load_pretrained(path)
+        check_causal(network, path)
+        return _ChatModel(path, HuggingFaceModel(network), Template.of(network, tokenizer))
 
-        def scores(each: list[Example], column: str) -> list[Scores]:
-            prompts = [Prompt(e.context) for e in each]
-            texts = [e.answer for e in each]
-            return scored(model, prompts, texts, path, column)
+    def _measure_next_token(self, chat: _ChatModel, examples: list[Example]) -> Figures:
+        figures = perplexity_figures(chat.score_answers(examples, "ppl"), "ppl")
+        figures |= structured_text_figures(
+            chat.template, self._conversations[0], self.settings.frames, chat.score_answers
+        )
+        return figures
 
-        def next_token() -> Figures:
-            figures = perplexity(scores(examples, "ppl"), "ppl")
-            kinds = frame_examples(template, self._conversations[0], self.settings.frames)
-            for column, each in kinds.items():
-                figures |= _wrong_frames(each, scores(each, column), column)
-            return figures
+    def _judge(self, chat: _ChatModel, texts: Texts) -> Figures:
+        """Find a model's perplexity on other answers to the prompts."""
+        examples = []
+        for conversation, tokens in zip(self._conversations, texts, strict=True):
+            text = self.text(tokens)
+            answer = said("assistant", text) if text.strip() else None
+            example = chat.template.encode(replace(conversation, answer=answer))
+            # The end of the turn is not scored: an answer that was cut off did not choose to end.
+            examples.append(example._replace(answer=example.answer[:-1]))
+        return perplexity_figures(chat.score_answers(examples, "judging"), "judge-ppl")
 
-        def judge(texts: Texts) -> Figures:
-            each = []
-            for one, text in zip(self._conversations, map(self.text, texts), strict=True):
-                answer = said("assistant", text) if text.strip() else None
-                found = template.encode(replace(one, answer=answer))
-                # An answer that was cut off did not choose to end.
-                each.append(found._replace(answer=found.answer[:-1]))
-            return perplexity(scores(each, "judging"), "judge-ppl")
+    def read_answers(self, file: Path) -> list[Answer]:
+        compared = read_compared(file, self._total, self._chosen, self._conversations)
+        return [Answer(self._template.plain(one.text), one.ended) for one in compared]
 
-        prompts = [Prompt(example.prompt) for example in examples]
-        subject = Subject(model, prompts, template.ends, next_token, judge)
-        if template.tokenizer.get_vocab() == self._ours.tokenizer.get_vocab():
-            return subject
-        return subject._replace(convert=lambda tokens: self._ours.plain(template.text(tokens)))
-
-    def read(self, file: Path) -> list[Answer]:
-        texts = read_compared(file, self._total, self._chosen, self._conversations)
-        return [Answer(self._ours.plain(text.text), text.ended) for text in texts]
-
-    def describe(self) -> dict[str, object]:
+    def describe_settings(self) -> dict[str, object]:
         settings = self.settings
-        lines = "".join(one.line() for one in self._conversations)
+        lines = "".join(conversation.line() for conversation in self._conversations)
         return {
             "split": settings.split,
             "prompts": len(self._chosen),
@@ -119,14 +137,13 @@ class Prompts(AnswerData):
         }
 
 
-def _wrong_frames(examples: list[Example], found: list[Scores], column: str) -> Figures:
-    """The share of frame tokens that are not the model's first choice, if there are any."""
-    wrong = [0] * len(examples)
-    counts = [0] * len(examples)
-    for i, example in enumerate(examples):
-        if example.answer:
-            answer = torch.tensor(example.answer)
-            frame = ends_repeat(answer[None], RULE_NGRAM)[0]
-            wrong[i] = int((frame & (found[i].best != answer)).sum())
-            counts[i] = int(frame.sum())
-    return {column: mean(wrong, counts)} if any(counts) else {}
+def _check_need_no_folder(paths: list[str], judge: str | None) -> None:
+    """Refuse models that cannot be measured without a chat folder."""
+    for path in [*paths, judge]:
+        if path and is_checkpoint(path):
+            raise InputError(
+                f"{path} needs the chat folder that it was trained on; give that as DATA, and the "
+                "prompts as --prompts"
+            )
+    if not paths:
+        raise InputError("give a Hugging Face model as --path, in whose tokens to count")

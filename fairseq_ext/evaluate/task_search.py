@@ -43,13 +43,13 @@ class Line(list[int]):
 
 def translation_task(checkpoint: Checkpoint) -> type[FairseqTask]:
     """Find the class of a checkpoint's task, and refuse a model that is no translator."""
-    saved = checkpoint.cfg.task
     name = _task_name(checkpoint)
-    has_one_side = issubclass(checkpoint.kind, FairseqLanguageModel | FairseqEncoderModel)
     if name not in TASK_REGISTRY:
         raise InputError(f"{checkpoint.path} was trained with --task {name}, {UNREGISTERED}")
     task = TASK_REGISTRY[name]
-    if has_one_side or (is_stock(task) and not hasattr(saved, "source_lang")):
+    has_one_side = issubclass(checkpoint.kind, FairseqLanguageModel | FairseqEncoderModel)
+    has_no_source = is_stock(task) and not hasattr(checkpoint.cfg.task, "source_lang")
+    if has_one_side or has_no_source:
         raise InputError(
             f"{checkpoint.path} is a {checkpoint.architecture} model of the task {name}, and no "
             "translator; for a language model use evaluate-lm"
@@ -58,6 +58,7 @@ def translation_task(checkpoint: Checkpoint) -> type[FairseqTask]:
 
 
 def _task_name(checkpoint: Checkpoint) -> str | None:
+    """Return the name of a checkpoint's task, from Hydra's settings or from argparse's."""
     saved = checkpoint.cfg.task
     return getattr(saved, "_name", None) or getattr(saved, "task", None)
 
@@ -87,17 +88,18 @@ class TaskSearch(System):
         self.lines = [Line(rows[number].tolist(), number) for number in range(len(rows))]
 
         settings = flags.generation_settings()
-        with self._explained(), always_safe(), utils.set_torch_seed(flags.seed):
+        with self._failures_as_input_errors(), always_safe(), utils.set_torch_seed(flags.seed):
             self._task = _set_up_task(checkpoint, folder, flags)
-            self._model = _load_model(checkpoint, self._task).to(*placement)
+            self._model = _load_model(checkpoint, self._task)
+            self._model.to(placement.device, placement.dtype)
             self._load_dataset(checkpoint, split)
             self._model.prepare_for_inference_(Namespace(generation=settings))
             settings.names_read.discard("beam")  # Every model is told it, whatever its search.
             self._generator = self._task.build_generator(
                 [self._model], settings, extra_gen_cls_kwargs={}
             )
-            self._special = {BOS, PAD, EOS}
-            self._special.update(getattr(self._generator, "symbols_to_strip_from_output", ()))
+            self._stripped = {BOS, PAD, EOS}
+            self._stripped.update(getattr(self._generator, "symbols_to_strip_from_output", ()))
             self.source_limit = self._find_source_limit()
             if placement.dtype == torch.float16:
                 self._watch_output_layers()
@@ -112,7 +114,7 @@ class TaskSearch(System):
         )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _failures_as_input_errors(self) -> Iterator[None]:
         """Put a failure in one line. fairseq asserts where flags and a model do not suit."""
         try:
             yield
@@ -143,17 +145,18 @@ class TaskSearch(System):
     def _find_source_limit(self) -> int:
         """Count the source tokens that fit the model beside those that the task adds."""
         limit = utils.resolve_max_positions(self._task.max_positions(), self._model.max_positions())
-        longest = max(self.lines, key=len)
         if isinstance(limit, dict):  # A multilingual model has one for each pair.
             limit = min(limit.values())
-        if isinstance(limit, Sequence):
+        if isinstance(limit, Sequence):  # The source's comes before the target's.
             limit = limit[0]
+        longest = max(self.lines, key=len)
         if limit is None:
             return len(longest)
-        width = self._collate([longest.number])["net_input"]["src_tokens"].size(1)
-        return int(limit) - (width - len(longest))
+        added_tokens = _source_width(self._collate([longest.number])) - len(longest)
+        return int(limit) - added_tokens
 
     def _watch_output_layers(self) -> None:
+        """Make each layer that scores the vocabulary report an overflow of half precision."""
         for layer in self._model.modules():
             is_linear = isinstance(layer, nn.Linear)
             if is_linear and layer.out_features == len(self._task.target_dictionary):
@@ -166,23 +169,23 @@ class TaskSearch(System):
     @without_cudnn_attention()
     def translate(self, sources: Sequence[Row]) -> list[Output]:
         numbers = [source.number for source in sources if isinstance(source, Line)]
-        with self._explained():
+        with self._failures_as_input_errors():
             sample = self._collate(numbers)
             order = sample["id"].tolist()  # A collater sorts its batch.
-            width = sample["net_input"]["src_tokens"].size(1)
+            width = _source_width(sample)
             sample = utils.apply_to_sample(lambda tensor: tensor.to(self._device), sample)
-            found = self._task.inference_step(self._generator, [self._model], sample)
-            best = {number: ranked[0] for number, ranked in zip(order, found, strict=True)}
-            return [self._output(best[number], width) for number in numbers]
+            rankings = self._task.inference_step(self._generator, [self._model], sample)
+            best = {number: ranked[0] for number, ranked in zip(order, rankings, strict=True)}
+            return [self._to_output(best[number], width) for number in numbers]
 
-    def _output(self, hypothesis: dict[str, Any], source_width: int) -> Output:
-        """Strip the symbols that `fairseq-generate` strips, wherever they stand."""
+    def _to_output(self, hypothesis: dict[str, Any], source_width: int) -> Output:
+        """Take a hypothesis without what `fairseq-generate` strips, wherever that stands."""
         written = hypothesis["tokens"].tolist()
         score = hypothesis.get("score")
         # The mean score of no tokens is NaN too.
         if written and score is not None and torch.as_tensor(score).isnan():
             raise overflow(self._path)
-        kept = (token for token in written if token not in self._special)
+        kept = (token for token in written if token not in self._stripped)
         # A task may have added symbols of its own, such as <mask>, to the dictionary.
         tokens = [token if token < self._vocabulary_size else UNK for token in kept]
         if self._removes_repeats:
@@ -190,11 +193,16 @@ class TaskSearch(System):
         return Output([*tokens, EOS], self._is_cut_short(len(written), source_width))
 
     def _is_cut_short(self, length: int, source_width: int) -> bool:
-        search = self._generator
-        if not isinstance(search, SequenceGenerator) or search.match_source_len:
+        """Tell whether an output of this length was ended by the beam search's limit."""
+        generator = self._generator
+        if not isinstance(generator, SequenceGenerator) or generator.match_source_len:
             return False
-        allowed = int(search.max_len_a * source_width + search.max_len_b)
-        return length > min(allowed, search.max_len - 1)
+        allowed = int(generator.max_len_a * source_width + generator.max_len_b)
+        return length > min(allowed, generator.max_len - 1)
+
+
+def _source_width(sample: dict[str, Any]) -> int:
+    return sample["net_input"]["src_tokens"].size(1)
 
 
 def _set_up_task(
@@ -236,7 +244,7 @@ def _load_model(checkpoint: Checkpoint, task: FairseqTask) -> BaseFairseqModel:
         model = task.build_model(checkpoint.cfg.model, from_checkpoint=True)
     else:
         model = task.build_model(checkpoint.cfg.model)
-    if state.get("optimizer_history"):
-        model.set_num_updates(state["optimizer_history"][-1].get("num_updates", 0))
+    if history := state.get("optimizer_history"):
+        model.set_num_updates(history[-1].get("num_updates", 0))
     # With frozen weights, torch takes a step's output layer row by row, which is slow.
     return checkpoint.load_into(model).requires_grad_()

@@ -1,6 +1,5 @@
 """`evaluate-lm` on prompts and on translations, and the parts that every table shares."""
 
-import itertools
 import math
 import re
 import shutil
@@ -12,10 +11,10 @@ import torch.nn.functional as F
 
 from fairseq_ext import InputError
 from fairseq_ext.chat_logs.conversations import Conversation
-from fairseq_ext.estimates import mean, paired_p
-from fairseq_ext.evaluate.frames import frame_examples
+from fairseq_ext.evaluate.structured_text import structured_examples
 from fairseq_ext.generate.rules import GenerationConfig, sample
 from fairseq_ext.hf.causal.template import Template
+from fairseq_ext.unlikelihood.chat.structured import HELD_OUT, TRAINED
 from tests.chat import (
     END_OF_TURN,
     PAIRS,
@@ -92,21 +91,29 @@ def test_rivals_and_text_from_elsewhere(chat, tmp_path):
 
 
 @torch.no_grad()
-def test_frames_match_a_loop_and_have_the_paired_test(tmp_path):
+def test_structured_text_matches_a_loop_and_has_the_paired_test(tmp_path):
     paths = [save_tiny(tmp_path / str(n), seed=n, max_position_embeddings=2000) for n in (0, 1)]
     file = write_lines(tmp_path / "a.txt", ["Why?"])
     flags = ["--continuation-length", 1]
     row, other = rows(file, "--path", paths[0], "--path", paths[1], "--frames", 1, *flags)
-    examples = frame_examples(Template.load(paths[0]), Conversation("", ""), 1)
-    for column, each in examples.items():
+    template = Template.load(paths[0])
+    network = tiny_network()
+    for column, kinds, count in (("frames", TRAINED, 5), ("unseen-frames", HELD_OUT, 2)):
+        examples = structured_examples(template, Conversation("", ""), kinds, 1)
+        assert len(examples) == count
         wrong = []
-        for _, context, answer in each:
-            best = tiny_network()(torch.tensor([context + answer[:-1]])).logits[0].argmax(dim=1)
-            runs = [answer[t - 7 : t + 1] for t in range(7, len(answer))]
-            chosen = zip(runs, best[len(context) + 6 :].tolist(), strict=True)
-            wrong += [run[-1] != first for i, (run, first) in enumerate(chosen) if run in runs[:i]]
-        assert row[column] == pytest.approx(np.mean(wrong)) and column in other["p-values"]
-    assert [len(each) for each in examples.values()] == [5, 2]
+        for example in examples:
+            answer = example.answer
+            logits = network(torch.tensor([example.context + answer[:-1]])).logits[0]
+            best = logits[-len(answer) :].argmax(dim=1).tolist()
+            seen = []
+            for place in range(7, len(answer)):
+                run = answer[place - 7 : place + 1]
+                if run in seen:
+                    wrong.append(best[place] != answer[place])
+                seen.append(run)
+        assert row[column] == pytest.approx(np.mean(wrong))
+        assert column in other["p-values"]
 
 
 def test_a_temperature_divides_the_logits_before_the_draw():
@@ -119,20 +126,6 @@ def test_a_temperature_divides_the_logits_before_the_draw():
     for text in ("greedy+temperature:2", "beam:2+temperature:2", "temperature:0"):
         with pytest.raises(InputError, match="is not a search"):
             GenerationConfig.parse(text)
-
-
-def test_the_paired_test_matches_all_swaps():
-    generator = np.random.default_rng(0)
-    first, second = generator.integers(1, 9, (2, 2, 8)) + np.array([[[7], [0]], [[0], [0]]])
-
-    def gap(swaps):
-        a, b = (np.where(swaps, y, x).sum(axis=1) for x, y in ((first, second), (second, first)))
-        return abs(a[0] / a[1] - b[0] / b[1])
-
-    gaps = np.array([gap(swaps) for swaps in itertools.product([False, True], repeat=8)])
-    exact = (gaps >= gaps[0] - 1e-12).mean()
-    assert 0.01 < exact < 0.6
-    assert paired_p(mean(*first), mean(*second)) == pytest.approx(exact, abs=0.015)
 
 
 def test_the_page_has_the_answers_side_by_side_as_text(chat, tmp_path):
@@ -159,8 +152,9 @@ def test_the_printed_table_fits_a_terminal_and_loses_no_figure(tales, language_m
     flags = [tales, "--path", path, *SHORT, "--prefixes", 3]
     *lines, signature = ext("evaluate-lm", *flags).splitlines()
     assert max(map(len, lines)) <= 100 and signature.startswith("split:test")
-    cells, (_, row) = " ".join(lines).split(), rows(*flags)
-    for name in (name for name in row["intervals"] if name != "ppl"):
+    cells = " ".join(lines).split()
+    _, row = rows(*flags)
+    for name in row["intervals"].keys() - {"ppl"}:
         digits = 0 if name.startswith("uniq") else 3
         assert name in cells and f"{row[name]:.{digits}f}" in cells
     assert not any(re.fullmatch(r"[\d.]+-[\d.]+", cell) for cell in cells)

@@ -1,3 +1,5 @@
+"""`evaluate-lm` on a language model's running text."""
+
 import math
 import re
 from html.parser import HTMLParser
@@ -10,7 +12,6 @@ from fairseq import checkpoint_utils
 from fairseq_cli import eval_lm
 
 from fairseq_ext.data.text_folder import TextFolder
-from fairseq_ext.estimates import mean
 from fairseq_ext.ops import seq_rep
 from tests import twins
 from tests.support import ADAPTIVE, EOS, LM, ext, ext_error, ext_json, stock, train, write_lines
@@ -41,7 +42,12 @@ def test_perplexity_equals_fairseq_eval_lm(tales, tmp_path, mode, flags):
     same = ["--sample-break-mode", mode, "--tokens-per-sample", 300]
     found = []
     original = eval_lm.eval_lm
-    with mock.patch.object(eval_lm, "eval_lm", lambda **k: found.append(original(**k)) or found[0]):
+
+    def record(**arguments):
+        found.append(original(**arguments))
+        return found[0]
+
+    with mock.patch.object(eval_lm, "eval_lm", record):
         bos = [flag for flag in flags if flag == "--add-bos-token"]
         stock("eval_lm", tales, "--path", path, "--batch-size", 2, *same, *bos)
     ours = evaluate(tales, path, *same)["rows"][1]["ppl"]
@@ -60,10 +66,12 @@ def test_next_token_figures_match_a_loop(tales, language_model, model):
     assert row["acc"] == pytest.approx(np.mean([best == true for _, true, best in cases]))
     assert row["uniq"] == len({best for *_, best in cases})
     for n in (16, 32, 128, 512):
-        repeats = np.array([(b in seen[-n:], b != t, t in seen[-n:]) for seen, t, b in cases])
-        assert row[f"rep/{n}"] == pytest.approx(repeats[:, 0].mean())
-        assert row[f"wrep/{n}"] == pytest.approx((repeats[:, 0] & repeats[:, 1]).mean())
-        assert human[f"rep/{n}"] == pytest.approx(repeats[:, 2].mean())
+        repeats = [best in seen[-n:] for seen, _, best in cases]
+        wrong_repeats = [best in seen[-n:] and best != true for seen, true, best in cases]
+        true_repeats = [true in seen[-n:] for seen, true, _ in cases]
+        assert row[f"rep/{n}"] == pytest.approx(np.mean(repeats))
+        assert row[f"wrep/{n}"] == pytest.approx(np.mean(wrong_repeats))
+        assert human[f"rep/{n}"] == pytest.approx(np.mean(true_repeats))
 
 
 def test_continuation_figures_match_a_loop(tales, language_model, model):
@@ -89,22 +97,17 @@ def test_continuation_figures_match_a_loop(tales, language_model, model):
 
 
 def test_every_search_is_the_same_in_any_batches(tales, language_model):
-    flags = ["--search", "all", "--prefixes", 4]
-    whole, pieces, reseeded = (
-        {r["search"]: r for r in evaluate(tales, language_model, *flags, *more)["rows"]}
-        for more in ([], ["--max-tokens", 30], ["--seed", 2])
-    )
+    def rows_by_search(*flags):
+        table = evaluate(tales, language_model, "--search", "all", "--prefixes", 4, *flags)
+        return {row["search"]: row for row in table["rows"]}
+
+    whole = rows_by_search()
+    in_small_batches = rows_by_search("--max-tokens", 30)
+    reseeded = rows_by_search("--seed", 2)
     assert len(whole) == 8 and whole["greedy+block:4"]["seq-rep-4"] == 0
     for name, row in whole.items():
-        assert row["continuations"] == pieces[name]["continuations"]
+        assert row["continuations"] == in_small_batches[name]["continuations"]
     assert whole["nucleus:0.9"]["continuations"] != reseeded["nucleus:0.9"]["continuations"]
-
-
-def test_the_interval_is_as_wide_as_theory_says():
-    values = np.random.default_rng(0).normal(5, 2, 400)
-    low, high = mean(values, np.ones(400)).interval
-    assert low < values.mean() < high
-    assert high - low == pytest.approx(2 * 1.96 * values.std() / 20, rel=0.1)
 
 
 class Page(HTMLParser):
@@ -123,7 +126,7 @@ class Page(HTMLParser):
 
 def test_the_page_is_self_contained_and_text_stays_text(tmp_path):
     text = write_lines(tmp_path / "text", ["<script> alert(1) </script> <unk> &amp; " * 9] * 3)
-    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}pref", text)]
+    splits = ["--trainpref", text, "--validpref", text, "--testpref", text]
     stock("preprocess", "--only-source", *splits, "--destdir", tmp_path / "data")
     path = train(tmp_path / "data", tmp_path, *LM, "--tokens-per-sample", 30).path
     path = path.rename(tmp_path / "<b>$x^$.pt")

@@ -1,4 +1,5 @@
-from functools import partial
+"""`doctor --gpu`."""
+
 from unittest import mock
 
 import pytest
@@ -11,16 +12,23 @@ from tests.gpu.card import on_gpu
 from tests.support import ext_error
 
 
+def cells_of(line):
+    return [cell.strip() for cell in line.split("|")[1:-1]]
+
+
 @pytest.fixture
 def doctor(monkeypatch, capsys):
     """The exit status and the table's rows, for tiny models."""
-    monkeypatch.setattr(gpu_trials, "Sizes", partial(gpu_trials.Sizes, 1, 32, 21, 1, 16, 1))
+    tiny = gpu_trials.Sizes(layers=1, width=32, words=21, batch=1, time=16, rounds=1)
+    monkeypatch.setattr(gpu_trials, "Sizes", lambda: tiny)
 
     def run():
         with on_gpu():
             status = cli.main(["doctor", "--gpu"])
         lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
-        return status, [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[1:]]
+        headings = cells_of(lines[0])
+        rows = [dict(zip(headings, cells_of(line), strict=True)) for line in lines[1:]]
+        return status, rows
 
     return run
 
@@ -28,8 +36,10 @@ def doctor(monkeypatch, capsys):
 @pytest.mark.slow
 def test_every_path_is_checked_in_every_precision(doctor):
     status, rows = doctor()
-    assert status == 0 and {row[-1] for row in rows} == {"ok"}
-    assert len(rows) == 3 * 9 + 1 and {row[1] for row in rows} == {"float32", "float16", "bfloat16"}
+    assert status == 0
+    assert {row["result"] for row in rows} == {"ok"}
+    assert len(rows) == 3 * 9 + 1
+    assert {row["precision"] for row in rows} == {"float32", "float16", "bfloat16"}
 
 
 @pytest.mark.slow
@@ -38,10 +48,9 @@ def test_a_path_that_disagrees_is_an_error(doctor, fallbacks, monkeypatch):
     right = JoinedKernels.linear
     with mock.patch.object(JoinedKernels, "linear", lambda *args: 2 * right(*args)):
         status, rows = doctor()
-    assert status == 1 and [row[0] for row in rows if row[-1] == "ok"] == [
-        "token loss",
-        "CTC posteriors",
-    ]
+    assert status == 1
+    passed = [row["fast path"] for row in rows if row["result"] == "ok"]
+    assert passed == ["token loss", "CTC posteriors"]
     fallbacks.clear()
 
 
