@@ -75,12 +75,14 @@ def has_digits(text: str) -> bool:
 
 
 def blank_out(text: str, ranges: list[Range], filler: str) -> str:
-    """Replace each character of the ranges, which are in order, with the `filler`."""
+    """Replace each character of the ranges, which are in order and may overlap."""
     parts = []
     position = 0
     for start, end in ranges:
+        if end <= position:
+            continue
         parts.append(text[position:start])
-        parts.append(filler * (end - start))
+        parts.append(filler * (end - max(start, position)))
         position = end
     parts.append(text[position:])
     return "".join(parts)

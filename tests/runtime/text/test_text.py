@@ -70,6 +70,8 @@ def careless(subwords):
         ("Zoë sees Привет мир and 欢迎, m².", ["J sees K and P, B."]),
         ("For €25.50, 22% or 20°C at 09:30", ["For 6, 8 or J at 9"]),
         ("A dog and/or cat — a man… &amp; caf&eacute;", ["A dog and or cat a man J"]),
+        ("A dog in &eacute;t&eacute; runs 🐕", ["A dog in J runs"]),
+        ("A B52&eacute; sees €5 and Привет.", ["A J sees 6 and K."]),
         ("J and K see {a} with 6 and $5", ["J and K see P with 6 and 8"]),
         (r"{\an8}<i>A dog</i>", ["A dog"]),
         ("00:00:01,000 --> 00:00:03,500", []),
