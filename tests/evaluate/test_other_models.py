@@ -190,6 +190,10 @@ def test_a_model_that_writes_only_padding_has_not_overflowed(prepared, trained, 
     (row,) = ext_json(*command(prepared, path, "--iter-decode-max-iter 0"))["rows"]
     assert row["translations"] == [""] * 13
 
+    # Nothing is a share of no BLEU, and a score of 0 has as many digits as any other.
+    table = ext(*command(prepared, path, "--iter-decode-max-iter 0"), "--tokenized-bleu")
+    assert " 0.00 " in table and " 0.0 " not in table.partition("\n\n")[0]
+
 
 def test_a_weak_model_without_its_dictionaries_gets_a_row_and_a_note(prepared, trained, tmp_path):
     def move(state):
