@@ -13,6 +13,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.files.text import printable
 from fairseq_ext.memory import is_out_of_memory
+from fairseq_ext.workflows.user_dir import COMMANDS as COMMANDS_WITH_USER_DIR
 
 _COMMANDS = {
     "make-student": "Make a fast one-pass translator from a teacher and source text alone.",
@@ -38,61 +39,74 @@ _COMMANDS = {
     "doctor": "Print versions, devices and the repairs in force; with --gpu, try the card.",
 }
 
+# The statuses that a shell gives a program which a signal has ended.
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
 
-class _Printable(logging.Formatter):
-    """A message may quote the user's text."""
+
+class _PrintableFormatter(logging.Formatter):
+    """Spells out the control characters of a message, which may quote the user's text."""
 
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    """Only the command that is called is imported, since most of them import torch."""
+def _parse_arguments(argv: list[str]) -> argparse.Namespace:
+    """Parse a command line. Only its own command is imported, since most of them import torch."""
+    called = argv[0] if argv else None
     parser = argparse.ArgumentParser(prog="fairseq-ext", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, text in _COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-        if argv[:1] == [name]:
+        if name == called:
             module = require(f"{__name__}.{name.replace('-', '_')}")
             module.add_arguments(command)
-            if name in user_dir.COMMANDS:
+            if name in COMMANDS_WITH_USER_DIR:
                 user_dir.add_user_dir(command)
             command.set_defaults(run=module.run, user_dir=None)
     return parser.parse_args(argv)
 
 
 def run_command(argv: list[str]) -> None:
-    args = _parse(argv)
+    """Run a command in this process, and let its exceptions through."""
+    args = _parse_arguments(argv)
     if args.user_dir:
         user_dir.import_user_dir(args.user_dir)
     args.run(args)
 
 
-def main(argv: list[str] | None = None) -> int:
+def _set_up_output() -> None:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Printable("%(levelname)s: %(message)s"))
+    handler.setFormatter(_PrintableFormatter("%(levelname)s: %(message)s"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("fairseq_ext").setLevel(logging.INFO)
     # PyTorch's note on how fairseq calls it, which no user can act on.
     warnings.filterwarnings("ignore", "Support for mismatched key_padding_mask")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8 in any locale, as input is.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run a command and return its exit status. A fault that the user can mend gets one line."""
+    _set_up_output()
     try:
         run_command(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
         return 0
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        # Python flushes standard output as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _BROKEN_PIPE
     except (InputError, OSError) as error:
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        message = f"{error}; free some space and run the command again" if full else str(error)
+        message = str(error)
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            message += "; free some space and run the command again"
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
         message = "the GPU ran out of memory; free it of other work, or use --cpu"
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     # Out here the exception is gone, so the progress bars that it held have ended their lines.
     print(f"fairseq-ext: error: {printable(message)}", file=sys.stderr)
     return 1

@@ -1,37 +1,61 @@
 """Arguments that several commands share. Importing this needs neither torch nor fairseq."""
 
 import json
+import math
 import shlex
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import Field, fields
+from dataclasses import Field, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fairseq_ext.extras import require
-from fairseq_ext.flags import add_flags
+from fairseq_ext.flags import add_flags, given_flags
 from fairseq_ext.runtime.search.decoding import OPTIONS, TEACHER_DICT_HELP
 
 if TYPE_CHECKING:
     from fairseq_ext.checkpoints.placement import Placement
     from fairseq_ext.data.folder import PreparedFolder
 
-SPLITS = ("train", "valid", "test")
-VOCAB_SIZE = 8000
-"""The subwords that are learnt, by default."""
+_Settings = TypeVar("_Settings")
+
+
+def read_settings(kind: type[_Settings], args: Namespace, **overrides: object) -> _Settings:
+    """Fill a dataclass of settings from the parsed arguments of the same names.
+
+    A field that is itself a dataclass is filled likewise. A field without an argument, or whose
+    flag was not given and has no default in the parser, keeps its own default.
+    """
+    assert is_dataclass(kind)
+    values = given_flags(kind, args)
+    for option in fields(kind):
+        if isinstance(option.type, type) and is_dataclass(option.type):
+            values[option.name] = read_settings(option.type, args)
+    return kind(**(values | overrides))
 
 
 def positive(text: str) -> int:
+    """Parse a whole number above 0."""
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"'{text}' is not a whole number above 0")
     return int(text)
 
 
 def whole(text: str) -> int:
+    """Parse a whole number, which may be 0."""
     if not text.isdecimal():
         raise ArgumentTypeError(f"'{text}' is not a whole number")
     return int(text)
+
+
+def _share(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1:
+        raise ArgumentTypeError(f"'{text}' is not a number from 0 to 1")
+    return value
 
 
 def add_folder(parser: ArgumentParser) -> None:
@@ -45,6 +69,7 @@ def add_languages(parser: ArgumentParser, owner: str = "translator") -> None:
 
 
 def folder(args: Namespace) -> "PreparedFolder":
+    """Open the folder that the arguments of `add_folder` name."""
     from fairseq_ext.data.folder import PreparedFolder
 
     return PreparedFolder(args.folder, args.source_lang, args.target_lang)
@@ -57,20 +82,53 @@ def add_teacher_dict(parser: ArgumentParser) -> None:
 def add_decoding(
     parser: ArgumentParser, options: Iterable[Field[Any]] = OPTIONS, several: Iterable[str] = ()
 ) -> None:
-    """The teacher and the decoding flags. One that is not given stays out of the result."""
+    """Add the teacher and the decoding flags. One that is not given stays out of the result."""
     parser.add_argument("--teacher", type=Path, metavar="T.pt", help="a stock Transformer")
     add_teacher_dict(parser)
     add_flags(parser, options, several=several)
 
 
 def add_tokenizer(parser: ArgumentParser) -> None:
-    """How raw text is cut into the model's tokens. A flag that is not given stays out."""
-    add_flags(parser, fields(require("fairseq_ext.tokenization.config").TokenizerConfig))
+    """Add the flags that say how raw text is cut. One that is not given stays out of the result."""
+    config = require("fairseq_ext.tokenization.config")
+    add_flags(parser, fields(config.TokenizerConfig))
+
+
+def add_screening(parser: ArgumentParser) -> None:
+    """Add the flags for the checks on a teacher's translations."""
+    from fairseq_ext.data.screening import MAX_DROPPED
+
+    parser.add_argument(
+        "--keep-copies",
+        action="store_true",
+        help="keep translations that copy their sources, as a corrector's or a summariser's may",
+    )
+    parser.add_argument(
+        "--max-dropped",
+        type=_share,
+        default=MAX_DROPPED,
+        metavar="SHARE",
+        help="stop if a larger share of the translations is blank, loops or copies "
+        f"({MAX_DROPPED})",
+    )
+
+
+def add_trust_order(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-order",
+        action="store_true",
+        help="take the pairs as they are, even if their lengths say that they are out of order",
+    )
 
 
 def add_max_tokens(parser: ArgumentParser, default: int) -> None:
-    text = f"source tokens a batch ({default})"
-    parser.add_argument("--max-tokens", type=positive, default=default, metavar="N", help=text)
+    parser.add_argument(
+        "--max-tokens",
+        type=positive,
+        default=default,
+        metavar="N",
+        help=f"source tokens a batch ({default})",
+    )
 
 
 def add_shards(parser: ArgumentParser) -> None:
@@ -79,19 +137,28 @@ def add_shards(parser: ArgumentParser) -> None:
 
 
 def add_ctranslate2(parser: ArgumentParser) -> None:
-    text = "run the teacher in CTranslate2, in this precision; auto does so where it can"
-    choices = "auto", "float32", "int8", "float16", "bfloat16"
-    parser.add_argument("--ctranslate2", choices=choices, help=text)
+    parser.add_argument(
+        "--ctranslate2",
+        choices=("auto", "float32", "int8", "float16", "bfloat16"),
+        help="run the teacher in CTranslate2, in this precision; auto does so where it can",
+    )
 
 
 def add_prefix(parser: ArgumentParser) -> None:
-    text = "text for the start of each source, such as '<2de> ' (default: the model's own)"
-    parser.add_argument("--prefix", metavar="TEXT", help=text)
+    parser.add_argument(
+        "--prefix",
+        metavar="TEXT",
+        help="text for the start of each source, such as '<2de> ' (default: the model's own)",
+    )
 
 
 def add_join_lines(parser: ArgumentParser) -> None:
-    text = "join the lines of each paragraph (default: only in text that is clearly hard-wrapped)"
-    parser.add_argument("--join-lines", action=BooleanOptionalAction, help=text)
+    parser.add_argument(
+        "--join-lines",
+        action=BooleanOptionalAction,
+        help="join the lines of each paragraph (default: only in text that is "
+        "clearly hard-wrapped)",
+    )
 
 
 def add_aligner(parser: ArgumentParser) -> None:
@@ -106,25 +173,37 @@ def add_aligner(parser: ArgumentParser) -> None:
 
 
 def add_template_kwargs(parser: ArgumentParser) -> None:
-    text = """variables for the chat template, such as '{"enable_thinking": false}'"""
     parser.add_argument(
-        "--chat-template-kwargs", type=_json_object, default={}, metavar="JSON", help=text
+        "--chat-template-kwargs",
+        type=_json_object,
+        default={},
+        metavar="JSON",
+        help="""variables for the chat template, such as '{"enable_thinking": false}'""",
     )
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(found := json.loads(text), dict):
-            return found
-    raise ArgumentTypeError(f"{text!r} is no JSON object")
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError(f"{text!r} is no JSON object")
+    return value
 
 
 def add_train_flags(parser: ArgumentParser, example: str) -> None:
-    text = f"more flags for fairseq-train, as in --train-flags='{example}'"
-    parser.add_argument("--train-flags", type=flag_words, default=[], metavar="FLAGS", help=text)
+    parser.add_argument(
+        "--train-flags",
+        type=flag_words,
+        default=[],
+        metavar="FLAGS",
+        help=f"more flags for fairseq-train, as in --train-flags='{example}'",
+    )
 
 
 def flag_words(text: str) -> list[str]:
+    """Split another program's flags into words, as a shell would."""
     try:
         return shlex.split(text)
     except ValueError:
@@ -144,6 +223,6 @@ def add_placement(parser: ArgumentParser) -> None:
 
 
 def placement(args: Namespace) -> "Placement":
-    return require("fairseq_ext.checkpoints.placement").choose_placement(
-        args.cpu, args.fp16, args.bf16
-    )
+    """Choose the device and the precision by the arguments of `add_placement`."""
+    placing = require("fairseq_ext.checkpoints.placement")
+    return placing.choose_placement(args.cpu, args.fp16, args.bf16)

@@ -4,9 +4,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli import options
-from fairseq_ext.flags import given_flags
-from fairseq_ext.nat.teacher.trimming import SIZE, trim
-from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.nat.commands.trim import TrimSettings, trim_folder
+from fairseq_ext.nat.teacher.trimming import SIZE
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,11 +14,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--teacher", type=Path, required=True, metavar="T.pt", help="the one that has distilled it")
     options.add_teacher_dict(parser)
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder, with model.pt in it")
-    text = f"the symbols to keep, unless the text itself has more ({SIZE})"
-    add("--vocab-size", type=options.positive, default=SIZE, metavar="N", help=text)
+    add(
+        "--vocab-size",
+        type=options.positive,
+        default=SIZE,
+        metavar="N",
+        help=f"the symbols to keep, unless the text itself has more ({SIZE})",
+    )
     options.add_tokenizer(parser)
 
 
 def run(args: Namespace) -> None:
-    config = TokenizerConfig(**given_flags(TokenizerConfig, args))
-    trim(options.folder(args), args.teacher, args.teacher_dict, config, args.vocab_size, args.out)
+    trim_folder(options.read_settings(TrimSettings, args))

@@ -1,43 +1,22 @@
 """`--user-dir`, a folder that registers a lab's own models, criterions and rules with fairseq."""
 
-import hashlib
-import subprocess
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 
-COMMANDS = (
-    "make-student",
-    "prepare",
-    "distill",
-    "trim",
-    "export",
-    "translate",
-    "explain",
-    "evaluate-mt",
-    "cure",
-    "evaluate-lm",
-    "export-hf",
-    "model-flags",
-)
-"""Those that load a checkpoint."""
-
 _PARTS = ("__init__.py", "models", "tasks")
 """What fairseq imports of such a folder."""
-_LACKS_PLUGIN = 3
-_PROBE = f"""
-import argparse, sys, fairseq.utils
-fairseq.utils.import_user_module(argparse.Namespace(user_dir=sys.argv[1]))
-sys.exit(0 if "fairseq_ext" in sys.modules else {_LACKS_PLUGIN})
-"""
 
 
 def add_user_dir(parser: ArgumentParser) -> None:
-    text = "a folder that registers your own models, criterions or rules, as for fairseq-train"
-    parser.add_argument("--user-dir", type=Path, metavar="DIR", help=text)
+    parser.add_argument(
+        "--user-dir",
+        type=Path,
+        metavar="DIR",
+        help="a folder that registers your own models, criterions or rules, as for fairseq-train",
+    )
 
 
 def import_user_dir(folder: Path) -> None:
@@ -55,26 +34,3 @@ def import_user_dir(folder: Path) -> None:
         raise InputError(f"--user-dir {folder} does not exist") from None
     except ImportError as error:
         raise InputError(f"--user-dir {folder} cannot be imported: {error}") from None
-
-
-def check_imports_plugin(folder: Path) -> None:
-    """Refuse a folder that would leave `fairseq-train`, which takes only one, without the plugin.
-
-    This process has the plugin already, so only a new one can tell.
-    """
-    probe = subprocess.run([sys.executable, "-c", _PROBE, folder], capture_output=True, check=False)
-    if probe.returncode == _LACKS_PLUGIN:
-        raise InputError(
-            f"fairseq-train takes one --user-dir, so add the line `import fairseq_ext` to "
-            f"{folder / '__init__.py'}"
-        )
-
-
-def digest_code(folder: Path) -> str:
-    """Digest the folder's Python files, wherever it lies."""
-    digest = hashlib.sha256()
-    for file in sorted(folder.rglob("*.py")):
-        if file.is_file():
-            digest.update(file.relative_to(folder).as_posix().encode(errors="surrogateescape"))
-            digest.update(hashlib.sha256(file.read_bytes()).digest())
-    return digest.hexdigest()

@@ -33,10 +33,11 @@ class OtherModel:
     def build_search(self) -> TaskSearch:
         return TaskSearch(self.checkpoint, self.flags, self.folder, self.split, self.placement)
 
-    def run(self, test: TranslationTest, name: str, singles: int | None) -> Score:
+    def measure(self, test: TranslationTest, name: str, singles: int | None) -> Score:
+        """Translate the test's split under the row's seed, and time and score that."""
         search = self.build_search()
         with utils.set_torch_seed(self.flags.seed):
-            score = test.run(name, search, singles, search.lines)
+            score = test.measure_system(name, search, singles, search.lines)
         score.engine = search.engine
         score.signature = search.signature
         score.notes += self.doubts
@@ -67,19 +68,22 @@ def _check_suits(checkpoint: Checkpoint, folder: PreparedFolder) -> list[str]:
     The model's text could not settle it either: a weak model writes as badly as one whose
     dictionary has another order.
     """
-    ours = folder.source_lang, folder.target_lang
-    own = checkpoint.check_direction(*ours)
-    if not all(own):
-        own = inferred_languages(checkpoint, None, *ours)
+    source_lang = folder.source_lang
+    target_lang = folder.target_lang
+    trained_on = checkpoint.check_direction(source_lang, target_lang)
+    if not all(trained_on):
+        trained_on = inferred_languages(checkpoint, None, source_lang, target_lang)
+
     doubts = []
     if not check_dictionaries(checkpoint, folder, str(checkpoint.path)):
         doubts.append(
             "its dictionaries were not found, and its scores hold only if they are those of "
             f"{folder.path}; copy its dict.LANG.txt files beside it to have that checked"
         )
-    if own not in (ours, UNNAMED):
+    if trained_on not in ((source_lang, target_lang), UNNAMED):
+        trained_source, trained_target = trained_on
         doubts.append(
-            f"it was trained to translate {own[0]} to {own[1]}, and is scored on {ours[0]} to "
-            f"{ours[1]}"
+            f"it was trained to translate {trained_source} to {trained_target}, and is scored on "
+            f"{source_lang} to {target_lang}"
         )
     return doubts

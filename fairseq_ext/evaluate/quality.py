@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from operator import eq
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ from fairseq_ext.generate.scoring import score as score_texts
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.nat.teacher.model import Teacher
-from fairseq_ext.runtime.batching import CUT_SHORT, Row, System, translate_rows
+from fairseq_ext.runtime.batching import CUT_SHORT, Output, Row, System, translate_rows
 from fairseq_ext.runtime.text.numbers import numbers_of
 from fairseq_ext.tokenization.config import TokenizerConfig
 from fairseq_ext.tokenization.special_ids import EOS, UNK
@@ -35,9 +34,14 @@ from fairseq_ext.tokenization.tokenizer import Moses, encode
 _Token = TypeVar("_Token")
 _Item = TypeVar("_Item")
 
+_SPACE_BOUND_TOKENIZERS = ("13a", "intl")
+"""Those of sacreBLEU that find words by the spaces between them."""
+
 
 @dataclass
 class Score:
+    """The figures of one way to translate a split."""
+
     translations: list[str]
     bleu: float
     chrf: float
@@ -66,26 +70,14 @@ class Score:
     """What a reader of these figures must know."""
 
 
+class Example(NamedTuple):
+    source: str
+    reference: str
+
+
 def without_repeats(row: Sequence[_Token]) -> list[_Token]:
+    """Drop each token that equals the one before."""
     return [token for token, _ in groupby(row)]
-
-
-def _p_value(result: Any, score: float, baseline: float) -> float:
-    """sacreBLEU counts only the resamples with a larger gap, so it finds a tie significant."""
-    return 1.0 if score == baseline else result.p_value
-
-
-def _margin(result: Any) -> float:
-    """Read half the width of the 95% interval from a result of sacreBLEU's bootstrap."""
-    return float(result.ci)
-
-
-def _lengths(texts: list[str]) -> np.ndarray:
-    return np.array([len(text) for text in texts])
-
-
-def _note(lines: list[int], text: str) -> list[str]:
-    return [f"{name_lines([i + 1 for i in lines])}: {text}"] if lines else []
 
 
 def first_usable(system: System, sources: Sequence[Row]) -> list[Row]:
@@ -119,36 +111,64 @@ class TranslationTest:
         self._max_tokens = max_tokens
         self._detokenize = detokenize
         self._teacher = teacher
-        self.notes = list[str]()
-        sources = folder.sources(split)
-        self._sources = [sources[i].numpy() for i in range(len(sources))]
-        texts = [self.source(line) for line in range(len(sources))]
-        self.references = self._finish(
-            folder.original_references(split, references) or self._decode_references()
-        )
+        self.notes: list[str] = []
+
+        stored_sources = folder.sources(split)
+        self._sources = [stored_sources[line].numpy() for line in range(len(stored_sources))]
+        self._source_texts = [folder.source_text(source) for source in self._sources]
+        self.references = self._read_references(references)
+
         is_agreement = not references and folder.scored_against(split) == DISTILLED
         is_trusted = trust_order or (folder.is_order_trusted and not references)
         if not is_trusted:
             place = references or f"the {split} split of {folder.path}"
-            check_corpus_order(_lengths(texts), _lengths(self.references), place, is_agreement)
-        self._scored_lines = list(range(len(sources)))
-        if is_agreement:
-            self._scored_lines = folder.scored_lines(split)
-            dropped = sorted(set(range(len(sources))).difference(self._scored_lines))
-            self.notes.append(f"the {split} split {AGREEMENT}")
-            self.notes += _note(dropped, "the teacher's translation was dropped, so none is scored")
-        self._numbers = [numbers_of(text) for text in self._scored(texts)]
-        self.source_numbers = sum(found.total() for found in self._numbers)
+            source_lengths = _lengths(self._source_texts)
+            check_corpus_order(source_lengths, _lengths(self.references), place, is_agreement)
+        self._scored_lines = self._choose_scored_lines(is_agreement)
+
+        self._numbers = [numbers_of(text) for text in self._scored(self._source_texts)]
+        self.source_numbers = sum(numbers.total() for numbers in self._numbers)
         self._bleu = build_bleu(tokenizer, folder.target_lang, self._scored(self.references))
         self._chrf = CHRF(references=[self._scored(self.references)])
-        if detokenize:
+        self._note_tokenization()
+
+    def _read_references(self, file: Path | None) -> list[str]:
+        """Read the original references, or else decode the folder's stored targets."""
+        folder = self._folder
+        texts = folder.original_references(self._split, file)
+        if not texts:
+            targets = folder.targets(self._split, folder.scored_against(self._split))
+            lines = range(len(targets))
+            self.notes += _note_on_lines(
+                [line for line in lines if UNK in targets[line]],
+                "the reference has unknown words, which nothing matches; give --references",
+            )
+            texts = [folder.target_text(targets[line], unknown="UNKNOWN") for line in lines]
+        return self._detokenize_if_asked(texts)
+
+    def _choose_scored_lines(self, is_agreement: bool) -> list[int]:
+        every_line = range(len(self._sources))
+        if not is_agreement:
+            return list(every_line)
+        scored = self._folder.scored_lines(self._split)
+        dropped = sorted(set(every_line).difference(scored))
+        self.notes.append(f"the {self._split} split {AGREEMENT}")
+        self.notes += _note_on_lines(
+            dropped, "the teacher's translation was dropped, so none is scored"
+        )
+        return scored
+
+    def _note_tokenization(self) -> None:
+        """Note where the references' tokens and spaces change what the scores mean."""
+        if self._detokenize:
             self.notes.append("text that was tokenised has been detokenised, with Moses's rules")
         elif is_tokenized(self.references):
             self.notes.append(
                 "the references are tokenised, so these are not scores of detokenised text; give "
                 "--detokenize, and --references if you have the original ones"
             )
-        if self._bleu.tokenizer_signature in ("13a", "intl") and is_unspaced(self.references):
+        needs_spaces = self._bleu.tokenizer_signature in _SPACE_BOUND_TOKENIZERS
+        if needs_spaces and is_unspaced(self.references):
             self.notes.append(
                 "the references have no spaces between words, so BLEU means little; give "
                 "--bleu-tokenizer zh, ja-mecab or char"
@@ -158,22 +178,14 @@ class TranslationTest:
         """From one item for each line of the split, pick those of the lines that count."""
         return [items[line] for line in self._scored_lines]
 
-    def _decode_references(self) -> list[str]:
-        rows = self._folder.targets(self._split, self._folder.scored_against(self._split))
-        lost = [i for i in range(len(rows)) if UNK in rows[i]]
-        self.notes += _note(
-            lost, "the reference has unknown words, which nothing matches; give --references"
-        )
-        return [self._folder.target_text(rows[i], unknown="UNKNOWN") for i in range(len(rows))]
-
-    def _finish(self, texts: list[str]) -> list[str]:
-        if not (self._detokenize and is_tokenized(texts)):
-            return texts
-        return list(map(self._moses.join, texts))
+    def _detokenize_if_asked(self, texts: list[str]) -> list[str]:
+        if self._detokenize and is_tokenized(texts):
+            return [self._moses.join(text) for text in texts]
+        return texts
 
     @cached_property
     def _moses(self) -> Moses:
-        """For the target language. Its tokens are those of tokenised BLEU."""
+        """Moses's rules for the target language. Its tokens are those of tokenised BLEU."""
         tokenizer_config = TokenizerConfig(
             tokenizer="moses", moses_no_dash_splits=True, moses_no_escape=True
         )
@@ -183,10 +195,12 @@ class TranslationTest:
     def signature(self) -> str:
         return str(self._bleu.get_signature())
 
-    def source(self, line: int) -> str:
-        return self._folder.source_text(self._sources[line])
+    def examples(self) -> list[Example]:
+        """List the source and the reference of each line."""
+        pairs = zip(self._source_texts, self.references, strict=True)
+        return [Example(source, reference) for source, reference in pairs]
 
-    def run(
+    def measure_system(
         self,
         name: str,
         system: System,
@@ -203,110 +217,186 @@ class TranslationTest:
         translate_rows(system, first_usable(system, sources), 1)
         with tqdm(desc=printable(name), total=len(sources), unit=" sentences") as bar:
             start = time.perf_counter()
-            settings = self._max_tokens, bar.update, system.workers
-            outputs = translate_rows(system, sources, *settings)
+            outputs = translate_rows(system, sources, self._max_tokens, bar.update, system.workers)
             speed = len(outputs) / (time.perf_counter() - start)
-        rows = [one.tokens for one in outputs]
-        score = self.score(rows, speed)
-        limit = system.source_limit
-        alone = [sources[i] for i in spread(len(rows), singles)] if singles else []
-        for _ in range(2 if alone else 0):  # A GPU first records a graph for each length.
-            start = time.perf_counter()
-            for source in alone:
-                translate_rows(system, [source], 1)
-            score.single_seconds = (time.perf_counter() - start) / len(alone)
-        score.notes += _note(
-            [i for i, source in enumerate(sources) if len(source) > limit],
-            f"the source is too long, at over {limit - 1} tokens; an empty translation is scored",
-        )
-        score.notes += _note([i for i, one in enumerate(outputs) if one.cut_short], CUT_SHORT)
+
+        score = self.score_tokens([output.tokens for output in outputs], speed)
+        if singles:
+            chosen = [sources[line] for line in spread(len(sources), singles)]
+            _time_one_at_a_time(system, chosen)  # A GPU first records a graph for each length.
+            score.single_seconds = _time_one_at_a_time(system, chosen)
+        score.notes += _notes_on_limits(system, sources, outputs)
         return score
 
-    def score(self, rows: list[list[int]], speed: float | None = None) -> Score:
-        """Each row ends in end-of-sentence."""
+    def score_tokens(self, rows: list[list[int]], speed: float | None = None) -> Score:
+        """Score translations that are given as token ids, each with its end-of-sentence."""
         texts = [self._folder.target_text(row) for row in rows]
-        return self._score(texts, [row[:-1] for row in rows], rows, speed)
+        subwords = [row[:-1] for row in rows]
+        return self._score(texts, subwords, rows, speed)
 
-    def compare(self, path: Path, remove_repeats: bool) -> Score:
-        """Of another system's output. Raw text is scored as it is, and subwords are only joined."""
+    score = score_tokens  # RENAMED
+
+    def score_file(self, path: Path, remove_repeats: bool) -> Score:
+        """Score another system's output. Raw text stays as it is, and subwords are only joined."""
         folder = self._folder
         notes = []
         texts = read_translations(folder, self._split, path, "DH")
         scheme = folder.subword_scheme
         if scheme and is_cut(texts, scheme):
-            rows = [text.split() for text in texts]
+            subwords = [text.split() for text in texts]
             if remove_repeats:
-                rows = list(map(without_repeats, rows))
+                subwords = [without_repeats(row) for row in subwords]
                 notes.append("its repeated subwords are removed too")
-            texts = [data_utils.post_process(" ".join(row), scheme) for row in rows]
+            texts = [data_utils.post_process(" ".join(row), scheme) for row in subwords]
         else:
-            rows = list(map(cutter(folder, self._split), texts))
-        tokens = [encode(folder.target_dictionary.indices, row) for row in rows]
-        score = self._score(texts, rows, tokens, None)
-        blank = [i for i, text in enumerate(texts) if self.references[i] and not text]
-        score.notes += notes + _note(blank, "the translation is blank")
+            cut_into_subwords = cutter(folder, self._split)
+            subwords = [cut_into_subwords(text) for text in texts]
+
+        rows = [encode(folder.target_dictionary.indices, row) for row in subwords]
+        score = self._score(texts, subwords, rows, None)
+        blank = [line for line, text in enumerate(texts) if self.references[line] and not text]
+        score.notes += notes + _note_on_lines(blank, "the translation is blank")
         return score
+
+    compare = score_file  # RENAMED
 
     def _score(
         self,
         texts: list[str],
-        words: Sequence[Sequence[Any]],
+        subwords: Sequence[Sequence[int | str]],
         rows: list[list[int]],
         speed: float | None,
     ) -> Score:
-        """`words` tell the unknown words apart. `rows` has their ids, and end-of-sentence."""
-        translations = self._finish(texts)
-        texts = self._scored(translations)
-        words = self._scored(words)
-        bleu, chrf = (metric.corpus_score(texts, None).score for metric in (self._bleu, self._chrf))
-        repeats = sum(len(row) - len(without_repeats(row)) for row in words)
-        score = Score(translations, bleu, chrf, repeats / max(sum(map(len, words)), 1), speed)
-        score.exact = sum(map(eq, texts, self._scored(self.references))) / len(texts)
-        if self.source_numbers:
-            kept = (found & numbers_of(t) for found, t in zip(self._numbers, texts, strict=True))
-            score.numbers = sum(found.total() for found in kept) / self.source_numbers
-        if self._teacher:
-            score.teacher_score = self._mean_log_prob(self._teacher, self._scored(rows))
-        return score
+        """Score the translations, which come in three forms.
 
-    def _mean_log_prob(self, teacher: Teacher, rows: list[list[int]]) -> float | None:
-        """Pairs that are too long for the teacher are left out."""
-        sources = self._scored(self._sources)
-        most = teacher.max_positions()
-        pairs = zip(sources, rows, strict=True)
-        texts = [row if len(s) <= most[0] and len(row) <= most[1] else [] for s, row in pairs]
-        prompts = [Prompt([EOS], source.tolist()) for source in sources]
-        found = score_texts(FairseqModel(teacher), prompts, texts, "the teacher")
-        return -float(torch.cat([one.losses for one in found]).mean()) if any(texts) else None
+        `subwords` tell the unknown ones apart. `rows` has their ids, and end-of-sentence.
+        """
+        translations = self._detokenize_if_asked(texts)
+        scored = self._scored(translations)
+        return Score(
+            translations=translations,
+            bleu=self._bleu.corpus_score(scored, None).score,
+            chrf=self._chrf.corpus_score(scored, None).score,
+            adjacent_repeats=_share_of_repeats(self._scored(subwords)),
+            sentences_per_second=speed,
+            exact=self._share_exact(scored),
+            numbers=self._share_of_numbers_kept(scored),
+            teacher_score=self._mean_teacher_log_prob(self._scored(rows)),
+        )
+
+    def _share_exact(self, translations: list[str]) -> float:
+        pairs = zip(translations, self._scored(self.references), strict=True)
+        return sum(translation == reference for translation, reference in pairs) / len(translations)
+
+    def _share_of_numbers_kept(self, translations: list[str]) -> float | None:
+        if not self.source_numbers:
+            return None
+        kept = 0
+        for in_source, translation in zip(self._numbers, translations, strict=True):
+            in_both = in_source & numbers_of(translation)
+            kept += in_both.total()
+        return kept / self.source_numbers
+
+    def _mean_teacher_log_prob(self, rows: list[list[int]]) -> float | None:
+        """Have the teacher, if there is one, score the pairs that are not too long for it."""
+        if not self._teacher:
+            return None
+        source_limit, target_limit = self._teacher.max_positions()
+        prompts = []
+        targets = []
+        for source, row in zip(self._scored(self._sources), rows, strict=True):
+            fits = len(source) <= source_limit and len(row) <= target_limit
+            prompts.append(Prompt([EOS], source.tolist()))
+            targets.append(row if fits else [])
+        results = score_texts(FairseqModel(self._teacher), prompts, targets, "the teacher")
+        if not any(targets):
+            return None
+        losses = torch.cat([result.losses for result in results])
+        return -float(losses.mean())
 
     def add_tokenized_bleu(self, scores: list[Score]) -> None:
-        """Cased BLEU on Moses tokens, which is what Gu et al. report."""
+        """Give each score its cased BLEU on Moses tokens, which is what Gu et al. report."""
         lang = self._folder.target_lang
         if needs_segmenting(lang):
             self.notes.append(f"Moses cannot tokenise '{lang}', so there is no tokenised BLEU")
             return
 
-        def cut(lines: list[str]) -> list[str]:
-            return list(map(self._moses.cut, self._scored(lines)))
+        def tokenize(lines: list[str]) -> list[str]:
+            return [self._moses.cut(line) for line in self._scored(lines)]
 
-        metric = BLEU(tokenize="none", force=True, references=[cut(self.references)])
+        metric = BLEU(tokenize="none", force=True, references=[tokenize(self.references)])
         for score in scores:
-            score.tokenized_bleu = metric.corpus_score(cut(score.translations), None).score
+            score.tokenized_bleu = metric.corpus_score(tokenize(score.translations), None).score
 
     def add_bootstrap(self, scores: list[Score], baseline: Score) -> None:
         """Give each score its margins, and each other than `baseline` its p-values against it."""
         others = [score for score in scores if score is not baseline]
-        texts = [self._scored(score.translations) for score in (baseline, *others)]
-        systems: Any = [(str(number), own) for number, own in enumerate(texts)]
+        baseline_first = [baseline, *others]
+        systems: Any = []  # sacreBLEU declares another type than it takes.
+        for number, score in enumerate(baseline_first):
+            systems.append((str(number), self._scored(score.translations)))
         metrics = {"BLEU": self._bleu, "chrF2": self._chrf}
         _, results = PairedTest(systems, metrics, None, test_type="bs")()
-        for score, bleu, chrf in zip(
-            others, results["BLEU"][1:], results["chrF2"][1:], strict=True
-        ):
-            score.bleu_p = _p_value(bleu, score.bleu, baseline.bleu)
-            score.chrf_p = _p_value(chrf, score.chrf, baseline.chrf)
-        for score, bleu, chrf in zip(
-            [baseline, *others], results["BLEU"], results["chrF2"], strict=True
-        ):
+
+        for number, score in enumerate(baseline_first):
+            bleu = results["BLEU"][number]
+            chrf = results["chrF2"][number]
             score.bleu_margin = _margin(bleu)
             score.chrf_margin = _margin(chrf)
+            if score is not baseline:
+                score.bleu_p = _p_value(bleu, score.bleu, baseline.bleu)
+                score.chrf_p = _p_value(chrf, score.chrf, baseline.chrf)
+
+
+def _p_value(result: Any, score: float, baseline: float) -> float:
+    """Read the p-value from a result of sacreBLEU's bootstrap, or give 1 for a tie.
+
+    sacreBLEU counts only the resamples with a larger gap, so it finds a tie significant.
+    """
+    return 1.0 if score == baseline else result.p_value
+
+
+def _margin(result: Any) -> float:
+    """Read half the width of the 95% interval from a result of sacreBLEU's bootstrap."""
+    return float(result.ci)
+
+
+def _lengths(texts: list[str]) -> np.ndarray:
+    return np.array([len(text) for text in texts])
+
+
+def _share_of_repeats(rows: Sequence[Sequence[int | str]]) -> float:
+    """Return the share of the tokens that equal the one before."""
+    tokens = sum(len(row) for row in rows)
+    kept = sum(len(without_repeats(row)) for row in rows)
+    return (tokens - kept) / max(tokens, 1)
+
+
+def _time_one_at_a_time(system: System, sources: Sequence[Row]) -> float | None:
+    """Return the mean seconds for a sentence that comes alone, if there are any sentences."""
+    if not sources:
+        return None
+    start = time.perf_counter()
+    for source in sources:
+        translate_rows(system, [source], 1)
+    return (time.perf_counter() - start) / len(sources)
+
+
+def _notes_on_limits(system: System, sources: Sequence[Row], outputs: list[Output]) -> list[str]:
+    """Name the lines whose source or translation was too long for the model."""
+    limit = system.source_limit
+    too_long = [line for line, source in enumerate(sources) if len(source) > limit]
+    cut_short = [line for line, output in enumerate(outputs) if output.cut_short]
+    notes = _note_on_lines(
+        too_long,
+        f"the source is too long, at over {limit - 1} tokens; an empty translation is scored",
+    )
+    return notes + _note_on_lines(cut_short, CUT_SHORT)
+
+
+def _note_on_lines(lines: list[int], text: str) -> list[str]:
+    """Make one note on these lines, which count from 0, or none if there are no lines."""
+    if not lines:
+        return []
+    numbers = [line + 1 for line in lines]
+    return [f"{name_lines(numbers)}: {text}"]

@@ -1,70 +1,139 @@
-"""Printing the scores of `evaluate-mt`, as a table or as JSON."""
+"""The result of `evaluate-mt`, and its forms as text and as JSON."""
 
-import json
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
 
 from tabulate import tabulate
 
 from fairseq_ext.estimates import spread
-from fairseq_ext.evaluate.formats import fitted
-from fairseq_ext.evaluate.quality import Score, TranslationTest
+from fairseq_ext.evaluate.formats import format_grid
+from fairseq_ext.evaluate.quality import Example, Score
 from fairseq_ext.files.text import printable
 
+_Cells = dict[str, str | None]
+"""A row's cells by their headings. A column is left out if it is None in every row."""
 
-def _table(scores: dict[str, Score], split: str, numbers: int, with_engines: bool) -> str:
-    first = next(iter(scores.values()))
-    speed = first.sentences_per_second
-    rows = [
-        {
-            split: name,
-            "BLEU": f"{score.bleu:.2f}",
-            "± (BLEU)": None if score.bleu_margin is None else f"{score.bleu_margin:.2f}",
-            "share": f"{score.bleu / first.bleu:.1%}" if first.bleu else "",
-            "p (BLEU)": score.bleu_p and f"{score.bleu_p:.3f}",
-            "tokenised": None if score.tokenized_bleu is None else f"{score.tokenized_bleu:.2f}",
-            "chrF": f"{score.chrf:.2f}",
-            "± (chrF)": None if score.chrf_margin is None else f"{score.chrf_margin:.2f}",
-            "p (chrF)": score.chrf_p and f"{score.chrf_p:.3f}",
-            "exact": f"{score.exact:.1%}",
-            f"numbers (of {numbers})": f"{score.numbers or 0:.1%}" if numbers else None,
-            "teacher's score": score.teacher_score and f"{score.teacher_score:.3f}",
-            "repeats": f"{score.adjacent_repeats:.2%}",
-            "sentences/s": (ours := score.sentences_per_second) and f"{ours:.0f}",
-            "speed-up": ours and speed and f"{ours / speed:.1f}",
-            "ms, one": (alone := score.single_seconds) and f"{1000 * alone:.1f}",
-            "speed-up, one": alone
-            and first.single_seconds
-            and f"{first.single_seconds / alone:.1f}",
-            "engine": score.engine if with_engines else None,
+
+@dataclass
+class QualityTable:
+    """The scores of several ways to translate one split."""
+
+    signature: str
+    """That of sacreBLEU."""
+    notes: list[str]
+    """What a reader must know of all the scores."""
+    source_numbers: int
+    """How many numbers the sources hold."""
+    scores: dict[str, Score]
+    """The rows, by their names."""
+    examples: list[Example] = field(default_factory=list)
+    """Each line's source and reference. The JSON does not keep them."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "signature": self.signature,
+            "notes": self.notes,
+            "source_numbers": self.source_numbers,
+            "rows": [{"system": name, **asdict(score)} for name, score in self.scores.items()],
         }
-        for name, score in scores.items()
-    ]
-    shown = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-    cells = (["" if row[key] is None else str(row[key]) for key in shown] for row in rows)
-    return fitted([shown, *cells])
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "QualityTable":
+        """Read what `to_json` has written, in this release or an earlier one."""
+        scores = {row["system"]: _read_score(row) for row in stored["rows"]}
+        return cls(stored["signature"], stored["notes"], stored["source_numbers"], scores)
+
+    def to_text(self, split: str, show: int | None) -> str:
+        """Lay out `show` examples, and then the table with its signatures and notes."""
+        lines = []
+        if show:
+            for line in spread(len(self.examples), show):
+                lines += [self._format_example(line), ""]
+        lines += [self._format_figures(split), self.signature]
+        for name, score in self.scores.items():
+            if score.signature:
+                lines.append(printable(f"{name}: {score.signature}"))
+        for note in self.notes:
+            lines.append(printable(f"note: {note}"))
+        for name, score in self.scores.items():
+            lines += [printable(f"note: {name}, {note}") for note in score.notes]
+        return "\n".join(lines)
+
+    def _format_example(self, line: int) -> str:
+        example = self.examples[line]
+        texts = {"source": example.source, "reference": example.reference}
+        for name, score in self.scores.items():
+            texts[name] = score.translations[line]
+        rows = [(printable(name), printable(text)) for name, text in texts.items()]
+        return tabulate(rows, tablefmt="plain", disable_numparse=True)
+
+    def _format_figures(self, split: str) -> str:
+        first = next(iter(self.scores.values()))
+        has_other_models = any(score.signature for score in self.scores.values())
+        rows = []
+        for name, score in self.scores.items():
+            cells: _Cells = {split: name}
+            cells |= _quality_cells(score, first, self.source_numbers)
+            cells |= _speed_cells(score, first)
+            cells["engine"] = score.engine if has_other_models else None
+            rows.append(cells)
+
+        headings = [heading for heading in rows[0] if _has_column(rows, heading)]
+        grid = [headings]
+        for cells in rows:
+            grid.append([cells[heading] or "" for heading in headings])
+        return format_grid(grid)
 
 
-def print_json(test: TranslationTest, scores: dict[str, Score]) -> None:
-    """Print one object with every row's figures and translations."""
-    rows = [{"system": name, **asdict(score)} for name, score in scores.items()]
-    about = {"signature": test.signature, "notes": test.notes}
-    print(json.dumps(about | {"source_numbers": test.source_numbers, "rows": rows}))
+def _read_score(row: dict[str, Any]) -> Score:
+    """Read a stored row. The fields that its release lacked get their defaults."""
+    names = [option.name for option in fields(Score)]
+    score = Score(**{name: row[name] for name in names if name in row})
+    if "engine" not in row and row["system"].startswith("teacher, "):
+        # Before there was that field, the name had the engine: "teacher, SEARCH, ENGINE".
+        search_and_engine = row["system"].removeprefix("teacher, ")
+        score.engine = search_and_engine.partition(", ")[2] or None
+    return score
 
 
-def print_text(
-    test: TranslationTest, scores: dict[str, Score], split: str, show: int | None
-) -> None:
-    """Print `show` examples, and then the table with its signatures and notes."""
-    for line in spread(len(test.references), show) if show else ():
-        texts = {"source": test.source(line), "reference": test.references[line]}
-        texts |= {name: score.translations[line] for name, score in scores.items()}
-        shown = ((printable(name), printable(text)) for name, text in texts.items())
-        print(tabulate(shown, tablefmt="plain", disable_numparse=True), end="\n\n")
-    signed = {name: score.signature for name, score in scores.items() if score.signature}
-    print(_table(scores, split, test.source_numbers, with_engines=bool(signed)))
-    print(test.signature)
-    for name, signature in signed.items():
-        print(printable(f"{name}: {signature}"))
-    notes = [*test.notes, *(f"{name}, {n}" for name, one in scores.items() for n in one.notes)]
-    for note in notes:
-        print(printable(f"note: {note}"))
+def _has_column(rows: list[_Cells], heading: str) -> bool:
+    return any(cells[heading] is not None for cells in rows)
+
+
+def _quality_cells(score: Score, first: Score, source_numbers: int) -> _Cells:
+    return {
+        "BLEU": f"{score.bleu:.2f}",
+        "± (BLEU)": _format_figure(score.bleu_margin, ".2f"),
+        "share": f"{score.bleu / first.bleu:.1%}" if first.bleu else "",
+        "p (BLEU)": _format_figure(score.bleu_p, ".3f"),
+        "tokenised": _format_figure(score.tokenized_bleu, ".2f"),
+        "chrF": f"{score.chrf:.2f}",
+        "± (chrF)": _format_figure(score.chrf_margin, ".2f"),
+        "p (chrF)": _format_figure(score.chrf_p, ".3f"),
+        "exact": f"{score.exact:.1%}",
+        f"numbers (of {source_numbers})": _format_figure(score.numbers, ".1%"),
+        "teacher's score": _format_figure(score.teacher_score, ".3f"),
+        "repeats": f"{score.adjacent_repeats:.2%}",
+    }
+
+
+def _speed_cells(score: Score, first: Score) -> _Cells:
+    speed_up = _ratio(score.sentences_per_second, first.sentences_per_second)
+    single_speed_up = _ratio(first.single_seconds, score.single_seconds)
+    milliseconds = 1000 * score.single_seconds if score.single_seconds else None
+    return {
+        "sentences/s": _format_figure(score.sentences_per_second, ".0f"),
+        "speed-up": _format_figure(speed_up, ".1f"),
+        "ms, one": _format_figure(milliseconds, ".1f"),
+        "speed-up, one": _format_figure(single_speed_up, ".1f"),
+    }
+
+
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    if numerator and denominator:
+        return numerator / denominator
+    return None
+
+
+def _format_figure(value: float | None, form: str) -> str | None:
+    return None if value is None else format(value, form)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from fairseq_ext.estimates import Estimate, Figures, distinct, mean, paired_p
+from fairseq_ext.evaluate.frames import FRAMES
 from fairseq_ext.files.naming import short_names
 from fairseq_ext.generate.rules import GenerationConfig
 from fairseq_ext.ops import seq_rep
@@ -27,13 +29,17 @@ class Answer(NamedTuple):
 
     @classmethod
     def decoded(cls, tokens: list[int], ends: tuple[int, ...]) -> "Answer":
-        return cls(tokens[:-1], True) if tokens[-1] in ends else cls(tokens, False)
+        """Make an answer of a search's output, which has ended if its last token is in `ends`."""
+        if tokens[-1] in ends:
+            return cls(tokens[:-1], ended=True)
+        return cls(tokens, ended=False)
 
     def within(self, length: int | None) -> "Answer":
-        """As it would be if `length` tokens had been allowed, its end token among them."""
+        """Cut the answer as if `length` tokens had been allowed, its end token among them."""
         if length is None:
             return self
-        return Answer(self.tokens[:length], self.ended and len(self.tokens) < length)
+        has_room_to_end = len(self.tokens) < length
+        return Answer(self.tokens[:length], ended=self.ended and has_room_to_end)
 
 
 class Model(NamedTuple):
@@ -43,21 +49,22 @@ class Model(NamedTuple):
     searches: dict[str, GenerationConfig]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings:
-    """None stands for a default that depends on the kind of data."""
+    """What to measure on, and how. None stands for a default that depends on the kind of data."""
 
-    split: str
-    tokens_per_sample: int | None
-    sample_break_mode: str
-    blocks: int | None
-    prefix_length: int
-    continuation_length: int | None
-    prefixes: int | None
-    judge: str | None
-    seed: int
-    max_tokens: int | None
-    frames: int
+    split: str = "test"
+    tokens_per_sample: int | None = None
+    sample_break_mode: str = "none"
+    blocks: int | None = None
+    prefix_length: int = 50
+    continuation_length: int | None = None
+    prefixes: int | None = None
+    judge: str | None = None
+    seed: int = 1
+    max_tokens: int | None = None
+    frames: int = FRAMES
+    """How many right answers of each kind of structured text a chat model is checked on."""
 
 
 @dataclass
@@ -97,8 +104,8 @@ class Table:
     """The row that the others were tested against."""
 
     def __post_init__(self) -> None:
-        local = [row.model for row in self.systems if Path(row.model).exists()]
-        names = dict(zip(local, short_names(local), strict=True))
+        local_paths = [row.model for row in self.systems if Path(row.model).exists()]
+        names = dict(zip(local_paths, short_names(local_paths), strict=True))
         for row in self.rows:
             row.name = names.get(row.model, row.model)
 
@@ -107,36 +114,68 @@ class Table:
         return [self.human, *self.systems] if self.human else self.systems
 
     def test_against(self, baseline: Row) -> None:
+        """Give each other row the p-values of its differences from `baseline`."""
         self.baseline = baseline
-        theirs = baseline.next_token | baseline.text
-        for row in (row for row in self.rows if row is not baseline):
-            ours = row.next_token | row.text
-            found = {name: paired_p(ours[name], theirs[name]) for name in ours if name in theirs}
-            row.p_values = {name: p for name, p in found.items() if p is not None}
+        for row in self.rows:
+            if row is not baseline:
+                row.p_values = _paired_p_values(row, baseline)
 
 
-def share(values: Sequence[float | None]) -> Estimate:
-    """The mean of those that are not None. The others keep their places, for the paired test."""
-    return mean([value or 0 for value in values], [value is not None for value in values])
+def _paired_p_values(row: Row, baseline: Row) -> dict[str, float]:
+    """Test each figure that both rows have as a mean over the same segments."""
+    own_figures = row.next_token | row.text
+    baseline_figures = baseline.next_token | baseline.text
+    p_values = {}
+    for name, estimate in own_figures.items():
+        if name not in baseline_figures:
+            continue
+        p_value = paired_p(estimate, baseline_figures[name])
+        if p_value is not None:
+            p_values[name] = p_value
+    return p_values
+
+
+def mean_of_known(values: Sequence[float | None]) -> Estimate:
+    """Average the values that are not None. The others keep their places, for the paired test."""
+    sums = [0 if value is None else value for value in values]
+    counts = [0 if value is None else 1 for value in values]
+    return mean(sums, counts)
+
+
+share = mean_of_known  # RENAMED
 
 
 def loop_figures(texts: Sequence[str | None]) -> Figures:
-    return {"loop": share([None if t is None else loop_start(t) is not None for t in texts])}
+    """Measure the share of the texts that loop. None stands for a text that does not count."""
+    loops: list[bool | None] = []
+    for text in texts:
+        if text is None:
+            loops.append(None)
+        else:
+            loops.append(loop_start(text) is not None)
+    return {"loop": mean_of_known(loops)}
 
 
 def repetition_figures(
     texts: Texts | list[list[str]], unit: str = "", orders: Sequence[int] = ORDERS
 ) -> Figures:
-    shares = {n: [seq_rep([text], n) for text in texts] for n in orders}
-    found = {n: each for n, each in shares.items() if any(one is not None for one in each)}
-    figures = {f"{unit}seq-rep-{n}": share(each) for n, each in found.items()}
-    return figures | {f"{unit}uniq-seq": distinct(texts)}
+    """Measure repeated n-grams and distinct tokens. The figures' names begin with `unit`."""
+    figures = {}
+    for order in orders:
+        shares = [seq_rep([text], order) for text in texts]
+        if any(one is not None for one in shares):  # A text may be too short to have an n-gram.
+            figures[f"{unit}seq-rep-{order}"] = mean_of_known(shares)
+    figures[f"{unit}uniq-seq"] = distinct(texts)
+    return figures
 
 
 def frequency_figures(texts: Texts, human: Texts) -> Figures:
-    ours, theirs = (torch.tensor([t for text in side for t in text]) for side in (texts, human))
-    if not (len(ours) and len(theirs)):
+    """Measure how far the texts' token frequencies lie from the human text's, if both have any."""
+    own_tokens = torch.tensor(list(chain.from_iterable(texts)))
+    human_tokens = torch.tensor(list(chain.from_iterable(human)))
+    if len(own_tokens) == 0 or len(human_tokens) == 0:
         return {}
-    size = int(max(ours.max(), theirs.max())) + 1
-    counts = (tokens.bincount(minlength=size) for tokens in (ours, theirs))
-    return {"freq-jsd": Estimate(frequency_divergence(*counts))}
+    vocabulary_size = int(max(own_tokens.max(), human_tokens.max())) + 1
+    own_counts = own_tokens.bincount(minlength=vocabulary_size)
+    human_counts = human_tokens.bincount(minlength=vocabulary_size)
+    return {"freq-jsd": Estimate(frequency_divergence(own_counts, human_counts))}

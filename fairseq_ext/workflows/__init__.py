@@ -1,1 +1,1 @@
-"""Running several commands in one folder, for `cure` and `make-student`."""
+"""`cure` and `make-student`, which do the work of several commands in one folder."""

@@ -1,4 +1,8 @@
-"""The documented commands as stages. Each is printed, so that a user can run it alone."""
+"""The work of the documented commands, as the stages of a workflow.
+
+A stage calls a command's function with its settings. It first prints the equivalent command line,
+so that a user can run it alone.
+"""
 
 import gc
 import json
@@ -6,33 +10,43 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from filelock import FileLock, Timeout
 
 import fairseq_ext
-from fairseq_ext.cli import run_command, user_dir
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import staged
 from fairseq_ext.shell import shell_line
+from fairseq_ext.workflows import user_dir
+from fairseq_ext.workflows.command_line import CommandSettings, Place, Word, command_line
 from fairseq_ext.workflows.stages import Recipe, Stages
-from fairseq_ext.workflows.training import LOG_FLAGS, child_process, train
+from fairseq_ext.workflows.training import LAST_CHECKPOINT, LOG_FLAGS, child_process, train
 from fairseq_ext.workflows.training_flags import TrainingFlags
 
 logger = logging.getLogger(__name__)
 
-Words = Sequence[Any]
 SAVES = "checkpoints"
 """The training's stage, and its folder."""
-_MAIN = "import sys; from fairseq_ext.cli import main; sys.exit(main())"
+_SHARD_PROGRAM = "import sys; from fairseq_ext.cli import main; sys.exit(main())"
+"""`fairseq-ext` in this very interpreter, whatever the PATH holds."""
 
 
-class Place(str):
-    """A word that names a model or a file as the user has spelt it. It counts as a `Path`."""
+class StoredResult(Protocol):
+    """A command's result, which its flag `--json` prints."""
+
+    def to_json(self) -> dict[str, Any]: ...
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self: ...
+
+
+_Settings = TypeVar("_Settings", bound=CommandSettings)
+_Result = TypeVar("_Result", bound=StoredResult)
 
 
 class Inputs(NamedTuple):
@@ -42,90 +56,133 @@ class Inputs(NamedTuple):
     """The stages that the command builds on."""
     contents: str = ""
     """A digest of its other inputs."""
-    stored: "Inputs | None" = None
+    in_format_1: "Inputs | None" = None
     """The same as a record of format 1 has it, if that differs."""
 
 
 class Commands(Stages):
-    """A command also gets its `neutral` words, but its result stands whatever they are."""
+    """Runs commands as stages, each unless it has finished with the same settings and inputs.
+
+    Where a method takes `neutral`, that names the fields of the settings which cannot change the
+    result. The command gets them, but a finished stage stands whatever they are.
+    """
 
     def __init__(self, record: Path, outputs: Sequence[str], lab: Path | None = None) -> None:
-        """`lab` is the workflow's --user-dir."""
+        """Open the record of stages. `lab` is the workflow's --user-dir."""
         super().__init__(record, outputs)
         self._lab = lab
 
-    def make(
-        self, outputs: Sequence[str], words: Words, inputs: Inputs, neutral: Words = ()
+    @property
+    def last_checkpoint(self) -> Path:
+        return self.folder / SAVES / LAST_CHECKPOINT
+
+    def create(
+        self,
+        output: str,
+        function: Callable[[_Settings], None],
+        settings: _Settings,
+        inputs: Inputs,
+        neutral: Collection[str] = (),
     ) -> None:
         """Run a command whose output appears whole or not at all."""
 
         def work() -> None:
-            if not (self.folder / outputs[0]).exists():
-                _run(self._with_lab([*words, *neutral]))
+            if not (self.folder / output).exists():
+                self._announce_command(command_line(settings))
+                function(settings)
 
-        self.run(outputs, self._recipe(outputs[0], words, inputs), work)
+        recipe = self._migrated_recipe(output, command_line(settings, without=neutral), inputs)
+        self.run([output], recipe, work)
 
-    def add(
+    def add_to_folder(
         self,
         name: str,
-        words: Words,
+        function: Callable[[_Settings], None],
+        settings: _Settings,
         inputs: Inputs,
         outputs: Sequence[str] = (),
-        neutral: Words = (),
+        neutral: Collection[str] = (),
         gpus: int = 0,
     ) -> None:
-        """Run a command that adds to another's folder and resumes by itself, in a shard a GPU."""
+        """Run a command that adds to an earlier stage's folder, and resumes by itself.
+
+        With several `gpus`, each gets a process that does a shard of the work.
+        """
+        words = command_line(settings)
 
         def work() -> None:
             if gpus > 1:
-                _run_shards(self._with_lab([*words, *neutral]), gpus)
+                _run_shards(self._with_user_dir(words), gpus)
             else:
-                _run(self._with_lab([*words, *neutral]))
+                self._announce_command(words)
+                function(settings)
 
-        self.run(outputs, self._recipe(name, words, inputs), work, name)
+        recipe = self._migrated_recipe(name, command_line(settings, without=neutral), inputs)
+        self.run(outputs, recipe, work, name)
 
-    def measure(self, outputs: Sequence[str], words: Words, inputs: Inputs) -> dict[str, Any]:
-        """Run a command that prints JSON, which becomes the first output."""
+    def measure(
+        self,
+        outputs: Sequence[str],
+        function: Callable[[_Settings], _Result],
+        settings: _Settings,
+        inputs: Inputs,
+        result_type: type[_Result],
+    ) -> _Result:
+        """Run a command that has a result, and store that as JSON in the first output.
+
+        The result is always read from there, so it is the same when the stage was done before.
+        """
         path = self.folder / outputs[0]
-        words = [*words, "--json"]
+        words = [*command_line(settings), "--json"]
 
         def work() -> None:
-            with staged(path) as draft, draft.open("w") as file, redirect_stdout(file):
-                _run(self._with_lab(words))
+            self._announce_command(words)
+            result = function(settings)
+            with staged(path) as draft:
+                draft.write_text(json.dumps(result.to_json()) + "\n", "utf-8")
 
-        self.run(outputs, self._recipe(outputs[0], words, inputs), work)
-        return json.loads(path.read_bytes())
+        self.run(outputs, self._migrated_recipe(outputs[0], words, inputs), work)
+        return result_type.from_json(json.loads(path.read_bytes()))
 
-    def train(self, data: Path, flags: TrainingFlags, recipe: Recipe, stored: Recipe) -> None:
-        """Run stock `fairseq-train`. `stored` has its flags as a record of format 1 has them."""
+    def train(self, data: Path, flags: TrainingFlags, recipe: Recipe, in_format_1: Recipe) -> None:
+        """Run stock `fairseq-train`, in a process of its own.
+
+        `in_format_1` has its flags as a record of format 1 has them.
+        """
         saves = self.folder / SAVES
         plugin = self._lab or Path(fairseq_ext.__file__).parent
-        start = [data, "--user-dir", plugin, "--save-dir", saves]
+        folders: list[Word] = [data, "--user-dir", plugin, "--save-dir", saves]
         if self._lab:  # Its code may hold the model, the criterion or the rule.
             recipe = Recipe([*recipe.settings, user_dir.digest_code(self._lab)], recipe.after)
 
         def work() -> None:
-            flags.check_resuming(saves / "checkpoint_last.pt")
+            flags.check_resuming(self.last_checkpoint)
             _free_memory()
-            words = _announced("fairseq-train", [*start, *flags.words, *LOG_FLAGS])
-            train(words, flags.args.max_update, saves / "train.log")
+            arguments = [str(word) for word in (*folders, *flags.words, *LOG_FLAGS)]
+            _announce("fairseq-train", arguments)
+            train(arguments, flags.args.max_update, saves / "train.log")
 
-        stored_words = _as_stored([*start, *stored.settings, *LOG_FLAGS])
-        self.migrate(SAVES, Recipe(stored_words, stored.after), recipe)
+        old_words = _spell_as_format_1([*folders, *in_format_1.settings, *LOG_FLAGS])
+        self.migrate(SAVES, Recipe(old_words, in_format_1.after), recipe)
         self.run([SAVES], recipe, work)
 
-    def _with_lab(self, words: Words) -> Words:
-        if self._lab and words[0] in user_dir.COMMANDS:
+    def _announce_command(self, words: Sequence[Word]) -> None:
+        """Print the command whose work comes next, and free the memory of the stages before."""
+        _free_memory()
+        _announce("fairseq-ext", self._with_user_dir(words))
+
+    def _with_user_dir(self, words: Sequence[Word]) -> Sequence[Word]:
+        command = words[0]
+        if self._lab and command in user_dir.COMMANDS:
             return [*words, "--user-dir", self._lab]
         return words
 
-    def _recipe(self, name: str, words: Words, inputs: Inputs) -> Recipe:
+    def _migrated_recipe(self, name: str, words: Sequence[Word], inputs: Inputs) -> Recipe:
         """Make a command's recipe, and move its stage there from a record of format 1."""
-        settings = ["PATH" if isinstance(word, Path | Place) else str(word) for word in words]
-        settings = [word for word in settings if word != "--cpu"]
-        recipe = Recipe([*settings, inputs.contents], inputs.after)
-        stored = inputs.stored or inputs
-        self.migrate(name, Recipe([*_as_stored(words), stored.contents], stored.after), recipe)
+        recipe = Recipe([*_spell_for_key(words), inputs.contents], inputs.after)
+        old_inputs = inputs.in_format_1 or inputs
+        old_recipe = Recipe([*_spell_as_format_1(words), old_inputs.contents], old_inputs.after)
+        self.migrate(name, old_recipe, recipe)
         return recipe
 
 
@@ -139,15 +196,16 @@ def working_in(
 ) -> Iterator[Commands]:
     """Hold a folder for one job. `outputs` are the names of all that it may write there.
 
-    `lab` is the job's --user-dir.
+    `lab` is the job's --user-dir, which the caller has imported.
     """
     if lab:
         user_dir.check_imports_plugin(lab)
     record = folder / f"{job}.json"
-    _check_apart([*inputs, lab], [record, *(folder / name for name in outputs)])
-    Stages(
-        record, outputs
-    )  # It refuses a folder of the user's, before any lock file is left there.
+    output_paths = [folder / name for name in outputs]
+    _check_inputs_are_apart([*inputs, lab], [record, *output_paths])
+    # This refuses a folder of the user's, before any lock file is left there.
+    Stages(record, outputs)
+
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / f".{job}.lock").acquire(blocking=False)
@@ -161,7 +219,7 @@ def working_in(
             raise
 
 
-def _check_apart(inputs: Iterable[str | Path | None], outputs: Sequence[Path]) -> None:
+def _check_inputs_are_apart(inputs: Iterable[str | Path | None], outputs: Sequence[Path]) -> None:
     """Refuse an input that a stage could rename or replace."""
     for given in inputs:
         if not given or not Path(given).exists():
@@ -173,15 +231,24 @@ def _check_apart(inputs: Iterable[str | Path | None], outputs: Sequence[Path]) -
                 )
 
 
-def _as_stored(words: Words) -> list[str]:
+def _spell_for_key(words: Sequence[Word]) -> list[str]:
+    """Spell a command without where its files lie, and without where it runs."""
+    spelt = []
+    for word in words:
+        if isinstance(word, Path | Place):
+            spelt.append("PATH")
+        elif word != "--cpu":
+            spelt.append(str(word))
+    return spelt
+
+
+def _spell_as_format_1(words: Sequence[Word]) -> list[str]:
     """Spell a command as a record of format 1 does."""
     return [word.name if isinstance(word, Path) else str(word) for word in words]
 
 
-def _announced(program: str, words: Words) -> list[str]:
-    arguments = list(map(str, words))
-    print(f"\n$ {program} {shell_line(arguments)}", file=sys.stderr)
-    return arguments
+def _announce(program: str, words: Sequence[Word]) -> None:
+    print(f"\n$ {program} {shell_line(words)}", file=sys.stderr)
 
 
 def _free_memory() -> None:
@@ -189,22 +256,26 @@ def _free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _run(words: Words) -> None:
+def _run_shards(words: Sequence[Word], gpus: int) -> None:
+    """Run a command in one process for each card, and wait for them all."""
     _free_memory()
-    run_command(_announced("fairseq-ext", words))
-
-
-def _run_shards(words: Words, gpus: int) -> None:
-    _free_memory()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = visible.split(",") if visible else map(str, range(gpus))
+    shards: list[subprocess.Popen[str]] = []
     with ExitStack() as stack:
-        shards: list[subprocess.Popen[str]] = []
-        for number, card in zip(range(gpus), cards, strict=False):
-            own = [*words, "--num-shards", gpus, "--shard-id", number]
-            arguments = _announced(f"CUDA_VISIBLE_DEVICES={card} fairseq-ext", own)
+        for number, card in enumerate(_name_cards(gpus)):
+            arguments = [str(word) for word in words]
+            arguments += ["--num-shards", str(gpus), "--shard-id", str(number)]
+            _announce(f"CUDA_VISIBLE_DEVICES={card} fairseq-ext", arguments)
+            command = [sys.executable, "-c", _SHARD_PROGRAM, *arguments]
             variables = os.environ | {"CUDA_VISIBLE_DEVICES": card}
-            command = [sys.executable, "-c", _MAIN, *arguments]
             shards.append(stack.enter_context(child_process(command, env=variables)))
-    if failed := [number for number, shard in enumerate(shards) if shard.returncode]:
-        raise InputError(f"shard {failed[0]} of {words[0]} failed; run the command again to go on")
+    for number, shard in enumerate(shards):
+        if shard.returncode:
+            raise InputError(f"shard {number} of {words[0]} failed; run the command again to go on")
+
+
+def _name_cards(count: int) -> list[str]:
+    """Name the first so many visible cards, as CUDA_VISIBLE_DEVICES takes them."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible:
+        return visible.split(",")[:count]
+    return [str(number) for number in range(count)]

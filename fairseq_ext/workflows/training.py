@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,8 +23,12 @@ from fairseq_ext.files.text import printable
 logger = logging.getLogger(__name__)
 
 LOG_FLAGS = ("--log-format", "json", "--log-interval", "1")
+LAST_CHECKPOINT = "checkpoint_last.pt"
 SAVE_SECONDS = 300
 _PR_SET_PDEATHSIG = 1
+"""The option of Linux's `prctl` that names the signal which a process gets as its parent ends."""
+
+# The lines of the log that matter here.
 _RESUMED = re.compile(r"Loaded checkpoint .* @ (\d+) updates")
 _SAVED = re.compile(r"Saved checkpoint .* @ (\d+) updates")
 _UPDATE = re.compile(r"\| train_inner \| (\{.*\})")
@@ -39,7 +42,6 @@ def train(flags: Sequence[str], updates: int, log: Path) -> None:
     `flags` must hold `LOG_FLAGS`. All that it prints is added to the `log`, in its `--save-dir`.
     """
     command = [sys.executable, "-u", "-m", "fairseq_cli.train", *flags]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     log.parent.mkdir(exist_ok=True)
     with (
         log.open("a", encoding="utf-8", buffering=1) as file,
@@ -47,39 +49,54 @@ def train(flags: Sequence[str], updates: int, log: Path) -> None:
         tqdm(desc="training", total=updates, unit="update", smoothing=0) as bar,
         logging_redirect_tqdm(),
         # In a session of its own, Ctrl-C does not reach it.
-        child_process(command, start_new_session=True, **pipes) as process,
+        child_process(
+            command, start_new_session=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as process,
     ):
-        _Watcher(file, bar, log.parent / REQUEST).follow(process.stdout or ())
+        assert process.stdout
+        _LogWatcher(file, bar, log.parent / REQUEST).follow(process.stdout)
     if process.returncode:
         raise InputError(_describe_failure(process.returncode, log))
 
 
 def _describe_failure(status: int, log: Path) -> str:
-    with log.open(encoding="utf-8") as lines:
-        last = deque((line.strip() for line in lines if line.strip()), maxlen=1)
-    cause = last[0].removeprefix("fairseq_ext.errors.InputError: ") if last else "it said nothing"
-    if status < 0:
+    if status < 0:  # A signal has ended it.
         cause = "it was killed, perhaps for want of memory"
+    elif last_line := _last_filled_line(log):
+        cause = last_line.removeprefix("fairseq_ext.errors.InputError: ")
+    else:
+        cause = "it said nothing"
     message = f"fairseq-train failed ({printable(cause)}). Its log is {log}"
-    if log.with_name("checkpoint_last.pt").is_file():
+    if log.with_name(LAST_CHECKPOINT).is_file():
         message += ". Run the command again to go on from the last save"
     return message
 
 
-class _Watcher:
+def _last_filled_line(path: Path) -> str:
+    last = ""
+    with path.open(encoding="utf-8") as lines:
+        for line in lines:
+            if line.strip():
+                last = line.strip()
+    return last
+
+
+class _LogWatcher:
     """Reads the log of a training, shows its progress, and asks it to save."""
 
     def __init__(self, file: TextIO, bar: tqdm, request: Path) -> None:
         self._file = file
         self._bar = bar
         self._request = request
+        """The file whose presence asks the training to save."""
         self._saved_update = 0
         self._saved_time = time.monotonic()
 
     def follow(self, lines: Iterable[str]) -> None:
+        """Read the log to its end. At Ctrl-C, first wait for a save of what has been learnt."""
         try:
             for line in lines:
-                self._read(line)
+                self._handle_line(line)
         except KeyboardInterrupt:
             if self._bar.n > self._saved_update:
                 self._save_before_stopping(lines)
@@ -92,17 +109,20 @@ class _Watcher:
         reached = self._bar.n
         self._request.touch()
         for line in lines:
-            self._read(line)
+            self._handle_line(line)
             if self._saved_update >= reached:
                 logger.info("saved the training at update %d", self._saved_update)
                 return
 
-    def _read(self, line: str) -> None:
+    def _handle_line(self, line: str) -> None:
         self._file.write(line)
         bar = self._bar
         if resumed := _RESUMED.search(line):
             self._saved_update = int(resumed[1])
-            bar.initial = bar.n = bar.last_print_n = self._saved_update
+            # The bar starts there, so that the earlier updates count in no rate.
+            bar.initial = self._saved_update
+            bar.n = self._saved_update
+            bar.last_print_n = self._saved_update
         elif saved := _SAVED.search(line):
             self._saved_update = int(saved[1])
             self._saved_time = time.monotonic()
@@ -126,9 +146,12 @@ class _Watcher:
 
 @contextmanager
 def child_process(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[str]"]:
-    """The end of the block waits for it. It ends with an exception, and with this process."""
-    ending = _end_with_parent if sys.platform == "linux" else None
-    with subprocess.Popen(command, errors="replace", preexec_fn=ending, **options) as process:
+    """Start a process, and wait for it at the end of the block.
+
+    It is stopped if the block raises an exception, and on Linux if this process ends.
+    """
+    on_start = _end_with_parent if sys.platform == "linux" else None
+    with subprocess.Popen(command, errors="replace", preexec_fn=on_start, **options) as process:
         try:
             yield process
             process.wait()
@@ -138,5 +161,8 @@ def child_process(command: Sequence[str], **options: Any) -> Iterator["subproces
 
 
 def _end_with_parent() -> None:
-    """If it outlived a run that is killed, the next run would write into the same folder."""
+    """Have Linux kill the calling process when its parent ends.
+
+    If it outlived a run that is killed, the next run would write into the same folder.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -7,19 +7,20 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fairseq import optim, options, tasks
 from fairseq.optim import lr_scheduler
+from omegaconf import DictConfig
 
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.checkpoints.start import training_config
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag_of
+from fairseq_ext.workflows.command_line import Word
 from fairseq_ext.workflows.neutral import NEUTRAL_FLAGS, VALIDATION_FLAGS
 
-# The later stages count on these.
 _RESERVED = (
     "checkpoint_suffix",
     "no_last_checkpoints",
@@ -31,26 +32,40 @@ _RESERVED = (
     "save_dir",
     "task",
 )
-_OF_THE_HARDWARE = (
-    ("dataset", "max_tokens"),
-    ("distributed_training", "distributed_world_size"),
-    ("common", "fp16"),
-    ("common", "bf16"),
-)
+"""The settings that `--train-flags` cannot change, since the later stages count on them."""
+_HARDWARE_SETTINGS = {
+    "max_tokens": "dataset",
+    "distributed_world_size": "distributed_training",
+    "fp16": "common",
+    "bf16": "common",
+}
+"""The settings that a workflow chooses by the hardware, each with its group in a checkpoint."""
+
+
+class _ParsedFlags(NamedTuple):
+    args: Namespace
+    """All of fairseq's arguments."""
+    changed: dict[str, Any]
+    """Those that differ from fairseq's defaults.
+
+    The workflow's paths are left out, since the stages before stand for their files.
+    """
 
 
 class TrainingFlags:
     """A workflow's own flags, and then those of `--train-flags`, which override them."""
 
-    def __init__(self, own: Sequence[Any], given: Sequence[str]) -> None:
+    def __init__(self, own: Sequence[Word], given: Sequence[str]) -> None:
         self.words = [*own, *given]
-        self.args, self._settings = _parse(self.words)
+        parsed = _parse_flags(self.words)
+        self.args = parsed.args
+        self._changed = parsed.changed
         if given:
             self._check_reserved(own)
         self._check_precision()
 
-    def _check_reserved(self, own: Sequence[Any]) -> None:
-        usual, _ = _parse(own)
+    def _check_reserved(self, own: Sequence[Word]) -> None:
+        usual = _parse_flags(own).args
         for name in _RESERVED:
             if getattr(self.args, name) != getattr(usual, name):
                 raise InputError(
@@ -65,23 +80,29 @@ class TrainingFlags:
             raise InputError("training with --fp16 needs a GPU; leave that flag out")
 
     def essentials(self) -> str:
-        """The settings that can change the last checkpoint, however they were spelt, as JSON."""
-        neutral = NEUTRAL_FLAGS
-        if self.args.patience <= 0 and self.args.lr_scheduler != "reduce_lr_on_plateau":
-            neutral |= VALIDATION_FLAGS
-        settings = self._settings.items()
-        found = {name: value for name, value in settings if flag_of(name) not in neutral}
-        return json.dumps(found, default=str, sort_keys=True)
+        """Return the settings that can change the last checkpoint as JSON, however spelt."""
+        stops_early = self.args.patience > 0
+        rate_follows_validation = self.args.lr_scheduler == "reduce_lr_on_plateau"
+        if stops_early or rate_follows_validation:
+            neutral = NEUTRAL_FLAGS
+        else:
+            neutral = NEUTRAL_FLAGS | VALIDATION_FLAGS
+        essential = {
+            name: value for name, value in self._changed.items() if flag_of(name) not in neutral
+        }
+        return json.dumps(essential, default=str, sort_keys=True)
 
-    def rehearse(self, data: Path, load_text: bool) -> None:
+    def try_building(self, data: Path, load_text: bool) -> None:
         """Build what `fairseq-train` would on this folder, so that a wrong value shows now."""
+        arguments = [str(word) for word in self.words]
         try:
-            with _quietly(), torch.random.fork_rng(devices=[]):
-                _build(training_config(data, list(map(str, self.words))), load_text)
+            with _only_warnings(), torch.random.fork_rng(devices=[]):
+                _build_training(training_config(data, arguments), load_text)
         except InputError as error:
             raise InputError(f"--train-flags: {error}") from None
         except Exception as error:  # fairseq checks its settings by assertions, and much else.
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            first_line = str(error).strip().partition("\n")[0]
+            cause = first_line or type(error).__name__
             raise InputError(f"--train-flags: fairseq-train would fail ({cause})") from None
 
     def check_resuming(self, last: Path) -> None:
@@ -89,7 +110,7 @@ class TrainingFlags:
         if not last.is_file():
             return
         saved = Checkpoint(last).cfg
-        for group, name in _OF_THE_HARDWARE:
+        for name, group in _HARDWARE_SETTINGS.items():
             before = saved[group][name]
             now = getattr(self.args, name)
             if before != now:
@@ -100,33 +121,32 @@ class TrainingFlags:
                 )
 
 
-def _parse(words: Sequence[Any]) -> tuple[Namespace, dict[str, Any]]:
-    """Parse flags into all of fairseq's arguments, and into those that differ from its defaults.
-
-    The workflow's paths are left out of the second, since the stages before stand for their files.
-    """
+def _parse_flags(words: Sequence[Word]) -> _ParsedFlags:
+    """Parse flags as `fairseq-train` does, but raise an `InputError` where that would exit."""
     parser = options.get_training_parser()
-    arguments = ["data", *map(str, words)]
+    arguments = ["data", *(str(word) for word in words)]
     try:
-        with redirect_stderr(io.StringIO()) as said:
+        with redirect_stderr(io.StringIO()) as complaints:
             args = options.parse_args_and_arch(parser, arguments)
     except SystemExit:
-        cause = said.getvalue().strip().rpartition("error: ")[2].replace("<lambda> ", "")
+        _usage, _, message = complaints.getvalue().strip().rpartition("error: ")
+        cause = message.replace("<lambda> ", "")  # argparse names a value's type by its function.
         raise InputError(f"fairseq-train would refuse its flags: {cause}") from None
     except ValueError as error:
         raise InputError(f"fairseq-train would refuse its flags: {error}") from None
 
     places = {str(word) for word in words if isinstance(word, Path)}
-    settings = {}
+    changed = {}
     for name, value in vars(parser.parse_args(arguments)).items():
         if value != parser.get_default(name) and str(value) not in places:
-            settings[name] = value
+            changed[name] = value
     # Its default is the number of cards at hand.
-    settings["distributed_world_size"] = args.distributed_world_size
-    return args, settings
+    changed["distributed_world_size"] = args.distributed_world_size
+    return _ParsedFlags(args, changed)
 
 
-def _build(cfg: Any, load_text: bool) -> None:
+def _build_training(cfg: DictConfig, load_text: bool) -> None:
+    """Build the task, model, criterion, optimizer and schedule, and let them go."""
     task = tasks.setup_task(cfg.task)
     model = task.build_model(cfg.model)
     task.build_criterion(cfg.criterion)
@@ -138,7 +158,7 @@ def _build(cfg: Any, load_text: bool) -> None:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def _only_warnings() -> Iterator[None]:
     """Show only warnings, such as that the student cannot start from its teacher."""
     logging.disable(logging.INFO)
     try:

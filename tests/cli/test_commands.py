@@ -56,12 +56,19 @@ def test_escape_codes_reach_no_terminal(prepared, student, exported, tmp_path):
         ext("evaluate-mt", folder, *flags),
         ext_error("repetition", write_lines(tmp_path / "\x1b[2J", [""])),
     ]
-    with contextlib.redirect_stdout(terminal := mock.Mock(isatty=lambda: True)):
+    terminal = mock.Mock(isatty=lambda: True)
+    with contextlib.redirect_stdout(terminal):
         cli.main(["translate", str(exported), "--input", str(file)])
     outputs.append("".join(call.args[0] for call in terminal.write.call_args_list))
     assert all(text and not {"\x1b", "\x9b"} & {*text} for text in outputs)
     assert "[2J" not in outputs[0]  # `explain` shows what the model reads, which has no such code.
     assert all("\\x1b" in text for text in outputs[1:3])
+
+
+def test_evaluate_mt_makes_a_row_for_each_rule(aligned, student):
+    rules = ["--fertility-decoding", "argmax", "running"]
+    rows = ext_json("evaluate-mt", aligned, "--path", student, *rules)["rows"]
+    assert [row["system"] for row in rows] == ["one pass, argmax", "one pass, running"]
 
 
 def test_path():

@@ -81,7 +81,8 @@ def command(data, path, *flags_of_rows):
 
 def generated(data, path, task, flags):
     words = ["--path", path, "--task", task, "--post-process", "sentencepiece", *flags.split()]
-    return [lines[0][-1] for lines in lines_of(stock("generate", data, *words), "D").values()]
+    hypotheses = lines_of(stock("generate", data, *words), "D")
+    return [lines[0][-1] for lines in hypotheses.values()]
 
 
 def rewritten(source, path, change):
@@ -262,7 +263,7 @@ def test_a_language_model_is_refused(prepared, language_model):
     ],
 )
 def test_bad_flags_are_refused_before_any_row_runs(prepared, trained, name, flags, message):
-    with mock.patch.object(TranslationTest, "run") as run:
+    with mock.patch.object(TranslationTest, "measure_system") as run:
         assert message in ext_error(*command(prepared, trained(name), flags))
     run.assert_not_called()
 
@@ -321,7 +322,7 @@ def test_the_plot_has_each_timed_row_at_its_figures(aligned, student, trained, t
 
 def test_a_plot_that_cannot_be_made_is_refused_first(prepared, trained, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    with mock.patch.object(TranslationTest, "run") as run:
+    with mock.patch.object(TranslationTest, "measure_system") as run:
         arguments = [*command(prepared, trained("cmlm")), "--plot", tmp_path / "file" / "plot.png"]
         assert "cannot write --plot" in ext_error(*arguments)
     run.assert_not_called()

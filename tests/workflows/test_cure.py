@@ -1,5 +1,5 @@
+import json
 import re
-import shlex
 import shutil
 from unittest import mock
 
@@ -10,11 +10,13 @@ from filelock import FileLock
 
 from fairseq_ext import InputError, cli
 from fairseq_ext.chat_logs.conversations import Conversation
+from fairseq_ext.evaluate.formats import RowRecord, TableRecord
 from fairseq_ext.workflows import commands as pipeline
 from fairseq_ext.workflows.cure.prompts import hold_out
-from fairseq_ext.workflows.cure.summary import summary
+from fairseq_ext.workflows.cure.summary import CureTables, summarize_cure
 from tests.chat import PAIRS, tiny_network, tiny_tokenizer, write_prompts
 from tests.support import ext, ext_error, snapshot, stock, write_lines
+from tests.workflows.stand_ins import printed_commands
 
 
 def in_this_process(flags, *_):
@@ -32,8 +34,7 @@ def command(tiny_llama, tmp_path):
 @pytest.mark.slow
 def test_a_cure_that_is_stopped_goes_on_and_redoes_only_what_has_changed(command, tmp_path, capsys):
     def commands():
-        lines = capsys.readouterr().err.splitlines()
-        return [shlex.split(line)[1:] for line in lines if line.startswith("$ ")]
+        return printed_commands(capsys)
 
     out = tmp_path / "my cure"
     with mock.patch.object(pipeline, "train", side_effect=KeyboardInterrupt):
@@ -45,10 +46,15 @@ def test_a_cure_that_is_stopped_goes_on_and_redoes_only_what_has_changed(command
     assert all(text in output for text in ("Answers that loop", "Perplexity", "Passages copied"))
     assert max(len(line) for line in output.splitlines() if str(out) not in line) <= 100
     cured = transformers.AutoModelForCausalLM.from_pretrained(out / "model")
-    assert not torch.equal(*(m.model.layers[0].mlp.up_proj.weight for m in (cured, tiny_network())))
+    original_weight = tiny_network().model.layers[0].mlp.up_proj.weight
+    assert not torch.equal(cured.model.layers[0].mlp.up_proj.weight, original_weight)
     assert (out / "adapter/adapter_config.json").is_file() and (out / "report.html").is_file()
 
-    moved = command[4] = shutil.move(out, tmp_path / "moved")
+    stored = json.loads((out / "report.json").read_text())
+    assert json.loads(json.dumps(TableRecord.from_json(stored).to_json())) == stored
+
+    moved = shutil.move(out, tmp_path / "moved")
+    command[4] = moved
     assert ext(*command) == output.replace(str(out), str(moved)) and not commands()
     respelt = [f"{command[1]}/", *command[2:-1], "--train-flags=--log-interval 5 --batch-size=8"]
     ext("cure", *respelt)
@@ -195,20 +201,24 @@ def test_no_held_out_prompt_is_trained_on():
 
 
 def test_the_summary_names_what_got_worse_and_a_model_that_hardly_loops():
-    def table(before, after):
-        rows = [before] * 4 + [after | {"p-values": dict.fromkeys(after, 0.01)}]
-        return {"rows": [row | {"search": "greedy"} for row in rows], "prefixes": [""] * 50}
+    def row(figures):
+        p_values = dict.fromkeys(figures, 0.01)
+        return RowRecord("model", "greedy", figures, {}, p_values, [], [])
 
-    copies = {name: table({"holds": 0.9}, {"holds": 0.9}) for name in ("sentences", "passages")}
-    report = table(
-        {"loop": 0.4, "frames": 0.02, "end": 0.5}, {"loop": 0, "frames": 0.2, "end": 0.9}
-    )
-    text = summary(copies | {"report": report})
+    def table(before, after):
+        return TableRecord("", [row(before)] * 4 + [row(after)], prefixes=[""] * 50)
+
+    def summary(report):
+        copies = table({"holds": 0.9}, {"holds": 0.9})
+        return summarize_cure(CureTables(report, sentences=copies, passages=copies))
+
+    before = {"loop": 0.4, "frames": 0.02, "end": 0.5}
+    text = summary(table(before, after={"loop": 0, "frames": 0.2, "end": 0.9}))
     assert text.partition("These got worse:\n")[2].startswith(
         "- Wrong frame tokens: from 2.0% to 20"
     )
     assert text.count("\n- ") == 1 and "20 of 50" in text and "hardly" not in text
     shares = {line[:6]: line.count("%") for line in text.splitlines()}
     assert shares["Wrong "] == 2 and shares["Answer"] == 5
-    text = summary(copies | {"report": table({"loop": 0.02}, {"loop": 0.02})})
+    text = summary(table({"loop": 0.02}, {"loop": 0.02}))
     assert "hardly loops" in text and "None of these figures got worse" in text

@@ -1,8 +1,6 @@
 import json
 import re
-import shlex
 import shutil
-from argparse import ArgumentParser
 from itertools import permutations
 from unittest import mock
 
@@ -11,17 +9,26 @@ import torch
 
 from fairseq_ext import InputError, Translator, cli
 from fairseq_ext.checkpoints.placement import Placement, choose_placement
+from fairseq_ext.evaluate.quality import Score
+from fairseq_ext.evaluate.quality_table import QualityTable
 from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
 from fairseq_ext.nat.teacher.search import teacher_search
 from fairseq_ext.nat.teacher.text_teacher import TextTeacher
 from fairseq_ext.nat.training.sizing import Schedule
 from fairseq_ext.workflows import commands as pipeline
 from fairseq_ext.workflows.commands import Inputs
-from fairseq_ext.workflows.make_student.hardware import Hardware, add_hardware
+from fairseq_ext.workflows.make_student import teachers
+from fairseq_ext.workflows.make_student.hardware import Hardware
 from fairseq_ext.workflows.make_student.preview import show_translations
-from fairseq_ext.workflows.make_student.verdict import Verdict, judge, summary
+from fairseq_ext.workflows.make_student.verdict import (
+    Comparison,
+    Verdict,
+    judge_trial,
+    summarize_student,
+)
 from tests.support import ext, ext_error, snapshot, stock, write_lines
 from tests.translators import ENGLISH, SHORT, save_ending, save_translator
+from tests.workflows.stand_ins import do_nothing, printed_commands, settings_of
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +42,10 @@ def printed(capsys):
     """The names of the commands that have run since the last call."""
 
     def names():
-        lines = capsys.readouterr().err.splitlines()
-        words = [shlex.split(line)[1:] for line in lines if line.startswith("$ ")]
-        return [own[own[0] == "fairseq-ext"] for own in words]
+        found = []
+        for program, *arguments in printed_commands(capsys):
+            found.append(arguments[0] if program == "fairseq-ext" else program)
+        return found
 
     return names
 
@@ -66,12 +74,22 @@ def test_a_run_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
     assert max(len(line) for line in output.splitlines() if str(out) not in line) <= 100
     assert "far short" in output and settings(out)["verify"] == 2
 
+    # The verdicts find the rows by their order.
+    trial = QualityTable.from_json(json.loads((out / "trial.json").read_text()))
+    names = {id(score): name for name, score in trial.scores.items()}
+    roles = Comparison.from_table(trial, students=2, is_verified=True)
+    assert names[id(roles.teacher_greedy)].startswith("teacher, greedy")
+    for path, form in zip(("checkpoint_last.pt", "trial"), roles.students, strict=True):
+        assert names[id(form.one_pass)].endswith(f"{path}, one pass, running, guided")
+        assert names[id(form.verified)].endswith(f"{path}, verified, slack 2")
+
     lines = (out / "data/references/test.en").read_text().splitlines()
     greedy = json.loads((out / "report.json").read_text())["rows"][1]["translations"]
     verified = Translator(out / "model", verify=0, split=False).translate(lines)
     assert sum(map(str.__eq__, verified, greedy)) >= 0.8 * len(lines)  # Either may be in int8.
 
-    moved = command[4] = shutil.move(out, tmp_path / "moved")
+    moved = shutil.move(out, tmp_path / "moved")
+    command[4] = moved
     assert ext(*command).partition("Translate")[0] == output.partition("Translate")[0]
     assert not printed()
     renamed = shutil.copy(source, tmp_path / "renamed.txt")
@@ -82,7 +100,7 @@ def test_a_run_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
     ):
         ext(*command[:2], renamed, *command[3:], logging_flags, "--max-dropped", 0.9)
     assert not printed()
-    with mock.patch.object(pipeline, "run_command", side_effect=KeyboardInterrupt):
+    with mock.patch.object(teachers, "distill_folder", side_effect=KeyboardInterrupt):
         cli.main([*map(str, command), "--keep-copies"])
     assert printed() == ["distill"]
     write_lines(tmp_path / "train.en", (text / "valid.en").read_text().splitlines())
@@ -187,13 +205,14 @@ def test_each_gpu_gets_a_shard(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     with pipeline.working_in(tmp_path / "out", "job", ()) as commands:
         for _ in range(2):
-            commands.add("stage", ["distill"], Inputs(), neutral=["--fp16"], gpus=2)
+            distilling = settings_of("distill", fp16=True)
+            commands.add_to_folder("stage", do_nothing, distilling, Inputs(), gpus=2)
         assert sorted((tmp_path / "log").read_text().splitlines()) == [
             "3 distill --fp16 2 0",
             "5 distill --fp16 2 1",
         ]
         with pytest.raises(InputError, match="shard 0 of other failed"):
-            commands.add("stage", ["other"], Inputs(), gpus=2)
+            commands.add_to_folder("stage", do_nothing, settings_of("other"), Inputs(), gpus=2)
 
 
 def test_mistakes_are_named_before_anything_is_made(teacher, student, tiny_llama, text, tmp_path):
@@ -238,7 +257,7 @@ def test_a_student_that_cannot_start_from_its_teacher_is_named_first(
     teacher, text, tmp_path, caplog
 ):
     command = ["make-student", teacher, text / "train.en", "--out", tmp_path, "--cpu"]
-    with mock.patch.object(pipeline, "run_command", side_effect=KeyboardInterrupt):
+    with mock.patch.object(teachers, "prepare_folder", side_effect=KeyboardInterrupt):
         cli.main([*map(str, command), "--train-flags=--encoder-embed-dim 64"])
     assert "nothing is copied" in caplog.text
 
@@ -253,7 +272,7 @@ def test_a_users_file_with_the_records_name_stays_as_it_is(teacher, text, tmp_pa
 
 
 def test_some_translations_are_shown_before_any_long_stage(teacher, text, tmp_path, caplog):
-    with mock.patch.object(pipeline, "run_command", side_effect=KeyboardInterrupt):
+    with mock.patch.object(teachers, "prepare_folder", side_effect=KeyboardInterrupt):
         cli.main(["make-student", str(teacher), str(text / "train.en"), "--out", str(tmp_path)])
     sources = re.findall("source:  (.*)", caplog.text)
     translations = re.findall("teacher: (.*)", caplog.text)
@@ -273,17 +292,15 @@ def test_a_rubbish_translation_is_marked_and_cannot_steer_the_terminal(caplog):
 
 @pytest.mark.parametrize(
     ("capability", "given", "flags"),
-    [(9, [], ["--bf16"]), (7, [], []), (9, ["--fp32"], []), (7, ["--fp16"], ["--fp16"])],
+    [(9, {}, ["--bf16"]), (7, {}, []), (9, {"fp32": True}, []), (7, {"fp16": True}, ["--fp16"])],
 )
 def test_a_gpu_works_in_fp16_only_on_request(capability, given, flags):
-    parser = ArgumentParser()
-    add_hardware(parser)
     with (
         mock.patch("fairseq_ext.workflows.make_student.hardware.has_usable_gpu", return_value=True),
         mock.patch("torch.cuda.device_count", return_value=2),
         mock.patch("torch.cuda.get_device_capability", return_value=(capability, 0)),
     ):
-        hardware = Hardware.choose(parser.parse_args(given))
+        hardware = Hardware.choose(**given)
     assert hardware.gpus == 2 and hardware.flags == flags
 
 
@@ -302,35 +319,44 @@ def test_a_teacher_that_never_ends_is_named_before_the_training_text(text, tmp_p
     assert "ends none of its translations of test" in ext_error("make-student", *command)
 
 
-def table(*figures):
-    names = [
-        "teacher, beam 4",
-        "teacher, greedy",
-        *["one pass, running, guided", "verified, slack 2"] * 2,
-    ]
-    row = {
-        "chrf": 1,
-        "numbers": None,
-        "single_seconds": 1,
-        "sentences_per_second": 1,
-        "translations": [],
-    }
-    rows = [row | {"system": name, "bleu": x} for name, x in zip(names, figures, strict=False)]
-    return {"rows": rows, "source_numbers": 0}
+def comparison(*bleus):
+    """Name the teacher's two scores, and then each student's in one pass and verified."""
+    scores = {}
+    for number, bleu in enumerate(bleus):
+        scores[str(number)] = Score([], bleu, 1, 0, sentences_per_second=1, single_seconds=1)
+    students = len(bleus) // 2 - 1
+    return Comparison.from_table(QualityTable("", [], 0, scores), students, is_verified=True)
+
+
+def judge(*bleus):
+    trial = comparison(*bleus)
+    return judge_trial(trial.teacher_greedy, *trial.students)
 
 
 def test_the_validation_split_chooses_the_precision_and_whether_to_verify():
-    assert judge(table(99, 80, 70, 75, 69.5, 75)) == ("int8", False)
-    assert judge(table(99, 80, 70, 75, 20, 75)) == ("float32", False)
-    assert judge(table(99, 80, 40, 75, 40, 60)) == ("float32", True)
-    assert judge(table(0, 0, 0, 0, 0, 0)).falls_short
-    assert "translates in one pass" in summary(table(99, 80, 70, 75), Verdict("int8", False))
+    assert judge(99, 80, 70, 75, 69.5, 75) == ("int8", False)
+    assert judge(99, 80, 70, 75, 20, 75) == ("float32", False)
+    assert judge(99, 80, 40, 75, 40, 60) == ("float32", True)
+    assert judge(0, 0, 0, 0, 0, 0).falls_short
+    summary = summarize_student(comparison(99, 80, 70, 75), Verdict("int8", False), beam=4)
+    assert "translates in one pass" in summary
 
 
 def test_a_teacher_that_disagrees_with_itself_gets_the_blame():
     verdict = Verdict("int8", True)
-    assert "unsure of this text" in summary(table(99, 15, 2, 14), verdict)
-    assert "far short" in summary(table(99, 80, 2, 75), verdict)
+    assert "unsure of this text" in summarize_student(comparison(99, 15, 2, 14), verdict, beam=4)
+    assert "far short" in summarize_student(comparison(99, 80, 2, 75), verdict, beam=4)
+
+
+def test_a_report_from_before_rows_had_an_engine_is_read():
+    names = ["teacher, beam 4, CTranslate2 int8", "teacher, greedy, CTranslate2 int8", "one pass"]
+    figures = {"translations": [], "bleu": 50, "chrf": 1, "adjacent_repeats": 0}
+    speeds = {"sentences_per_second": 1, "single_seconds": 1}
+    rows = [{"system": name} | figures | speeds for name in names]
+    stored = {"signature": "", "notes": [], "source_numbers": 0, "rows": rows}
+    report = Comparison.from_table(QualityTable.from_json(stored), students=1, is_verified=False)
+    summary = summarize_student(report, Verdict("int8", False), beam=4)
+    assert "runs on CTranslate2 int8" in " ".join(summary.split())
 
 
 def test_more_text_gets_more_updates_and_little_text_gets_dropout():

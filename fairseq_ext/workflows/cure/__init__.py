@@ -1,1 +1,1 @@
-"""The parts of `fairseq-ext cure`, which runs the other commands one after another."""
+"""`cure`: curing a chat model of looping, from prompts alone, and measuring it."""

@@ -1,8 +1,10 @@
 """The prompts that a cure is measured on: some of the user's, and requests to copy."""
 
 import itertools
+import math
 import random
 from pathlib import Path
+from typing import NamedTuple
 
 from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.errors import InputError
@@ -10,6 +12,7 @@ from fairseq_ext.estimates import spread
 from fairseq_ext.files.text import clean_line, read_lines
 
 MOST_HELD_OUT = 100
+_HELD_OUT_ONE_IN = 5
 COPIES = 50
 
 # All model-written. Training never sees this wording.
@@ -30,40 +33,71 @@ _WHAT = ("is reading a newspaper", "is eating an apple", "is waiting for a bus",
 _WHERE = ("near the old bridge.", "outside a small bakery.", "at the edge of a park.")
 
 
-def hold_out(
-    given: list[Conversation], test: list[Conversation] | None
-) -> tuple[list[Conversation], list[Conversation]]:
-    """Those to train on and those to measure on, which share no prompt, however often a log has it.
+class PromptSplit(NamedTuple):
+    train: list[Conversation]
+    test: list[Conversation]
 
-    Without a `test`, a fifth of the different prompts is held out, evenly spaced.
+
+class CopyingTests(NamedTuple):
+    sentences: list[Conversation]
+    """Requests to copy a sentence."""
+    passages: list[Conversation]
+    """Requests to copy a passage that says such a sentence twice."""
+
+
+def hold_out(given: list[Conversation], test: list[Conversation] | None) -> PromptSplit:
+    """Split prompts into those to train on and those to measure on.
+
+    The two share no prompt, however often a log has it. Without a `test`, a fifth of the different
+    prompts is held out, evenly spaced.
     """
     if test is None:
-        different = list({_key(one): one for one in given}.values())
-        count = min(-(-len(different) // 5), MOST_HELD_OUT)
-        test = [different[i] for i in spread(len(different), count)]
-    held_out = set(map(_key, test))
-    if not (train := [one for one in given if _key(one) not in held_out]):
+        by_prompt = {_normalized_prompt(conversation): conversation for conversation in given}
+        different = list(by_prompt.values())
+        count = min(math.ceil(len(different) / _HELD_OUT_ONE_IN), MOST_HELD_OUT)
+        test = [different[number] for number in spread(len(different), count)]
+    held_out = {_normalized_prompt(conversation) for conversation in test}
+    train = [one for one in given if _normalized_prompt(one) not in held_out]
+    if not train:
         raise InputError("no prompt is left to train on beside the held-out ones; give more")
-    return train, test
+    return PromptSplit(train, test)
 
 
-def _key(conversation: Conversation) -> str:
+def _normalized_prompt(conversation: Conversation) -> str:
     return clean_line(conversation.question).casefold()
 
 
-def copying_tests(file: Path | None, like: Conversation) -> dict[str, list[Conversation]]:
-    """Requests to copy a sentence, and a passage that says it twice. `file` has one a line."""
-    if file:
-        sentences = list(itertools.islice(filter(None, read_lines(file)), COPIES))
-        if not sentences:
-            raise InputError(f"{file} is empty")
-    else:
-        sentences = [" ".join(parts) for parts in itertools.product(_WHO, _WHAT, _WHERE)]
-        random.Random(0).shuffle(sentences)
-        del sentences[COPIES:]
-    clauses = (one[0].lower() + one[1:].rstrip(". ") for one in sentences)
-    passages = list(map(str.format, itertools.cycle(_PASSAGES), clauses))
-    return {
-        name: [like.made_up(_REQUEST.format(text), text) for text in texts]
-        for name, texts in (("sentences", sentences), ("passages", passages))
-    }
+def make_copying_tests(file: Path | None, like: Conversation) -> CopyingTests:
+    """Make requests to copy, from a file's sentences or else from made-up ones.
+
+    They get the same settings of the chat template as `like`.
+    """
+    sentences = _read_sentences(file) if file else _make_up_sentences()
+    passages = []
+    for sentence, pattern in zip(sentences, itertools.cycle(_PASSAGES)):
+        clause = sentence[0].lower() + sentence[1:].rstrip(". ")
+        passages.append(pattern.format(clause))
+    return CopyingTests(
+        sentences=[_request_copy(sentence, like) for sentence in sentences],
+        passages=[_request_copy(passage, like) for passage in passages],
+    )
+
+
+def _request_copy(text: str, like: Conversation) -> Conversation:
+    conversation = like.made_up(_REQUEST.format(text), text)
+    conversation.place = "a test of copying, which --sentences can shorten"
+    return conversation
+
+
+def _read_sentences(file: Path) -> list[str]:
+    filled_lines = (line for line in read_lines(file) if line)
+    sentences = list(itertools.islice(filled_lines, COPIES))
+    if not sentences:
+        raise InputError(f"{file} is empty")
+    return sentences
+
+
+def _make_up_sentences() -> list[str]:
+    sentences = [" ".join(parts) for parts in itertools.product(_WHO, _WHAT, _WHERE)]
+    random.Random(0).shuffle(sentences)
+    return sentences[:COPIES]

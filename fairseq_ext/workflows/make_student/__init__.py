@@ -1,1 +1,1 @@
-"""The parts of `make-student`."""
+"""`make-student`: from a teacher and source text to an exported student."""

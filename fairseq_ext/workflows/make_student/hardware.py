@@ -1,7 +1,6 @@
 """The cards that `make-student` and the recipes work on, and their precision there."""
 
-from argparse import ArgumentParser, Namespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -9,15 +8,6 @@ from fairseq_ext.checkpoints.placement import Placement, choose_placement, has_u
 
 _FIRST_WITH_BFLOAT16 = 8
 """The compute capability of Ampere. Older cards only emulate bfloat16."""
-
-
-def add_hardware(parser: ArgumentParser) -> None:
-    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
-    precision = parser.add_mutually_exclusive_group()
-    text = "on a GPU, work in half precision, which can overflow"
-    precision.add_argument("--fp16", action="store_true", help=text)
-    text = "on a GPU, work in single precision (default: bfloat16 if the card has it)"
-    precision.add_argument("--fp32", action="store_true", help=text)
 
 
 def count_cards() -> int:
@@ -28,7 +18,7 @@ def count_cards() -> int:
 
 
 def all_have_bfloat16(cards: int) -> bool:
-    """Whether each of the first so many cards computes in bfloat16."""
+    """Tell whether each of the first so many cards computes in bfloat16."""
     oldest = min(torch.cuda.get_device_capability(card)[0] for card in range(cards))
     return oldest >= _FIRST_WITH_BFLOAT16
 
@@ -39,25 +29,37 @@ class Hardware(NamedTuple):
     """`fp16` or `bf16`, or None for single precision."""
 
     @classmethod
-    def choose(cls, args: Namespace) -> "Hardware":
+    def choose(cls, cpu: bool = False, fp16: bool = False, fp32: bool = False) -> "Hardware":
         """Take all the cards. Unless the user asks for fp16, the precision cannot overflow."""
-        gpus = 0 if args.cpu else count_cards()
+        gpus = 0 if cpu else count_cards()
         if not gpus:
             return CPU
-        if args.fp16:
+        if fp16:
             return cls(gpus, "fp16")
-        if args.fp32 or not all_have_bfloat16(gpus):
+        if fp32 or not all_have_bfloat16(gpus):
             return cls(gpus)
         return cls(gpus, "bf16")
 
     @property
-    def placement(self) -> Placement:
-        return choose_placement(not self.gpus, self.precision == "fp16", self.precision == "bf16")
+    def cpu(self) -> bool:
+        return self.gpus == 0
 
     @property
-    def flags(self) -> list[Any]:
-        """The flags that place a command on this hardware."""
-        if not self.gpus:
+    def fp16(self) -> bool:
+        return self.precision == "fp16"
+
+    @property
+    def bf16(self) -> bool:
+        return self.precision == "bf16"
+
+    @property
+    def placement(self) -> Placement:
+        return choose_placement(self.cpu, self.fp16, self.bf16)
+
+    @property
+    def flags(self) -> list[str]:
+        """The flags that place `fairseq-train` on this hardware."""
+        if self.cpu:
             return ["--cpu"]
         return [f"--{self.precision}"] if self.precision else []
 

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 SHOWN = 3
 MAX_TOKENS = 1024
+"""The source tokens of a teacher's batch, here and on a CPU."""
 _LONGEST = 300  # Characters, since a loop would fill the screen.
 
 
@@ -30,10 +31,12 @@ def translate_sample(
     reader = SourceReader(tokenizer)
     rows = [reader.read_paired(sentence).tokens for sentence in sentences]
     search = teacher_search([teacher], placement, None, beam)
-    return [tokenizer.text(output.tokens) for output in translate_rows(search, rows, MAX_TOKENS)]
+    outputs = translate_rows(search, rows, MAX_TOKENS)
+    return [tokenizer.text(output.tokens) for output in outputs]
 
 
 def show_translations(sentences: Sequence[str], translations: Sequence[str]) -> None:
+    """Log each sentence with its translation, and name the fault of one that has any."""
     lines = ["The student will learn from translations like these. Stop now if they are wrong."]
     for sentence, translation in zip(sentences, translations, strict=True):
         lines.append(f"  source:  {_shortened(sentence)}")

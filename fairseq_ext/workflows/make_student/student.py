@@ -1,9 +1,8 @@
 """The flags with which `make-student` trains, and trying the user's own before the long stages."""
 
-from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fairseq.data import Dictionary
 
@@ -11,8 +10,10 @@ from fairseq_ext.data.folder import DISTILLED, PreparedFolder
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.nat.training.sizing import Schedule, peak_rate, student_flags
+from fairseq_ext.workflows.command_line import Word
 from fairseq_ext.workflows.commands import Commands
 from fairseq_ext.workflows.make_student.hardware import CPU, Hardware
+from fairseq_ext.workflows.make_student.settings import MakeStudentSettings
 from fairseq_ext.workflows.stages import Recipe
 from fairseq_ext.workflows.training_flags import TrainingFlags
 
@@ -29,63 +30,88 @@ _ASSUMED_TOKENS = 1_000_000
 
 
 class Student(NamedTuple):
-    """A student's shape and start, and its peak learning rate."""
+    """A student's shape and start, as flags of `fairseq-train`, and its peak learning rate."""
 
-    flags: list[Any]
+    flags: list[Word]
     rate: float
 
     @classmethod
-    def of(cls, teacher: Teacher, teacher_flags: list[Any]) -> "Student":
-        """Size a student that starts from this teacher, which the `teacher_flags` name."""
-        flags = [*student_flags(teacher), *teacher_flags, "--teacher-init", "all"]
+    def from_teacher(cls, teacher: Teacher, path: Path, teacher_dict: Path | None) -> "Student":
+        """Size a student that starts from this teacher, whose checkpoint is at `path`."""
+        flags: list[Word] = [*student_flags(teacher), "--teacher", path]
+        if teacher_dict:
+            flags += ["--teacher-dict", teacher_dict]
+        flags += ["--teacher-init", "all"]
         return cls(flags, peak_rate(teacher))
 
-    def own_flags(self, args: Namespace, hardware: Hardware, tokens: int) -> list[Any]:
-        """List the flags of `fairseq-train` for so many target tokens, without `--train-flags`."""
-        schedule = Schedule.of(tokens, hardware.gpus, args.max_update)
+    def training_flags(
+        self, settings: MakeStudentSettings, hardware: Hardware, tokens: int = _ASSUMED_TOKENS
+    ) -> TrainingFlags:
+        """Parse all the flags of `fairseq-train` for a text of so many target tokens."""
+        own = self._own_flags(settings, hardware, tokens)
+        if hardware.gpus > 1:  # It lets one card cut up a batch that does not fit.
+            own += ["--ddp-backend", "legacy_ddp"]
+        return TrainingFlags(own, settings.train_flags)
+
+    def _own_flags(
+        self, settings: MakeStudentSettings, hardware: Hardware, tokens: int
+    ) -> list[Word]:
+        """List the flags of `fairseq-train`, without those of `--train-flags`."""
+        schedule = Schedule.of(tokens, hardware.gpus, settings.max_update)
         flags = [*self.flags, *_TRAINING.split(), "--lr", f"{self.rate:.2g}"]
         flags += ["--dropout", schedule.dropout, "--max-tokens", schedule.max_tokens]
         flags += ["--warmup-updates", int(_WARMUP_SHARE * schedule.updates)]
         flags += ["--total-num-update", schedule.updates, "--max-update", schedule.updates]
         flags += hardware.flags
-        if not hardware.gpus:
+        if hardware.cpu:
             flags += ["--fast-cpu", "--num-workers", 0]
-        return [*flags, "--distributed-world-size", max(hardware.gpus, 1)]
+        flags += ["--distributed-world-size", max(hardware.gpus, 1)]
+        return flags
 
-    def training_flags(
-        self, args: Namespace, hardware: Hardware, tokens: int = _ASSUMED_TOKENS
-    ) -> TrainingFlags:
-        own = self.own_flags(args, hardware, tokens)
-        if hardware.gpus > 1:  # It lets one card cut up a batch that does not fit.
-            own += ["--ddp-backend", "legacy_ddp"]
-        return TrainingFlags(own, args.train_flags)
-
-    def rehearse(self, args: Namespace, hardware: Hardware, words: Vocabularies | None) -> None:
+    def try_building(
+        self, settings: MakeStudentSettings, hardware: Hardware, vocabularies: Vocabularies | None
+    ) -> None:
         """Build the student on the teacher's dictionaries, or without those on empty ones."""
-        if words:
-            languages = words.source_lang, words.target_lang
-            dictionaries = words.source_dictionary, words.target_dictionary
-        else:
-            languages = "src", "tgt"
-            dictionaries = Dictionary(), Dictionary()
-        with TemporaryDirectory() as folder:
-            for lang, dictionary in zip(languages, dictionaries, strict=True):
-                dictionary.save(f"{folder}/dict.{lang}.txt")
-            source, target = languages
-            Path(folder, f"train.{source}-{target}.{source}.idx").touch()  # It names the direction.
-            self.training_flags(args, hardware).rehearse(Path(folder), load_text=False)
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            _write_folder_without_text(folder, vocabularies)
+            self.training_flags(settings, hardware).try_building(folder, load_text=False)
 
-    def train(self, commands: Commands, data: Path, args: Namespace, hardware: Hardware) -> None:
-        """A finished student stands on any hardware, so its recipe has the flags for a CPU."""
+    def train(
+        self, commands: Commands, data: Path, settings: MakeStudentSettings, hardware: Hardware
+    ) -> None:
+        """Run the stage that trains the student on an aligned folder."""
         # fairseq unmaps `sizes` once the rows are let go, so they need a name.
         targets = PreparedFolder(data).targets("train", DISTILLED)
         tokens = int(targets.sizes.sum())
-        recipe = Recipe([self.training_flags(args, CPU, tokens).essentials()], ["align"])
-        in_half_precision = hardware._replace(precision="fp16")
-        stored = [*self.own_flags(args, in_half_precision, tokens), *args.train_flags]
-        flags = self.training_flags(args, hardware, tokens)
-        commands.train(data, flags, recipe, Recipe(stored, ["align"]))
+
+        # A finished student stands on any hardware, so its recipe has the flags for a CPU.
+        on_cpu = self.training_flags(settings, CPU, tokens)
+        recipe = Recipe([on_cpu.essentials()], ["align"])
+        # The releases with a record of format 1 always trained in fp16 on a GPU.
+        in_fp16 = Hardware(hardware.gpus, "fp16")
+        old_flags = [*self._own_flags(settings, in_fp16, tokens), *settings.train_flags]
+
+        flags = self.training_flags(settings, hardware, tokens)
+        commands.train(data, flags, recipe, in_format_1=Recipe(old_flags, ["align"]))
 
 
 FROM_NOTHING = Student(["--arch", "nat_fertility_fast"], peak_rate(None))
 """The student of a teacher that teaches by its text alone."""
+
+
+def _write_folder_without_text(folder: Path, vocabularies: Vocabularies | None) -> None:
+    """Write as much of a prepared folder as fairseq needs to build a model."""
+    if vocabularies:
+        source = vocabularies.source_lang
+        target = vocabularies.target_lang
+        source_dictionary = vocabularies.source_dictionary
+        target_dictionary = vocabularies.target_dictionary
+    else:
+        source = "src"
+        target = "tgt"
+        source_dictionary = Dictionary()
+        target_dictionary = Dictionary()
+    source_dictionary.save(str(folder / f"dict.{source}.txt"))
+    target_dictionary.save(str(folder / f"dict.{target}.txt"))
+    (folder / f"train.{source}-{target}.{source}.idx").touch()  # Its name tells the direction.

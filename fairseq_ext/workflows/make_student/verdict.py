@@ -1,20 +1,18 @@
-"""What `make-student` concludes from the JSON of `evaluate-mt`, and the table that it ends with."""
+"""What `make-student` concludes from the results of `evaluate-mt`, and its closing table."""
 
 import textwrap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fairseq_ext.evaluate.formats import WIDTH, fitted
+from fairseq_ext.evaluate.formats import WIDTH, format_grid
+from fairseq_ext.evaluate.quality import Score
+from fairseq_ext.evaluate.quality_table import QualityTable
 
-Table = dict[str, Any]
-Row = dict[str, Any]
-
-SLACK = 2
+SLACK = 2.0
 """On Europarl, 3 is a little worse, and less than 2 is no better."""
-_VERIFIED = f"verified, slack {SLACK}"
 _INT8_LOSS = 1.0
 """The BLEU of agreement that int8 may cost."""
 _FAR_SHORT = 0.75
-"""Of the agreement of the teacher's own greedy search."""
+"""A student falls far short at this share of the agreement of the teacher's own greedy search."""
 _UNSURE = 30
 """Below this agreement of that search, the teacher is at fault. On its own text it has about 80."""
 _TEACHER_IS_UNSURE = (
@@ -22,79 +20,129 @@ _TEACHER_IS_UNSURE = (
     "mend that. Check that the text is in its source language, and of a kind that it knows. Read "
     "its translations in report.json before you use the model."
 )
+_PYTORCH_ENGINES = (None, "fairseq", "transformers")
+
+
+class StudentScores(NamedTuple):
+    one_pass: Score
+    """Guided by n-grams, if the student has any."""
+    verified: Score | None
+
+
+class Comparison(NamedTuple):
+    """The rows of a table that `make-student` has asked for, by their roles."""
+
+    teacher_beam: Score
+    teacher_greedy: Score
+    students: list[StudentScores]
+    source_numbers: int
+
+    @classmethod
+    def from_table(cls, table: QualityTable, students: int, is_verified: bool) -> "Comparison":
+        """Name the rows of the teacher's two searches, and of so many forms of one student.
+
+        They come in the order that `evaluate_translators` promises. Each form begins with its
+        usual one pass, and ends with its verified row if that was asked for.
+        """
+        beam, greedy, *student_rows = table.scores.values()
+        rows_each = len(student_rows) // students
+        forms = []
+        for start in range(0, len(student_rows), rows_each):
+            rows = student_rows[start : start + rows_each]
+            forms.append(
+                StudentScores(one_pass=rows[0], verified=rows[-1] if is_verified else None)
+            )
+        return cls(beam, greedy, forms, table.source_numbers)
 
 
 class Verdict(NamedTuple):
     precision: str
     falls_short: bool
+    """Whether one pass is so far below the teacher that the export should verify by default."""
 
 
-def _rows(table: Table, part: str) -> list[Row]:
-    return [row for row in table["rows"] if part in row["system"]]
+def judge_trial(greedy: Score, exact: StudentScores, int8: StudentScores) -> Verdict:
+    """Choose the export's settings, given the teacher's greedy search and a student's two forms."""
+    losses = [exact.one_pass.bleu - int8.one_pass.bleu]
+    if exact.verified and int8.verified:
+        losses.append(exact.verified.bleu - int8.verified.bleu)
+    if max(losses) <= _INT8_LOSS:
+        precision = "int8"
+        chosen = int8
+    else:
+        precision = "float32"
+        chosen = exact
+    return Verdict(precision, falls_short=chosen.one_pass.bleu <= _FAR_SHORT * greedy.bleu)
 
 
-def _one_pass(table: Table) -> list[Row]:
-    return _rows(table, "guided") or _rows(table, "one pass")
-
-
-def judge(table: Table) -> Verdict:
-    """The table has the teacher's greedy search, the checkpoint, and then its export in int8."""
-    ways = [rows for rows in (_one_pass(table), _rows(table, _VERIFIED)) if rows]
-    is_sound = all(exact["bleu"] - int8["bleu"] <= _INT8_LOSS for exact, int8 in ways)
-    (greedy,), one_pass = _rows(table, "teacher, greedy"), ways[0][is_sound]
-    falls_short = one_pass["bleu"] <= _FAR_SHORT * greedy["bleu"]
-    return Verdict("int8" if is_sound else "float32", falls_short)
-
-
-def summary(table: Table, verdict: Verdict) -> str:
-    """The table has the teacher's searches, and then the export's."""
-    teachers = _rows(table, "teacher, ")
-    verified = _rows(table, _VERIFIED)
-    first = teachers[0]
-    rows = {", ".join(r["system"].split(", ")[:2]): r for r in teachers}
-    rows["student, one pass"] = _one_pass(table)[0]
-    if verified:
-        rows["student, verified"] = verified[0]
+def summarize_student(report: Comparison, verdict: Verdict, beam: int) -> str:
+    """Lay out the export's figures beside the teacher's, with a note on them and some advice."""
+    (student,) = report.students
+    scores = {
+        f"teacher, beam {beam}": report.teacher_beam,
+        "teacher, greedy": report.teacher_greedy,
+        "student, one pass": student.one_pass,
+    }
+    if student.verified:
+        scores["student, verified"] = student.verified
     grid = [["", "agreement", "chrF", "numbers", "ms, one", "speed-up", "sentences/s"]]
-    grid += (
-        [
-            name,
-            f"{row['bleu']:.1f}",
-            f"{row['chrf']:.1f}",
-            "" if row["numbers"] is None else f"{row['numbers']:.0%}",
-            f"{1000 * row['single_seconds']:.1f}",
-            f"{first['single_seconds'] / row['single_seconds']:.1f}",
-            f"{row['sentences_per_second']:.0f}",
-        ]
-        for name, row in rows.items()
-    )
-    engine = first["system"].partition(", ")[2].partition(", ")[2] or "PyTorch"
+    for name, score in scores.items():
+        grid.append([name, *_format_cells(score, report.teacher_beam)])
+
+    note = textwrap.fill(_explain_table(report, verdict), WIDTH)
+    advice = textwrap.fill(_advise(report, student, verdict), WIDTH)
+    return "\n\n".join([format_grid(grid), note, advice])
+
+
+def _single_seconds(score: Score) -> float:
+    assert score.single_seconds is not None
+    return score.single_seconds
+
+
+def _format_cells(score: Score, teacher: Score) -> list[str]:
+    seconds = _single_seconds(score)
+    return [
+        f"{score.bleu:.1f}",
+        f"{score.chrf:.1f}",
+        "" if score.numbers is None else f"{score.numbers:.0%}",
+        f"{1000 * seconds:.1f}",
+        f"{_single_seconds(teacher) / seconds:.1f}",
+        f"{score.sentences_per_second:.0f}",
+    ]
+
+
+def _explain_table(report: Comparison, verdict: Verdict) -> str:
+    teacher = report.teacher_beam
+    engine = "PyTorch" if teacher.engine in _PYTORCH_ENGINES else teacher.engine
     note = (
-        f"These are {len(first['translations'])} held-out sentences, on the CPU. The teacher runs "
+        f"These are {len(teacher.translations)} held-out sentences, on the CPU. The teacher runs "
         f"on {engine}, and the student in {verdict.precision}. Agreement is BLEU against the "
         "teacher's own translations, not against references."
     )
-    if count := table["source_numbers"]:
+    if report.source_numbers:
         note += (
-            f" The sources have {count} numbers, and that column is the share that come through."
+            f" The sources have {report.source_numbers} numbers, and that column is the share "
+            "that come through."
         )
-    is_slower = any(row["single_seconds"] > first["single_seconds"] for row in verified)
-    advice = _advice(verdict.falls_short, bool(verified), is_slower)
-    if any(row["bleu"] < _UNSURE for row in _rows(table, "teacher, greedy")):
-        advice = _TEACHER_IS_UNSURE
-    return "\n\n".join([fitted(grid), *(textwrap.fill(text, WIDTH) for text in (note, advice))])
+    return note
 
 
-def _advice(falls_short: bool, can_verify: bool, is_slower: bool) -> str:
-    if not falls_short:
-        offer = f" With --verify {SLACK}, the teacher checks each word." if can_verify else ""
-        return f"The model translates in one pass.{offer}"
-    if can_verify:
-        result = "so the model verifies by default; `translate --verify inf` turns that off."
-        result += " With such drafts, that is slower than the teacher alone." * is_slower
+def _advise(report: Comparison, student: StudentScores, verdict: Verdict) -> str:
+    if report.teacher_greedy.bleu < _UNSURE:
+        return _TEACHER_IS_UNSURE
+    if not verdict.falls_short:
+        advice = "The model translates in one pass."
+        if student.verified:
+            advice += f" With --verify {SLACK:g}, the teacher checks each word."
+        return advice
+
+    if student.verified:
+        outcome = "so the model verifies by default; `translate --verify inf` turns that off."
+        if _single_seconds(student.verified) > _single_seconds(report.teacher_beam):
+            outcome += " With such drafts, that is slower than the teacher alone."
     else:
-        result = "which cannot verify it."
+        outcome = "which cannot verify it."
     return (
-        f"One pass falls far short of the teacher, {result} More text and a higher --max-update "
+        f"One pass falls far short of the teacher, {outcome} More text and a higher --max-update "
         "bring it closer."
     )

@@ -14,21 +14,23 @@ import torch
 
 from fairseq_ext import InputError
 from fairseq_ext.files.staging import staged
+from fairseq_ext.hf.commands import ImportHfSettings
 from fairseq_ext.shell import shell_line
 from fairseq_ext.workflows import commands as pipeline
 from fairseq_ext.workflows import training
-from fairseq_ext.workflows.commands import Inputs, Place
+from fairseq_ext.workflows.command_line import Place
+from fairseq_ext.workflows.commands import Inputs
 from fairseq_ext.workflows.stages import Recipe
 from fairseq_ext.workflows.training_flags import TrainingFlags
 from tests.support import LM, PLUGIN, train, train_flags, weights, write_lines
+from tests.workflows.stand_ins import do_nothing, settings_of
 
 
 def test_what_the_user_puts_into_a_begun_folder_is_never_moved(tmp_path):
     def run(*names):
         with pipeline.working_in(tmp_path, "job", ("data", "model", "model.json")) as commands:
             for name in names:
-                with mock.patch.object(pipeline, "run_command"):
-                    commands.make([name], [name], Inputs())
+                commands.create(name, do_nothing, settings_of(name), Inputs())
 
     run("data")
     write_lines(tmp_path / "model/mine.txt", ["Mine."])
@@ -47,9 +49,9 @@ def test_a_stage_in_a_record_of_format_1_is_not_redone(tmp_path):
     write_lines(tmp_path / "job.json", [json.dumps({"data": {"key": key, "done": "1"}})])
     (tmp_path / "data").mkdir()
     for model in ("models/tiny", "./models/tiny/"):
-        words = ["import-hf", Place(model), "--out", tmp_path / "data"]
+        settings = ImportHfSettings(Place(model), out=tmp_path / "data")
         with pipeline.working_in(tmp_path, "job", ["data"]) as commands:
-            commands.make(["data"], words, Inputs(contents="abc"))
+            commands.create("data", do_nothing, settings, Inputs(contents="abc"))
     assert not (tmp_path / "data.old1").exists()
 
 
@@ -65,7 +67,7 @@ def test_a_training_in_a_record_of_format_1_is_not_redone(tmp_path):
             mock.patch.object(pipeline, "train") as training_run,
         ):
             recipe = Recipe([flags.essentials()])
-            commands.train(tmp_path / "data", flags, recipe, stored=Recipe(flags.words))
+            commands.train(tmp_path / "data", flags, recipe, in_format_1=Recipe(flags.words))
         training_run.assert_not_called()
 
 
@@ -103,11 +105,8 @@ def test_a_printed_command_can_be_pasted_and_holds_no_control_character(word, tm
     line = shell_line(["printf", "%s", word])
     assert line.isprintable()
     assert subprocess.check_output(["bash", "-c", line]).decode() == word
-    with (
-        pipeline.working_in(tmp_path, "job", ()) as commands,
-        mock.patch.object(pipeline, "run_command"),
-    ):
-        commands.make(["out"], ["printf", "%s", word], Inputs())
+    with pipeline.working_in(tmp_path, "job", ()) as commands:
+        commands.create("out", do_nothing, settings_of("printf", "%s", word), Inputs())
     assert capsys.readouterr().err == f"\n$ fairseq-ext {line}\n"
 
 

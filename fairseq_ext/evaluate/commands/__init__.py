@@ -1,0 +1,1 @@
+"""The work of `evaluate-lm` and `evaluate-mt`, as typed functions."""

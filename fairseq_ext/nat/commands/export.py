@@ -1,0 +1,80 @@
+"""The work of `fairseq-ext export`."""
+
+import logging
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from fairseq_ext.checkpoints.averaging import average, write_checkpoint
+from fairseq_ext.checkpoints.reading import Checkpoint
+from fairseq_ext.extras import require
+from fairseq_ext.nat.student.loading import (
+    is_student,
+    load_student,
+    read_student,
+    student_vocabularies,
+)
+from fairseq_ext.nat.student.model import FORMAT
+from fairseq_ext.nat.teacher.loading import load_teacher
+from fairseq_ext.nat.training.statistics import complete
+from fairseq_ext.runtime.search.decoding import Decoding, check_teacher
+from fairseq_ext.tokenization.config import TokenizerConfig
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    COMMAND: ClassVar[str] = "export"
+
+    folder: Path
+    _: KW_ONLY
+    path: list[Path]
+    """The student's checkpoints, which are averaged."""
+    tokenizer_config: TokenizerConfig = field(default_factory=TokenizerConfig)
+    teacher: Path | None = None
+    teacher_dict: Path | None = None
+    precision: str
+    decoding: Decoding = field(default_factory=Decoding)
+    out: Path
+
+
+def export_folder(settings: ExportSettings) -> None:
+    """Write a student, with its teacher if there is one, as a folder that runs without PyTorch."""
+    check_teacher(settings.decoding, settings.teacher)
+    checkpoint = average(read_student(path) for path in settings.path)
+    vocabularies = student_vocabularies(checkpoint, settings.folder)
+    exporting = require("fairseq_ext.nat.engines.export")
+    student = load_student(checkpoint, vocabularies)
+    teacher = None
+    if settings.teacher:
+        teacher = load_teacher(settings.teacher, vocabularies, settings.teacher_dict)
+    exporting.export_student(
+        student,
+        teacher,
+        vocabularies,
+        settings.tokenizer_config,
+        settings.decoding,
+        settings.precision,
+        settings.out,
+    )
+
+
+def export_checkpoint(paths: list[Path], folder: Path | None, out: Path) -> None:
+    """Write the average of any model's checkpoints, without optimizer state.
+
+    A student also gets the counts that it lacks, if its `folder` has the training text.
+    """
+    checkpoint = average(Checkpoint(path) for path in paths)
+    changed_settings = {}
+    if folder and is_student(checkpoint):
+        vocabularies = student_vocabularies(checkpoint, folder)
+        student = load_student(checkpoint, vocabularies)
+        has_new_counts = complete(student, vocabularies)
+        if has_new_counts:
+            for name, tensor in student.state_dict().items():
+                if not tensor.is_floating_point():
+                    checkpoint.weights[name] = tensor
+            changed_settings["nat_format"] = FORMAT
+    write_checkpoint(checkpoint, out, **changed_settings)
+    logger.info("wrote %s", out)
