@@ -65,9 +65,12 @@ class TrainingFlags:
         self._check_precision()
 
     def _check_reserved(self, own: Sequence[Word]) -> None:
-        usual = _parse_flags(own).args
+        # As in the real command, a folder comes first. So fairseq's default counts as a change.
+        save_dir = ["--save-dir", "the workflow's own"]
+        usual = _parse_flags([*save_dir, *own]).args
+        overridden = _parse_flags([*save_dir, *self.words]).args
         for name in _RESERVED:
-            if getattr(self.args, name) != getattr(usual, name):
+            if getattr(overridden, name) != getattr(usual, name):
                 raise InputError(
                     f"--train-flags cannot set {flag_of(name)}, which the other stages count on"
                 )

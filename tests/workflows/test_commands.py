@@ -89,6 +89,11 @@ def test_only_flags_that_can_change_the_last_checkpoint_count():
     assert essentials("--patience 2") != essentials("--patience 2 --validate-interval 3")
 
 
+def test_even_fairseqs_default_folder_cannot_replace_the_workflows():
+    with pytest.raises(InputError, match="cannot set --save-dir"):
+        TrainingFlags(LM, ["--save-dir", "checkpoints"])
+
+
 def test_a_begun_training_does_not_go_on_with_another_batch(language_model):
     TrainingFlags([*LM, "--max-tokens", 600, "--distributed-world-size", 1], []).check_resuming(
         language_model
