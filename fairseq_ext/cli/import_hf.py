@@ -24,8 +24,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--running-text",
         action=BooleanOptionalAction,
-        help="whether the files are running text, not prompts (default: for a GPT-2 "
-        "and plain text)",
+        help="for a GPT-2: whether the files are running text, not prompts; one of the two is "
+        "needed unless their names say JSON, CSV or TSV",
     )
     options.add_template_kwargs(parser)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fairseq_ext.chat_logs.records import holds_records
+from fairseq_ext.chat_logs.records import has_log_name
 from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import find_text
@@ -32,6 +32,7 @@ class ImportHfSettings:
     valid: Path | None = None
     test: Path | None = None
     running_text: bool | None = None
+    """Unless it is true, the files hold prompts. None says that the user has not chosen."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
@@ -67,15 +68,28 @@ def import_hf_model(settings: ImportHfSettings) -> None:
     if settings.source_lang or settings.target_lang:
         raise InputError(f"-s and -t are for translators, and '{name}' is none")
     can_convert = config.model_type == "gpt2" and not settings.chat_template_kwargs
-    is_running_text = settings.running_text
-    if is_running_text is None:
-        is_running_text = can_convert and not any(holds_records(file) for file in files.values())
-    if is_running_text:
+    if can_convert and settings.running_text is None:
+        _check_is_meant_for_prompts(name, list(files.values()))
+    if settings.running_text:
         if not can_convert:
             raise InputError("--running-text needs a GPT-2, and takes no --chat-template-kwargs")
         conversion.import_model(name, files, settings.out)
     else:
         wrapping.import_model(name, files, settings.out, settings.chat_template_kwargs)
+
+
+def _check_is_meant_for_prompts(name: str, files: list[Path]) -> None:
+    """Refuse to make a chat folder of a GPT-2 whose user may want it converted for running text.
+
+    Any text reads as one prompt a line, so nothing later would show that mistake.
+    """
+    if files and all(has_log_name(file) for file in files):
+        return
+    raise InputError(
+        f"'{name}' is a GPT-2, which can be imported in two ways; give --running-text for a "
+        "fairseq language model that learns running text, or --no-running-text for a chat folder "
+        "of prompts"
+    )
 
 
 def export_hf_model(settings: ExportHfSettings) -> None:

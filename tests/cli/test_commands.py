@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fairseq_ext import cli
+from fairseq_ext.hf.causal.chat_folder import is_chat_folder
 from tests.support import (
     ADAPTIVE,
     LM,
@@ -69,6 +70,24 @@ def test_evaluate_mt_makes_a_row_for_each_rule(aligned, student):
     rules = ["--fertility-decoding", "argmax", "running"]
     rows = ext_json("evaluate-mt", aligned, "--path", student, *rules)["rows"]
     assert [row["system"] for row in rows] == ["one pass, argmax", "one pass, running"]
+
+
+def test_a_gpt2_is_imported_for_running_text_only_on_request(tiny_gpt2, tmp_path):
+    plain = write_lines(tmp_path / "plain.txt", ["Why, then?"])
+    log = write_lines(tmp_path / "log.jsonl", ['{"prompt": "Why?"}'])
+    for files in ([], ["--train", plain], ["--train", log, "--test", plain]):
+        message = ext_error("import-hf", tiny_gpt2, *files, "--out", tmp_path / "unclear")
+        assert "give --running-text" in message
+        assert not (tmp_path / "unclear").exists()
+
+    def makes_chat_folder(name, *flags):
+        ext("import-hf", tiny_gpt2, *flags, "--out", tmp_path / name)
+        return is_chat_folder(tmp_path / name)
+
+    assert makes_chat_folder("log", "--train", log)
+    assert makes_chat_folder("prompts", "--train", plain, "--no-running-text")
+    assert not makes_chat_folder("text", "--train", plain, "--running-text")
+    assert not makes_chat_folder("json as text", "--train", log, "--running-text")
 
 
 def test_path():
