@@ -11,7 +11,7 @@ import warnings
 from fairseq_ext.cli import user_dir
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.files.text import printable
+from fairseq_ext.files.display import printable
 from fairseq_ext.memory import is_out_of_memory
 from fairseq_ext.workflows.user_dir import COMMANDS as COMMANDS_WITH_USER_DIR
 

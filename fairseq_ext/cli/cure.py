@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fairseq_ext.cli import options
-from fairseq_ext.files.text import printable
+from fairseq_ext.files.display import printable
 from fairseq_ext.workflows.cure.summary import summarize_cure
 from fairseq_ext.workflows.cure.workflow import CureSettings, cure_model
 

@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from fairseq_ext.estimates import Estimate, Figures, spread
 from fairseq_ext.evaluate.table import Row, Table
-from fairseq_ext.files.text import one_line
+from fairseq_ext.files.display import one_line
 from fairseq_ext.repeats.loops import loop_start
 
 Grid = list[list[str]]

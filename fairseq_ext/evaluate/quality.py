@@ -16,11 +16,11 @@ from sacrebleu.significance import PairedTest
 from tqdm import tqdm
 
 from fairseq_ext.bleu import build_bleu, is_tokenized, is_unspaced, needs_segmenting
-from fairseq_ext.data.decoded import cutter, is_cut, read_translations
+from fairseq_ext.data.decoded import are_subwords, read_translations, target_cutter
 from fairseq_ext.data.folder import AGREEMENT, DISTILLED, PreparedFolder
 from fairseq_ext.data.order import check_corpus_order
 from fairseq_ext.estimates import spread
-from fairseq_ext.files.text import name_lines, printable
+from fairseq_ext.files.display import name_lines, printable
 from fairseq_ext.generate.scoring import score as score_texts
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
@@ -242,14 +242,14 @@ class TranslationTest:
         notes = []
         texts = read_translations(folder, self._split, path, "DH")
         scheme = folder.subword_scheme
-        if scheme and is_cut(texts, scheme):
+        if scheme and are_subwords(texts, scheme):
             subwords = [text.split() for text in texts]
             if remove_repeats:
                 subwords = [without_repeats(row) for row in subwords]
                 notes.append("its repeated subwords are removed too")
             texts = [data_utils.post_process(" ".join(row), scheme) for row in subwords]
         else:
-            cut_into_subwords = cutter(folder, self._split)
+            cut_into_subwords = target_cutter(folder, self._split)
             subwords = [cut_into_subwords(text) for text in texts]
 
         rows = [encode(folder.target_dictionary.indices, row) for row in subwords]

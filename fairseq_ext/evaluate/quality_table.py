@@ -8,7 +8,7 @@ from tabulate import tabulate
 from fairseq_ext.estimates import spread
 from fairseq_ext.evaluate.formats import format_grid
 from fairseq_ext.evaluate.quality import Example, Score
-from fairseq_ext.files.text import printable
+from fairseq_ext.files.display import printable
 
 _Cells = dict[str, str | None]
 """A row's cells by their headings. A column is left out if it is None in every row."""

@@ -10,7 +10,7 @@ import torch
 
 from fairseq_ext.estimates import Estimate, Figures, distinct, mean, paired_p
 from fairseq_ext.evaluate.frames import FRAMES
-from fairseq_ext.files.naming import short_names
+from fairseq_ext.files.display import short_names
 from fairseq_ext.generate.rules import GenerationConfig
 from fairseq_ext.ops import seq_rep
 from fairseq_ext.ops.divergence import frequency_divergence

@@ -18,7 +18,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from fairseq_ext.compat.save_on_request import REQUEST
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import printable
+from fairseq_ext.files.display import printable
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from fairseq.optim import lr_scheduler
 from omegaconf import DictConfig
 
 from fairseq_ext.checkpoints.reading import Checkpoint
-from fairseq_ext.checkpoints.start import training_config
+from fairseq_ext.checkpoints.untrained import training_config
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag_of
 from fairseq_ext.workflows.command_line import Word

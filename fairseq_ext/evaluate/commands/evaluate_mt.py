@@ -16,7 +16,7 @@ from fairseq_ext.evaluate.frontier import Frontier, Point
 from fairseq_ext.evaluate.other_models import OtherModel, check_other_model
 from fairseq_ext.evaluate.quality import Score, TranslationTest
 from fairseq_ext.evaluate.quality_table import QualityTable
-from fairseq_ext.files.naming import short_names
+from fairseq_ext.files.display import short_names
 from fairseq_ext.flags import flag_of
 from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
 from fairseq_ext.nat.engines.choice import Engines
@@ -297,7 +297,7 @@ def _student_rows(
     is_guided = engine.guide is not None
     rows: _Rows = {}
     for decoding in list_decodings(settings.decoding_flags, is_guided):
-        name = _name_decoding(decoding.suiting(engine.traits), is_guided)
+        name = _name_decoding(decoding.for_student(engine.traits), is_guided)
         rows[name] = _SystemRow(build_search(decoding), _name_student_engine(path, decoding))
     return rows
 

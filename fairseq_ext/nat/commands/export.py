@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from fairseq_ext.checkpoints.averaging import average, write_checkpoint
+from fairseq_ext.checkpoints.averaging import average_checkpoints, write_checkpoint
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.extras import require
 from fairseq_ext.nat.student.loading import (
@@ -42,7 +42,7 @@ class ExportSettings:
 def export_folder(settings: ExportSettings) -> None:
     """Write a student, with its teacher if there is one, as a folder that runs without PyTorch."""
     check_teacher(settings.decoding, settings.teacher)
-    checkpoint = average(read_student(path) for path in settings.path)
+    checkpoint = average_checkpoints(read_student(path) for path in settings.path)
     vocabularies = student_vocabularies(checkpoint, settings.folder)
     exporting = require("fairseq_ext.nat.engines.export")
     student = load_student(checkpoint, vocabularies)
@@ -65,7 +65,7 @@ def export_checkpoint(paths: list[Path], folder: Path | None, out: Path) -> None
 
     A student also gets the counts that it lacks, if its `folder` has the training text.
     """
-    checkpoint = average(Checkpoint(path) for path in paths)
+    checkpoint = average_checkpoints(Checkpoint(path) for path in paths)
     changed_settings = {}
     if folder and is_student(checkpoint):
         vocabularies = student_vocabularies(checkpoint, folder)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from fairseq_ext.checkpoints.reading import Checkpoint
-from fairseq_ext.data.encoding import Vocabulary
-from fairseq_ext.data.prepare import Corpus, prepare
+from fairseq_ext.data.new_vocabulary import VocabularyOptions
+from fairseq_ext.data.prepare import RawCorpus, prepare
 from fairseq_ext.data.screening import Screening
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag_of
@@ -46,7 +46,7 @@ class PrepareSettings:
 def prepare_folder(settings: PrepareSettings) -> None:
     """Encode raw parallel text, or source text alone, into a new prepared folder."""
     corpus = _choose_corpus(settings)
-    vocabulary = Vocabulary(
+    vocabulary = VocabularyOptions(
         settings.sentencepiece,
         settings.dictionary,
         settings.vocab_size or VOCAB_SIZE,
@@ -86,7 +86,7 @@ def _changed_flags(settings: TokenizerConfig | Screening) -> list[str]:
     return flags
 
 
-def _choose_corpus(settings: PrepareSettings) -> Corpus:
+def _choose_corpus(settings: PrepareSettings) -> RawCorpus:
     splits = {"train": settings.train, "valid": settings.valid, "test": settings.test}
     prefixes = {split: str(prefix) for split, prefix in splits.items() if prefix}
     if settings.text and (prefixes or settings.distilled):
@@ -98,7 +98,7 @@ def _choose_corpus(settings: PrepareSettings) -> Corpus:
         raise InputError(
             f"{screening_flags[0]} goes with --distilled; references are never dropped"
         )
-    return Corpus(
+    return RawCorpus(
         prefixes=prefixes,
         text=settings.text,
         extra=settings.extra,

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from fairseq_ext.checkpoints.placement import Placement
-from fairseq_ext.files.text import one_line
+from fairseq_ext.files.display import one_line
 from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.nat.teacher.search import teacher_search
 from fairseq_ext.runtime.batching import translate_rows
