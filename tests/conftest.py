@@ -19,14 +19,15 @@ import fairseq_ext  # noqa: F401  # Before fairseq, which would set all logging 
 from scripts.toy_corpus import write_corpora
 from tests.chat import import_chat, save_tiny
 from tests.shell import warm_shell, warm_up
-from tests.support import LM, STUDENT, TEACHER, ext, stock, train
+from tests.support import LM, SPLITS, STUDENT, TEACHER, ext, stock, train
 
 warm_up()
 
 
 @pytest.fixture(scope="session")
 def corpora():
-    if not (folder := os.environ.get("FAIRSEQ_EXT_CORPORA")):
+    folder = os.environ.get("FAIRSEQ_EXT_CORPORA")
+    if not folder:
         pytest.skip("FAIRSEQ_EXT_CORPORA is not set")
     return Path(folder)
 
@@ -42,7 +43,9 @@ def text(tmp_path_factory):
 @pytest.fixture(scope="session")
 def prepared(text, tmp_path_factory):
     out = tmp_path_factory.mktemp("prepared")
-    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", text / split)]
+    splits = []
+    for split in SPLITS:
+        splits += [f"--{split}", text / split]
     ext("prepare", "-s", "en", "-t", "xx", *splits, "--out", out, "--vocab-size", 300)
     return out
 
@@ -85,7 +88,9 @@ def exported(aligned, teacher, student, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tales(text, tmp_path_factory):
     out = tmp_path_factory.mktemp("tales")
-    splits = [x for s in ("train", "valid", "test") for x in (f"--{s}pref", text / f"{s}.txt")]
+    splits = []
+    for split in SPLITS:
+        splits += [f"--{split}pref", text / f"{split}.txt"]
     stock("preprocess", "--only-source", *splits, "--destdir", out)
     return out
 
@@ -100,9 +105,9 @@ def language_model(tales, tmp_path_factory):
 def tiny_gpt2(text, tmp_path_factory):
     """A random GPT-2 whose logits lie far below zero, as the real ones do."""
     folder = tmp_path_factory.mktemp("gpt2")
-    pieces = ByteLevelBPETokenizer()
-    pieces.train([str(text / "train.txt")], 300, special_tokens=["<|endoftext|>"])
-    pieces.save_model(str(folder))
+    subwords = ByteLevelBPETokenizer()
+    subwords.train([str(text / "train.txt")], 300, special_tokens=["<|endoftext|>"])
+    subwords.save_model(str(folder))
     tokenizer = transformers.GPT2Tokenizer.from_pretrained(folder)
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)

@@ -23,12 +23,12 @@ def use_counts(student):
         sources = random.integers(4, 16, 300)
         targets = 4 + (sources + random.integers(2, size=300)) % 12
         decoder.shortlist.links.add(0, lambda: shortlist.link_keys(sources, targets, 16))
-        with mock.patch.multiple(shortlist, _BLOCK=4, _FREQUENT=3, _MISSED=0.5):
+        with mock.patch.multiple(shortlist, _BLOCK=4, _ALWAYS_COMMON=3, _MISSED_SHARE=0.5):
             decoder.shortlist.add(torch.arange(4, 16))
 
 
 def as_format_2(path, out):
-    """A student as it was stored before it had counts."""
+    """Write a student to `out` as it was stored before it had counts."""
     state = torch.load(path, weights_only=True)
     state["model"] = {name: x for name, x in state["model"].items() if x.is_floating_point()}
     state["cfg"]["model"].nat_format = 2

@@ -23,20 +23,18 @@ PLUGIN = ROOT / "fairseq_ext"
 PAD = 1
 EOS = 2
 UNK = 3
+SPLITS = ("train", "valid", "test")
 
 
 def sizes(*sides, width=32):
-    return [
-        flag
-        for side in sides
-        for name, value in (
-            ("layers", 1),
-            ("embed-dim", width),
-            ("ffn-embed-dim", 2 * width),
-            ("attention-heads", 2),
-        )
-        for flag in (f"--{side}-{name}", value)
-    ]
+    """The flags of a tiny encoder, decoder or both."""
+    flags = []
+    for side in sides:
+        flags += [f"--{side}-layers", 1]
+        flags += [f"--{side}-embed-dim", width]
+        flags += [f"--{side}-ffn-embed-dim", 2 * width]
+        flags += [f"--{side}-attention-heads", 2]
+    return flags
 
 
 LM = ["--task", "language_modeling", "--arch", "transformer_lm", *sizes("decoder")]
@@ -72,7 +70,9 @@ def ext_error(*arguments):
 def stock(command, *arguments, cpu=True):
     """The standard output of a stock command, such as `generate`."""
     module = importlib.import_module(f"fairseq_cli.{command}")
-    argv = [command, *map(str, arguments), "--user-dir", str(PLUGIN), *["--cpu"] * cpu]
+    argv = [command, *map(str, arguments), "--user-dir", str(PLUGIN)]
+    if cpu:
+        argv.append("--cpu")
     if command in ("generate", "eval_lm"):  # The loader's worker takes five seconds to stop.
         argv += ["--num-workers", "0"]
     with (
@@ -85,10 +85,9 @@ def stock(command, *arguments, cpu=True):
 
 
 def train_flags(data, out, updates):
-    return [
-        *(data, "--save-dir", out, "--max-update", updates, "--no-epoch-checkpoints"),
-        *("--optimizer", "adam", "--lr", 0.005, "--max-tokens", 600, "--num-workers", 0),
-    ]
+    flags = [data, "--save-dir", out, "--max-update", updates, "--no-epoch-checkpoints"]
+    flags += ["--optimizer", "adam", "--lr", 0.005, "--max-tokens", 600, "--num-workers", 0]
+    return flags
 
 
 def train(data, out, *flags, updates=2, cpu=True):
@@ -106,7 +105,7 @@ def train(data, out, *flags, updates=2, cpu=True):
 
 
 def weights(path):
-    """Less what fairseq 0.12.2 saves besides: idle copies, and an uninitialised placeholder."""
+    """A checkpoint's weights, less fairseq 0.12.2's idle copies and uninitialised placeholder."""
     saved = torch.load(path, weights_only=True)["model"]
     return {
         name: value for name, value in saved.items() if not is_copy(name) and "._float_" not in name
@@ -114,7 +113,7 @@ def weights(path):
 
 
 def used_parameters(model):
-    """By name. fairseq 0.12.2 also keeps idle copies."""
+    """A model's parameters by name, less the idle copies that fairseq 0.12.2 keeps."""
     return {name: value for name, value in model.named_parameters() if not is_copy(name)}
 
 
@@ -148,7 +147,9 @@ def prepare(place, sources, targets, lang="de"):
     """The arguments that make `place/out` from these lines, which serve as all three splits."""
     write_lines(place / "t.en", sources)
     write_lines(place / f"t.{lang}", targets)
-    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", place / "t")]
+    splits = []
+    for split in SPLITS:
+        splits += [f"--{split}", place / "t"]
     return "prepare", "-s", "en", "-t", lang, *splits, "--out", place / "out"
 
 
@@ -189,7 +190,11 @@ def use_blank_and_shortlist(student):
 
 def random_rows(lengths, seed=0, end=()):
     generator = torch.Generator().manual_seed(seed)
-    return [[*torch.randint(4, 16, (n,), generator=generator).tolist(), *end] for n in lengths]
+    rows = []
+    for length in lengths:
+        words = torch.randint(4, 16, (length,), generator=generator).tolist()
+        rows.append([*words, *end])
+    return rows
 
 
 def padded(rows, left=False, value=PAD):
@@ -216,10 +221,9 @@ def batch(targets, sources=None):
 def assert_same_loss(ours, theirs, inputs, tolerance=1e-4):
     """The two scalars agree, and so do their gradients."""
     inputs = [tensor for tensor in inputs if tensor.requires_grad]
-    gradients = [
-        torch.autograd.grad(loss, inputs, materialize_grads=True) for loss in (ours, theirs)
-    ]
-    assert any(gradient.abs().max() > 100 * tolerance for gradient in gradients[1])
+    our_gradients = torch.autograd.grad(ours, inputs, materialize_grads=True)
+    their_gradients = torch.autograd.grad(theirs, inputs, materialize_grads=True)
+    assert any(gradient.abs().max() > 100 * tolerance for gradient in their_gradients)
     close = {"rtol": tolerance, "atol": tolerance, "check_dtype": False}
     torch.testing.assert_close(ours, theirs, **close)
-    torch.testing.assert_close(*gradients, **close)
+    torch.testing.assert_close(our_gradients, their_gradients, **close)

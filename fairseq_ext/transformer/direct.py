@@ -5,7 +5,7 @@ so a CUDA graph can capture them and the ONNX tracer can follow them.
 """
 
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from fairseq.models.transformer import TransformerDecoderBase, TransformerEncoderBase
@@ -16,10 +16,19 @@ from fairseq.modules.transformer_layer import (
 )
 from torch import Tensor, nn
 
-from fairseq_ext.transformer.attention import Attention, KVCache
-from fairseq_ext.transformer.embedding import AllClusters, embed, embed_places, maybe
-from fairseq_ext.transformer.framed import FramedDecoder, FramedEncoder, framed
+from fairseq_ext.transformer.attention import CachedAttention, KVCache
+from fairseq_ext.transformer.embedding import (
+    DenseAdaptiveInput,
+    apply_optional,
+    embed_positions,
+    embed_source,
+)
 from fairseq_ext.transformer.kernels import Kernels
+from fairseq_ext.transformer.special_tokens import (
+    SpecialTokensDecoder,
+    SpecialTokensEncoder,
+    add_special_tokens,
+)
 from fairseq_ext.transformer.weight_sharing import share_weights
 
 
@@ -27,7 +36,7 @@ class Memory(NamedTuple):
     """What a decoder needs of a batch of sources."""
 
     states: Tensor
-    """[batch, source, any]. `DirectDecoder.read` may put more positions before those."""
+    """[batch, source, any]. `DirectDecoder.project_memory` may put more positions before those."""
     real: Tensor
     """[batch, source], false at padding"""
 
@@ -35,134 +44,190 @@ class Memory(NamedTuple):
         return Memory(self.states.index_select(0, rows), self.real.index_select(0, rows))
 
 
-class _Linear(nn.Module):
+class _KernelLinear(nn.Module):
+    """A stand-in for a linear layer, which runs it on `kernels`."""
+
     def __init__(self, stock: nn.Linear, kernels: Kernels) -> None:
         super().__init__()
-        self._layers, self._kernels = (stock,), kernels  # No submodule, so `eval` leaves it alone.
+        self._layers = (stock,)  # In a tuple it is no submodule, so `eval` leaves it alone.
+        self._kernels = kernels
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, *self._layers)
+        return self._kernels.linear(x, self._layers[0])
 
 
-def _stand_in(kernels: Kernels, _: str, module: nn.Module) -> nn.Module | None:
+def _build_stand_in(kernels: Kernels, _name: str, module: nn.Module) -> nn.Module | None:
+    """Return what takes a stock submodule's place, or None if it stays."""
     if isinstance(module, MultiheadAttention):
-        return Attention(module, kernels)
+        return CachedAttention(module, kernels)
     if isinstance(module, AdaptiveInput):
-        return AllClusters(share_weights(module, partial(_stand_in, kernels)))
-    return _Linear(module, kernels) if type(module) is nn.Linear else None
+        on_kernels = share_weights(module, partial(_build_stand_in, kernels))
+        return DenseAdaptiveInput(on_kernels)
+    if type(module) is nn.Linear:
+        return _KernelLinear(module, kernels)
+    return None
 
 
-class _Direct:
-    _STOCK: ClassVar[tuple[type[nn.Module], ...]]
-    _LAYER: ClassVar[type[nn.Module]]
-    _METHODS: ClassVar[tuple[str, ...]]
+def _all_layers(
+    stack: TransformerEncoderBase | TransformerDecoderBase,
+) -> list[TransformerEncoderLayerBase | TransformerDecoderLayerBase]:
+    return list(stack.layers.children())  # Under LayerDrop, iterating the list would skip some.
+
+
+class _DirectStack:
+    """What a direct encoder and a direct decoder share: a second module on the stock weights."""
+
+    _KNOWN_CLASSES: ClassVar[tuple[type[nn.Module], ...]]
+    _LAYER_CLASS: ClassVar[type[nn.Module]]
+    _BYPASSED_METHODS: ClassVar[tuple[str, ...]]
+    """These are not called, so a subclass that overrides one computes something else."""
 
     @classmethod
     def suits(cls, stock: nn.Module) -> bool:
-        attentions = (one for one in stock.modules() if isinstance(one, MultiheadAttention))
-        kinds = type(stock), *cls._STOCK
-        own, *known = ([getattr(kind, name, None) for name in cls._METHODS] for kind in kinds)
-        return (
-            own in known
-            and all(type(x).forward is cls._LAYER.forward for x in _layers_of(stock))
-            and all(map(Attention.suits, attentions))
-            and not getattr(stock, "cross_self_attention", False)
-        )
+        """Return whether calling a module's layers directly gives what its `forward` does."""
+        known_methods = [cls._bypassed_methods_of(known) for known in cls._KNOWN_CLASSES]
+        if cls._bypassed_methods_of(type(stock)) not in known_methods:
+            return False
+        for layer in _all_layers(stock):
+            if type(layer).forward is not cls._LAYER_CLASS.forward:
+                return False
+        for module in stock.modules():
+            if isinstance(module, MultiheadAttention) and not CachedAttention.suits(module):
+                return False
+        return not getattr(stock, "cross_self_attention", False)
+
+    @classmethod
+    def _bypassed_methods_of(cls, module_class: type[nn.Module]) -> list[object]:
+        return [getattr(module_class, name, None) for name in cls._BYPASSED_METHODS]
 
     def __init__(self, stock: nn.Module, kernels: Kernels) -> None:
         if not self.suits(stock):
-            kind = type(stock).__name__
-            raise NotImplementedError(f"this {kind} is not fairseq's plain Transformer")
-        self.module = share_weights(stock, partial(_stand_in, kernels)).eval()
-        self._kernels, self._layers = kernels, _layers_of(self.module)
+            class_name = type(stock).__name__
+            raise NotImplementedError(f"this {class_name} is not fairseq's plain Transformer")
+        self.module = share_weights(stock, partial(_build_stand_in, kernels)).eval()
+        self._kernels = kernels
+        self._layers = _all_layers(self.module)
         for layer in self._layers:
             layer.can_use_fastpath = False
 
 
-def _layers_of(side: TransformerEncoderBase | TransformerDecoderBase) -> list[Any]:
-    return list(side.layers.children())  # Under LayerDrop, iterating the list would skip some.
+class DirectEncoder(_DirectStack):
+    """A stock encoder's layers, on `kernels`."""
 
-
-class DirectEncoder(_Direct):
-    _STOCK = (TransformerEncoderBase, FramedEncoder)
-    _LAYER = TransformerEncoderLayerBase
-    _METHODS = "forward", "forward_scriptable", "forward_embedding"
+    _KNOWN_CLASSES = (TransformerEncoderBase, SpecialTokensEncoder)
+    _LAYER_CLASS = TransformerEncoderLayerBase
+    _BYPASSED_METHODS = ("forward", "forward_scriptable", "forward_embedding")
 
     def __call__(self, tokens: Tensor) -> Memory:
-        """`tokens` is [batch, source], padded on either side."""
-        tokens = framed(self.module, tokens)
-        real, (x, _) = tokens != self.module.padding_idx, embed(self.module, tokens)
+        """Encode [batch, source] tokens, which may be padded on either side."""
+        tokens = add_special_tokens(self.module, tokens)
+        real = tokens != self.module.padding_idx
+        x, _ = embed_source(self.module, tokens)
         mask = self._kernels.mask(real[:, None, None], real)
         for layer in self._layers:
             x = layer(x, mask)
-            x = x[0] if isinstance(x, tuple) else x
-        return Memory(maybe(self.module.layer_norm, x), real)
+            if isinstance(x, tuple):  # With `return_fc`, it adds its feed-forward's output.
+                x, _ = x
+        return Memory(apply_optional(self.module.layer_norm, x), real)
 
 
-class DirectDecoder(_Direct):
-    _STOCK = (TransformerDecoderBase, FramedDecoder)
-    _LAYER = TransformerDecoderLayerBase
-    _METHODS = "forward", "extract_features", "extract_features_scriptable"
+class DirectDecoder(_DirectStack):
+    """A stock decoder's layers, on `kernels` and a `KVCache`.
+
+    If the decoder starts from a prefix of special tokens, the last of them takes place 0. The keys
+    and values of the others travel in the `Memory`, before those of the source.
+    """
+
+    _KNOWN_CLASSES = (TransformerDecoderBase, SpecialTokensDecoder)
+    _LAYER_CLASS = TransformerDecoderLayerBase
+    _BYPASSED_METHODS = ("forward", "extract_features", "extract_features_scriptable")
 
     def __init__(self, stock: TransformerDecoderBase, kernels: Kernels, positions: int) -> None:
-        """A row may have so many `positions`."""
+        """Prepare for rows of at most so many `positions`."""
         super().__init__(stock, kernels)
-        self._start = stock.start if isinstance(stock, FramedDecoder) else []
-        self._lead = len(self._start[:-1])
-        self._first = stock.padding_idx + 1 + self._lead
-        self._last = positions - 1
-        self.cache_parts = 2 * len(self._layers)
+        self._start_token: int | None = None
+        self._cached_prefix: list[int] = []
+        if isinstance(stock, SpecialTokensDecoder):
+            self._start_token = stock.prefix[-1]
+            self._cached_prefix = stock.prefix[:-1]
+        self._position_offset = stock.padding_idx + 1 + len(self._cached_prefix)
+        self._last_place = positions - 1
+        self.cache_parts = 2 * len(self._layers)  # Each layer has keys and values.
         self.width = stock.embed_dim
         if isinstance(stock.embed_positions, SinusoidalPositionalEmbedding):
             # The stock table is replaced as it grows, and a graph would go on reading the old one.
             self.module.embed_positions = SinusoidalPositionalEmbedding(
-                self.width, stock.padding_idx, self._first + positions
+                self.width, stock.padding_idx, self._position_offset + positions
             )
 
-    def read(self, memory: Memory) -> Memory:
-        """With every layer's keys and values in place of the states, so they are computed once.
+    def project_memory(self, memory: Memory) -> Memory:
+        """Replace the encoder's states by every layer's keys and values, to compute those once.
 
-        Those of a framed decoder's start tokens, but for the last, come before the source's.
+        The new states are [batch, cached prefix + source, cache parts * width].
         """
-        layers = [x for layer in self._layers for x in layer.encoder_attn.projections[1:3]]
-        memory = memory._replace(states=self._kernels.linear(memory.states, *layers))
-        if not self._lead:
-            return memory
-        zeros = torch.zeros_like(memory.real[:, :1], dtype=torch.long)
-        tokens = torch.cat([zeros + token for token in self._start[:-1]], dim=1)
-        cache = KVCache(torch.arange(-self._lead, 0, device=tokens.device)[None])
-        self._features(tokens, memory, cache)
-        lead = torch.cat(cache.present, dim=2)
-        return memory._replace(states=torch.cat([lead, memory.states], dim=1))
+        projections = []
+        for layer in self._layers:
+            attention = layer.encoder_attn
+            projections += [attention.projections.key, attention.projections.value]
+        projected = Memory(self._kernels.linear(memory.states, *projections), memory.real)
+        if not self._cached_prefix:
+            return projected
+        prefix_states = self._decode_prefix(projected)
+        return Memory(torch.cat([prefix_states, projected.states], dim=1), memory.real)
 
-    def split(self, pairs: Tensor) -> list[Tensor]:
-        """[batch, time, cache parts * width] -> each layer's keys and values"""
-        return list(pairs.split([self.width] * self.cache_parts, dim=2))
+    read = project_memory  # RENAMED
+
+    def _decode_prefix(self, memory: Memory) -> Tensor:
+        """Return the prefix's keys and values: [batch, cached prefix, cache parts * width]."""
+        zero_column = torch.zeros_like(memory.real[:, :1], dtype=torch.long)
+        tokens = torch.cat([zero_column + token for token in self._cached_prefix], dim=1)
+        places = torch.arange(-len(self._cached_prefix), 0, device=tokens.device)
+        cache = KVCache(places[None])
+        self._run_layers(tokens, memory, cache)
+        return torch.cat(cache.present, dim=2)
+
+    def split_cache(self, joined: Tensor) -> list[Tensor]:
+        """Cut [batch, time, cache parts * width] into each layer's keys and values."""
+        return list(joined.split([self.width] * self.cache_parts, dim=2))
+
+    split = split_cache  # RENAMED
 
     def __call__(self, tokens: Tensor, memory: Memory | None, cache: KVCache) -> Tensor:
-        """[batch, new] tokens at the cache's places -> [batch, new, width] features.
+        """Decode [batch, new] tokens at the cache's places into [batch, new, width] features.
 
-        `memory` is from `read`.
+        `memory` is from `project_memory`. A language model has none.
         """
-        if self._start:
-            tokens = torch.where(cache.places == 0, self._start[-1], tokens)
-        if self._lead and memory is not None:
-            cache.lead = self.split(memory.states[:, : self._lead])
-            memory = memory._replace(states=memory.states[:, self._lead :])
-        return self._features(tokens, memory, cache)
+        if self._start_token is not None:
+            tokens = torch.where(cache.places == 0, self._start_token, tokens)
+        if self._cached_prefix and memory is not None:
+            prefix_length = len(self._cached_prefix)
+            cache.prefix = self.split_cache(memory.states[:, :prefix_length])
+            memory = Memory(memory.states[:, prefix_length:], memory.real)
+        return self._run_layers(tokens, memory, cache)
 
-    def _features(self, tokens: Tensor, memory: Memory | None, cache: KVCache) -> Tensor:
+    def _embed(self, tokens: Tensor, places: Tensor) -> Tensor:
         module = self.module
-        kernels = self._kernels
         x = module.embed_scale * module.embed_tokens(tokens)
-        x = maybe(module.project_in_dim, maybe(module.quant_noise, x))
+        x = apply_optional(module.quant_noise, x)
+        x = apply_optional(module.project_in_dim, x)
         if module.embed_positions is not None:
-            x = x + embed_places(module, cache.places.clamp(max=self._last) + self._first)
-        x = maybe(module.layernorm_embedding, x)
-        own = kernels.mask(cache.visible()[:, None], tokens)
-        pairs = [] if memory is None else self.split(memory.states)
-        source = None if memory is None else kernels.mask(memory.real[:, None, None], tokens)
-        for i, layer in enumerate(self._layers):
-            pair = pairs[2 * i : 2 * i + 2] or None
-            x = layer(x, pair, source, cache, self_attn_padding_mask=own)[0]
-        return maybe(module.project_out_dim, maybe(module.layer_norm, x))
+            positions = places.clamp(max=self._last_place) + self._position_offset
+            x = x + embed_positions(module, positions)
+        return apply_optional(module.layernorm_embedding, x)
+
+    def _run_layers(self, tokens: Tensor, memory: Memory | None, cache: KVCache) -> Tensor:
+        x = self._embed(tokens, cache.places)
+        self_mask = self._kernels.mask(cache.causal_mask()[:, None], tokens)
+        source_parts = None
+        source_mask = None
+        if memory is not None:
+            source_parts = self.split_cache(memory.states)
+            source_mask = self._kernels.mask(memory.real[:, None, None], tokens)
+
+        for number, layer in enumerate(self._layers):
+            keys_and_values = None
+            if source_parts is not None:
+                keys_and_values = source_parts[2 * number : 2 * number + 2]
+            x = layer(x, keys_and_values, source_mask, cache, self_attn_padding_mask=self_mask)[0]
+        x = apply_optional(self.module.layer_norm, x)
+        return apply_optional(self.module.project_out_dim, x)

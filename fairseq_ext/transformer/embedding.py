@@ -7,43 +7,64 @@ from fairseq.modules import AdaptiveInput, SinusoidalPositionalEmbedding
 from torch import Tensor, nn
 
 
-def embed(encoder: TransformerEncoderBase, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """A stock encoder's input to its first layer, and the bare embeddings: [batch, time, width]."""
-    x = embeddings = encoder.embed_scale * encoder.embed_tokens(tokens)
-    if encoder.embed_positions is not None:
-        x = x + embed_places(encoder, utils.make_positions(tokens, encoder.padding_idx))
-    x = encoder.dropout_module(maybe(encoder.layernorm_embedding, x))
-    return maybe(encoder.quant_noise, x), embeddings
-
-
-def embed_places(side: TransformerEncoderBase | TransformerDecoderBase, places: Tensor) -> Tensor:
-    """A stock encoder's or decoder's encodings of positions, which start after padding's index."""
-    positions = side.embed_positions
-    if not isinstance(positions, SinusoidalPositionalEmbedding):
-        return nn.functional.embedding(places, positions.weight, positions.padding_idx)
-    table = positions.weights
-    weight = next(side.parameters())
-    if (table.device, table.dtype) != (weight.device, weight.dtype):
-        table = positions.weights = table.to(weight)  # fairseq 0.12.2 does not move it.
-    return nn.functional.embedding(places, table)
-
-
-def maybe(module: nn.Module | None, x: Tensor) -> Tensor:
+def apply_optional(module: nn.Module | None, x: Tensor) -> Tensor:
+    """Apply a module that a stock Transformer has only with some flags."""
     return x if module is None else module(x)
 
 
-class AllClusters(nn.Module):
-    """Adaptive input that looks each token up in every cluster, in place of sorting them."""
+def embed_source(encoder: TransformerEncoderBase, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Embed [batch, source] tokens as a stock encoder does.
+
+    Returns:
+        The input of its first layer, and the token embeddings alone: both [batch, source, width].
+    """
+    token_embeddings = encoder.embed_scale * encoder.embed_tokens(tokens)
+    x = token_embeddings
+    if encoder.embed_positions is not None:
+        positions = utils.make_positions(tokens, encoder.padding_idx)
+        x = x + embed_positions(encoder, positions)
+    x = apply_optional(encoder.layernorm_embedding, x)
+    x = encoder.dropout_module(x)
+    x = apply_optional(encoder.quant_noise, x)
+    return x, token_embeddings
+
+
+def embed_positions(
+    stack: TransformerEncoderBase | TransformerDecoderBase, positions: Tensor
+) -> Tensor:
+    """Look up a stock encoder's or decoder's encodings: [batch, time] -> [batch, time, width].
+
+    As in fairseq, the first position is the one after padding's index.
+    """
+    module = stack.embed_positions
+    if not isinstance(module, SinusoidalPositionalEmbedding):
+        return nn.functional.embedding(positions, module.weight, module.padding_idx)
+    weight = next(stack.parameters())
+    table = module.weights
+    if table.device != weight.device or table.dtype != weight.dtype:
+        table = table.to(weight)  # fairseq 0.12.2 does not move it with the model.
+        module.weights = table
+    return nn.functional.embedding(positions, table)
+
+
+class DenseAdaptiveInput(nn.Module):
+    """Adaptive input that looks each token up in every cluster, in place of sorting the tokens."""
 
     def __init__(self, stock: AdaptiveInput) -> None:
         super().__init__()
         self.clusters = stock.embeddings
-        self._ends = stock.cutoff
+        self._cutoffs = stock.cutoff
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = None
-        for cluster, start, end in zip(self.clusters, [0, *self._ends], self._ends, strict=False):
-            found = cluster(tokens.clamp(start, end - 1) - start)
-            x = found if x is None else torch.where(tokens[..., None] >= start, found, x)
-        assert x is not None
+        """Embed tokens: [batch, time] -> [batch, time, width]."""
+        x = self._look_up(tokens, cluster=0, start=0)
+        for cluster in range(1, len(self._cutoffs)):
+            start = self._cutoffs[cluster - 1]
+            embeddings = self._look_up(tokens, cluster, start)
+            x = torch.where(tokens[..., None] >= start, embeddings, x)
         return x
+
+    def _look_up(self, tokens: Tensor, cluster: int, start: int) -> Tensor:
+        """Embed all tokens in the cluster that begins at `start`. Others get its nearest one's."""
+        last = self._cutoffs[cluster] - 1
+        return self.clusters[cluster](tokens.clamp(start, last) - start)

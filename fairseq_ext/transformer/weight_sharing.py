@@ -14,27 +14,37 @@ Replace = Callable[[str, nn.Module], nn.Module | None]
 
 
 def share_weights(module: nn.Module, replace: Replace) -> Any:
-    second = copy.copy(module)
-    vars(second).pop("forward", None)  # That of --checkpoint-activations would call the first.
-    second._modules = {}
+    """Copy a tree of modules but not its weights, with the stand-ins that `replace` gives.
+
+    The result is of the module's own class.
+    """
+    clone = copy.copy(module)
+    vars(clone).pop("forward", None)  # That of --checkpoint-activations would call the original.
+    clone._modules = {}
     for name, child in module._modules.items():
-        stand_in = None if child is None else replace(name, child)
-        if stand_in is None and child is not None:
+        if child is None:
+            clone._modules[name] = None
+            continue
+        stand_in = replace(name, child)
+        if stand_in is None:
             stand_in = share_weights(child, replace)
-        second._modules[name] = stand_in
-    return second
+        clone._modules[name] = stand_in
+    return clone
 
 
 class PackedLinear(nn.Module):
-    """With a few rows a step, laying the weight out for the product is most of its cost."""
+    """A linear layer whose weight is laid out for the product once.
+
+    With a few rows a step, doing that at each call is most of the product's cost.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, change: Tensor | None = None) -> None:
-        """`change` is added to the [outputs, width] weight for the product."""
+        """Pack the [outputs, width] weight. `change` is added to it, for the product alone."""
         super().__init__()
         self.weight = weight
         self.bias = bias
-        whole = weight if change is None else weight + change
-        self._product = packed_linear(whole, bias, working_dtype(weight))
+        effective_weight = weight if change is None else weight + change
+        self._product = packed_linear(effective_weight, bias, working_dtype(weight))
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x)
@@ -47,13 +57,19 @@ class WeightState:
     """
 
     def __init__(self, *modules: nn.Module, in_place: bool = False) -> None:
-        self._weights = [weight for module in modules for weight in module.parameters()]
-        self._held = [weight.detach() for weight in self._weights]
-        self._counted = [] if in_place else [w for w in self._weights if not w.is_inference()]
-        self._marks = self._read()
+        self._weights: list[Tensor] = []
+        for module in modules:
+            self._weights.extend(module.parameters())
+        self._kept_alive = [weight.detach() for weight in self._weights]
+        self._versioned: list[Tensor] = []
+        if not in_place:  # A tensor from inference mode has no version.
+            self._versioned = [weight for weight in self._weights if not weight.is_inference()]
+        self._first_fingerprint = self._fingerprint()
 
-    def _read(self) -> list[int]:
-        return [w.data_ptr() for w in self._weights] + [w._version for w in self._counted]
+    def _fingerprint(self) -> list[int]:
+        addresses = [weight.data_ptr() for weight in self._weights]
+        versions = [weight._version for weight in self._versioned]
+        return addresses + versions
 
     def is_stale(self) -> bool:
-        return self._read() != self._marks
+        return self._fingerprint() != self._first_fingerprint

@@ -7,21 +7,21 @@ import pytest
 import torch
 
 from fairseq_ext.cli import make_student
-from fairseq_ext.nat.teacher.model import TeacherReading
+from fairseq_ext.nat.teacher.model import TeacherScorer
 from fairseq_ext.workflows import commands
 from tests.gpu.card import on_gpu
 from tests.gpu.test_continuing import translated
 from tests.gpu.test_translating import GUIDED, NPD, SOURCES, assert_same, models, search
 from tests.support import EOS, PAD, TEACHER, build, ext, padded, stock
 
-FRAMED = [*TEACHER, "--arch", "hf_translator", "--activation-fn", "swish", "--decoder-layers", 2]
-FRAMED += ["--source-start", "w4", "--source-end", "w5", "--target-start", "</s>,w6"]
+IMPORTED = [*TEACHER, "--arch", "hf_translator", "--activation-fn", "swish", "--decoder-layers", 2]
+IMPORTED += ["--source-start", "w4", "--source-end", "w5", "--target-start", "</s>,w6"]
 
 
 @pytest.mark.parametrize("options", [NPD, {"verify": 1.0}])
 def test_it_ranks_and_verifies_as_on_the_cpu(options):
     student = models(*GUIDED)[0]
-    teacher = build(*FRAMED, "--max-target-positions", 60)[0].eval()
+    teacher = build(*IMPORTED, "--max-target-positions", 60)[0].eval()
     expected = search(student, teacher, **options).hypotheses(SOURCES)
     with on_gpu():
         found = search(student.cuda(), teacher.cuda(), **options).hypotheses(SOURCES)
@@ -30,15 +30,16 @@ def test_it_ranks_and_verifies_as_on_the_cpu(options):
 
 @torch.no_grad()
 def test_it_reads_and_writes_as_on_the_cpu():
-    teacher = build(*FRAMED)[0].eval()
+    teacher = build(*IMPORTED)[0].eval()
     sources = padded(SOURCES)
     starts = torch.full((len(SOURCES), 1), EOS)
-    features = TeacherReading(teacher).of(sources, teacher)(sources)[sources != PAD]
+    teacher_features = TeacherScorer(teacher).encode_sources(sources, teacher)
+    features = teacher_features(sources)[sources != PAD]
     text = translated(teacher, sources, starts, 9)
     with on_gpu():
         teacher = teacher.cuda()
         given = sources.cuda()
-        found = TeacherReading(teacher).of(given, teacher)(given).cpu()
+        found = TeacherScorer(teacher).encode_sources(given, teacher)(given).cpu()
         assert translated(teacher, given, starts.cuda(), 9).tolist() == text.tolist()
     torch.testing.assert_close(found[sources != PAD], features, atol=1e-3, rtol=1e-3)
 

@@ -33,7 +33,9 @@ SEQ += ["--ul-prefix-length", 3, "--ul-continuation-length", 9]
 LISTS = ["--ul-never-penalize", "w5", "--ul-always-penalize", "w6 w7"]
 DETOURS = [*SEQ, "--ul-candidates", "completion", *LISTS]
 ADDITIONS = ["--nat-glancing", 0.5, "--nat-spare-copies", 0.5, "--nat-rich-inputs"]
-TOKEN, FINETUNE = (["--criterion", name] for name in ("unlikelihood_token", "nat_finetune"))
+TOKEN = ["--criterion", "unlikelihood_token"]
+FINETUNE = ["--criterion", "nat_finetune"]
+DOUBLES = "with a token three times in a row"  # For `setting`: that target then needs blanks.
 CASES = {
     "token": [*LM, *TOKEN, *LISTS, "--label-smoothing", 0.1],
     "token, window": [*TEACHER, *TOKEN, "--ul-window", 2],
@@ -46,9 +48,9 @@ CASES = {
     "sequence, translation": [*TEACHER, *DETOURS],
     "fertility": [*STUDENT, "--nat-repeat-alpha", 1],
     "fertility, additions": [*STUDENT, *ADDITIONS],
-    "fertility, blank": [*STUDENT, *ADDITIONS, "--nat-blank", "--label-smoothing", 0.1],
+    "fertility, blank": [*STUDENT, *ADDITIONS, DOUBLES, "--label-smoothing", 0.1],
     "fine-tuning": [*STUDENT, *FINETUNE],
-    "fine-tuning, blank": [*STUDENT, *FINETUNE, *ADDITIONS, "--nat-blank", "--nat-shortlist"],
+    "fine-tuning, blank": [*STUDENT, *FINETUNE, *ADDITIONS, DOUBLES, "--nat-shortlist"],
     "fine-tuning, additions": [*STUDENT, *FINETUNE, *ADDITIONS, "--nat-no-rl"],
 }
 
@@ -56,12 +58,13 @@ CASES = {
 def setting(flags, lengths=(9, 4, 7)):
     teacher = build(*TEACHER)[0].eval().requires_grad_(False)
     rows = random_rows(lengths, end=[EOS])
-    if "--nat-blank" in flags:
+    if DOUBLES in flags:
         rows[0][2:4] = [rows[0][1]] * 2
     sample = batch(rows, None if "language_modeling" in flags else [row[1:] for row in rows])
     fertilities = [[2] + [1] * (len(row) - 2) for row in rows]
     sample |= {"fertilities": padded(fertilities, left=True, value=0), "lines": range(len(rows))}
-    return *build(*flags, teacher=teacher), sample
+    model, criterion = build(*[flag for flag in flags if flag != DOUBLES], teacher=teacher)
+    return model, criterion, sample
 
 
 def update(model, criterion, sample):
@@ -147,19 +150,10 @@ def runs(tales, language_model, aligned, teacher, student):
 
 
 def trained(flags, out, *more, **options):
-    more = [
-        *more,
-        "--max-tokens",
-        30,
-        "--batch-size",
-        1,
-        "--lr",
-        1e-4,
-        "--distributed-world-size",
-        1,
-    ]
+    data, *settings = flags
+    small = ["--max-tokens", 30, "--batch-size", 1, "--lr", 1e-4, "--distributed-world-size", 1]
     with same_draws():
-        return train(flags[0], out, *flags[1:], "--disable-validation", *more, **options)
+        return train(data, out, *settings, "--disable-validation", *more, *small, **options)
 
 
 @pytest.fixture(scope="module")
@@ -184,18 +178,14 @@ def test_fairseq_train_logs_what_it_logs_on_the_cpu(
     assert {k: ours[k] for k in keys} == pytest.approx(
         {k: theirs[k] for k in keys}, tolerance, 0.01
     )
-    assert (
-        ours["num_updates"] == 2 and weights(found.path).keys() == weights(on_cpu[name].path).keys()
-    )
+    assert ours["num_updates"] == 2
+    assert weights(found.path).keys() == weights(on_cpu[name].path).keys()
 
 
 def test_bf16_trains_and_resumes_on_a_cpu(runs, on_cpu, tmp_path):
     first = trained(runs["token"], tmp_path, "--bf16")
-    assert (
-        0
-        != first.train[-1]["loss"] - on_cpu["token"].train[-1]["loss"]
-        == pytest.approx(0, abs=0.2)
-    )
+    gap = first.train[-1]["loss"] - on_cpu["token"].train[-1]["loss"]
+    assert 0 < abs(gap) <= 0.2
     assert trained(runs["token"], tmp_path, "--bf16", updates=3).train[-1]["num_updates"] == 3
 
 
@@ -242,8 +232,8 @@ def test_ranks_log_each_key_in_one_form_whatever_their_batch(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["", "--fp16"])
 def test_a_blank_and_a_shortlist_are_stored_as_on_the_cpu(runs, tmp_path, precision):
-    flags = [*runs["fertility"], "--nat-spare-copies", 0.5, "--nat-blank", "--nat-shortlist"]
-    with mock.patch("fairseq_ext.nat.training.dataset._SAMPLE", 30):
+    flags = [*runs["fertility"], "--nat-spare-copies", 0.5, "--nat-shortlist"]
+    with mock.patch("fairseq_ext.nat.training.dataset._SAMPLE_SIZE", 30):
         expected = weights(trained(flags, tmp_path / "cpu").path)
         with on_gpu():
             run = trained(flags, tmp_path, *precision.split(), "--fp16-init-scale", 8, cpu=False)

@@ -1,22 +1,44 @@
-"""Counts from a student's training text, which its checkpoint holds beside the weights."""
+"""Counts from a student's training text, which its checkpoint holds beside the weights.
+
+The n-grams of the targets guide its decoding. The aligner's links make its shortlist.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import torch
+from fairseq.data import Dictionary
 from torch import Tensor, nn
 
-_SAVED = "version1."  # fairseq's --store-ema passes over a key with this word, and fails on others.
+from fairseq_ext.runtime.search.guidance import Guide
+from fairseq_ext.runtime.search.ngrams import NgramModel
+from fairseq_ext.tokenization.joining import is_byte
+from fairseq_ext.tokenization.special_ids import PAD, UNK
+
+# fairseq's --store-ema passes over a key with the word "version", and fails on other arrays.
+_STORED_PREFIX = "version1."
+_MAX_NGRAMS = 400_000  # Each takes 12 bytes of a checkpoint.
+_BONUS_UNIT = 0.001  # The bonus is stored as an integer: a number of these, in nats.
+
+
+def find_namesakes(source: Dictionary, target: Dictionary) -> np.ndarray:
+    """Return the target token that is spelled like each source token: [source vocabulary].
+
+    A special symbol, and a token that the target lacks, get padding.
+    """
+    namesakes = np.array([target.indices.get(symbol, PAD) for symbol in source.symbols])
+    return np.where(namesakes > UNK, namesakes, PAD)
 
 
 class Counts(nn.Module):
-    """Integer arrays on the host. They are no buffers, so nothing moves or rounds them.
+    """How often each integer key has occurred in the training texts.
 
-    A checkpoint that lacks them leaves them as they are.
+    The arrays stay on the host. They are no buffers, so nothing moves or rounds them. A checkpoint
+    that lacks them leaves them as they are.
     """
 
-    _ARRAYS: tuple[str, ...] = ("keys", "counts", "texts")
+    _STORED_ARRAYS: tuple[str, ...] = ("keys", "counts", "texts")
     keys: np.ndarray
     """[entries], rising."""
     counts: np.ndarray
@@ -24,49 +46,134 @@ class Counts(nn.Module):
     texts: np.ndarray
     """The checksums of the texts that have been counted."""
 
-    def __init__(self, size: int, most: int) -> None:
-        """Keys below `size` are single tokens, and stay. Of the others, the `most` common do."""
+    def __init__(self, size: int, max_entries: int) -> None:
+        """Start with nothing counted.
+
+        Keys below `size` are single tokens, and are always kept. Of the others, only the
+        `max_entries` most common are.
+        """
         super().__init__()
         self.size = size
-        self._most = most
+        self._max_entries = max_entries
         self.clear()
 
-    def clear(self) -> None:
-        self.keys, self.counts, self.texts = (
-            np.zeros(0, t) for t in (np.int64, np.int32, np.int64)
-        )
-        self._changed()
+    @property
+    def is_empty(self) -> bool:
+        return len(self.keys) == 0
 
-    def add(self, text: int, find_keys: Callable[[], np.ndarray]) -> None:
+    def clear(self) -> None:
+        self.keys = np.zeros(0, np.int64)
+        self.counts = np.zeros(0, np.int32)
+        self.texts = np.zeros(0, np.int64)
+        self._forget_derived()
+
+    def add(self, checksum: int, find_keys: Callable[[], np.ndarray]) -> None:
         """Count the keys of the text with this checksum, unless that has been done."""
-        if text in self.texts:
+        if checksum in self.texts:
             return
-        new, counts = np.unique(find_keys(), return_counts=True)
-        keys, places = np.unique(np.concatenate([self.keys, new]), return_inverse=True)
-        counts = np.bincount(places, np.concatenate([self.counts, counts])).astype(np.int32)
+        new_keys, new_counts = np.unique(find_keys(), return_counts=True)
+        all_keys = np.concatenate([self.keys, new_keys])
+        all_counts = np.concatenate([self.counts, new_counts])
+        keys, entry_of_key = np.unique(all_keys, return_inverse=True)
+        counts = np.bincount(entry_of_key, weights=all_counts).astype(np.int32)
+
+        kept = self._choose_entries(keys, counts)
+        self.keys = keys[kept]
+        self.counts = counts[kept]
+        self.texts = np.append(self.texts, checksum)
+        self._forget_derived()
+
+    def _choose_entries(self, keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Return [entries] booleans, true for those to keep."""
         kept = self._is_worth_keeping(keys, counts)
-        ranked = np.sort(counts[kept & (keys >= self.size)])
-        if len(ranked) > self._most:  # Equal counts go together, so no entry outlives its context.
-            kept &= (counts > ranked[-self._most - 1]) | (keys < self.size)
-        self.keys, self.counts, self.texts = keys[kept], counts[kept], np.append(self.texts, text)
-        self._changed()
+        is_token = keys < self.size
+        rising_counts = np.sort(counts[kept & ~is_token])
+        if len(rising_counts) > self._max_entries:
+            # Equal counts go together, so that no entry outlives its context.
+            highest_dropped = rising_counts[-self._max_entries - 1]
+            kept &= is_token | (counts > highest_dropped)
+        return kept
 
     def _is_worth_keeping(self, keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return counts > 0
 
-    def _changed(self) -> None:
-        """Renew what is derived from the arrays."""
+    def _forget_derived(self) -> None:
+        """Drop what a subclass has computed from the arrays, which have just changed."""
 
-    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-        for name in self._ARRAYS:
-            state[prefix + _SAVED + name] = torch.from_numpy(getattr(self, name))
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        for name in self._STORED_ARRAYS:
+            state[prefix + _STORED_PREFIX + name] = torch.from_numpy(getattr(self, name))
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-        if prefix + _SAVED + "keys" in state:
-            for name in self._ARRAYS:
-                setattr(self, name, state[prefix + _SAVED + name].cpu().numpy().copy())
-            self._changed()
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        if prefix + _STORED_PREFIX + "keys" not in state:
+            return
+        for name in self._STORED_ARRAYS:
+            stored = state[prefix + _STORED_PREFIX + name]
+            setattr(self, name, stored.cpu().numpy().copy())
+        self._forget_derived()
 
     def __deepcopy__(self, _: object) -> "Counts":
-        """A copy of the model, such as that of --store-ema, shares them."""
+        """Share the counts with a copy of the model, such as that of --store-ema."""
         return self
+
+
+class NgramCounts(Counts):
+    """The unigrams, bigrams and trigrams of the training targets, under their `ngram_keys`."""
+
+    _STORED_ARRAYS = (*Counts._STORED_ARRAYS, "bonus")
+
+    def __init__(self, source: Dictionary, target: Dictionary) -> None:
+        super().__init__(len(target), _MAX_NGRAMS)
+        self.bonus = np.zeros(1, np.int64)
+        self._namesakes = find_namesakes(source, target)
+        self._symbols = list(target.symbols)
+
+    def set_bonus(self, nats: float) -> None:
+        """Set what a token earns beside its n-gram log-probability."""
+        self.bonus[:] = round(nats / _BONUS_UNIT)  # In place, for a checkpoint that is being saved.
+
+    def cross_entropy(self) -> float:
+        """Return the cross-entropy of the counted text under its bigrams, in nats a token."""
+        model = self._guide_without_bonus.ngrams
+        is_bigram = (self.keys >= self.size) & (self.keys < self.size**2)
+        counts = self.counts[is_bigram]
+        entries = model.keys.searchsorted(self.keys[is_bigram])
+        total_loss = -model.log_probs[entries] @ counts
+        return float(total_loss / max(counts.sum(), 1))
+
+    @property
+    def guide(self) -> Guide | None:
+        """What a guided search needs, or None until a text has been counted."""
+        if self.is_empty:
+            return None
+        bonus = int(self.bonus[0]) * _BONUS_UNIT
+        return self._guide_without_bonus._replace(bonus=bonus)
+
+    @cached_property
+    def _guide_without_bonus(self) -> Guide:
+        return Guide(
+            ngrams=NgramModel.estimate(self.keys, self.counts, self.size),
+            bonus=0.0,
+            has_digit=np.array([_has_digit(symbol) for symbol in self._symbols]),
+            is_capital=np.array([_is_capital(symbol) for symbol in self._symbols]),
+            namesakes=self._namesakes,
+        )
+
+    def _is_worth_keeping(self, keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Keep all but the trigrams that were seen once. Most are, and they add nothing."""
+        is_trigram = keys >= self.size**2
+        return ~is_trigram | (counts > 1)
+
+    def _forget_derived(self) -> None:
+        vars(self).pop("_guide_without_bonus", None)
+
+
+def _has_digit(symbol: str) -> bool:
+    """Return whether a subword has a digit. Those in the name of a byte do not count."""
+    return any(map(str.isdecimal, symbol)) and not is_byte(symbol)
+
+
+def _is_capital(symbol: str) -> bool:
+    """Return whether a subword starts with a letter that is anything but lower case."""
+    first = symbol.lstrip("▁")[:1]
+    return first.isalpha() and not first.islower()

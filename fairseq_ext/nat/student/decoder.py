@@ -1,20 +1,20 @@
-"""The one-pass decoder."""
+"""The one-pass decoder: from copies of the source to features, and from those to tokens."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from fairseq.data import Dictionary
 from fairseq.models import FairseqDecoder
 from fairseq.models.transformer import TransformerConfig
 from fairseq.modules import FairseqDropout, LayerNorm, SinusoidalPositionalEmbedding
 from torch import Tensor, nn
 
+from fairseq_ext.nat.student.counts import NgramCounts
 from fairseq_ext.nat.student.encoder import Encoded
-from fairseq_ext.nat.student.layer import DecoderLayer, LayerContext
-from fairseq_ext.nat.student.ngrams import NgramCounts
-from fairseq_ext.nat.student.rich_inputs import RichInputs
+from fairseq_ext.nat.student.layers import DecoderLayer, LayerContext
+from fairseq_ext.nat.student.settings import Variant
 from fairseq_ext.nat.student.shortlist import Shortlist
-from fairseq_ext.nat.student.variant import Variant
 from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
 from fairseq_ext.ops.spare import adjacent_repeats, spare_copies
 from fairseq_ext.ops.topk import blocked_top, top
@@ -22,7 +22,8 @@ from fairseq_ext.runtime.search.guidance import CANDIDATES
 from fairseq_ext.tokenization.special_ids import BOS, EOS, PAD, UNK
 from fairseq_ext.transformer.kernels import PLAIN, Kernels
 
-_UNLISTED = -1e30
+_UNLISTED_LOGIT = -1e30  # For a column of a sentence's own shortlist that holds no token.
+_NEIGHBOUR_CLASSES = 4  # A token's copies to either side are counted as 0, 1, 2 or more.
 
 
 class Choices(NamedTuple):
@@ -41,16 +42,54 @@ class Choices(NamedTuple):
     """[batch, width, candidates], their logits less penalties; -inf where there is no choice."""
 
     def normalized(self) -> "Choices":
-        """With log-probabilities for scores, and 0 at padding."""
-        scores = self.scores - self.logits.logsumexp(dim=2, keepdim=True)
-        return self._replace(scores=self.scores.where(self.outputs[..., None] == PAD, scores))
+        """Return the same choices with log-probabilities for scores, and 0 at padding."""
+        log_probs = self.scores - self.logits.logsumexp(dim=2, keepdim=True)
+        is_padding = self.outputs[..., None] == PAD
+        return self._replace(scores=torch.where(is_padding, self.scores, log_probs))
+
+
+class RichInputs(nn.Module):
+    """`--nat-rich-inputs`: what a copied embedding cannot tell the decoder.
+
+    That is its token's context, and which of the token's copies it is.
+    """
+
+    def __init__(self, source_width: int, width: int) -> None:
+        super().__init__()
+        self.state = nn.Linear(source_width, width, bias=False)
+        self.place = nn.Embedding(_NEIGHBOUR_CLASSES**2, width)
+        nn.init.normal_(self.place.weight, std=0.5)
+
+    def forward(self, states: Tensor, copies: Tensor, copied: Tensor, kernels: Kernels) -> Tensor:
+        """Return what to add to the copied embeddings: [batch, target, width].
+
+        Args:
+            states: [batch, target, encoder width], of the copied tokens.
+            copies: [batch, source], how often each token is copied.
+            copied: [batch, target] source positions.
+        """
+        context = kernels.linear(states, self.state)
+        return context + self.place(_classify_copies(copies, copied))
+
+
+def _classify_copies(copies: Tensor, copied: Tensor) -> Tensor:
+    """Class each [batch, target] position by how many copies of its token come before and after."""
+    position = torch.arange(copied.size(1), device=copied.device)
+    last_copy = copies.cumsum(dim=1).gather(1, copied) - 1
+    after = last_copy - position
+    before = copies.gather(1, copied) - 1 - after
+    before_class = before.clamp(0, _NEIGHBOUR_CLASSES - 1)
+    after_class = after.clamp(0, _NEIGHBOUR_CLASSES - 1)
+    return before_class * _NEIGHBOUR_CLASSES + after_class
 
 
 class FertilityDecoder(FairseqDecoder):
     """Reads copies of the source embeddings, and writes every output position at once."""
 
     blank_penalty: Tensor | None
-    """A scalar that decoding takes from the blank's logit. Training sets it; see `nat.length`."""
+    """A scalar that decoding takes from the blank's logit. `nat.training.length` sets it."""
+    shortlist: Shortlist | None
+    ngrams: NgramCounts | None
 
     def __init__(
         self,
@@ -62,19 +101,21 @@ class FertilityDecoder(FairseqDecoder):
         super().__init__(dictionary)
         width = cfg.decoder.embed_dim
         source_width = cfg.encoder.embed_dim
-        self.max_target_positions = cfg.max_target_positions
-        self.project_in_dim = (
-            None if source_width == width else nn.Linear(source_width, width, bias=False)
-        )
-        self.dropout_module = FairseqDropout(cfg.dropout)
         self.variant = variant
+        self.max_target_positions = cfg.max_target_positions
         self.embed_scale = 1.0 if cfg.no_scale_embedding else width**0.5
+
+        self.project_in_dim = None
+        if source_width != width:
+            self.project_in_dim = nn.Linear(source_width, width, bias=False)
+        self.dropout_module = FairseqDropout(cfg.dropout)
         self.rich_inputs = RichInputs(source_width, width) if variant.rich_inputs else None
         self.layers = nn.ModuleList(DecoderLayer(cfg, variant) for _ in range(cfg.decoder.layers))
         self.layer_norm = LayerNorm(width) if cfg.decoder.normalize_before else nn.Identity()
         # Only glancing reads target tokens, so the target embeddings are just the output layer.
         self.output_projection = nn.Linear(width, len(dictionary), bias=False)
         self.output_projection.weight = embed_tokens.weight
+
         positions = SinusoidalPositionalEmbedding.get_embedding(self.max_target_positions, width)
         self.register_buffer("positions", positions, persistent=False)
         # Beginning-of-sentence has no other use, so it serves as the blank.
@@ -84,10 +125,44 @@ class FertilityDecoder(FairseqDecoder):
         bans[[dictionary.bos(), dictionary.pad(), dictionary.eos()]] = -torch.inf
         self.register_buffer("bans", bans, persistent=False)
 
-    def prepare_counts(self, source: Dictionary) -> None:
-        """The rest of `__init__`. fairseq builds a decoder without the source's dictionary."""
+    def build_counts(self, source: Dictionary) -> None:
+        """Add the shortlist and the n-grams, if the variant has them.
+
+        `__init__` cannot, since fairseq builds a decoder without the source's dictionary.
+        """
         self.shortlist = Shortlist(source, self.dictionary) if self.variant.shortlist else None
         self.ngrams = NgramCounts(source, self.dictionary) if self.variant.blank else None
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether it has n-grams to guide its search."""
+        return self.ngrams is not None and not self.ngrams.is_empty
+
+    def count_copies(
+        self, fertilities: Tensor, sources: Tensor, limit: int, spare: float | None = None
+    ) -> Tensor:
+        """Return how often each token is really copied, for at most `limit` outputs.
+
+        Each word gets `spare` more copies than its fertility, by default as many as in training.
+        With a blank, no word goes without a copy, and one that repeats the word before has room for
+        a blank too. Aligners link digits poorly, and a number must lose none.
+
+        The tensors and the result are [..., source].
+        """
+        real = sources != self.dictionary.pad()
+        if spare is None and self.variant.spare_copies:
+            spare = self.variant.spare_copies
+        copies = fertilities
+        if spare is not None:
+            least = None
+            if self.variant.blank:
+                least = 1 + adjacent_repeats(sources).long()
+            copies = spare_copies(copies, real, spare, limit, least)
+        if self.variant.uniform_copy:
+            copies = uniform_fertilities(copies, real)
+        return copies
+
+    copies = count_copies  # RENAMED
 
     def forward(
         self,
@@ -98,9 +173,10 @@ class FertilityDecoder(FairseqDecoder):
         revealed: Tensor | None = None,
         kernels: Kernels = PLAIN,
     ) -> tuple[Tensor, Tensor]:
-        """
+        """Copy the source, and run the layers on the copies.
+
         Args:
-            copies: [batch, source], from the method of that name; 0 at padding.
+            copies: [batch, source], from `count_copies`; 0 at padding.
             width: the output positions to compute; no row of `copies` may sum to more.
             rows: [batch] each row's sentence in `encoded`, if they do not simply correspond.
             revealed: [batch, width] tokens to read in place of the copies, negative where none.
@@ -111,61 +187,46 @@ class FertilityDecoder(FairseqDecoder):
         """
         sentences = torch.arange(copies.size(0), device=copies.device) if rows is None else rows
         copied, real = copy_positions(copies, width)
-        places = sentences[:, None] * copies.size(1) + copied  # Among all source tokens.
+        flat_copied = sentences[:, None] * copies.size(1) + copied  # Among all source tokens.
 
-        def copy(values: Tensor) -> Tensor:
-            return nn.functional.embedding(places, values.flatten(0, 1))
-
-        x = copy(encoded.embeddings)
+        x = F.embedding(flat_copied, encoded.embeddings.flatten(0, 1))
         if self.project_in_dim is not None:
             x = kernels.linear(x, self.project_in_dim)
         if revealed is not None:
-            shown = self.embed_scale * nn.functional.embedding(
-                revealed.clamp(min=0), self.output_projection.weight
-            )
-            x = torch.where(revealed[..., None] >= 0, shown, x)
+            x = self._embed_revealed(x, revealed)
         if self.rich_inputs is not None:
-            added = self.rich_inputs(copy(encoded.states), copies, copied, kernels)
-            x = x + added + self.positions[:width]
+            copied_states = F.embedding(flat_copied, encoded.states.flatten(0, 1))
+            x = x + self.rich_inputs(copied_states, copies, copied, kernels)
+            x = x + self.positions[:width]
         x = self.dropout_module(x)
 
         time = torch.arange(width, device=x.device)
-        visible = real | (time == 0)  # Even a row of no copies needs one key.
-        self_mask = output_mask = visible[:, None, None]
+        is_key = real | (time == 0)  # Even a row of no copies needs one key.
+        positional_mask = is_key[:, None, None]
+        self_mask = positional_mask
         if not self.variant.no_self_mask:
-            # A position is hidden from itself, unless that would leave it nothing to attend to.
-            alone = copies.sum(dim=1) <= 1
-            self_mask = output_mask & ((time[:, None] != time) | alone[:, None, None, None])
+            self_mask = positional_mask & _hide_own_position(time, copies)
         memory_mask = encoded.real.index_select(0, sentences)[:, None, None]
-        masks = (kernels.mask(mask, real) for mask in (self_mask, output_mask, memory_mask))
-        times = time + torch.zeros_like(copied)
-        context = LayerContext(self.positions, times, encoded.states, rows, *masks)
+        context = LayerContext(
+            positions=self.positions,
+            times=time + torch.zeros_like(copied),
+            memory=encoded.states,
+            rows=rows,
+            self_mask=kernels.mask(self_mask, real),
+            positional_mask=kernels.mask(positional_mask, real),
+            memory_mask=kernels.mask(memory_mask, real),
+        )
         for layer in self.layers:
             x = layer(x, context, kernels)
         return self.layer_norm(x), real
 
-    def copies(
-        self, fertilities: Tensor, sources: Tensor, limit: int, spare: float | None = None
-    ) -> Tensor:
-        """How often each token is really copied, for at most `limit` outputs: all [..., source].
-
-        Each word gets `spare` more copies than its fertility, by default as many as in training.
-        With a blank, no word goes without a copy, and one that repeats the word before has room for
-        a blank too. Aligners link digits poorly, and a number must lose none.
-        """
-        real = sources != self.dictionary.pad()
-        if spare is not None or self.variant.spare_copies:
-            spare = self.variant.spare_copies if spare is None else spare
-            least = 1 + adjacent_repeats(sources).long() if self.variant.blank else None
-            fertilities = spare_copies(fertilities, real, spare, limit, least)
-        return uniform_fertilities(fertilities, real) if self.variant.uniform_copy else fertilities
-
-    @property
-    def is_guided(self) -> bool:
-        return self.ngrams is not None and len(self.ngrams.keys) > 0
+    def _embed_revealed(self, x: Tensor, revealed: Tensor) -> Tensor:
+        """Put the embeddings of the revealed tokens in place of those positions' copies."""
+        embeddings = F.embedding(revealed.clamp(min=0), self.output_projection.weight)
+        return torch.where(revealed[..., None] >= 0, self.embed_scale * embeddings, x)
 
     @torch.no_grad()
-    def choose(
+    def choose_tokens(
         self,
         features: Tensor,
         real: Tensor,
@@ -173,64 +234,99 @@ class FertilityDecoder(FairseqDecoder):
         unkpen: float = 0.0,
         kernels: Kernels = PLAIN,
     ) -> Choices:
-        """From the result of `forward`, and each row's [batch, source] tokens."""
-        logits, columns = self.logits(features, sources, kernels)
-        # fairseq-generate adds words to the dictionary as it goes.
-        size = self.shortlist.size if self.shortlist else self.output_projection.out_features
-        symbols = self.symbols[:size]
+        """Find the best tokens for each position.
+
+        Args:
+            features, real: the result of `forward`.
+            sources: [batch, source], each row's tokens.
+            unkpen: what to take from the logit of `<unk>`.
+        """
+        logits, columns = self._compute_logits(features, sources, kernels)
         count = CANDIDATES if self.is_guided else 1
-        bias = self.bans[:size].float().masked_fill(symbols == UNK, -unkpen)
-        if self.blank_penalty is not None:
-            bias = torch.where(symbols == BOS, -self.blank_penalty.float(), bias)
-        if self.shortlist and self.shortlist.linked is not None:
-            bias = torch.cat([bias, torch.zeros_like(columns[0, size:], dtype=torch.float32)])
-            scores, best = top((logits + bias).flatten(0, 1), count)
-            best = columns.gather(1, best.view(real.size(0), -1))
-        else:
-            scores, best = blocked_top(logits.flatten(0, 1), count, size, bias, UNK + 1)
-            best = self.shortlist.tokens[best] if self.shortlist else best
-        scores, best = (x.view(real.size(0), real.size(1), count) for x in (scores, best))
+        scores, candidates = self._top_candidates(logits, columns, count, unkpen)
+        scores = scores.view(real.size(0), real.size(1), count)
+        candidates = candidates.view(real.size(0), real.size(1), count)
 
-        is_last = real.long().cumsum(dim=1) == real.sum(dim=1, keepdim=True)  # Or beyond it.
-        is_last = is_last[..., None]
-        real = real[..., None]
-        is_sound = scores[..., :1].abs() < torch.inf
-        best = best.masked_fill(~is_sound, PAD).where(~is_last, torch.where(real, EOS, PAD))
-        only = torch.where(symbols[:count] == 0, 0.0, -torch.inf)
-        scores = scores.where(is_sound & ~is_last, only + logits[..., EOS, None].where(real, 0))
-        return Choices(best[..., 0], logits, columns, best, scores)
+        # A row's last position is end-of-sentence. After it, and after an overflow, comes padding.
+        is_last_or_beyond = real.long().cumsum(dim=1) == real.sum(dim=1, keepdim=True)
+        is_inner = ~is_last_or_beyond[..., None]
+        is_real = real[..., None]
+        is_finite = scores[..., :1].abs() < torch.inf
+        candidates = candidates.masked_fill(~is_finite, PAD)
+        candidates = torch.where(is_inner, candidates, torch.where(is_real, EOS, PAD))
 
-    def logits(
-        self, features: Tensor, sources: Tensor, kernels: Kernels = PLAIN
+        # Those positions have no choice, so only their first candidate gets a score.
+        first_only = torch.where(self.symbols[:count] == 0, 0.0, -torch.inf)
+        end_scores = logits[..., EOS, None].where(is_real, 0)
+        scores = torch.where(is_finite & is_inner, scores, first_only + end_scores)
+        return Choices(candidates[..., 0], logits, columns, candidates, scores)
+
+    def _compute_logits(
+        self, features: Tensor, sources: Tensor, kernels: Kernels
     ) -> tuple[Tensor, Tensor]:
-        """The `logits` and `columns` of `Choices`, from [batch, width, model width] features."""
+        """Return the `logits` and `columns` of `Choices`, for [batch, width, any] features."""
         layer = self.output_projection
         shortlist = self.shortlist
-        if not shortlist:
-            return _single(kernels.linear(features, layer)), self.symbols[None]
-        logits = _single(kernels.chosen(features, layer, shortlist.tokens))
+        if shortlist is None:
+            return _as_float32(kernels.linear(features, layer)), self.symbols[None]
+        common_logits = _as_float32(kernels.linear_subset(features, layer, shortlist.tokens))
         if shortlist.linked is None:
-            return logits, shortlist.tokens[None]
-        own = shortlist.own(sources)
-        more = _single(features @ nn.functional.embedding(own, layer.weight).transpose(1, 2))
-        more = more + torch.where(own == PAD, _UNLISTED, 0.0)[:, None]
-        columns = torch.cat([shortlist.tokens + torch.zeros_like(own[:, :1]), own], dim=1)
-        return torch.cat([logits, more], dim=2), columns
+            return common_logits, shortlist.tokens[None]
 
-    def log_probs(self, found: Choices, tokens: Tensor, unkpen: float) -> Tensor:
-        """Of any [batch, width] tokens that are listed, less penalties."""
-        columns = (found.columns[:, None] == tokens[..., None]).byte().argmax(dim=2, keepdim=True)
-        scores = found.logits.log_softmax(dim=2).gather(2, columns)[..., 0]
+        linked = shortlist.linked_tokens(sources)  # [batch, linked]
+        linked_weights = F.embedding(linked, layer.weight)
+        linked_logits = _as_float32(features @ linked_weights.transpose(1, 2))
+        linked_logits = linked_logits + torch.where(linked == PAD, _UNLISTED_LOGIT, 0.0)[:, None]
+        common = shortlist.tokens + torch.zeros_like(linked[:, :1])  # [batch, listed]
+        columns = torch.cat([common, linked], dim=1)
+        return torch.cat([common_logits, linked_logits], dim=2), columns
+
+    def _top_candidates(
+        self, logits: Tensor, columns: Tensor, count: int, unkpen: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the scores and the tokens of each position's `count` best columns.
+
+        Both can be viewed as [batch, width, count].
+        """
+        shortlist = self.shortlist
+        # The dictionary's length would not do, since fairseq-generate adds words to it as it goes.
+        size = self.output_projection.out_features if shortlist is None else shortlist.size
+        bias = self._penalty_bias(size, unkpen)
+
+        if shortlist is not None and shortlist.linked is not None:
+            linked_bias = torch.zeros_like(columns[0, size:], dtype=torch.float32)
+            penalized = logits + torch.cat([bias, linked_bias])
+            scores, best_columns = top(penalized.flatten(0, 1), count)
+            return scores, columns.gather(1, best_columns.view(columns.size(0), -1))
+
+        scores, best_columns = blocked_top(logits.flatten(0, 1), count, size, bias, UNK + 1)
+        if shortlist is None:
+            return scores, best_columns
+        return scores, shortlist.tokens[best_columns]
+
+    def _penalty_bias(self, size: int, unkpen: float) -> Tensor:
+        """Return what to add to the first [size] logits: 0 for all but the special symbols."""
+        symbols = self.symbols[:size]
+        bias = self.bans[:size].float().masked_fill(symbols == UNK, -unkpen)
+        if self.blank_penalty is None:
+            return bias
+        return torch.where(symbols == BOS, -self.blank_penalty.float(), bias)
+
+    def log_probs(self, choices: Choices, tokens: Tensor, unkpen: float) -> Tensor:
+        """Return the log-probabilities, less penalties, of any listed [batch, width] tokens."""
+        is_own_column = choices.columns[:, None] == tokens[..., None]  # [batch, width, columns]
+        columns = is_own_column.byte().argmax(dim=2, keepdim=True)
+        scores = choices.logits.log_softmax(dim=2).gather(2, columns)[..., 0]
         scores = torch.where(tokens == UNK, scores - unkpen, scores)
-        return (
-            scores if self.blank_penalty is None else scores - self.blank_penalty * (tokens == BOS)
-        )
+        if self.blank_penalty is None:
+            return scores
+        return torch.where(tokens == BOS, scores - self.blank_penalty, scores)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        """Training may go on with a blank or a shortlist from a student that has none."""
-        for name, value in self.named_buffers():
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: object) -> None:
+        """Let training go on with a blank or a shortlist from a student that has none."""
+        for name, buffer in self.named_buffers():
             if name in ("blank_penalty", "shortlist.taught"):
-                state.setdefault(prefix + name, torch.zeros_like(value))
+                state.setdefault(prefix + name, torch.zeros_like(buffer))
         super()._load_from_state_dict(state, prefix, *rest)
 
     def output_layer(self, features: Tensor) -> Tensor:
@@ -240,6 +336,16 @@ class FertilityDecoder(FairseqDecoder):
         return self.max_target_positions
 
 
-def _single(logits: Tensor) -> Tensor:
-    """A traced cast would copy a graph's largest output."""
+def _hide_own_position(time: Tensor, copies: Tensor) -> Tensor:
+    """Return a [batch, 1, width, width] mask that hides each position from itself.
+
+    A row of one position is exempt, since that would have nothing left to attend to.
+    """
+    is_alone = copies.sum(dim=1) <= 1
+    is_another = time[:, None] != time
+    return is_another | is_alone[:, None, None, None]
+
+
+def _as_float32(logits: Tensor) -> Tensor:
+    """Cast only where that changes something: a traced cast would copy a graph's largest output."""
     return logits if logits.dtype == torch.float32 else logits.float()

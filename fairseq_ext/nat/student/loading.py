@@ -1,26 +1,29 @@
 """Loading a student for a prepared folder, once its dictionaries are known to match."""
 
-from argparse import Namespace
 from pathlib import Path
 
 from fairseq_ext.checkpoints.reading import Checkpoint
-from fairseq_ext.data.dictionaries import digest_dictionary
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.data.vocabularies import Vocabularies
+from fairseq_ext.data.vocabularies import Vocabularies, digest_dictionary
 from fairseq_ext.errors import InputError
-from fairseq_ext.nat.student.arguments import set_default
 from fairseq_ext.nat.student.model import FertilityTransformer
+from fairseq_ext.nat.student.settings import Settings, set_default
 
 
-def bind_dictionaries(args: Namespace, folder: Vocabularies) -> None:
-    """Note languages and dictionaries in a new model's saved arguments; check an old model's."""
-    languages = [folder.source_lang, folder.target_lang]
-    if set_default(args, "nat_languages", languages) == languages[::-1]:
-        raise InputError(
-            f"this student translates {languages[1]} to {languages[0]}, the other direction"
-        )
-    digests = [digest_dictionary(d) for d in (folder.source_dictionary, folder.target_dictionary)]
-    if set_default(args, "nat_dictionaries", digests) != digests:
+def bind_dictionaries(args: Settings, folder: Vocabularies) -> None:
+    """Note a folder's languages and dictionaries in a new model's settings, or check saved ones."""
+    source = folder.source_lang
+    target = folder.target_lang
+    saved_languages = set_default(args, "nat_languages", [source, target])
+    if saved_languages == [target, source]:
+        raise InputError(f"this student translates {target} to {source}, the other direction")
+
+    digests = [
+        digest_dictionary(folder.source_dictionary),
+        digest_dictionary(folder.target_dictionary),
+    ]
+    saved_digests = set_default(args, "nat_dictionaries", digests)
+    if saved_digests != digests:
         raise InputError(
             f"this student was trained with other dictionaries than {folder.path} has; "
             "prepare the data with the student's --dict"
@@ -28,10 +31,11 @@ def bind_dictionaries(args: Namespace, folder: Vocabularies) -> None:
 
 
 def is_student(checkpoint: Checkpoint) -> bool:
-    return issubclass(checkpoint.kind, FertilityTransformer)
+    return issubclass(checkpoint.model_class, FertilityTransformer)
 
 
 def read_student(path: Path) -> Checkpoint:
+    """Read a checkpoint, and refuse it unless it is a student's."""
     checkpoint = Checkpoint(path)
     if not is_student(checkpoint):
         raise InputError(f"{path} is a {checkpoint.architecture} model; --path takes a student")
@@ -39,12 +43,18 @@ def read_student(path: Path) -> Checkpoint:
 
 
 def student_vocabularies(checkpoint: Checkpoint, folder: Path) -> Vocabularies:
-    """Those of the student's own direction. An early one from Hydra has none: then the folder's."""
+    """Open a folder's dictionaries and subwords, in the direction that a student translates.
+
+    An early student from Hydra has stored no languages, and takes the folder's own direction.
+    """
     languages = getattr(checkpoint.cfg.model, "nat_languages", None)
-    return Vocabularies(folder, *languages) if languages else PreparedFolder(folder)
+    if not languages:
+        return PreparedFolder(folder)
+    source, target = languages
+    return Vocabularies(folder, source, target)
 
 
 def load_student(checkpoint: Checkpoint, folder: Vocabularies) -> FertilityTransformer:
-    """A frozen student in evaluation mode, on the CPU."""
+    """Build a checkpoint's student: frozen, in evaluation mode, and on the CPU."""
     bind_dictionaries(checkpoint.cfg.model, folder)
-    return checkpoint.build(folder.source_dictionary, folder.target_dictionary)
+    return checkpoint.build_model(folder.source_dictionary, folder.target_dictionary)

@@ -3,7 +3,6 @@
 import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from dataclasses import fields
 from typing import TypeVar
 
 import torch
@@ -15,15 +14,14 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError, newer_format
-from fairseq_ext.flags import add_flags, flag_of
-from fairseq_ext.nat.student.arguments import set_default, set_value
+from fairseq_ext.flags import flag_of
 from fairseq_ext.nat.student.decoder import Choices, FertilityDecoder
 from fairseq_ext.nat.student.encoder import Encoded, FertilityEncoder
-from fairseq_ext.nat.student.variant import Variant
+from fairseq_ext.nat.student.settings import Settings, Variant, set_value
 from fairseq_ext.ops.fertility import MAX_FERTILITY
 from fairseq_ext.training.modes import evaluating
-from fairseq_ext.transformer.framed import allow_swish
 from fairseq_ext.transformer.kernels import PLAIN, Kernels
+from fairseq_ext.transformer.special_tokens import allow_swish
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +31,7 @@ FORMAT = 3
 _Loss = TypeVar("_Loss")
 
 # Stock Transformer flags that this model has no use for.
-_UNSUPPORTED = (
+_UNSUPPORTED_FLAGS = (
     "adaptive_softmax_cutoff",
     "cross_self_attention",
     "no_cross_attention",
@@ -41,20 +39,6 @@ _UNSUPPORTED = (
     "decoder_learned_pos",
     "encoder_xformers_att_config",
 )
-
-
-def _can_share(args: Namespace, task: FairseqTask) -> bool:
-    """An --arch may share all embeddings, and fairseq has no flag that undoes that."""
-    if getattr(args, "nat_separate_embeddings", False):
-        return False
-    for what, differ in (
-        ("dictionaries", task.source_dictionary != task.target_dictionary),
-        ("widths", args.encoder_embed_dim != args.decoder_embed_dim),
-    ):
-        if differ:
-            logger.warning("the two sides' %s differ, so their embeddings are not shared", what)
-            return False
-    return True
 
 
 @register_model("nat_fertility")
@@ -75,7 +59,7 @@ class FertilityTransformer(TransformerModel):
         self, args: TransformerConfig, encoder: FertilityEncoder, decoder: FertilityDecoder
     ) -> None:
         super().__init__(args, encoder, decoder)
-        decoder.prepare_counts(encoder.dictionary)
+        decoder.build_counts(encoder.dictionary)
         self.fertility_predictor = nn.Linear(self.cfg.encoder.embed_dim, MAX_FERTILITY + 1)
 
     @classmethod
@@ -86,31 +70,28 @@ class FertilityTransformer(TransformerModel):
     def add_args(cls, parser: ArgumentParser) -> None:
         super().add_args(parser)
         allow_swish(parser)
-        add_flags(parser, fields(Variant), prefix="nat_")
-        text = "give the source and the target embeddings of their own, whatever the --arch"
-        parser.add_argument("--nat-separate-embeddings", action="store_true", help=text)
+        Variant.add_args(parser)
+        parser.add_argument(
+            "--nat-separate-embeddings",
+            action="store_true",
+            help="give the source and the target embeddings of their own, whatever the --arch",
+        )
 
     @classmethod
-    def build_model(cls, args: Namespace, task: FairseqTask) -> "FertilityTransformer":
+    def build_model(cls, args: Settings, task: FairseqTask) -> "FertilityTransformer":
         if not getattr(task, "supports_fertilities", False):
             raise InputError("a nat_fertility model needs --task translation_distill")
-        # The arguments are saved with the checkpoint, and so is this version.
-        is_saved = getattr(args, "nat_format", None) is not None
-        if getattr(args, "nat_spare_copies", None) and not is_saved:
-            set_value(args, "nat_blank", True)
-        from_hydra = isinstance(args, DictConfig) and Variant.read(args) != Variant()
-        if set_default(args, "nat_format", FORMAT) > FORMAT:
-            raise newer_format("this checkpoint", args.nat_format, FORMAT)
-        for name in _UNSUPPORTED:
-            if getattr(args, name, None):
-                raise InputError(f"nat_fertility does not support {flag_of(name)}")
-        if getattr(args, "share_all_embeddings", False) and not _can_share(args, task):
-            set_value(args, "share_all_embeddings", False)
-        if from_hydra:
+        _settle_format(args)
+        _refuse_unsupported_flags(args)
+        if getattr(args, "share_all_embeddings", False) and not _can_share_embeddings(args, task):
+            set_value(args, "share_all_embeddings", value=False)
+
+        if isinstance(args, DictConfig) and Variant.from_args(args) != Variant():
             # Of Hydra's settings, fairseq would hand on only those that a stock Transformer has.
-            flat = Namespace(**{str(k): value for k, value in args.items() if value is not None})
-            model = super().build_model(flat, task)
-            for name, value in vars(flat).items():
+            given = {str(name): value for name, value in args.items() if value is not None}
+            namespace = Namespace(**given)
+            model = super().build_model(namespace, task)
+            for name, value in vars(namespace).items():  # Save what fairseq has filled in.
                 set_value(args, name, value)
         else:
             model = super().build_model(args, task)
@@ -121,15 +102,15 @@ class FertilityTransformer(TransformerModel):
     def build_encoder(
         cls, args: TransformerConfig, src_dict: Dictionary, embed_tokens: nn.Embedding
     ) -> FertilityEncoder:
-        return FertilityEncoder(TransformerConfig.from_namespace(args), src_dict, embed_tokens)
+        cfg = TransformerConfig.from_namespace(args)
+        return FertilityEncoder(cfg, src_dict, embed_tokens)
 
     @classmethod
     def build_decoder(
         cls, args: TransformerConfig, tgt_dict: Dictionary, embed_tokens: nn.Embedding
     ) -> FertilityDecoder:
-        return FertilityDecoder(
-            TransformerConfig.from_namespace(args), tgt_dict, embed_tokens, Variant.read(args)
-        )
+        cfg = TransformerConfig.from_namespace(args)
+        return FertilityDecoder(cfg, tgt_dict, embed_tokens, Variant.from_args(args))
 
     def adapt_encoder(self, states: Tensor, real: Tensor) -> Tensor:
         """Change the encoder's output, before the fertility predictor and the decoder read it.
@@ -153,7 +134,8 @@ class FertilityTransformer(TransformerModel):
         """Encode [batch, source] tokens, and give fertility logits [batch, source, classes]."""
         encoded = self.encoder(tokens, kernels)
         states = self.adapt_encoder(encoded.states, encoded.real)
-        return encoded._replace(states=states), self.fertility_predictor(states)
+        fertility_logits = self.fertility_predictor(states)
+        return encoded._replace(states=states), fertility_logits
 
     def decode_features(
         self,
@@ -179,13 +161,13 @@ class FertilityTransformer(TransformerModel):
         unkpen: float = 0.0,
         kernels: Kernels = PLAIN,
     ) -> Choices:
-        """The best tokens for [batch, source] copies. The decoder describes the arguments.
+        """Find the best tokens for [batch, source] copies. The decoder describes the arguments.
 
         Training stops at `decode_features`, since the loss brings its own form of the output layer.
         """
         features, real = self.decode_features(encoded, copies, width, rows, kernels=kernels)
         sources = encoded.tokens if rows is None else encoded.tokens.index_select(0, rows)
-        return self.decoder.choose(features, real, sources, unkpen, kernels)
+        return self.decoder.choose_tokens(features, real, sources, unkpen, kernels)
 
     def forward(
         self,
@@ -193,14 +175,52 @@ class FertilityTransformer(TransformerModel):
         loss: Callable[[Encoded, Tensor], _Loss] | None = None,
         **_: object,
     ) -> _Loss:
-        """Return `loss(*self.encode(src_tokens))`.
+        """Encode the sources, and return what `loss` makes of them and their fertility logits.
 
         A criterion runs the decoder within `loss`, and so within this call: distributed wrappers
         account only for the parameters that are used here.
         """
         if loss is None:
             raise InputError("a nat_fertility model trains with --criterion nat_fertility_loss")
-        return loss(*self.encode(src_tokens))
+        encoded, fertility_logits = self.encode(src_tokens)
+        return loss(encoded, fertility_logits)
+
+
+def _settle_format(args: Settings) -> None:
+    """Note the format and the blank in a new student's settings; refuse a newer release's student.
+
+    The settings are saved with the checkpoint, so only a stored student comes with a format.
+    """
+    stored_format = getattr(args, "nat_format", None)
+    if stored_format is None:
+        if getattr(args, "nat_spare_copies", None):
+            set_value(args, "nat_blank", value=True)
+        set_value(args, "nat_format", FORMAT)
+    elif stored_format > FORMAT:
+        raise newer_format("this checkpoint", stored_format, FORMAT)
+
+
+def _refuse_unsupported_flags(args: Settings) -> None:
+    for name in _UNSUPPORTED_FLAGS:
+        if getattr(args, name, None):
+            raise InputError(f"nat_fertility does not support {flag_of(name)}")
+
+
+def _can_share_embeddings(args: Settings, task: FairseqTask) -> bool:
+    """Return whether source and target can have one table of embeddings, and may.
+
+    An --arch may share all embeddings, and fairseq has no flag that undoes that.
+    """
+    if getattr(args, "nat_separate_embeddings", False):
+        return False
+    if task.source_dictionary != task.target_dictionary:
+        difference = "dictionaries"
+    elif args.encoder_embed_dim != args.decoder_embed_dim:
+        difference = "widths"
+    else:
+        return True
+    logger.warning("the two sides' %s differ, so their embeddings are not shared", difference)
+    return False
 
 
 def check_padding(model: FertilityTransformer) -> None:
@@ -208,30 +228,31 @@ def check_padding(model: FertilityTransformer) -> None:
     if type(model) is FertilityTransformer:
         return
 
+    def check(name: str, function: Callable[[Tensor, Tensor], Tensor], width: int) -> None:
+        if _reads_padding(function, width):
+            raise InputError(
+                f"padding changes the result of {type(model).__name__}.{name}, so a "
+                "translation would depend on its batch; mask the places where `real` is false"
+            )
+
     def predict_fertilities(states: Tensor, real: Tensor) -> Tensor:
         return model.fertility_predictor(model.adapt_encoder(states, real))
 
-    parts = {
-        "adapt_encoder": (model.adapt_encoder, model.cfg.encoder.embed_dim),
-        "fertility_predictor": (predict_fertilities, model.cfg.encoder.embed_dim),
-        "adapt_decoder": (model.adapt_decoder, model.decoder.output_projection.weight.shape[1]),
-    }
+    encoder_width = model.cfg.encoder.embed_dim
+    decoder_width = model.decoder.output_projection.weight.size(1)
     with evaluating(model):
-        for name, (function, width) in parts.items():
-            if _reads_padding(function, width):
-                raise InputError(
-                    f"padding changes the result of {type(model).__name__}.{name}, so a "
-                    "translation would depend on its batch; mask the places where `real` is false"
-                )
+        check("adapt_encoder", model.adapt_encoder, encoder_width)
+        check("fertility_predictor", predict_fertilities, encoder_width)
+        check("adapt_decoder", model.adapt_decoder, decoder_width)
 
 
 def _reads_padding(function: Callable[[Tensor, Tensor], Tensor], width: int) -> bool:
-    """Try a function of [batch, time, width] states and their mask, with and without padding."""
+    """Return whether padding changes a function of [batch, time, width] states and their mask."""
     length = 4
     padded_length = 7
     generator = torch.Generator().manual_seed(0)
     states = torch.randn(1, padded_length, width, generator=generator)
     real = torch.arange(padded_length)[None] < length
-    alone = function(states[:, :length].clone(), real[:, :length])
-    padded = function(states, real)[:, :length]
-    return not torch.allclose(alone, padded, rtol=1e-3, atol=1e-3)
+    without_padding = function(states[:, :length].clone(), real[:, :length])
+    with_padding = function(states, real)[:, :length]
+    return not torch.allclose(without_padding, with_padding, rtol=1e-3, atol=1e-3)

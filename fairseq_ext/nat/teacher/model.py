@@ -1,7 +1,6 @@
 """The autoregressive teacher: building it, and scoring with it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -18,64 +17,100 @@ from fairseq_ext.models.protocol import Autoregressive
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.tokenization.special_ids import EOS, PAD
-from fairseq_ext.transformer.frozen import JoinedKernels
+from fairseq_ext.transformer.kernels import JoinedKernels
 from fairseq_ext.transformer.weight_sharing import WeightState
 
 Teacher: TypeAlias = TransformerModelBase
 """It scores as an `Autoregressive` model. Its weights start a student, so its kind is fixed."""
 
+TeacherFeatures: TypeAlias = Callable[[Tensor], Tensor]
+"""From a batch's [batch, target] outputs to the teacher's features [batch, target, any]."""
+
 
 def build_teacher(checkpoint: Checkpoint, source: Dictionary, target: Dictionary) -> Teacher:
-    """The checkpoint's model, if it can serve as a teacher."""
-    kind = checkpoint.kind
-    is_one_pass = issubclass(kind, (FertilityTransformer, FairseqNATModel))
-    if is_one_pass or not issubclass(kind, TransformerModelBase):
+    """Build a checkpoint's model, and refuse one that cannot serve as a teacher."""
+    model_class = checkpoint.model_class
+    is_non_autoregressive = issubclass(model_class, (FertilityTransformer, FairseqNATModel))
+    if is_non_autoregressive or not issubclass(model_class, TransformerModelBase):
         raise InputError(
             f"{checkpoint.path} is a {checkpoint.architecture} model; a teacher must be an "
             "autoregressive translation Transformer, such as --arch transformer"
         )
-    return checkpoint.build(source, target)
+    return checkpoint.build_model(source, target)
 
 
 def previous_tokens(outputs: Tensor) -> Tensor:
-    """The teacher's inputs for [batch, target] outputs, which are padded on the right."""
-    previous = torch.cat([torch.full_like(outputs[:, :1], EOS), outputs[:, :-1]], dim=1)
+    """Return the teacher's inputs for [batch, target] outputs, which are padded on the right."""
+    start = torch.full_like(outputs[:, :1], EOS)
+    previous = torch.cat([start, outputs[:, :-1]], dim=1)
     return previous.masked_fill(outputs == PAD, PAD)
 
 
 def log_probs(teacher: Autoregressive, features: Tensor) -> Tensor:
-    """[..., any] -> [..., vocabulary], in single precision"""
+    """Turn [..., any] features into [..., vocabulary] log-probabilities, in single precision."""
     return teacher.logits(features).log_softmax(dim=-1, dtype=torch.float32)
 
 
-class TeacherReading:
-    """Reading a student's outputs while it trains. On a GPU, the host does not wait for that."""
+class TeacherScorer:
+    """Runs a teacher on a student's outputs while that trains.
+
+    On a GPU it calls the teacher's layers directly, so that the host does not wait.
+    """
 
     def __init__(self, teacher: Teacher) -> None:
         self.path = FastPath("the teacher's direct pass")
         self.teacher = FairseqModel(teacher)
-        self._direct: tuple[DirectModel, WeightState] | None = None
+        self._direct: DirectModel | None = None
+        self._direct_weights: WeightState | None = None
 
-    def of(self, sources: Tensor, student: nn.Module) -> Callable[[Tensor], Tensor]:
-        """From [batch, target] outputs for these [batch, source] tokens to their features."""
+    def encode_sources(self, sources: Tensor, student: nn.Module) -> TeacherFeatures:
+        """Encode [batch, source] tokens once, and return a function that reads outputs for them.
+
+        The teacher first moves to the student's device and precision.
+        """
         weight = next(student.parameters())
-        stock = self.teacher
-        module = stock.module.to(weight)
-        positions = stock.max_length - 1
+        self.teacher.module.to(weight)
 
-        def bind(teacher: Autoregressive) -> Callable[[Tensor], Tensor]:
-            memory = teacher.encode(sources)
-            return lambda outputs: teacher.features(previous_tokens(outputs), memory)
+        def fast() -> TeacherFeatures:
+            return _bind_sources(self._direct_model(weight.dtype), sources)
 
-        def fast() -> Callable[[Tensor], Tensor]:
-            if self._direct is None or self._direct[1].is_stale():
-                direct = DirectModel(module, JoinedKernels(weight.dtype), positions)
-                self._direct = direct, WeightState(module)
-            return bind(self._direct[0])
+        def plain() -> TeacherFeatures:
+            return _bind_sources(self.teacher, sources)
 
         def check() -> float:
-            outputs = sources[:, :positions].clamp(max=stock.vocabulary_size - 1)
-            return difference(*(read(outputs)[outputs != PAD] for read in (fast(), bind(stock))))
+            # Any tokens will do for outputs, so the sources serve.
+            outputs = sources[:, : self.max_output_length]
+            outputs = outputs.clamp(max=self.teacher.vocabulary_size - 1)
+            real = outputs != PAD
+            direct_features = fast()
+            stock_features = plain()
+            return difference(direct_features(outputs)[real], stock_features(outputs)[real])
 
-        plain = partial(bind, stock)
         return self.path.run(sources.device, working_dtype(weight), None, check, fast, plain)
+
+    of = encode_sources  # RENAMED
+
+    @property
+    def max_output_length(self) -> int:
+        return self.teacher.max_length - 1  # The start token takes no place in an output.
+
+    def _direct_model(self, dtype: torch.dtype) -> DirectModel:
+        """Return the teacher's direct form, built anew if its weights have moved or changed."""
+        is_stale = self._direct_weights is None or self._direct_weights.is_stale()
+        if self._direct is None or is_stale:
+            module = self.teacher.module
+            self._direct = DirectModel(module, JoinedKernels(dtype), self.max_output_length)
+            self._direct_weights = WeightState(module)
+        return self._direct
+
+
+TeacherReading = TeacherScorer  # RENAMED
+
+
+def _bind_sources(teacher: Autoregressive, sources: Tensor) -> TeacherFeatures:
+    memory = teacher.encode(sources)
+
+    def features_of(outputs: Tensor) -> Tensor:
+        return teacher.features(previous_tokens(outputs), memory)
+
+    return features_of

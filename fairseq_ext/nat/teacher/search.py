@@ -24,21 +24,38 @@ def teacher_search(
     `ctranslate2` is a precision, or `auto` to use that library wherever it can run the teacher:
     in int8 on a CPU, and else in the placement's precision.
     """
-    is_wanted = ctranslate2 != "auto"
-    if ctranslate2 and (is_wanted or (len(teachers) == 1 and find_spec("ctranslate2"))):
-        module = require("fairseq_ext.nat.teacher.ctranslate", "ctranslate2")
-        precision = ctranslate2 if is_wanted else _usual_precision(placement)
-        settings = placement.device, precision, beam, lenpen
-        try:
-            return module.TranslatorSearch(teachers[0], *settings)
-        except module.NoGpuError as error:
-            logger.info("CTranslate2 cannot use the GPU (%s), so fairseq's search runs", error)
-        except module.UnsupportedError:
-            if is_wanted:
-                raise
-            logger.info("CTranslate2 cannot run this teacher here, so fairseq's search runs")
-    teachers = [teacher.to(*placement) for teacher in teachers]
+    if ctranslate2 == "auto":
+        try_ctranslate2 = len(teachers) == 1 and find_spec("ctranslate2") is not None
+    else:
+        try_ctranslate2 = bool(ctranslate2)
+    if try_ctranslate2:
+        precision = None if ctranslate2 == "auto" else ctranslate2
+        search = _try_ctranslate2(teachers[0], placement, precision, beam, lenpen)
+        if search is not None:
+            return search
+    device, dtype = placement
+    teachers = [teacher.to(device, dtype) for teacher in teachers]
     return BeamSearch(teachers, teachers[0].decoder.dictionary, beam, lenpen)
+
+
+def _try_ctranslate2(
+    teacher: Teacher, placement: Placement, asked_precision: str | None, beam: int, lenpen: float
+) -> System | None:
+    """Build CTranslate2's search, or log why fairseq's has to run and return None.
+
+    If the user has asked for a precision, a teacher that cannot run in it is an error.
+    """
+    ctranslate = require("fairseq_ext.nat.teacher.ctranslate", "ctranslate2")
+    precision = asked_precision or _usual_precision(placement)
+    try:
+        return ctranslate.TranslatorSearch(teacher, placement.device, precision, beam, lenpen)
+    except ctranslate.NoGpuError as error:
+        logger.info("CTranslate2 cannot use the GPU (%s), so fairseq's search runs", error)
+    except ctranslate.UnsupportedError:
+        if asked_precision:
+            raise
+        logger.info("CTranslate2 cannot run this teacher here, so fairseq's search runs")
+    return None
 
 
 def _usual_precision(placement: Placement) -> str:

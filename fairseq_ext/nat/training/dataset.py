@@ -9,7 +9,7 @@ import torch
 from fairseq.data import LanguagePairDataset
 
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.data.storage import Rows, joined_rows, tokens_in
+from fairseq_ext.data.storage import Rows, distinct_tokens, joined_rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
 from fairseq_ext.ops.fertility import MAX_FERTILITY
@@ -17,11 +17,11 @@ from fairseq_ext.ops.spare import adjacent_repeats
 
 logger = logging.getLogger(__name__)
 
-_SAMPLE = 2000
+_SAMPLE_SIZE = 2000
 
 
 class PairDataset(LanguagePairDataset):
-    """A batch also holds each of `fertilities` and `references` that is set."""
+    """fairseq's sentence pairs, whose batches also hold `fertilities` and `references` if set."""
 
     fertilities: Rows | None = None
     """In a batch: [batch, source], laid out like `src_tokens`."""
@@ -32,11 +32,11 @@ class PairDataset(LanguagePairDataset):
 
     def leave_out_unusable(self) -> None:
         """Keep pairs that teach nothing out of the batches. Line numbers stay as they are."""
-        sources = self.src_sizes - 1
-        targets = self.tgt_sizes - 1
-        usable = (sources > 0) & (targets > 0)
+        source_lengths = self.src_sizes - 1  # Without end-of-sentence.
+        target_lengths = self.tgt_sizes - 1
+        usable = (source_lengths > 0) & (target_lengths > 0)
         if self.fertilities is not None:
-            usable &= targets <= MAX_FERTILITY * sources
+            usable &= target_lengths <= MAX_FERTILITY * source_lengths
         if not usable.any():
             raise InputError("every training pair has an empty side; check the corpus")
         if not usable.all():
@@ -54,62 +54,84 @@ class PairDataset(LanguagePairDataset):
         self._usable = np.zeros(len(self), bool)
         self._usable[lines] = True
 
-    def spread(self, count: int, limits: tuple[int, int]) -> list[int]:
-        """The lines of at most `count` evenly spaced pairs that a model with these limits takes."""
-        fits = (self.src_sizes <= limits[0]) & (self.tgt_sizes <= limits[1])
-        lines = np.flatnonzero(fits if self._usable is None else fits & self._usable)
-        return [int(lines[i]) for i in spread(len(lines), count)]
+    def spread_lines(self, count: int, limits: tuple[int, int]) -> list[int]:
+        """Return the lines of at most `count` evenly spaced pairs that a model can train on.
 
-    def sample(self, limits: tuple[int, int]) -> tuple[list[np.ndarray], np.ndarray]:
-        """Some evenly spaced sources, and the lengths of their targets."""
-        lines = self.spread(_SAMPLE, limits)
-        return [self.src[i].numpy() for i in lines], self.tgt_sizes[lines]
+        `limits` are its longest source and target.
+        """
+        source_limit, target_limit = limits
+        fits = (self.src_sizes <= source_limit) & (self.tgt_sizes <= target_limit)
+        if self._usable is not None:
+            fits &= self._usable
+        lines = np.flatnonzero(fits)
+        return [int(lines[index]) for index in spread(len(lines), count)]
+
+    def sample_lengths(self, limits: tuple[int, int]) -> tuple[list[np.ndarray], np.ndarray]:
+        """Return some evenly spaced sources, and the lengths of their targets."""
+        lines = self.spread_lines(_SAMPLE_SIZE, limits)
+        sources = [self.src[line].numpy() for line in lines]
+        return sources, self.tgt_sizes[lines]
 
     @cached_property
     def target_tokens(self) -> torch.Tensor:
         """Each token that a target holds, once."""
-        return tokens_in(self.tgt, len(self.tgt_dict))
+        return distinct_tokens(self.tgt, len(self.tgt_dict))
 
     def ordered_indices(self) -> np.ndarray:
         indices = super().ordered_indices()
-        return indices if self._usable is None else indices[self._usable[indices]]
+        if self._usable is None:
+            return indices
+        return indices[self._usable[indices]]
 
-    def collater(self, samples: list[dict[str, Any]], pad_to_length: Any = None) -> dict[str, Any]:
+    def collater(
+        self, samples: list[dict[str, Any]], pad_to_length: dict[str, int] | None = None
+    ) -> dict[str, Any]:
         batch = super().collater(samples, pad_to_length)
         if not batch:
             return batch
-        ids = batch["id"].tolist()
-        tokens = batch["net_input"]["src_tokens"]
-        batch["lines"] = np.array(ids)  # Unlike `id`, this stays on the host.
+        lines = batch["id"].tolist()
+        batch["lines"] = np.array(lines)  # Unlike `id`, this stays on the host.
         if self.fertilities is not None:
-            values = torch.cat([self.fertilities[i] for i in ids])
-            real = tokens != self.src_dict.pad()
-            batch["fertilities"] = torch.zeros_like(tokens).masked_scatter_(real, values)
-            doubles = adjacent_repeats(batch["target"]) & (batch["target"] != self.tgt_dict.pad())
-            batch["most_doubles"] = int(doubles.sum(dim=1).max())  # The blanks that a row needs.
+            sources = batch["net_input"]["src_tokens"]
+            real = sources != self.src_dict.pad()
+            fertilities = torch.cat([self.fertilities[line] for line in lines])
+            batch["fertilities"] = torch.zeros_like(sources).masked_scatter_(real, fertilities)
+            batch["most_doubles"] = self._count_most_doubles(batch["target"])
         if self.references is not None:
-            batch["references"] = [self.references[i] for i in ids]
+            batch["references"] = [self.references[line] for line in lines]
         return batch
+
+    def _count_most_doubles(self, targets: torch.Tensor) -> int:
+        """Return the most blanks that a row of [batch, target] needs: one between equal tokens."""
+        is_double = adjacent_repeats(targets) & (targets != self.tgt_dict.pad())
+        return int(is_double.sum(dim=1).max())
 
 
 def load_pairs(
     folder: PreparedFolder, split: str, kind: str, training: bool, **layout: object
 ) -> PairDataset:
-    """With targets of this kind. Only training needs any. `layout` is for the stock dataset."""
+    """Load a split with its targets of this `kind`, and with its extra text if it has any.
+
+    Only for `training` must it have targets. `layout` is for the stock dataset.
+    """
     parts = folder.with_extra(split, kind)
+    sources = joined_rows([folder.sources(part) for part in parts])
     targets = None
-    sources = joined_rows(map(folder.sources, parts))
+    target_sizes = None
     if training or folder.has_targets(split):
-        targets = joined_rows(folder.targets(part, kind) for part in parts)
+        targets = joined_rows([folder.targets(part, kind) for part in parts])
+        target_sizes = targets.sizes
     pairs = PairDataset(
         sources,
         sources.sizes,
         folder.source_dictionary,
         targets,
-        None if targets is None else targets.sizes,
+        target_sizes,
         folder.target_dictionary,
         **layout,
     )
-    links = [folder.links(part, kind) for part in parts] if training else [None]
-    pairs.links = None if any(rows is None for rows in links) else joined_rows(links)
+    if training:
+        links = [folder.links(part, kind) for part in parts]
+        if all(rows is not None for rows in links):
+            pairs.links = joined_rows(links)
     return pairs

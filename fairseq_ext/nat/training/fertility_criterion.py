@@ -39,7 +39,8 @@ from fairseq_ext.training.criterion import (
 )
 from fairseq_ext.training.modes import evaluating
 
-_LONGEST_FIT = 1.5  # Predicted copies may be this many times the aligner's.
+_MAX_PREDICTED_RATIO = 1.5  # Predicted copies may be this many times the aligner's.
+_ALIGNED_SHARE = 0.5  # Of the rows, these keep the aligner's copies, so fertilities still steer.
 
 
 @dataclass
@@ -48,21 +49,34 @@ class FertilityConfig(BaseConfig):
     nat_repeat_alpha: float = flag(0.0, "weight of unlikelihood on the neighbouring target tokens")
 
 
-class Pairs(NamedTuple):
-    """A batch on its way through the model. All rows are padded on the right."""
+class EncodedPairs(NamedTuple):
+    """A batch whose sources have passed the encoder. All rows are padded on the right.
+
+    A pair is unfit if no fertilities give its target. It then counts for BLEU alone.
+    """
 
     sources: Tensor
     """[batch, source]"""
     encoded: Encoded
-    logits: Tensor
+    fertility_logits: Tensor
     """[batch, source, classes]"""
     fertilities: Tensor
-    """[batch, source], the aligner's; all 0 for an unfit pair, which counts for BLEU alone.
+    """[batch, source], the aligner's; all 0 for an unfit pair.
     With spare copies they include the blanks that the target needs."""
     targets: Tensor
     """[batch, target], with `NO_TOKEN` for padding and for an unfit pair"""
-    longest: int
+    max_length: int
     """A bound on the sum of a row's fertilities, which the host knows."""
+
+
+class _CtcTargets(NamedTuple):
+    """The CTC loss in two parts: the cross-entropy of `symbols`, less `gain`."""
+
+    symbols: Tensor
+    """[batch, output], each position's likeliest symbol among the target's alignments, and
+    `NO_TOKEN` for padding"""
+    gain: Tensor
+    """A scalar: the log of how much likelier all alignments are together than those symbols."""
 
 
 @register_criterion("nat_fertility_loss", dataclass=FertilityConfig)
@@ -82,161 +96,224 @@ class FertilityCriterion(BaseCriterion):
                 "this criterion needs --task translation_distill and a nat_fertility --arch"
             )
         sources = sample["net_input"]["src_tokens"]
-        order = right_padded(sources == self.padding_idx)
-        sources = sources.gather(1, order)
-        fertilities = sample["fertilities"].gather(1, order)
-        targets = sample["target"].gather(1, right_padded(sample["target"] == self.padding_idx))
+        source_order = right_padded(sources == self.padding_idx)
+        sources = sources.gather(1, source_order)
+        fertilities = sample["fertilities"].gather(1, source_order)
+        target_order = right_padded(sample["target"] == self.padding_idx)
+        targets = sample["target"].gather(1, target_order)
         targets = targets.masked_fill(targets == self.padding_idx, NO_TOKEN)
-        limit = model.decoder.max_positions()
-        blanks = 0
-        if model.decoder.variant.spare_copies:
-            blanks = sample.get("most_doubles", targets.size(1))
-            fertilities = with_room(fertilities, targets)
-            fertilities = fertilities * (fertilities.sum(dim=1, keepdim=True) <= limit)
-        real = (targets != NO_TOKEN) & fertilities.any(dim=1, keepdim=True)
-        targets = targets.masked_fill(~real, NO_TOKEN)
-        targets = targets[:, : output_width(real, targets.size(1), limit)]
-        given = fertilities, targets, targets.size(1) + blanks
-        loss, log = model(
-            sources,
-            lambda found, logits: self.loss(model, Pairs(sources, found, logits, *given), sample),
-        )
-        return loss, len(sources) if self.cfg.sentence_avg else count(real), log
 
-    def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
+        limit = model.decoder.max_positions()
+        max_blanks = 0
+        if model.decoder.variant.spare_copies:
+            max_blanks = sample.get("most_doubles", targets.size(1))
+            fertilities = with_room(fertilities, targets)
+            is_within_limit = fertilities.sum(dim=1, keepdim=True) <= limit
+            fertilities = torch.where(is_within_limit, fertilities, 0)
+        is_counted = (targets != NO_TOKEN) & fertilities.any(dim=1, keepdim=True)
+        targets = targets.masked_fill(~is_counted, NO_TOKEN)
+        target_width = output_width(is_counted, targets.size(1), limit)
+        targets = targets[:, :target_width]
+        max_length = targets.size(1) + max_blanks
+
+        def loss_of_encoded(encoded: Encoded, logits: Tensor) -> tuple[Tensor, Log]:
+            pairs = EncodedPairs(sources, encoded, logits, fertilities, targets, max_length)
+            return self.compute_loss(model, pairs, sample)
+
+        loss, log = model(sources, loss_of_encoded)
+        sample_size = len(sources) if self.cfg.sentence_avg else count(is_counted)
+        return loss, sample_size, log
+
+    def compute_loss(
+        self, model: FertilityTransformer, pairs: EncodedPairs, sample: Sample
+    ) -> tuple[Tensor, Log]:
+        """Return the summed loss and its log. This runs within the model's `forward`."""
+        translation_loss, translation_log = self._translation_loss(model, pairs)
+        fertility_loss, fertility_log = _fertility_loss(pairs)
+        return translation_loss + fertility_loss, translation_log | fertility_log
+
+    def _translation_loss(
+        self, model: FertilityTransformer, pairs: EncodedPairs
+    ) -> tuple[Tensor, Log]:
+        """Return the decoder's loss and its log: CTC with spare copies, and else cross-entropy."""
         decoder = model.decoder
-        alpha = self.cfg.nat_repeat_alpha
-        copies, width, targets, revealed = self._decoder_inputs(model, pairs)
+        copies, width = _training_copies(decoder, pairs)
+        revealed = None
+        if decoder.training and self.cfg.nat_glancing:
+            revealed = self._glance(model, pairs, copies, width)
         features, real = model.decode_features(pairs.encoded, copies, width, revealed=revealed)
         hidden = real if revealed is None else real & (revealed < 0)
-        taught = Selection(hidden)
-        gain = features.new_zeros((), dtype=torch.float32)
-        if decoder.variant.spare_copies:  # An alignment runs through revealed positions too.
-            taught = Selection(real)
-            targets, gain = _spell(decoder, features, real, pairs.targets)
+
+        if decoder.variant.spare_copies:
+            scored = Selection(real)  # An alignment runs through revealed positions too.
+            targets, gain = _ctc_targets(decoder, features, real, pairs.targets)
+            token_count = count(pairs.targets != NO_TOKEN)
+        else:
+            scored = Selection(hidden)
+            targets = pairs.targets
+            gain = features.new_zeros((), dtype=torch.float32)
+            token_count = count(hidden)
+
+        alpha = self.cfg.nat_repeat_alpha
+        candidates = None
+        if alpha:
+            candidates = scored.rows(neighbor_candidates(targets), NO_TOKEN)
         smoothing = self.cfg.label_smoothing
         weight = decoder.output_projection.weight
-        translation = linear_unlikelihood_loss(
-            taught.rows(features),
+        losses = linear_unlikelihood_loss(
+            scored.rows(features),
             weight,
-            taught.rows(targets, NO_TOKEN),
-            taught.rows(neighbor_candidates(targets), NO_TOKEN) if alpha else None,
+            scored.rows(targets, NO_TOKEN),
+            candidates,
             alpha=alpha,
             label_smoothing=smoothing,
         )
-        loss = translation.loss - (1 - smoothing - smoothing / (len(weight) - 1)) * gain
-        scored = Selection(pairs.encoded.real & pairs.fertilities.any(dim=1, keepdim=True))
-        logits = scored.rows(pairs.logits).float()
-        fertilities = scored.rows(pairs.fertilities.clamp(max=MAX_FERTILITY), NO_TOKEN)
-        fertility_loss = F.cross_entropy(logits, fertilities, reduction="sum")
-        tokens = count(pairs.targets != NO_TOKEN if decoder.variant.spare_copies else hidden)
+        nll_weight = 1 - smoothing - smoothing / (len(weight) - 1)  # As in fairseq's smoothing.
         log = {
-            "nll_loss": translation.nll - gain.detach(),
-            "nll_tokens": tokens,
-            "ul_loss": translation.penalty,
-            "ul_tokens": tokens if alpha else 0,
+            "nll_loss": losses.nll - gain.detach(),
+            "nll_tokens": token_count,
+            "ul_loss": losses.penalty,
+            "ul_tokens": token_count if alpha else 0,
             "revealed": real.sum() - hidden.sum(),
             "glanced_tokens": 0 if revealed is None else real.sum(),
-            "fertility_loss": fertility_loss.detach(),
-            "fertility_correct": (logits.argmax(dim=1) == fertilities).sum(),
-            "fertility_tokens": count(scored.mask),
         }
-        return loss + fertility_loss, log
+        return losses.loss - nll_weight * gain, log
 
-    def _decoder_inputs(
-        self, model: FertilityTransformer, pairs: Pairs
-    ) -> tuple[Tensor, int, Tensor, Tensor | None]:
-        """The copies [batch, source], their width, the targets, and those to reveal, if any."""
+    def _glance(
+        self, model: FertilityTransformer, pairs: EncodedPairs, copies: Tensor, width: int
+    ) -> Tensor:
+        """Decode once without gradients, and reveal target tokens in proportion to the errors.
+
+        Returns:
+            [batch, width] tokens for the decoder to read, negative where it reads its copy.
+        """
         decoder = model.decoder
-        variant = decoder.variant
-        glances = decoder.training and self.cfg.nat_glancing
-        bound = int(most_copies(decoder, pairs) * (_LONGEST_FIT if variant.spare_copies else 1))
-        copies = _copies(decoder, pairs, min(bound, decoder.max_positions()))
-        width = output_width(copies, bound, decoder.max_positions())
-        targets = pairs.targets
-        revealed = None
-        if glances:
-            with evaluating(model):
-                features, real = model.decode_features(pairs.encoded, copies, width)
-                if variant.spare_copies:
-                    targets = _spell(decoder, features, real, targets)[0]
-                outputs = Selection(real)
-                guesses = decoder.output_layer(outputs.rows(features)).argmax(dim=1)
-                revealed = reveal(outputs.restore(guesses, NO_TOKEN), targets, glances)
-        return copies, width, targets, revealed
+        with evaluating(model):
+            features, real = model.decode_features(pairs.encoded, copies, width)
+            targets = pairs.targets
+            if decoder.variant.spare_copies:
+                targets = _ctc_targets(decoder, features, real, targets).symbols
+            outputs = Selection(real)
+            best_tokens = decoder.output_layer(outputs.rows(features)).argmax(dim=1)
+            guesses = outputs.restore(best_tokens, NO_TOKEN)
+            return reveal(guesses, targets, self.cfg.nat_glancing)
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
         super().reduce_metrics(logging_outputs)
         logs = logging_outputs
-        tokens = total(logging_outputs, "fertility_tokens")
-        log_mean("fertility_loss", total(logs, "fertility_loss"), tokens)
-        log_mean("fertility_acc", total(logs, "fertility_correct"), tokens, unit=1)
+        source_tokens = total(logs, "fertility_tokens")
+        log_mean("fertility_loss", total(logs, "fertility_loss"), source_tokens)
+        log_mean("fertility_acc", total(logs, "fertility_correct"), source_tokens, unit=1)
         log_mean("ul_loss", total(logs, "ul_loss"), total(logs, "ul_tokens"))
         log_mean("revealed", total(logs, "revealed"), total(logs, "glanced_tokens"), unit=1)
 
 
+def _fertility_loss(pairs: EncodedPairs) -> tuple[Tensor, Log]:
+    """Return the predictor's cross-entropy on the aligner's fertilities, and its log."""
+    is_fit = pairs.fertilities.any(dim=1, keepdim=True)
+    scored = Selection(pairs.encoded.real & is_fit)
+    logits = scored.rows(pairs.fertility_logits).float()
+    fertilities = scored.rows(pairs.fertilities.clamp(max=MAX_FERTILITY), NO_TOKEN)
+    loss = F.cross_entropy(logits, fertilities, reduction="sum")
+    log = {
+        "fertility_loss": loss.detach(),
+        "fertility_correct": (logits.argmax(dim=1) == fertilities).sum(),
+        "fertility_tokens": count(scored.mask),
+    }
+    return loss, log
+
+
 def output_width(copies: Tensor, bound: int, limit: int) -> int:
-    """The decoder's width for [batch, source] copies.
+    """Return the decoder's width for [batch, source] copies.
 
-    A GPU would have to wait for their longest sum, so it takes a bound that the shapes give.
+    A GPU would have to wait for their longest sum, so it takes a `bound` that the shapes give.
     """
-    return max(int(copies.sum(dim=1).max()), 1) if copies.is_cpu else min(bound, limit)
+    if not copies.is_cpu:
+        return min(bound, limit)
+    longest = int(copies.sum(dim=1).max())
+    return max(longest, 1)
 
 
-def most_copies(decoder: FertilityDecoder, pairs: Pairs) -> int:
-    """A bound on the copies from the aligner's fertilities, with one to spare for rounding.
+def max_aligned_copies(decoder: FertilityDecoder, pairs: EncodedPairs) -> int:
+    """Return a bound on a row's copies from the aligner's fertilities.
 
     With a blank, a run of words that have no link can ask for more. Training then cuts those.
     """
-    spare = decoder.variant.spare_copies * (pairs.sources.size(1) - 1)
-    return pairs.longest + (math.ceil(spare) + 1 if spare else 0)
+    words = pairs.sources.size(1) - 1  # End-of-sentence gets no spare copy.
+    spare = decoder.variant.spare_copies * words
+    if not spare:
+        return pairs.max_length
+    return pairs.max_length + math.ceil(spare) + 1  # One more allows for rounding.
 
 
-def _scores(decoder: FertilityDecoder, features: Tensor, tokens: Tensor) -> Tensor:
-    """The logits [batch, output, tokens] of each row's own [batch, tokens] alone."""
-    words = F.embedding(tokens.clamp(min=0), decoder.output_projection.weight)
-    with torch.autocast(words.device.type, enabled=False):
-        return features.float() @ words.float().mT
+def _training_copies(decoder: FertilityDecoder, pairs: EncodedPairs) -> tuple[Tensor, int]:
+    """Return the [batch, source] copies to train the decoder on, and its width for them.
 
-
-def _spell(
-    decoder: FertilityDecoder, features: Tensor, real: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Each position's likeliest symbol [batch, output] among the targets' alignments, and a gain.
-
-    The CTC loss is the cross-entropy of those symbols, less the gain: the log of how much likelier
-    all alignments are together. The softmax's divisor cancels in it, so it needs few logits.
+    They come from the aligner's fertilities. With spare copies, the predicted ones serve where they
+    fit the target.
     """
-    symbols = F.pad(targets, (1, 0), value=decoder.dictionary.bos())
-    scores = _scores(decoder, features, symbols)
-    total, shares = ctc_posteriors(scores, targets, real)
-    best = shares.argmax(dim=2)
-    own = torch.where(real, scores.gather(2, best[..., None])[..., 0], 0).sum(dim=1)
-    gain = (total - own).sum() + ((scores - scores.detach()) * shares).sum()
-    return symbols.gather(1, best).masked_fill(~real, NO_TOKEN), gain
-
-
-def _copies(decoder: FertilityDecoder, pairs: Pairs, bound: int) -> Tensor:
-    """From the aligner's fertilities. With spare copies, from the predicted ones where they fit."""
-    real = pairs.encoded.real
     limit = decoder.max_positions()
-    aligned = decoder.copies(pairs.fertilities, pairs.sources, bound)
-    if not decoder.variant.spare_copies:
-        return aligned
-    lengths = real.sum(dim=1)
-    needed = pairs.fertilities.sum(dim=1)
-    probabilities = word_probabilities(pairs.logits.detach(), lengths)
-    predicted = running_fertilities(probabilities)[:, None]
-    predicted = make_decodable(predicted, probabilities[..., 0], lengths, limit)[:, 0]
-    predicted = decoder.copies(predicted, pairs.sources, limit)
+    bound = max_aligned_copies(decoder, pairs)
+    if decoder.variant.spare_copies:
+        bound = int(bound * _MAX_PREDICTED_RATIO)
+    bound = min(bound, limit)
+    copies = decoder.count_copies(pairs.fertilities, pairs.sources, bound)
+    if decoder.variant.spare_copies:
+        copies = _mix_in_predicted_copies(decoder, pairs, copies, bound)
+    return copies, output_width(copies, bound, limit)
+
+
+def _mix_in_predicted_copies(
+    decoder: FertilityDecoder, pairs: EncodedPairs, aligned: Tensor, bound: int
+) -> Tensor:
+    """Replace rows of the aligner's [batch, source] copies by predicted ones, where those fit."""
+    predicted = _predict_copies(decoder, pairs)
+    length = predicted.sum(dim=1)
+    shortest = pairs.fertilities.sum(dim=1)
     # An untrained predictor asks for some 25 copies a token, so too long is no fit either.
-    size = predicted.sum(dim=1)
-    fits = (
-        (needed > 1)
-        & (needed <= size)
-        & (size <= (_LONGEST_FIT * aligned.sum(dim=1)).clamp(max=bound))
-    )
-    if decoder.training:  # Half of the rows keep the aligner's, so that fertilities still steer.
-        fits &= torch.rand(len(fits), device=fits.device) >= 0.5
-    return torch.where(fits[:, None], predicted, aligned)
+    longest = (_MAX_PREDICTED_RATIO * aligned.sum(dim=1)).clamp(max=bound)
+    has_words = shortest > 1
+    use_predicted = has_words & (shortest <= length) & (length <= longest)
+    if decoder.training:
+        draws = torch.rand(len(use_predicted), device=use_predicted.device)
+        use_predicted &= draws >= _ALIGNED_SHARE
+    return torch.where(use_predicted[:, None], predicted, aligned)
+
+
+def _predict_copies(decoder: FertilityDecoder, pairs: EncodedPairs) -> Tensor:
+    """Return the [batch, source] copies that decoding with the `running` rule would make."""
+    limit = decoder.max_positions()
+    lengths = pairs.encoded.real.sum(dim=1)
+    probabilities = word_probabilities(pairs.fertility_logits.detach(), lengths)
+    candidates = running_fertilities(probabilities)[:, None]  # [batch, 1, source]
+    candidates = make_decodable(candidates, probabilities[..., 0], lengths, limit)
+    return decoder.count_copies(candidates[:, 0], pairs.sources, limit)
+
+
+def _ctc_targets(
+    decoder: FertilityDecoder, features: Tensor, real: Tensor, targets: Tensor
+) -> _CtcTargets:
+    """Sum over the alignments of [batch, target] targets to [batch, output, width] features.
+
+    The softmax's divisor cancels in the gain. So this needs only the logits of the blank and of
+    each row's own tokens, and the fused loss does the rest.
+    """
+    symbols = F.pad(targets, (1, 0), value=decoder.dictionary.bos())  # The blank comes first.
+    logits = _logits_of_tokens(decoder, features, symbols)  # [batch, output, 1 + target]
+    log_sums, posteriors = ctc_posteriors(logits, targets, real)
+    best = posteriors.argmax(dim=2)
+    best_logits = logits.gather(2, best[..., None])[..., 0]
+    best_sums = torch.where(real, best_logits, 0).sum(dim=1)
+    gain = (log_sums - best_sums).sum()
+    # `log_sums` has no gradient. This term is 0, and has the one that it lacks: the posteriors.
+    gradient_term = ((logits - logits.detach()) * posteriors).sum()
+    best_symbols = symbols.gather(1, best).masked_fill(~real, NO_TOKEN)
+    return _CtcTargets(best_symbols, gain + gradient_term)
+
+
+def _logits_of_tokens(decoder: FertilityDecoder, features: Tensor, tokens: Tensor) -> Tensor:
+    """Return the logits of each row's own [batch, tokens] alone: [batch, output, tokens]."""
+    weights = F.embedding(tokens.clamp(min=0), decoder.output_projection.weight)
+    with torch.autocast(weights.device.type, enabled=False):
+        return features.float() @ weights.float().mT

@@ -1,7 +1,13 @@
-"""`nat_finetune`: reward the student for outputs that its teacher finds likely."""
+"""`nat_finetune`: reward the student for outputs that its teacher finds likely.
 
-from collections.abc import Callable, Sequence
+The loss has the paper's three terms. KD is the loss of `nat_fertility_loss`. BP is the reward under
+the aligner's fertilities, which trains the decoder by backpropagation. RL is the reward under
+sampled fertilities, which trains the predictor by REINFORCE.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +19,14 @@ from torch import Tensor
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag
 from fairseq_ext.nat.student.decoder import FertilityDecoder
+from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.model import FertilityTransformer
-from fairseq_ext.nat.teacher.model import TeacherReading, log_probs
+from fairseq_ext.nat.teacher.model import TeacherFeatures, TeacherScorer, log_probs
 from fairseq_ext.nat.training.fertility_criterion import (
+    EncodedPairs,
     FertilityConfig,
     FertilityCriterion,
-    Pairs,
-    most_copies,
+    max_aligned_copies,
     output_width,
 )
 from fairseq_ext.ops.chunks import CPU_ROWS, GPU_BYTES
@@ -35,17 +42,25 @@ from fairseq_ext.ops.spare import is_filler, without_fillers
 from fairseq_ext.training.criterion import Log, Sample, check_range, log_mean, total
 from fairseq_ext.training.modes import evaluating
 
-_Read = Callable[[Tensor], Tensor]
-"""From [batch, target] outputs to the teacher's features."""
+_MIN_PROBABILITY = 1e-30  # It keeps a logarithm finite.
 
 
 @dataclass
 class FinetuneConfig(FertilityConfig):
     nat_lambda: float = flag(0.25, "the loss is (1 - lambda) * KD - lambda * (RL + BP)")
-    nat_no_rl: bool = flag(False, "leave out RL, the reward for sampled fertilities")
-    nat_no_bp: bool = flag(False, "leave out BP, which is off anyway with spare copies")
-    nat_no_kd: bool = flag(False, "leave out KD, the loss of nat_fertility_loss")
+    nat_no_rl: bool = flag(default=False, text="leave out RL, the reward for sampled fertilities")
+    nat_no_bp: bool = flag(
+        default=False, text="leave out BP, which is off anyway with spare copies"
+    )
+    nat_no_kd: bool = flag(default=False, text="leave out KD, the loss of nat_fertility_loss")
     nat_rl_scale: float = flag(0.1, "scale of RL's reward")
+
+
+class _Reward(NamedTuple):
+    total: Tensor
+    """A scalar, summed over the batch, with its gradient."""
+    token_means: Tensor
+    """[batch], each row's mean for a token."""
 
 
 @register_criterion("nat_finetune", dataclass=FinetuneConfig)
@@ -60,100 +75,167 @@ class FinetuneCriterion(FertilityCriterion):
             raise InputError("--nat-no-rl, --nat-no-bp and --nat-no-kd together leave no loss")
         if getattr(task, "teacher", None) is None:
             raise InputError("nat_finetune needs --task translation_distill and a --teacher")
-        self._reading = TeacherReading(task.teacher)
+        self._scorer = TeacherScorer(task.teacher)
 
-    def loss(self, model: FertilityTransformer, pairs: Pairs, sample: Sample) -> tuple[Tensor, Log]:
+    def compute_loss(
+        self, model: FertilityTransformer, pairs: EncodedPairs, sample: Sample
+    ) -> tuple[Tensor, Log]:
         cfg = self.cfg
-        decoder = model.decoder
-        read = self._reading.of(pairs.sources, model)
-        # KD is computed even when it is off: it is logged, and it keeps every parameter in use.
-        kd, log = super().loss(model, pairs, sample)
-        rl = bp = torch.zeros_like(kd)
-        tokens = count(pairs.fertilities)
+        use_kd = not cfg.nat_no_kd
+        use_rl = not cfg.nat_no_rl
         # BP costs a student with spare copies several BLEU points.
-        used = {"bp": not (cfg.nat_no_bp or decoder.variant.spare_copies)}
-        used |= {"kd": not cfg.nat_no_kd, "rl": not cfg.nat_no_rl}
-        if not any(used.values()):
+        use_bp = not cfg.nat_no_bp and not model.decoder.variant.spare_copies
+        if not (use_kd or use_rl or use_bp):
             raise InputError("a student with spare copies takes no BP, so give it RL or KD")
-        if used["bp"]:
-            limit = min(self._limit(decoder), most_copies(decoder, pairs))
-            copies = decoder.copies(pairs.fertilities, pairs.sources, limit)
-            width = output_width(copies, limit, limit)
-            bp = self._reward(model, read, pairs, copies, width)[0]
-        if not cfg.nat_no_rl:
+
+        teacher_features = self._scorer.encode_sources(pairs.sources, model)
+        # KD is computed even when it is off: it is logged, and it keeps every parameter in use.
+        kd, log = super().compute_loss(model, pairs, sample)
+        bp = rl = torch.zeros_like(kd)
+        if use_bp:
+            bp = self._backpropagation_term(model, teacher_features, pairs)
+        if use_rl:
             lines = sample["lines"] if "lines" in sample else sample["id"].tolist()
-            rl = self._reinforce(model, read, pairs, _uniforms(lines, pairs.sources))
-        for name, term in (("kd", kd), ("bp", bp), ("rl", rl)):
-            log[name] = term.detach()
-            log[f"{name}_tokens"] = tokens if used[name] else 0
-        kd_weight = 0 if cfg.nat_no_kd else 1 - cfg.nat_lambda
+            uniforms = _draw_uniforms(lines, pairs.sources)
+            rl = self._reinforce_term(model, teacher_features, pairs, uniforms)
+
+        token_count = count(pairs.fertilities)
+        log |= {
+            "kd": kd.detach(),
+            "kd_tokens": token_count if use_kd else 0,
+            "bp": bp.detach(),
+            "bp_tokens": token_count if use_bp else 0,
+            "rl": rl.detach(),
+            "rl_tokens": token_count if use_rl else 0,
+        }
+        kd_weight = 1 - cfg.nat_lambda if use_kd else 0
         return kd_weight * kd - cfg.nat_lambda * (rl + bp), log
 
-    def _limit(self, decoder: FertilityDecoder) -> int:
-        return min(decoder.max_positions(), self._reading.teacher.max_length - 1)
+    def _length_limit(self, decoder: FertilityDecoder) -> int:
+        """Return the longest output that the student can write and the teacher can read."""
+        return min(decoder.max_positions(), self._scorer.max_output_length)
+
+    def _backpropagation_term(
+        self, model: FertilityTransformer, teacher_features: TeacherFeatures, pairs: EncodedPairs
+    ) -> Tensor:
+        """Return the summed reward for decoding with the aligner's fertilities."""
+        decoder = model.decoder
+        limit = min(self._length_limit(decoder), max_aligned_copies(decoder, pairs))
+        copies = decoder.count_copies(pairs.fertilities, pairs.sources, limit)
+        width = output_width(copies, limit, limit)
+        return self._reward(model, teacher_features, pairs.encoded, copies, width).total
+
+    def _reinforce_term(
+        self,
+        model: FertilityTransformer,
+        teacher_features: TeacherFeatures,
+        pairs: EncodedPairs,
+        uniforms: Tensor,
+    ) -> Tensor:
+        """Return the summed advantage of sampled fertilities, with REINFORCE's gradient.
+
+        `uniforms` [batch, source] choose the sample. The baseline is the reward of the average
+        fertilities.
+        """
+        decoder = model.decoder
+        encoded = pairs.encoded
+        limit = self._length_limit(decoder)
+        lengths = encoded.real.sum(dim=1)
+        probabilities = word_probabilities(pairs.fertility_logits, lengths)
+        with evaluating(model):
+            sampled = sample_fertilities(probabilities, uniforms[:, None])  # [batch, 1, source]
+            average = average_fertilities(probabilities)[:, None]
+            fertilities = torch.cat([sampled, average], dim=1)
+            fertilities = make_decodable(fertilities, probabilities[..., 0], lengths, limit)
+            copies = decoder.count_copies(fertilities, pairs.sources[:, None], limit)
+            sampled_copies, average_copies = copies.unbind(1)
+            # No shape bounds a sample's length, so here a GPU makes the host wait.
+            sampled_width, average_width = copies.sum(dim=2).amax(dim=0).tolist()
+            reward = self._reward(model, teacher_features, encoded, sampled_copies, sampled_width)
+            baseline = self._reward(model, teacher_features, encoded, average_copies, average_width)
+
+        # A reward summed over the output would pay for short outputs, as every term is negative.
+        # So each row's mean is scaled by its target's length.
+        target_lengths = pairs.fertilities.sum(dim=1)
+        mean_advantages = reward.token_means - baseline.token_means
+        advantages = self.cfg.nat_rl_scale * target_lengths * mean_advantages
+        sampled_probabilities = probabilities.gather(2, sampled.transpose(1, 2))
+        sampled_log_probs = sampled_probabilities.clamp(min=_MIN_PROBABILITY).log()
+        return reinforce(advantages, sampled_log_probs.sum(dim=(1, 2)))
 
     def _reward(
-        self, model: FertilityTransformer, read: _Read, pairs: Pairs, copies: Tensor, width: int
-    ) -> tuple[Tensor, Tensor]:
-        """The batch's summed reward, with its gradient, and each row's mean reward for a token."""
+        self,
+        model: FertilityTransformer,
+        teacher_features: TeacherFeatures,
+        encoded: Encoded,
+        copies: Tensor,
+        width: int,
+    ) -> _Reward:
+        """Decode [batch, source] copies, and score the result by the teacher.
+
+        A position's reward is the teacher's log-probability after the student's best tokens so far,
+        expected under the student's distribution.
+        """
         decoder = model.decoder
-        features, real = model.decode_features(pairs.encoded, copies, width)
-        rows = CPU_ROWS if real.is_cpu else GPU_BYTES // (4 * len(decoder.dictionary))
-        size = max(rows // width, 1)
-        chunks = zip(*(x.split(size) for x in (features, real, pairs.encoded.tokens)), strict=True)
-        outputs = torch.cat([decoder.choose(*chunk).outputs for chunk in chunks])
+        features, real = model.decode_features(encoded, copies, width)
+        outputs = _choose_in_chunks(decoder, features, real, encoded.tokens)
+        is_written = real
         if decoder.variant.spare_copies:  # The teacher reads what decoding would leave.
-            real = real & ~is_filler(outputs, decoder.dictionary.bos())
-            outputs = without_fillers(outputs, decoder.dictionary.bos(), self.padding_idx)
+            blank = decoder.dictionary.bos()
+            is_written = real & ~is_filler(outputs, blank)
+            outputs = without_fillers(outputs, blank, self.padding_idx)
         torch.clear_autocast_cache()  # The output layer was just cast without a gradient.
-        teacher = self._reading.teacher
-        written = Selection(real)
+
         # Each token's features go back to the position that it was written at.
-        places = (real.long().cumsum(dim=1) - 1).clamp(min=0)[..., None]
-        seen = written.rows(read(outputs).take_along_dim(places, dim=1))
-        counted = written.rows(real, False)[:, None]
-        words = slice(1 if decoder.variant.blank else 0, None)  # The teacher knows no blank.
+        written = Selection(is_written)
+        text_positions = (is_written.long().cumsum(dim=1) - 1).clamp(min=0)
+        teacher_states = teacher_features(outputs).take_along_dim(text_positions[..., None], dim=1)
+        teacher_states = written.rows(teacher_states)
+        is_counted = written.rows(is_written, fill=False)[:, None]
+        first_word = 1 if decoder.variant.blank else 0  # The teacher knows no blank, token 0.
 
-        def scores(rows: slice) -> Tensor:
-            return log_probs(teacher, seen[rows])[:, words].mul_(counted[rows])
+        def teacher_scores(rows: slice) -> Tensor:
+            scores = log_probs(self._scorer.teacher, teacher_states[rows])
+            return scores[:, first_word:].mul_(is_counted[rows])
 
-        weight = decoder.output_projection.weight[words]
-        summed, each = expected_score(written.rows(features), weight, scores)
-        return summed, written.restore(each, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
-
-    def _reinforce(
-        self, model: FertilityTransformer, read: _Read, pairs: Pairs, uniforms: Tensor
-    ) -> Tensor:
-        """`uniforms` is [batch, source]. The average fertilities' reward is the baseline."""
-        decoder = model.decoder
-        lengths = pairs.encoded.real.sum(dim=1)
-        probabilities = word_probabilities(pairs.logits, lengths)
-        with evaluating(model):
-            drawn = sample_fertilities(probabilities, uniforms[:, None])
-            tried = torch.cat([drawn, average_fertilities(probabilities)[:, None]], dim=1)
-            tried = make_decodable(tried, probabilities[..., 0], lengths, self._limit(decoder))
-            tried = decoder.copies(tried, pairs.sources[:, None], self._limit(decoder))
-            # No shape bounds a sample's length, so here a GPU makes the host wait.
-            widths = tried.sum(dim=2).amax(dim=0).tolist()
-            sampled, average = (
-                self._reward(model, read, pairs, copies, width)[1]
-                for copies, width in zip(tried.unbind(1), widths, strict=True)
-            )
-        # A reward summed over the output would pay for short outputs, as every term is negative.
-        advantages = self.cfg.nat_rl_scale * pairs.fertilities.sum(dim=1) * (sampled - average)
-        chances = probabilities.gather(2, drawn.transpose(1, 2)).clamp(min=1e-30)
-        return reinforce(advantages, chances.log().sum(dim=(1, 2)))
+        weight = decoder.output_projection.weight[first_word:]
+        total_reward, token_rewards = expected_score(written.rows(features), weight, teacher_scores)
+        row_rewards = written.restore(token_rewards, 0).sum(dim=1)
+        row_lengths = is_written.sum(dim=1).clamp(min=1)
+        return _Reward(total_reward, row_rewards / row_lengths)
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
         super().reduce_metrics(logging_outputs)
-        for name, shown in (("kd", "kd_loss"), ("bp", "bp_reward"), ("rl", "rl_advantage")):
-            log_mean(shown, total(logging_outputs, name), total(logging_outputs, f"{name}_tokens"))
+        logs = logging_outputs
+        log_mean("kd_loss", total(logs, "kd"), total(logs, "kd_tokens"))
+        log_mean("bp_reward", total(logs, "bp"), total(logs, "bp_tokens"))
+        log_mean("rl_advantage", total(logs, "rl"), total(logs, "rl_tokens"))
 
 
-def _uniforms(lines: Sequence[int], like: Tensor) -> Tensor:
-    """fairseq gives torch the same seed on all ranks, so the rank and the batch are added to it."""
+def _choose_in_chunks(
+    decoder: FertilityDecoder, features: Tensor, real: Tensor, sources: Tensor
+) -> Tensor:
+    """Return the best [batch, width] tokens, while holding the logits of only a few rows."""
+    batch, width = real.shape
+    if real.is_cpu:
+        max_positions = CPU_ROWS
+    else:
+        bytes_per_position = torch.float32.itemsize * len(decoder.dictionary)
+        max_positions = GPU_BYTES // bytes_per_position
+    chunk_size = max(max_positions // width, 1)
+    outputs = []
+    for start in range(0, batch, chunk_size):
+        rows = slice(start, start + chunk_size)
+        outputs.append(decoder.choose_tokens(features[rows], real[rows], sources[rows]).outputs)
+    return torch.cat(outputs)
+
+
+def _draw_uniforms(lines: Sequence[int], sources: Tensor) -> Tensor:
+    """Draw a number in [0, 1) for each of the [batch, source] tokens of these corpus lines.
+
+    fairseq gives torch the same seed on all ranks, so the rank and the lines are added to it.
+    """
     generator = np.random.default_rng([torch.initial_seed(), get_global_rank(), *lines])
-    return torch.from_numpy(generator.random(tuple(like.shape), np.float32)).to(
-        like.device, non_blocking=True
-    )
+    uniforms = generator.random(tuple(sources.shape), np.float32)
+    return torch.from_numpy(uniforms).to(sources.device, non_blocking=True)

@@ -5,33 +5,45 @@ from typing import NamedTuple
 
 from fairseq_ext.nat.teacher.model import Teacher
 
-_ENCODER_LAYERS = 6
-_DECODER_LAYERS = 2
-_MOST_UNITS = 2048
+_MAX_ENCODER_LAYERS = 6
+_MAX_DECODER_LAYERS = 2
+_MAX_FFN_WIDTH = 2048
 _ADDITIONS = "--nat-rich-inputs --nat-no-self-mask --nat-shortlist --nat-spare-copies 0.5"
+
 _SMALL_WIDTH = 256
-_SMALL_RATE = 2e-3
-_CPU_TOKENS = 2048
-_GPU_TOKENS = 8192
-_FEWEST_EPOCHS = 2
-_EPOCHS_WITHOUT_DROPOUT = 4
+_SMALL_LEARNING_RATE = 2e-3
+
+_CPU_BATCH_TOKENS = 2048
+_GPU_BATCH_TOKENS = 8192
+_UPDATES_PER_ROOT_OF_TOKENS = 3
+_UPDATES_MULTIPLE = 100
+_MIN_EPOCHS = 2
+_MAX_EPOCHS_WITHOUT_DROPOUT = 4
+_DROPOUT = 0.1
 
 
 def student_flags(teacher: Teacher) -> list[str]:
-    """For `fairseq-train`. The widths stay the teacher's, so that its weights can be copied."""
+    """Return the `fairseq-train` flags of a student for this teacher.
+
+    The widths stay the teacher's, so that its weights can be copied.
+    """
     cfg = teacher.cfg
-    encoder = teacher.cfg.encoder
-    decoder = teacher.cfg.decoder
-    units = min(decoder.ffn_embed_dim, 2 * decoder.embed_dim, _MOST_UNITS)
-    flags = f"""
-        --arch nat_fertility {_ADDITIONS} --activation-fn {cfg.activation_fn}
-        --encoder-layers {min(encoder.layers, _ENCODER_LAYERS)}
-        --encoder-embed-dim {encoder.embed_dim} --encoder-attention-heads {encoder.attention_heads}
-        --encoder-ffn-embed-dim {min(encoder.ffn_embed_dim, _MOST_UNITS)}
-        --decoder-layers {min(decoder.layers, _DECODER_LAYERS)}
-        --decoder-embed-dim {decoder.embed_dim} --decoder-attention-heads {decoder.attention_heads}
-        --decoder-ffn-embed-dim {units} --max-source-positions {teacher.max_positions()[0]}
-    """.split()
+    encoder = cfg.encoder
+    decoder = cfg.decoder
+    source_limit, _ = teacher.max_positions()
+    decoder_ffn_width = min(decoder.ffn_embed_dim, 2 * decoder.embed_dim, _MAX_FFN_WIDTH)
+    values = {
+        "--activation-fn": cfg.activation_fn,
+        "--encoder-layers": min(encoder.layers, _MAX_ENCODER_LAYERS),
+        "--encoder-embed-dim": encoder.embed_dim,
+        "--encoder-attention-heads": encoder.attention_heads,
+        "--encoder-ffn-embed-dim": min(encoder.ffn_embed_dim, _MAX_FFN_WIDTH),
+        "--decoder-layers": min(decoder.layers, _MAX_DECODER_LAYERS),
+        "--decoder-embed-dim": decoder.embed_dim,
+        "--decoder-attention-heads": decoder.attention_heads,
+        "--decoder-ffn-embed-dim": decoder_ffn_width,
+        "--max-source-positions": source_limit,
+    }
     switches = {
         "--encoder-normalize-before": encoder.normalize_before,
         "--decoder-normalize-before": decoder.normalize_before,
@@ -41,16 +53,29 @@ def student_flags(teacher: Teacher) -> list[str]:
         "--layernorm-embedding": cfg.layernorm_embedding,
         "--nat-separate-embeddings": not cfg.share_all_embeddings,
     }
-    return flags + [flag for flag, is_on in switches.items() if is_on]
+
+    flags = ["--arch", "nat_fertility", *_ADDITIONS.split()]
+    for flag, value in values.items():
+        flags += [flag, str(value)]
+    for flag, is_on in switches.items():
+        if is_on:
+            flags.append(flag)
+    return flags
 
 
-def peak_rate(teacher: Teacher | None) -> float:
-    """A wider model needs a lower one, and so does a model that normalises after each block."""
+def peak_learning_rate(teacher: Teacher | None) -> float:
+    """Return the peak learning rate for a student of this teacher's shape, or else a small one.
+
+    A wider model needs a lower one, and so does a model that normalises after each block.
+    """
     if teacher is None:
-        return _SMALL_RATE
+        return _SMALL_LEARNING_RATE
     encoder = teacher.cfg.encoder
-    rate = _SMALL_RATE * min(_SMALL_WIDTH / encoder.embed_dim, 1)
+    rate = _SMALL_LEARNING_RATE * min(_SMALL_WIDTH / encoder.embed_dim, 1)
     return rate if encoder.normalize_before else rate / 2
+
+
+peak_rate = peak_learning_rate  # RENAMED
 
 
 class Schedule(NamedTuple):
@@ -59,10 +84,20 @@ class Schedule(NamedTuple):
     dropout: float
 
     @classmethod
-    def of(cls, tokens: int, gpus: int, updates: int | None) -> "Schedule":
-        """For a text with so many target tokens. More text gets more updates, but fewer epochs."""
-        size = _GPU_TOKENS if gpus else _CPU_TOKENS
-        an_epoch = tokens / (size * max(gpus, 1))
-        usual = max(3 * math.sqrt(tokens), _FEWEST_EPOCHS * an_epoch)
-        updates = updates or 100 * math.ceil(usual / 100)
-        return cls(updates, size, 0.1 if updates > _EPOCHS_WITHOUT_DROPOUT * an_epoch else 0.0)
+    def for_text(cls, tokens: int, gpus: int, updates: int | None) -> "Schedule":
+        """Plan the training on a text of so many target tokens.
+
+        Unless `updates` are given, more text gets more of them, but fewer epochs.
+        """
+        batch_tokens = _GPU_BATCH_TOKENS if gpus else _CPU_BATCH_TOKENS
+        updates_per_epoch = tokens / (batch_tokens * max(gpus, 1))
+        if not updates:
+            wanted = _UPDATES_PER_ROOT_OF_TOKENS * math.sqrt(tokens)
+            wanted = max(wanted, _MIN_EPOCHS * updates_per_epoch)
+            updates = _UPDATES_MULTIPLE * math.ceil(wanted / _UPDATES_MULTIPLE)
+        needs_dropout = updates > _MAX_EPOCHS_WITHOUT_DROPOUT * updates_per_epoch
+        return cls(updates, batch_tokens, _DROPOUT if needs_dropout else 0.0)
+
+    @classmethod  # RENAMED
+    def of(cls, tokens: int, gpus: int, updates: int | None) -> "Schedule":  # RENAMED
+        return cls.for_text(tokens, gpus, updates)  # RENAMED

@@ -3,7 +3,6 @@
 import logging
 import zlib
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from fairseq_ext.data.storage import Rows
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import spread
+from fairseq_ext.nat.student.counts import NgramCounts
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.nat.student.shortlist import Shortlist, link_keys
 from fairseq_ext.nat.training.dataset import PairDataset, load_pairs
@@ -21,68 +21,91 @@ from fairseq_ext.tokenization.special_ids import PAD
 
 logger = logging.getLogger(__name__)
 
-_TOKENS = 8_000_000  # Of a longer text, evenly spaced lines are counted.
-_CHECKED_LINES = 1000
+_MAX_COUNTED_TOKENS = 8_000_000  # Of a longer text, evenly spaced lines are counted.
+_CHECKSUM_LINES = 1000
 
 
 def count_text(student: FertilityTransformer, pairs: PairDataset) -> None:
-    """Add this text to what the student has. A text is counted once, however often it is given."""
-    ngrams = student.decoder.ngrams
+    """Add a text to the student's n-grams and shortlist. It counts once, however often it comes."""
+    decoder = student.decoder
     limits = student.max_positions()
-    if ngrams is not None and (lines := _counted_lines(pairs, limits)):
-        ngrams.add(_checksum(pairs), lambda: ngram_keys(_joined(pairs.tgt, lines), ngrams.size))
-    if student.decoder.shortlist is not None:
-        teach_shortlist(student.decoder.shortlist, pairs, limits)
+    if decoder.ngrams is not None:
+        _count_ngrams(decoder.ngrams, pairs, limits)
+    if decoder.shortlist is not None:
+        teach_shortlist(decoder.shortlist, pairs, limits)
+
+
+def _count_ngrams(ngrams: NgramCounts, pairs: PairDataset, limits: tuple[int, int]) -> None:
+    lines = _lines_to_count(pairs, limits)
+    if lines:
+        ngrams.add(_checksum(pairs), lambda: ngram_keys(_join_lines(pairs.tgt, lines), ngrams.size))
 
 
 def teach_shortlist(shortlist: Shortlist, pairs: PairDataset, limits: tuple[int, int]) -> None:
+    """Add a text's target tokens to a shortlist, and its links if it has been aligned.
+
+    `limits` are the longest source and target whose links count.
+    """
     links = shortlist.links
-    if pairs.links is not None and (lines := _counted_lines(pairs, limits)):
-        links.add(_checksum(pairs), lambda: _link_keys(pairs, lines, links.size))
+    lines = [] if pairs.links is None else _lines_to_count(pairs, limits)
+    if lines:
+        links.add(_checksum(pairs), lambda: _find_link_keys(pairs, lines, links.size))
     else:  # The links of another text would hide what this one teaches.
         links.clear()
         logger.info("after `fairseq-ext align`, each sentence would get a shortlist of its own")
     shortlist.add(pairs.target_tokens)
 
 
-def complete(student: FertilityTransformer, words: Vocabularies) -> bool:
-    """Give a student with a blank and no n-grams those of its folder. Say whether it got any."""
+def add_missing_ngrams(student: FertilityTransformer, vocabularies: Vocabularies) -> bool:
+    """Give a student with a blank and no n-grams those of its folder. Return whether it got any."""
     ngrams = student.decoder.ngrams
-    if ngrams is None or len(ngrams.keys):
+    if ngrams is None or not ngrams.is_empty:
         return False
     try:
-        pairs = _training_pairs(words.path, words.source_lang, words.target_lang)
+        pairs = _load_training_pairs(vocabularies)
     except InputError as error:
         logger.warning("this student gets no n-grams to guide it, for want of its text: %s", error)
         return False
     count_text(student, pairs)
-    fit_bonus(student, *pairs.sample(student.max_positions()))
-    logger.info("added the n-grams of the %d training targets in %s", len(pairs), words.path)
+    sources, target_lengths = pairs.sample_lengths(student.max_positions())
+    fit_bonus(student, sources, target_lengths)
+    logger.info("added the n-grams of the %d training targets in %s", len(pairs), vocabularies.path)
     return True
 
 
-def _training_pairs(path: Path, source_lang: str, target_lang: str) -> PairDataset:
-    folder = PreparedFolder(path, source_lang, target_lang)
-    pairs = load_pairs(folder, "train", folder.choose_targets("train", "auto"), training=True)
+complete = add_missing_ngrams  # RENAMED
+
+
+def _load_training_pairs(vocabularies: Vocabularies) -> PairDataset:
+    folder = PreparedFolder(vocabularies.path, vocabularies.source_lang, vocabularies.target_lang)
+    kind = folder.choose_targets("train", "auto")
+    pairs = load_pairs(folder, "train", kind, training=True)
     pairs.leave_out_unusable()
     return pairs
 
 
-def _counted_lines(pairs: PairDataset, limits: tuple[int, int]) -> list[int]:
-    return pairs.spread(max(int(_TOKENS / pairs.tgt_sizes.mean()), 1), limits)
+def _lines_to_count(pairs: PairDataset, limits: tuple[int, int]) -> list[int]:
+    max_lines = int(_MAX_COUNTED_TOKENS / pairs.tgt_sizes.mean())
+    return pairs.spread_lines(max(max_lines, 1), limits)
 
 
 def _checksum(pairs: PairDataset) -> int:
-    sample = _joined(pairs.tgt, spread(len(pairs), _CHECKED_LINES))
-    return zlib.crc32(sample.astype("<i8").tobytes(), len(pairs))
+    """Identify a text by its number of lines and a sample of its targets."""
+    tokens = _join_lines(pairs.tgt, spread(len(pairs), _CHECKSUM_LINES))
+    return zlib.crc32(tokens.astype("<i8").tobytes(), len(pairs))
 
 
-def _joined(rows: Rows, lines: Iterable[int]) -> np.ndarray:
-    return np.concatenate([rows[i].numpy() for i in lines])
+def _join_lines(rows: Rows, lines: Iterable[int]) -> np.ndarray:
+    return np.concatenate([rows[line].numpy() for line in lines])
 
 
-def _link_keys(pairs: PairDataset, lines: list[int], size: int) -> np.ndarray:
-    sources, targets, links = (_joined(rows, lines) for rows in (pairs.src, pairs.tgt, pairs.links))
-    lengths = pairs.src_sizes[lines].astype(np.int64)
-    starts = (lengths.cumsum() - lengths).repeat(pairs.tgt_sizes[lines])
-    return link_keys(np.where(links > 0, sources[starts + links - 1], PAD), targets, size)
+def _find_link_keys(pairs: PairDataset, lines: list[int], size: int) -> np.ndarray:
+    """Return the `link_keys` of all target tokens of these lines."""
+    sources = _join_lines(pairs.src, lines)
+    targets = _join_lines(pairs.tgt, lines)
+    links = _join_lines(pairs.links, lines)  # Source positions from 1 on, and 0 for no link.
+    source_lengths = pairs.src_sizes[lines].astype(np.int64)
+    line_starts = source_lengths.cumsum() - source_lengths
+    starts = line_starts.repeat(pairs.tgt_sizes[lines])  # Of each target token's source.
+    linked_sources = np.where(links > 0, sources[starts + links - 1], PAD)
+    return link_keys(linked_sources, targets, size)

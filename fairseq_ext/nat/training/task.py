@@ -10,6 +10,7 @@ from typing import Any, Optional, TypeAlias
 import sacrebleu
 from fairseq import utils
 from fairseq.criterions import CRITERION_REGISTRY
+from fairseq.data import FairseqDataset
 from fairseq.dataclass import ChoiceEnum
 from fairseq.models import BaseFairseqModel
 from fairseq.models.transformer import TransformerModel
@@ -20,19 +21,18 @@ from omegaconf import II, DictConfig
 from torch import Tensor
 
 from fairseq_ext.bleu import TOKENIZER_HELP, TOKENIZERS
-from fairseq_ext.data.dictionaries import check_shared_dictionaries
 from fairseq_ext.data.folder import AGREEMENT, DISTILLED, TARGET_CHOICES, PreparedFolder
 from fairseq_ext.data.storage import joined_rows
+from fairseq_ext.data.vocabularies import check_shared_dictionaries
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag, flag_of, given_flags
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.engines.generator import StudentGenerator
-from fairseq_ext.nat.engines.stock_flags import check_stock_flags
+from fairseq_ext.nat.engines.generator import StudentGenerator, check_stock_flags
 from fairseq_ext.nat.student.loading import bind_dictionaries, load_student, read_student
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.nat.teacher.loading import load_teacher
 from fairseq_ext.nat.teacher.model import Teacher
-from fairseq_ext.nat.training.dataset import load_pairs
+from fairseq_ext.nat.training.dataset import PairDataset, load_pairs
 from fairseq_ext.nat.training.fertility_criterion import FertilityCriterion
 from fairseq_ext.nat.training.length import fit_length
 from fairseq_ext.nat.training.statistics import count_text
@@ -43,48 +43,60 @@ from fairseq_ext.tokenization.tokenizer import describe_unknown
 
 logger = logging.getLogger(__name__)
 
-_Targets: Any = ChoiceEnum(list(TARGET_CHOICES))
-_Tokenizer: Any = ChoiceEnum(list(TOKENIZERS))
-_Start: Any = ChoiceEnum(["encoder", "all", "none"])
+_TargetChoice: Any = ChoiceEnum(list(TARGET_CHOICES))
+_TokenizerChoice: Any = ChoiceEnum(list(TOKENIZERS))
+_TeacherInitChoice: Any = ChoiceEnum(["encoder", "all", "none"])
 _Generator: TypeAlias = StudentGenerator | SequenceGenerator
 
+_UNSUPPORTED_FLAGS = ("load_alignments", "truncate_source", "num_batch_buckets")
 
-def _as_flag(option: Field[Any]) -> tuple[str, Any, Any]:
-    choices = option.metadata.get("choices") if option.type is str else None
-    kind = ChoiceEnum(list(choices)) if choices else option.type
-    return option.name, kind, flag(option.default, option.metadata["help"])
+
+def _decoding_fields() -> list[tuple[str, object, Field[Any]]]:
+    """Declare the decoding options that fairseq lacks, in the form that `make_dataclass` takes."""
+    declared = []
+    for option in OPTIONS:
+        if option.metadata.get("stock"):
+            continue
+        annotation: object = option.type
+        choices = option.metadata.get("choices")
+        if option.type is str and choices:
+            annotation = ChoiceEnum(list(choices))
+        declared.append((option.name, annotation, flag(option.default, option.metadata["help"])))
+    return declared
 
 
 _DecodingConfig: Any = make_dataclass(
-    "_DecodingConfig",
-    [_as_flag(option) for option in OPTIONS if not option.metadata.get("stock")],
-    bases=(TranslationConfig,),
+    "_DecodingConfig", _decoding_fields(), bases=(TranslationConfig,)
 )
 
 
 @dataclass
 class TranslationDistillConfig(_DecodingConfig):
-    train_targets: _Targets = flag("auto", "what to train on; auto prefers distilled targets")
+    train_targets: _TargetChoice = flag("auto", "what to train on; auto prefers distilled targets")
     teacher: Optional[str] = flag(None, "a stock Transformer: starts a student, ranks and verifies")
     teacher_dict: Optional[str] = flag(None, TEACHER_DICT_HELP)
-    teacher_init: _Start = flag(
+    teacher_init: _TeacherInitChoice = flag(
         "encoder", "what a new student takes from the teacher; all adds the decoder"
     )
     student_init: Optional[str] = flag(
         None, "a trained student, perhaps a larger one, to start from in place of the teacher"
     )
-    eval_bleu_tokenizer: _Tokenizer = flag("auto", TOKENIZER_HELP)
+    eval_bleu_tokenizer: _TokenizerChoice = flag("auto", TOKENIZER_HELP)
     seed: int = II("common.seed")
     criterion_name: str = II("criterion._name")
 
     @classmethod
     def from_namespace(cls, args: Namespace) -> "TranslationDistillConfig":
-        return replace(super().from_namespace(args), criterion_name=getattr(args, "criterion", ""))
+        cfg = super().from_namespace(args)
+        return replace(cfg, criterion_name=getattr(args, "criterion", ""))
 
 
 @register_task("translation_distill", dataclass=TranslationDistillConfig)
 class TranslationDistillTask(TranslationTask):
-    """The teacher lives here, out of reach of the optimizer, `train()` and the checkpoints."""
+    """Translation on a prepared folder, for a student or a stock Transformer.
+
+    The teacher lives here, out of reach of the optimizer, `train()` and the checkpoints.
+    """
 
     supports_fertilities = True
 
@@ -93,24 +105,25 @@ class TranslationDistillTask(TranslationTask):
         self.folder = folder
         self._engines: Engines | None = None
         self._idle_flags: set[str] = set()
-        self._student: FertilityTransformer | None = None  # The one in training.
-        self._fitted = True
+        self._student_in_training: FertilityTransformer | None = None
+        self._is_length_fitted = True
 
     @classmethod
     def setup_task(cls, cfg: TranslationDistillConfig, **kwargs: Any) -> "TranslationDistillTask":
-        check_teacher(Decoding(**given_flags(Decoding, cfg)), cfg.teacher)
-        for name in ("load_alignments", "truncate_source", "num_batch_buckets"):
+        decoding = Decoding(**given_flags(Decoding, cfg))
+        check_teacher(decoding, cfg.teacher)
+        for name in _UNSUPPORTED_FLAGS:
             if getattr(cfg, name):
                 raise InputError(f"translation_distill does not support {flag_of(name)}")
-        folder = PreparedFolder(
-            Path(utils.split_paths(cfg.data)[0]), cfg.source_lang, cfg.target_lang
-        )
+        first_path = utils.split_paths(cfg.data)[0]
+        folder = PreparedFolder(Path(first_path), cfg.source_lang, cfg.target_lang)
         cfg.source_lang = folder.source_lang
         cfg.target_lang = folder.target_lang
         return cls(cfg, folder)
 
     @cached_property
     def teacher(self) -> Teacher | None:
+        """The model of --teacher, which is loaded only when something needs it."""
         if not self.cfg.teacher:
             return None
         dictionary = Path(self.cfg.teacher_dict) if self.cfg.teacher_dict else None
@@ -123,81 +136,118 @@ class TranslationDistillTask(TranslationTask):
         if isinstance(model, FertilityTransformer):
             bind_dictionaries(cfg, self.folder)
         if not from_checkpoint:
-            self._start(model)
+            self._warm_start(model)
         return model
 
-    def _start(self, model: BaseFairseqModel) -> None:
-        """A stock Transformer can be a student too. It takes the teacher's weights on request."""
-        start = str(self.cfg.teacher_init)
-        is_ours = isinstance(model, FertilityTransformer)
+    def _warm_start(self, model: BaseFairseqModel) -> None:
+        """Give a new model the weights that --student-init or --teacher-init asks for."""
+        is_student = isinstance(model, FertilityTransformer)
         if self.cfg.student_init:
-            if not is_ours:
+            if not is_student:
                 raise InputError("--student-init needs a nat_fertility --arch")
-            larger = load_student(read_student(Path(self.cfg.student_init)), self.folder)
-            start_from_student(model, larger)
+            checkpoint = read_student(Path(self.cfg.student_init))
+            start_from_student(model, load_student(checkpoint, self.folder))
             return
-        if start == "none" or not (is_ours or (start == "all" and type(model) is TransformerModel)):
+
+        teacher_init = str(self.cfg.teacher_init)
+        if teacher_init == "none":
+            return
+        with_decoder = teacher_init == "all"
+        # A stock Transformer can learn from a teacher too, but takes its weights only on request.
+        is_requested = with_decoder and type(model) is TransformerModel
+        if not is_student and not is_requested:
             return
         if self.teacher is not None:
-            start_from_teacher(model, self.teacher, decoder=start == "all")
-        elif start == "all":
+            start_from_teacher(model, self.teacher, decoder=with_decoder)
+        elif with_decoder:
             logger.warning("--teacher-init all does nothing without a --teacher")
 
     def begin_epoch(self, epoch: int, model: BaseFairseqModel) -> None:
-        self._student = model if isinstance(model, FertilityTransformer) else None
-        if self._student:
-            count_text(self._student, self.dataset(self.cfg.train_subset))
+        self._student_in_training = None
+        if isinstance(model, FertilityTransformer):
+            self._student_in_training = model
+            count_text(model, self.dataset(self.cfg.train_subset))
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+    def optimizer_step(self, *args: object, **kwargs: object) -> None:
         super().optimizer_step(*args, **kwargs)
-        self._fitted = False
+        self._is_length_fitted = False
 
     def begin_valid_epoch(self, epoch: int, model: BaseFairseqModel) -> None:
         self.before_saving()
 
     def before_saving(self) -> None:
-        """`compat.before_saving` calls this."""
-        if self._student and not self._fitted:
-            fit_length(self._student, self.dataset(self.cfg.train_subset))
-        self._fitted = True
+        """Fit the student's length, if its weights have changed since that was last done.
+
+        `compat.before_saving` calls this.
+        """
+        student = self._student_in_training
+        if student is not None and not self._is_length_fitted:
+            fit_length(student, self.dataset(self.cfg.train_subset))
+        self._is_length_fitted = True
 
     @property
     def _needs_fertilities(self) -> bool:
-        criterion = CRITERION_REGISTRY.get(self.cfg.criterion_name, object)
-        return issubclass(criterion, FertilityCriterion)
+        criterion = CRITERION_REGISTRY.get(self.cfg.criterion_name)
+        return criterion is not None and issubclass(criterion, FertilityCriterion)
 
     @cached_property
     def _training_folders(self) -> list[PreparedFolder]:
-        """Those of DIR1:DIR2, one an epoch. A fault in a later one shows before the first epoch."""
-        languages = (self.folder.source_lang, self.folder.target_lang)
-        split = self.cfg.train_subset
+        """The folders of DIR1:DIR2, one an epoch. A fault in a later one shows at the start."""
         check_shared_dictionaries(self.cfg.data)
-        later = [PreparedFolder(Path(p), *languages) for p in utils.split_paths(self.cfg.data)[1:]]
-        for folder in later if self._needs_fertilities else ():
-            kind = folder.choose_targets(split, str(self.cfg.train_targets))
-            for part in folder.with_extra(split, kind):
-                folder.fertilities(part, kind)
-        return [self.folder, *later]
+        source = self.folder.source_lang
+        target = self.folder.target_lang
+        later_paths = utils.split_paths(self.cfg.data)[1:]
+        later_folders = [PreparedFolder(Path(path), source, target) for path in later_paths]
+        if self._needs_fertilities:
+            for folder in later_folders:
+                self._check_fertilities(folder)
+        return [self.folder, *later_folders]
+
+    def _check_fertilities(self, folder: PreparedFolder) -> None:
+        """Open a folder's training fertilities, which fails if they are missing or stale."""
+        split = self.cfg.train_subset
+        kind = folder.choose_targets(split, str(self.cfg.train_targets))
+        for part in folder.with_extra(split, kind):
+            folder.fertilities(part, kind)
 
     def load_dataset(
-        self, split: str, epoch: int | None = None, combine: bool = False, **kwargs: Any
+        self, split: str, epoch: int | None = None, combine: bool = False, **kwargs: object
     ) -> None:
         # fairseq-generate and fairseq-validate pass `task_cfg`, and always score on references.
-        training = split == self.cfg.train_subset and "task_cfg" not in kwargs
+        if split == self.cfg.train_subset and "task_cfg" not in kwargs:
+            self.datasets[split] = self._load_for_training(split, epoch, combine)
+        else:
+            self.datasets[split] = self._load_for_scoring(split, epoch, combine)
+
+    def _load_for_training(self, split: str, epoch: int | None, combine: bool) -> PairDataset:
+        finished_epochs = epoch - 1 if epoch else 0
+        folder = self._training_folders[finished_epochs % len(self._training_folders)]
+        if combine:
+            _refuse_numbered_splits(folder, split)
+        kind = folder.choose_targets(split, str(self.cfg.train_targets))
+        dataset = self._load_pairs(folder, split, kind, training=True)
+        dataset.leave_out_unusable()
+        return dataset
+
+    def _load_for_scoring(self, split: str, epoch: int | None, combine: bool) -> PairDataset:
         folder = self.folder
-        if training:
-            finished_epochs = epoch - 1 if epoch else 0
-            folder = self._training_folders[finished_epochs % len(self._training_folders)]
-        if combine and f"{split}1" in folder.splits():
-            raise InputError(
-                f"translation_distill does not combine {split} with {split}1; join their text, or "
-                "prepare one folder for each and give them as DIR1:DIR2"
-            )
+        if combine:
+            _refuse_numbered_splits(folder, split)
         kind = folder.scored_against(split)
-        if training:
-            kind = folder.choose_targets(split, str(self.cfg.train_targets))
-        elif kind == DISTILLED:
+        if kind == DISTILLED:
             logger.info("%s %s", split, AGREEMENT)
+        dataset = self._load_pairs(folder, split, kind, training=False)
+        if self.cfg.eval_bleu:
+            dataset.references = folder.original_references(split)
+        # Only fairseq-generate gives no epoch, and it must translate every line.
+        if kind == DISTILLED and epoch is not None:
+            dataset.keep_only(folder.scored_lines(split))
+        return dataset
+
+    def _load_pairs(
+        self, folder: PreparedFolder, split: str, kind: str, training: bool
+    ) -> PairDataset:
+        """Load a split in the task's layout, with fertilities if the criterion needs them."""
         parts = folder.with_extra(split, kind)
         dataset = load_pairs(
             folder,
@@ -211,26 +261,21 @@ class TranslationDistillTask(TranslationTask):
         )
         logger.info("%s: %d sentences; targets: %s", " and ".join(parts), len(dataset), kind)
         if self._needs_fertilities:
-            dataset.fertilities = joined_rows(folder.fertilities(part, kind) for part in parts)
-        if training:
-            dataset.leave_out_unusable()
-        elif self.cfg.eval_bleu:
-            dataset.references = folder.original_references(split)
-        # Only fairseq-generate gives no epoch, and it must translate every line.
-        if not training and kind == DISTILLED and epoch is not None:
-            dataset.keep_only(folder.scored_lines(split))
-        self.datasets[split] = dataset
+            dataset.fertilities = joined_rows([folder.fertilities(part, kind) for part in parts])
+        return dataset
 
     def build_dataset_for_inference(
-        self, src_tokens: list[Tensor], *args: Any, **kwargs: Any
-    ) -> Any:
-        if unknown := sum(int((row == self.src_dict.unk()).sum()) for row in src_tokens):
-            total = sum(len(row) - 1 for row in src_tokens)
+        self, src_tokens: list[Tensor], *args: object, **kwargs: object
+    ) -> FairseqDataset:
+        unk = self.src_dict.unk()
+        unknown = sum(int((row == unk).sum()) for row in src_tokens)
+        if unknown:
+            total = sum(len(row) - 1 for row in src_tokens)  # Without end-of-sentence.
             logger.warning(describe_unknown(unknown, total, "this input"))
         return super().build_dataset_for_inference(src_tokens, *args, **kwargs)
 
     def build_generator(
-        self, models: list[BaseFairseqModel], args: Namespace | DictConfig, **kwargs: Any
+        self, models: list[BaseFairseqModel], args: Namespace | DictConfig, **kwargs: object
     ) -> _Generator:
         if getattr(args, "replace_unk", None) is not None:  # fairseq misreads its own alignments.
             raise InputError(
@@ -238,23 +283,45 @@ class TranslationDistillTask(TranslationTask):
             )
         decoding = Decoding(**given_flags(Decoding, args, self.cfg))
         if not any(isinstance(model, FertilityTransformer) for model in models):
-            if given := decoding.needs_teacher or (decoding.ngram_weight and "--ngram-weight"):
-                raise InputError(f"{given} needs a nat_fertility model in --path")
+            _refuse_student_options(decoding)
             return super().build_generator(models, args, **kwargs)
         if len(models) > 1:
             raise InputError("nat_fertility decodes with one --path; give a teacher in --teacher")
         check_stock_flags(args, self._idle_flags)
-        # A student is not frozen while it trains, and --eval-bleu decodes with it.
-        model = models[0]
-        frozen = models[0]._is_generation_fast
-        engines = self._engines  # The hub interface asks for a generator at each call.
-        if not (engines and engines.student is model and engines.frozen == frozen):
-            engines = self._engines = Engines(model, frozen)
+        engines = self._engines_for(models[0])
         teacher = self.teacher if decoding.needs_teacher else None
         return StudentGenerator(engines.search(decoding, teacher), self.src_dict)
+
+    def _engines_for(self, student: FertilityTransformer) -> Engines:
+        """Return a student's engines, and keep them: the hub interface asks at each call."""
+        # A student is not frozen while it trains, and --eval-bleu decodes with it.
+        frozen = student._is_generation_fast
+        engines = self._engines
+        if engines is None or engines.student is not student or engines.frozen != frozen:
+            engines = Engines(student, frozen)
+            self._engines = engines
+        return engines
 
     def _inference_with_bleu(
         self, generator: _Generator, sample: dict[str, Any], model: BaseFairseqModel
     ) -> sacrebleu.metrics.BLEUScore:
-        found = self.inference_step(generator, [model], sample)
-        return self._bleu([hypotheses[0]["tokens"] for hypotheses in found], sample)
+        nbest_lists = self.inference_step(generator, [model], sample)
+        outputs = [hypotheses[0]["tokens"] for hypotheses in nbest_lists]
+        return self._bleu(outputs, sample)
+
+
+def _refuse_numbered_splits(folder: PreparedFolder, split: str) -> None:
+    """Refuse a split that goes on in `train1` and so on, which the stock task would join to it."""
+    if f"{split}1" in folder.splits():
+        raise InputError(
+            f"translation_distill does not combine {split} with {split}1; join their text, or "
+            "prepare one folder for each and give them as DIR1:DIR2"
+        )
+
+
+def _refuse_student_options(decoding: Decoding) -> None:
+    """Refuse the decoding options that fairseq's own search would pass over."""
+    if decoding.needs_teacher:
+        raise InputError(f"{decoding.needs_teacher} needs a nat_fertility model in --path")
+    if decoding.ngram_weight:
+        raise InputError("--ngram-weight needs a nat_fertility model in --path")

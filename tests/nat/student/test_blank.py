@@ -1,9 +1,8 @@
-"""`--nat-blank`: a token twice in a row, from the loss to an export, and the stored length."""
+"""The blank: a token twice in a row, from the loss to an export, and the stored length."""
 
 import json
 import logging
 from itertools import groupby
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from fairseq_ext import InputError, Translator
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.training import length
 from fairseq_ext.runtime.search.decoding import Decoding
+from fairseq_ext.tokenization.special_ids import BOS
 from scripts.numbers_corpus import write_corpus
 from tests import twins
 from tests.nat.student.test_student import plain_logits
@@ -71,14 +71,16 @@ def test_no_word_goes_without_a_copy_and_a_double_has_room_for_its_blank():
     fertilities = padded([[0, 1, 0, 4, 1, 1], [3, 0, 0, 1], [0, 0, 0]], value=0)
     decoder = build(*STUDENT, *BLANK)[0].decoder
     expected = [[1, 1, 2, 3, 2, 1], [4, 2, 2, 1, 0, 0], [0] * 6]
-    assert decoder.copies(fertilities, sources, 99).tolist() == expected
-    assert decoder.copies(fertilities, sources, 6).sum(dim=1).tolist() == [6, 6, 0]
+    assert decoder.count_copies(fertilities, sources, 99).tolist() == expected
+    assert decoder.count_copies(fertilities, sources, 6).sum(dim=1).tolist() == [6, 6, 0]
 
 
 def test_a_target_whose_blanks_pass_the_limit_adds_nothing():
     model, criterion = build(*STUDENT, *BLANK, "--max-target-positions", 4)
     second = batch(TARGETS[1:], SOURCES[1:]) | {"fertilities": torch.tensor(FERTILITIES[1:])}
-    assert_same_loss(*(criterion(model, x)[0] for x in (sample(), second)), model.parameters())
+    loss_of_both = criterion(model, sample())[0]
+    loss_of_second = criterion(model, second)[0]
+    assert_same_loss(loss_of_both, loss_of_second, model.parameters())
 
 
 def test_one_token_may_need_more_copies_than_the_predictor_has_classes():
@@ -97,17 +99,21 @@ def test_fine_tuning_shows_the_teacher_no_blank():
     for source, copies in zip(SOURCES, COPIES, strict=True):
         logits = plain_logits(model, source, copies)[0]
         chosen = logits.detach().index_fill(1, torch.tensor([PAD, EOS]), -torch.inf)
-        words = [*(chosen + 3.5 * (torch.arange(16) == 0)).argmax(dim=1).tolist()[:-1], EOS]
-        kept = [t for t, word in enumerate(words) if word and word != ([0, *words])[t]]
+        chosen[:, BOS] += 3.5
+        words = [*chosen.argmax(dim=1).tolist()[:-1], EOS]
+        previous = [BOS, *words]
+        kept = [t for t, word in enumerate(words) if word not in (BOS, previous[t])]
         prefix = torch.tensor([[EOS, *(words[t] for t in kept[:-1])]])
         scores = teacher(torch.tensor([source]), None, prefix)[0][0].log_softmax(dim=1)
         plain = plain - (logits[kept, 1:].softmax(dim=1) * scores[:, 1:]).sum()
-        blanks += words.count(0)
+        blanks += words.count(BOS)
     assert blanks
     sources = padded(SOURCES)
     copies = padded(COPIES, value=0)
-    given = mock.Mock(encoded=model.encode(sources)[0]), copies, int(copies.sum(dim=1).max())
-    reward, _ = criterion._reward(model, criterion._reading.of(sources, model), *given)
+    width = int(copies.sum(dim=1).max())
+    encoded, _ = model.encode(sources)
+    teacher_features = criterion._scorer.encode_sources(sources, model)
+    reward = criterion._reward(model, teacher_features, encoded, copies, width).total
     assert_same_loss(-reward, plain, model.parameters())
 
 
@@ -197,19 +203,8 @@ def test_npd_ranks_text_without_blanks(digits):
     data, student = digits
     flags = ["--share-all-embeddings", "--disable-validation", "--save-interval", 1000]
     teacher = train(data, data.parent / "teacher", *TEACHER, *flags, updates=1).path
-    explained = ext(
-        "explain",
-        data,
-        "--path",
-        student,
-        "--teacher",
-        teacher,
-        "--npd-samples",
-        9,
-        "--text",
-        DOUBLES[2],
-        "--cpu",
-    )
+    npd = ["--teacher", teacher, "--npd-samples", 9]
+    explained = ext("explain", data, "--path", student, *npd, "--text", DOUBLES[2], "--cpu")
     assert f"  {DOUBLES[2]}\n" in explained and "<s>" not in explained
 
 
@@ -227,17 +222,17 @@ def test_an_older_student_goes_on_with_a_blank_and_stores_its_length(
 
 
 @pytest.mark.parametrize(
-    ("flags", "options", "cause"),
+    ("flags", "decoding", "cause"),
     [
         ([STORED, "--nat-spare-copies", 0.5], {}, "this student has no blank and"),
         ([], {"nat_remove_repeats": True}, "with --nat-remove-repeats, a student"),
         ([], {}, None),
     ],
 )
-def test_merging_without_a_blank_gets_one_warning(flags, options, cause, caplog):
+def test_merging_without_a_blank_gets_one_warning(flags, decoding, cause, caplog):
     engines = Engines(build(*STUDENT, *flags)[0])
     for _ in range(2):
-        ((row, _),) = engines.search(Decoding(**options)).translate(SOURCES[:1])
+        ((row, _),) = engines.search(Decoding(**decoding)).translate(SOURCES[:1])
     assert caplog.text.count("cannot write a token twice") == bool(cause)
     assert (f"{cause} cannot" in caplog.text) == (row == [t for t, _ in groupby(row)])
 
@@ -254,5 +249,6 @@ def test_an_export_that_merges_warns_as_it_opens(exported, caplog):
 
 def test_the_generated_numbers_are_held_out(tmp_path):
     write_corpus(tmp_path, 400)
-    train_, test = ({*(tmp_path / f"{s}.en").read_text().splitlines()} for s in ("train", "test"))
-    assert (len(train_), len(test), train_ & test) == (400, 20, set())
+    training = set((tmp_path / "train.en").read_text().splitlines())
+    test = set((tmp_path / "test.en").read_text().splitlines())
+    assert (len(training), len(test), training & test) == (400, 20, set())

@@ -53,11 +53,13 @@ def token_counts(counts):
 
 
 def test_guiding_is_the_default_everywhere_and_needs_no_text(aligned, guided, lines, tmp_path):
-    (bare := tmp_path / "bare").mkdir()
+    bare = tmp_path / "bare"
+    bare.mkdir()
     for name in ("dict.en.txt", "dict.xx.txt", "sentencepiece.model"):
         shutil.copy(aligned / name, bare)
     ext("export", bare, "--path", guided, "--out", tmp_path / "model")
-    (links := tmp_path / "links").mkdir()  # Model caches keep their files so.
+    links = tmp_path / "links"  # Model caches keep their files so.
+    links.mkdir()
     for file in (tmp_path / "model").iterdir():
         (links / file.name).symlink_to(file)
     flags = ["--task", "translation_distill", "--post-process", "sentencepiece", "--path", guided]
@@ -67,8 +69,8 @@ def test_guiding_is_the_default_everywhere_and_needs_no_text(aligned, guided, li
         for model in ((bare, guided), (links,)):
             assert Translator(*model, split=False, **options).translate(lines) == found[-1]
     assert found[0] != found[1]
-    ours, theirs = (next(Translator(*m).details(lines)) for m in ((bare, guided), (links,)))
-    (ours,), (theirs,) = ours["sentences"], theirs["sentences"]
+    (ours,) = next(Translator(bare, guided).details(lines))["sentences"]
+    (theirs,) = next(Translator(links).details(lines))["sentences"]
     assert ours == theirs | {"score": pytest.approx(theirs["score"], abs=1e-4)}
 
     (links / "ngrams.npz").unlink()
@@ -147,20 +149,23 @@ def test_the_stored_links_are_those_of_the_fertilities(aligned):
 
 
 def test_a_sentence_gets_the_common_tokens_and_those_of_its_own_links(monkeypatch):
-    for name, value in (("_BLOCK", 1), ("_FREQUENT", 1), ("_LINKED", 1), ("_MISSED", 0.1)):
-        monkeypatch.setattr(shortlist, name, value)
+    monkeypatch.setattr(shortlist, "_BLOCK", 1)
+    monkeypatch.setattr(shortlist, "_ALWAYS_COMMON", 1)
+    monkeypatch.setattr(shortlist, "_LINKS_PER_TOKEN", 1)
+    monkeypatch.setattr(shortlist, "_MISSED_SHARE", 0.1)
     pairs = [(4, 15)] * 90 + [(4, 10)] * 30 + [(5, 11)] * 30 + [(6, 11)] * 30 + [(6, 12)] * 25
     listed = shortlist.Shortlist(dictionary(), dictionary())
     listed.links.add(0, lambda: shortlist.link_keys(*np.array(pairs).T, 16))
     listed.add(torch.tensor([10, 11, 12, 13, 15]))
     # 15 is frequent, 12 is no token's best, and 13 has no link at all.
     assert listed.tokens.tolist() == [0, 1, 2, 3, 12, 13, 15]
-    found = listed.own(torch.tensor([[5, 6, 5, EOS], [4, 12, EOS, PAD]])).tolist()
+    found = listed.linked_tokens(torch.tensor([[5, 6, 5, EOS], [4, 12, EOS, PAD]])).tolist()
     assert [[token for token in row if token != PAD] for row in found] == [[5, 6, 11], [4, 10]]
 
 
 def test_a_linked_shortlist_decodes_as_if_the_other_tokens_were_banned():
-    short, whole = (random_student(*GUIDED, *more) for more in (["--nat-shortlist"], []))
+    short = random_student(*GUIDED, "--nat-shortlist")
+    whole = random_student(*GUIDED)
     listed = short.decoder.shortlist
     changed = 0
     sources = random_rows([1, 2, 3, 2, 1, 2], end=[EOS])
@@ -171,7 +176,11 @@ def test_a_linked_shortlist_decodes_as_if_the_other_tokens_were_banned():
         bans = torch.full((16,), -1e9)
         bans[listed.linked[source]] = bans[listed.tokens] = 0
         changed += search.translate([source]) != [ours[0].output()]
-        with whole.decoder.output_projection.register_forward_hook(lambda *x, b=bans: x[2] + b):
+
+        def ban(_layer, _inputs, logits, bans=bans):
+            return logits + bans
+
+        with whole.decoder.output_projection.register_forward_hook(ban):
             ((theirs,),) = search.hypotheses([source])
         assert ours[0].output() == theirs.output()
         np.testing.assert_allclose(ours[0].scores, theirs.scores, atol=1e-4)
@@ -184,7 +193,8 @@ def test_the_fitted_bonus_gives_the_length_that_was_asked_for(step):
     sources = random_rows([9] * 70, end=[EOS])
     ngrams = model.decoder.ngrams
     search = Engines(model, False).search(Decoding())
-    ngrams.set_bonus(bonus := ngrams.cross_entropy() + step)
+    bonus = ngrams.cross_entropy() + step
+    ngrams.set_bonus(bonus)
     wanted = np.array([len(one.tokens) for one in search.translate(sources)])
     ngrams.set_bonus(20)
     length.fit_bonus(model, sources, wanted)

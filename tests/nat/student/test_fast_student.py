@@ -7,7 +7,7 @@ from fairseq_ext import InputError
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.student.loading import load_student, read_student
-from fairseq_ext.nat.student.variant import Variant
+from fairseq_ext.nat.student.settings import Variant
 from fairseq_ext.nat.training.warm_start import start_from_student, start_from_teacher
 from fairseq_ext.runtime.search.decoding import Decoding
 from tests.support import (
@@ -30,8 +30,8 @@ def test_the_architecture_brings_its_additions():
     model = build(*flags, "--arch", "nat_fertility_fast")[0]
     switches = dict.fromkeys(("rich_inputs", "no_self_mask", "blank", "shortlist"), True)
     assert model.decoder.variant == Variant(spare_copies=0.5, **switches)
-    sizes = [[layer.fc1.out_features for layer in s.layers] for s in (model.encoder, model.decoder)]
-    assert sizes == [[1024] * 3, [512] * 2]
+    assert [layer.fc1.out_features for layer in model.encoder.layers] == [1024] * 3
+    assert [layer.fc1.out_features for layer in model.decoder.layers] == [512] * 2
 
 
 def test_a_shortlist_decodes_as_if_the_other_tokens_were_banned():
@@ -57,7 +57,7 @@ def test_training_lists_the_tokens_of_its_targets(aligned, student, tmp_path):
     flags = [*STUDENT, "--nat-shortlist", "--student-init", student, "--lr", 0]
     run = train(aligned, tmp_path, *flags)
     folder = PreparedFolder(aligned)
-    written = {token for row in folder.targets("train", "distilled") for token in row.tolist()}
+    written = set(torch.cat(list(folder.targets("train", "distilled"))).tolist())
     ext("export", "--checkpoint", "--path", run.path, run.path, "--out", tmp_path / "mean.pt")
     listed = load_student(read_student(tmp_path / "mean.pt"), folder).decoder.shortlist.tokens
     assert written < {*listed.tolist()} and len(listed) < len(written) + 68 < 300

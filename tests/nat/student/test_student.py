@@ -61,9 +61,12 @@ def plain_logits(model, source, fertilities, flag=None):
     )
     positions = decoder.positions[: len(x)]
     if flag == "--nat-rich-inputs":
-        copies = [(i, k, n - 1 - k) for i, n in enumerate(fertilities) for k in range(n)]
         rich = decoder.rich_inputs
-        added = [rich.state(memory[i]) + rich.place.weight[4 * a + b] for i, a, b in copies]
+        added = []
+        for token, fertility in enumerate(fertilities):
+            for before in range(fertility):
+                after = fertility - 1 - before
+                added.append(rich.state(memory[token]) + rich.place.weight[4 * before + after])
         x = x + torch.stack(added) + positions
     masked = len(x) > 1 and flag != "--nat-no-self-mask"
     itself = torch.full((len(x),), -torch.inf).diag() if masked else None
@@ -82,8 +85,9 @@ def plain_logits(model, source, fertilities, flag=None):
 @pytest.mark.parametrize(
     "flag", [None, "--nat-rich-inputs", "--nat-no-self-mask", "--nat-no-positional-attention"]
 )
-def test_the_loss_matches_the_plain_model_on_either_padding_side(left, flag):
-    model, criterion = build(*STUDENT, "--decoder-layers", 2, *filter(None, [flag]))
+def test_the_loss_matches_the_reference_model_on_either_padding_side(left, flag):
+    variant = [flag] if flag else []
+    model, criterion = build(*STUDENT, "--decoder-layers", 2, *variant)
     plain = 0
     for source, fertilities, target in zip(SOURCES, FERTILITIES, TARGETS, strict=True):
         words, counts = plain_logits(model, source, fertilities, flag)
@@ -194,9 +198,9 @@ def test_the_stages_read_no_value(flags):
     model = build(*STUDENT, *flags)[0].eval().to("meta")
     stages = StudentStages(model)
     tokens = padded(SOURCES).to("meta")
-    states, embeddings, _, copies = stages.encode(tokens, 2, 0.5, 40)
+    states, embeddings, _, copies = stages.encode_source(tokens, 2, 0.5, 40)
     rows = torch.arange(3, device="meta")
-    found = stages.decode_scored(tokens, states, embeddings, rows, copies, 40, 0.0)
+    found = stages.decode_scored_candidates(tokens, states, embeddings, rows, copies, 40, 0.0)
     assert [(x.shape, x.is_meta) for x in found] == [((3, 40, 1), True)] * 2
 
 
@@ -206,11 +210,12 @@ def test_padding_and_width_change_no_result(flags):
     model = build(*STUDENT, *flags)[0].eval()
     tokens = padded(SOURCES)
     copies = padded(FERTILITIES, value=0)
-    outputs, *_, scores = model.decode(model.encode(tokens)[0], copies, 8).normalized()
-    wider = F.pad(tokens, (2, 3), value=PAD), F.pad(copies, (2, 3))
-    found = model.decode(model.encode(wider[0])[0], wider[1], 20).normalized()
-    assert torch.equal(found.outputs, F.pad(outputs, (0, 12), value=PAD))
-    torch.testing.assert_close(found.scores, F.pad(scores, (0, 0, 0, 12)))
+    expected = model.decode(model.encode(tokens)[0], copies, 8).normalized()
+    wider_tokens = F.pad(tokens, (2, 3), value=PAD)
+    wider_copies = F.pad(copies, (2, 3))
+    found = model.decode(model.encode(wider_tokens)[0], wider_copies, 20).normalized()
+    assert torch.equal(found.outputs, F.pad(expected.outputs, (0, 12), value=PAD))
+    torch.testing.assert_close(found.scores, F.pad(expected.scores, (0, 0, 0, 12)))
 
 
 @pytest.mark.skipif(not has_bfloat16(), reason="without bfloat16, --fast-cpu keeps the products")
@@ -219,9 +224,11 @@ def test_fast_cpu_is_close_to_the_plain_loss():
     _, fast = build(*STUDENT, "--fast-cpu")
     losses = [criterion(model, sample())[0] for criterion in (fast, plain)]
     parameters = list(used_parameters(model).values())
-    ours, theirs = (
-        torch.cat([g.flatten() for g in torch.autograd.grad(loss, parameters)]) for loss in losses
-    )
+
+    def flat_gradient(loss):
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, parameters)])
+
+    ours, theirs = map(flat_gradient, losses)
     torch.testing.assert_close(*losses, rtol=0.01, atol=0)
     assert 1e-4 * theirs.norm() < (ours - theirs).norm() < 0.1 * theirs.norm()
 

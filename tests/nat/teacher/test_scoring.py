@@ -14,6 +14,7 @@ from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.evaluate.quality import TranslationTest
 from fairseq_ext.runtime.text.numbers import numbers_of
 from tests.support import (
+    SPLITS,
     STUDENT,
     TEACHER,
     ext,
@@ -67,7 +68,9 @@ def test_references_score_100_in_any_script(tmp_path, lang):
     near = write_lines(tmp_path / "near", [line[:-2] for line in TEXTS[lang]])
     given = ["--compare", near, "--compare", tmp_path / f"t.{lang}", "--tokenized-bleu"]
     table = rows(tmp_path / "out", run.path, *given)
-    name = "zh" if lang not in HAS_MECAB else f"{lang}-mecab" if HAS_MECAB[lang] else "char"
+    name = "zh"
+    if lang in HAS_MECAB:
+        name = f"{lang}-mecab" if HAS_MECAB[lang] else "char"
     expected = sacrebleu.corpus_bleu(near.read_text().splitlines(), [TEXTS[lang]], tokenize=name)
     assert [row["bleu"] for row in table.rows[1:]] == pytest.approx([expected.score, 100])
     assert f"tok:{name}" in table.signature and table.last["tokenized_bleu"] is None
@@ -121,8 +124,11 @@ def test_a_tokenised_data_bin_says_so_or_is_detokenised(tmp_path):
     cut = ["He said : &quot; It &apos;s a do@@ g , I think . &quot;", raw[1][:-1] + " ."]
     write_lines(tmp_path / "t.de", ["ein Hund", "zwei Kinder"])
     write_lines(tmp_path / "t.en", cut)
-    splits = [x for s in ("train", "valid", "test") for x in (f"--{s}pref", tmp_path / "t")]
-    stock("preprocess", "-s", "de", "-t", "en", *splits, "--destdir", data := tmp_path / "bin")
+    splits = []
+    for split in SPLITS:
+        splits += [f"--{split}pref", tmp_path / "t"]
+    data = tmp_path / "bin"
+    stock("preprocess", "-s", "de", "-t", "en", *splits, "--destdir", data)
     ext("align", data, "--aligner", "builtin")
     path = train(data, tmp_path / "run", *STUDENT, updates=1).path
     printed = ext("evaluate-mt", data, "--path", path, "--cpu").splitlines()
@@ -200,7 +206,9 @@ def test_the_teachers_score_is_fairseqs_for_every_row(aligned, student, teacher)
     given = ["--path", student, "--teacher", teacher, "--compare", aligned / "references/test.xx"]
     beam, ours, references = ext_json("evaluate-mt", aligned, *given, "--cpu")["rows"]
     output = stock("generate", aligned, "--path", teacher, "--score-reference")
-    bits = [float(x) for (line,) in lines_of(output, "P").values() for x in line[0].split()]
+    bits = []
+    for (fields,) in lines_of(output, "P").values():
+        bits += map(float, fields[0].split())
     expected = math.log(2) * sum(bits) / len(bits)
     assert references["teacher_score"] == pytest.approx(expected, abs=1e-3)
     assert ours["teacher_score"] < beam["teacher_score"] < 0 and ours["numbers"] is None

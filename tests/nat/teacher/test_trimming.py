@@ -42,8 +42,8 @@ def test_a_trimmed_teacher_has_the_same_logits_and_its_folder_the_same_text(fami
     assert "ж7" not in new.source_dictionary
     was, now = (folder.sources("valid")[0] for folder in (old, new))
     assert len(now) > len(was)  # Held-out text has no say, so it is cut finer.
-    texts = (f.source_dictionary.string(x, "sentencepiece") for f, x in ((old, was), (new, now)))
-    assert len({*texts}) == 1
+    old_text = old.source_dictionary.string(was, "sentencepiece")
+    assert new.source_dictionary.string(now, "sentencepiece") == old_text
     assert new.original_references("valid") == old.original_references("valid") != []
 
     def logits(folder, path):

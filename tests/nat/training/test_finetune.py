@@ -82,8 +82,9 @@ def test_with_spare_copies_the_teacher_reads_no_repeats(judge):
     model, criterion = setup(judge, "--nat-spare-copies", 1, STORED)
     copies = [[3, 1, 2, 1], [3, 1]]
     sources = padded(SOURCES)
-    given = mock.Mock(encoded=model.encode(sources)[0]), padded(copies, value=0), 7
-    found, _ = criterion._reward(model, criterion._reading.of(sources, model), *given)
+    encoded, _ = model.encode(sources)
+    teacher_features = criterion._scorer.encode_sources(sources, model)
+    found = criterion._reward(model, teacher_features, encoded, padded(copies, value=0), 7).total
     plain = sum(
         reward(model, judge, *pair, tidy=True) for pair in zip(SOURCES, copies, strict=True)
     )
@@ -112,7 +113,7 @@ def test_the_reinforce_estimate_is_unbiased(judge):
     estimate = exact = 0
     for choice, chance, mean in outcomes(model, judge, source):
         draws = middles[range(3), [*choice, 0]][None]
-        with mock.patch.object(finetune_criterion, "_uniforms", return_value=draws):
+        with mock.patch.object(finetune_criterion, "_draw_uniforms", return_value=draws):
             estimate = estimate - chance.detach() * criterion(model, given)[0]
         exact = exact + len(target) * chance * mean
     # The baseline shifts the value, and must leave the gradient alone.
@@ -151,7 +152,8 @@ def test_ranks_draw_different_fertilities(judge):
 def test_each_term_has_a_switch_and_a_log_entry(aligned, teacher, student, tmp_path, off):
     flags = ["--criterion", "nat_finetune", "--teacher", teacher, "--finetune-from-model", student]
     run = train(aligned, tmp_path, *STUDENT, *flags, f"--nat-no-{off}", "--nat-glancing", 0.5)
-    logged = {key[:2] for key in ("kd_loss", "bp_reward", "rl_advantage") if key in run.train[0]}
+    keys = {"kd": "kd_loss", "bp": "bp_reward", "rl": "rl_advantage"}
+    logged = {term for term, key in keys.items() if key in run.train[0]}
     assert logged == {"rl", "bp", "kd"} - {off}
 
 
