@@ -44,6 +44,7 @@ TEACHER += ["--encoder-normalize-before", "--decoder-normalize-before", "--dropo
 STUDENT = ["--task", "translation_distill", "--arch", "nat_fertility_small", "--dropout", 0]
 STUDENT += ["--criterion", "nat_fertility_loss", *sizes("encoder", "decoder")]
 STORED = "as stored in format 1"  # For `build`: its spare copies then bring no blank.
+STORED_BLANK = "with a stored blank"  # For `build`, beside `STORED`: it then has one all the same.
 ADAPTIVE = ["--adaptive-softmax-cutoff", "8,12", "--adaptive-softmax-factor", 2]
 
 
@@ -162,10 +163,13 @@ def dictionary(size=16):
 
 def build(*flags, seed=0, teacher=None):
     """An untrained model in training mode, and its criterion, from `fairseq-train` flags."""
-    words = [str(flag) for flag in flags if flag != STORED]
+    flags = [STORED_BLANK if flag == "--nat-blank" else flag for flag in flags]  # RENAMED
+    words = [str(flag) for flag in flags if flag not in (STORED, STORED_BLANK)]
     args = options.parse_args_and_arch(options.get_training_parser(), ["data", *words])
     if STORED in flags:
         args.nat_format = 1
+    if STORED_BLANK in flags:
+        args.nat_blank = True
     symbols = dictionary()
     task = SimpleNamespace(
         dictionary=symbols,

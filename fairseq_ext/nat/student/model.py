@@ -193,8 +193,9 @@ def _settle_format(args: Settings) -> None:
     """
     stored_format = getattr(args, "nat_format", None)
     if stored_format is None:
-        if getattr(args, "nat_spare_copies", None):
-            set_value(args, "nat_blank", value=True)
+        has_blank = bool(getattr(args, "nat_spare_copies", None))
+        if has_blank or hasattr(args, "nat_blank"):  # Hydra lets a user give any key.
+            set_value(args, "nat_blank", has_blank)
         set_value(args, "nat_format", FORMAT)
     elif stored_format > FORMAT:
         raise newer_format("this checkpoint", stored_format, FORMAT)

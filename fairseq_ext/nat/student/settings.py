@@ -36,7 +36,7 @@ def set_default(args: Settings, name: str, value: _Value) -> _Value:
 class Variant:
     """The choices for the one-pass decoder.
 
-    Each field is stored as a setting with `nat_` before its name. They are flags too:
+    Each field is stored as a setting with `nat_` before its name. All but `blank` are flags too:
     --nat-uniform-copy and so on.
     """
 
@@ -55,9 +55,7 @@ class Variant:
         "copies",
     )
     spare_copies: float = flag(0.0, "extra copies a source token, which may stay blank")
-    blank: bool = flag(
-        default=False, text="spare copies bring the blank, so this flag changes nothing"
-    )
+    blank: bool = False
     """Whether a position may stay blank. Spare copies bring that, but a stored student can have
     spare copies and no blank."""
     shortlist: bool = flag(
@@ -65,8 +63,6 @@ class Variant:
     )
 
     def __post_init__(self) -> None:
-        if self.blank and not self.spare_copies:
-            raise InputError("--nat-blank needs --nat-spare-copies, such as 0.5")
         if not 0 <= self.spare_copies <= _MAX_SPARE_COPIES:
             raise InputError(
                 f"--nat-spare-copies must be between 0 and {_MAX_SPARE_COPIES}, "
@@ -75,7 +71,8 @@ class Variant:
 
     @classmethod
     def add_args(cls, parser: ArgumentParser) -> None:
-        add_flags(parser, fields(cls), prefix="nat_")
+        with_flag = [field for field in fields(cls) if field.name != "blank"]
+        add_flags(parser, with_flag, prefix="nat_")
 
     @classmethod
     def from_args(cls, args: Settings) -> "Variant":

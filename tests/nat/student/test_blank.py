@@ -3,13 +3,16 @@
 import json
 import logging
 from itertools import groupby
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fairseq import models, options
+from omegaconf import OmegaConf
 
-from fairseq_ext import InputError, Translator
+from fairseq_ext import Translator
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.nat.training import length
 from fairseq_ext.runtime.search.decoding import Decoding
@@ -17,6 +20,7 @@ from fairseq_ext.tokenization.special_ids import BOS
 from scripts.numbers_corpus import write_corpus
 from tests import twins
 from tests.nat.student.test_student import plain_logits
+from tests.release import stored
 from tests.support import (
     EOS,
     PAD,
@@ -27,6 +31,7 @@ from tests.support import (
     batch,
     best_texts,
     build,
+    dictionary,
     ext,
     ext_json,
     lines_of,
@@ -146,9 +151,38 @@ def test_spare_copies_bring_the_blank_but_a_stored_student_stays_as_it_is():
     assert not build(*STUDENT, *BLANK, STORED)[0].decoder.variant.blank
 
 
-def test_a_blank_needs_spare_copies():
-    with pytest.raises(InputError, match="--nat-blank needs --nat-spare-copies"):
-        build(*STUDENT, "--nat-blank")
+def test_the_blank_is_no_flag(capsys):
+    words = ["data", *map(str, STUDENT + BLANK), "--nat-blank"]
+    with pytest.raises(SystemExit):
+        options.parse_args_and_arch(options.get_training_parser(), words)
+    assert "unrecognized arguments: --nat-blank" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("spare_copies", "given"), [(0.5, False), (0.5, True), (0, True)])
+def test_under_hydra_the_blank_is_no_setting(spare_copies, given, caplog):
+    words = dictionary()
+    task = SimpleNamespace(
+        source_dictionary=words, target_dictionary=words, supports_fertilities=True
+    )
+    settings = {"encoder_layers": 1, "nat_spare_copies": spare_copies, "nat_blank": given}
+    cfg = OmegaConf.create({"_name": "nat_fertility_small", **settings})
+    model = models.build_model(cfg, task)
+    assert model.decoder.variant.blank == cfg.nat_blank == (spare_copies > 0)
+    assert "model.nat_blank is no setting" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["spare", "blank", "guided"])
+def test_a_stored_student_trains_on_with_the_flags_that_are_printed(name, tmp_path):
+    stored.unpack(stored.ARCHIVES, tmp_path)
+    path = tmp_path / name / stored.LAST
+    flags = ["--task", "translation_distill", "--criterion", "nat_fertility_loss"]
+    flags += ext("model-flags", path).split()
+    run = train(
+        tmp_path / "data", tmp_path / "run", *flags, "--finetune-from-model", path, "--lr", 0
+    )
+    assert torch.load(run.path)["cfg"]["model"].nat_blank
+    key = "fertility_predictor.weight"
+    assert torch.equal(weights(run.path)[key], weights(path)[key])
 
 
 @pytest.fixture(scope="module")
