@@ -12,7 +12,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 import fairseq_ext
-from fairseq_ext.align.binary import find_binary
+from fairseq_ext.align.aligners import find_binary
 from fairseq_ext.compat import apply_repairs
 from fairseq_ext.errors import InputError
 from fairseq_ext.evaluate import gpu_trials

@@ -9,9 +9,10 @@ from tabulate import tabulate
 
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import check_text, clean_line, printable, read_lines
+from fairseq_ext.files.display import printable
+from fairseq_ext.files.text import check_text, clean_line, read_lines
 from fairseq_ext.flags import given_flags
-from fairseq_ext.nat.engines.loading import load_search
+from fairseq_ext.nat.engines.choice import load_search
 from fairseq_ext.runtime.batching import CUT_SHORT
 from fairseq_ext.runtime.search.decoding import Decoding
 from fairseq_ext.runtime.search.hypothesis import Hypothesis

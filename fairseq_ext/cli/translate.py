@@ -7,7 +7,8 @@ from pathlib import Path
 
 from fairseq_ext.cli import options
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import TextFile, printable
+from fairseq_ext.files.display import printable
+from fairseq_ext.files.text import TextFile
 from fairseq_ext.flags import given_flags
 from fairseq_ext.runtime.search.decoding import Decoding
 from fairseq_ext.tokenization.tokenizer import TokenizerConfig

@@ -9,7 +9,7 @@ from fairseq_ext.chat_logs.exchanges import Exchange
 from fairseq_ext.chat_logs.messages import whole_text
 from fairseq_ext.chat_logs.records import Record
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import Extent, clean_line
+from fairseq_ext.files.text import LineCount, clean_line
 
 
 class Compared(NamedTuple):
@@ -37,18 +37,18 @@ def read_compared(
     if prompts and len(entries) not in (total, len(chosen)):
         # The prompts may come from this very log, without those that are more than text.
         entries = [entry for entry in entries if entry.is_only_text]
-    extent = Extent.of("" if entry.record.value == "" else "text" for entry in entries)
-    if not (extent.fits(total) or extent.fits(len(chosen))):
+    line_count = LineCount.of("" if entry.record.value == "" else "text" for entry in entries)
+    if not (line_count.fits(total) or line_count.fits(len(chosen))):
         raise InputError(
-            f"{path} has {extent}, but {total} texts are needed; give one for each, in order, and "
-            "as JSON lines if a text holds line breaks"
+            f"{path} has {line_count}, but {total} texts are needed; give one for each, in order, "
+            "and as JSON lines if a text holds line breaks"
         )
 
     texts = [entry.parse() for entry in entries]
     are_batch_results = any(text.custom_id and not text.prompt for text in texts)
     if prompts and are_batch_results:
         return _match_by_id(texts, prompts, path)
-    if extent.fits(total):
+    if line_count.fits(total):
         texts = [texts[index] for index in chosen]
     chosen_texts = texts[: len(chosen)]  # Blank lines may follow them.
     _check_order(chosen_texts, prompts)

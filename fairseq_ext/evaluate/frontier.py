@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.files.staging import staged, writing
-from fairseq_ext.files.text import one_line
+from fairseq_ext.files.display import one_line
+from fairseq_ext.files.staging import explain_write_errors, staged
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -61,7 +61,7 @@ class Frontier:
                 raise InputError(f"cannot write --plot {self._path}: {error.strerror}") from None
             yield curves
             figure = self._draw_figure(curves)
-            with writing(self._path):
+            with explain_write_errors(self._path):
                 # The legend lies below the axes, and the picture grows to hold it.
                 figure.savefig(draft, format=self._format, dpi=100, bbox_inches="tight")
 

@@ -12,7 +12,7 @@ from fairseq.models import BaseFairseqModel
 from torch import Tensor
 
 from fairseq_ext import ops
-from fairseq_ext.checkpoints.untrained import untrained
+from fairseq_ext.checkpoints.untrained import build_untrained
 from fairseq_ext.generate.captured import step_path
 from fairseq_ext.generate.generation import generate
 from fairseq_ext.generate.loop import Stops
@@ -125,7 +125,7 @@ def _random_model(
     for side in sides:
         flags += f" --{side}-layers {sizes.layers} --{side}-embed-dim {sizes.width}"
         flags += f" --{side}-ffn-embed-dim {4 * sizes.width} --{side}-attention-heads 4"
-    model, _ = untrained(flags, sizes.words)
+    model, _ = build_untrained(flags, sizes.words)
     return model.to("cuda", dtype).eval()
 
 

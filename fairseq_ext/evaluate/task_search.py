@@ -25,7 +25,7 @@ from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.errors import InputError, overflow
 from fairseq_ext.evaluate.generate_flags import GenerateFlags, is_stock
 from fairseq_ext.evaluate.quality import first_usable, without_repeats
-from fairseq_ext.files.text import one_line
+from fairseq_ext.files.display import one_line
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.memory import is_out_of_memory
 from fairseq_ext.nat.engines.generator import watch_overflow
@@ -47,7 +47,7 @@ def translation_task(checkpoint: Checkpoint) -> type[FairseqTask]:
     if name not in TASK_REGISTRY:
         raise InputError(f"{checkpoint.path} was trained with --task {name}, {UNREGISTERED}")
     task = TASK_REGISTRY[name]
-    has_one_side = issubclass(checkpoint.kind, FairseqLanguageModel | FairseqEncoderModel)
+    has_one_side = issubclass(checkpoint.model_class, FairseqLanguageModel | FairseqEncoderModel)
     has_no_source = is_stock(task) and not hasattr(checkpoint.cfg.task, "source_lang")
     if has_one_side or has_no_source:
         raise InputError(
@@ -236,7 +236,7 @@ def _set_up_task(
 def _load_model(checkpoint: Checkpoint, task: FairseqTask) -> BaseFairseqModel:
     """Let the task build the model, and load its weights."""
     state = {}
-    if not (is_stock(type(task)) and is_stock(checkpoint.kind)):
+    if not (is_stock(type(task)) and is_stock(checkpoint.model_class)):
         state = read_state(checkpoint.path)  # A lab's code may decode by how far it has trained.
     if "task_state" in state:
         task.load_state_dict(state["task_state"])

@@ -6,7 +6,7 @@ from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.checkpoints.reading import Checkpoint
-from fairseq_ext.data.decoded import cutter, is_cut, read_translations
+from fairseq_ext.data.decoded import are_subwords, read_translations, target_cutter
 from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import Figures, evenly_spaced
@@ -69,9 +69,9 @@ class Translations(AnswerData):
         """Build a checkpoint's model, and refuse anything but a stock Transformer."""
         folder = self._folder
         checkpoint = Checkpoint(Path(path)) if is_checkpoint(path) else None
-        if checkpoint and issubclass(checkpoint.kind, TransformerModelBase):
+        if checkpoint and issubclass(checkpoint.model_class, TransformerModelBase):
             checkpoint.check_direction(folder.source_lang, folder.target_lang)
-            module = checkpoint.build(folder.source_dictionary, folder.target_dictionary)
+            module = checkpoint.build_model(folder.source_dictionary, folder.target_dictionary)
             if FairseqModel(module).is_stock:
                 return module
         raise InputError(
@@ -90,7 +90,11 @@ class Translations(AnswerData):
         folder = self._folder
         split = self.settings.split
         lines = read_translations(folder, split, file, "HD")
-        cut = str.split if is_cut(lines, folder.subword_scheme) else cutter(folder, split)
+        cut = (
+            str.split
+            if are_subwords(lines, folder.subword_scheme)
+            else target_cutter(folder, split)
+        )
         answers = []
         for index in self._chosen:
             tokens = [folder.target_dictionary.index(subword) for subword in cut(lines[index])]

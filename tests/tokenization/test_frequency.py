@@ -108,7 +108,7 @@ def test_int8_is_calibrated_on_the_same_sentences_in_any_order(flags, kind, stag
         with mock.patch("tests.support.dictionary", return_value=dictionary):
             model = build(*flags)[0].eval().requires_grad_(False)
         with mock.patch.object(tracing, "quantize", lambda _, inputs: list(inputs)):
-            batches = tracing.trace(kind(model), stage, "int8")
+            batches = tracing.trace_graph(kind(model), stage, "int8")
         symbols = np.array(dictionary.symbols)
         return [symbols[batch[name]].tolist() for batch in batches for name in names]
 
