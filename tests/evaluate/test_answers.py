@@ -178,7 +178,7 @@ def test_a_translation_model(prepared, teacher, tmp_path):
 
 def test_running_text_takes_a_gpt2_and_text_from_elsewhere(tiny_gpt2, text, tmp_path):
     data = tmp_path / "data"
-    ext("import-hf", tiny_gpt2, "--out", data, "--test", text / "test.txt")
+    ext("import-hf", tiny_gpt2, "--running-text", "--out", data, "--test", text / "test.txt")
     flags = [*SHORT, "--prefixes", 2, "--blocks", 2, "--judge", data / "model.pt"]
     file = write_json(tmp_path / "a.jsonl", [{"completion": " a\nb"}, {"completion": "z" * 99}])
     paths = ["--path", data / "model.pt", "--path", tiny_gpt2, "--compare", file]
