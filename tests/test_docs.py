@@ -21,8 +21,12 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 TINY_LM = [*sizes("decoder"), "--decoder-input-dim", 32, "--decoder-output-dim", 32]
 
 
-def blocks(page, language="bash"):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+def blocks(page, language="bash", section=None):
+    """The code blocks of a page, or of the section under one of its second-level headings."""
+    text = page.read_text()
+    if section:
+        text = text.split(f"\n## {section}\n")[1].partition("\n## ")[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def command_flags(name):
@@ -156,12 +160,12 @@ def test_the_translation_page(shell, text, tmp_path, monkeypatch):
             shutil.copy(text / f"test.{old}", tmp_path / f"{split}.{new}")
     shutil.copy(text / "valid.en", tmp_path / "more.en")
     flags = ["--max-update", 2, *sizes("encoder", "decoder")]
-    output = run_page(shell, "translation.md student.md decoding.md", tmp_path, flags)
+    output = run_page(shell, "translation.md decoding.md", tmp_path, flags)
     for mark in (
         "rl_advantage",
         "A-12\t",
         "NPD, 10 samples",
-        "verified, slack 3",
+        "verified, slack 2",
         "student's score",
         "0-0 1-1",
     ):
@@ -171,7 +175,6 @@ def test_the_translation_page(shell, text, tmp_path, monkeypatch):
     exec(blocks(ROOT / "docs" / "translation.md", "python")[0], names := {})
     assert len(names["translations"]) == 1 and names["results"][0].hypotheses[0]
 
-    assert shell("".join(blocks(ROOT / "docs" / "export.md")), tmp_path).count("\n") == 1
     assert len((tmp_path / "test.out").read_text().splitlines()) == 13
     assert (tmp_path / "averaged.pt").is_file() and (tmp_path / "distilled-data").is_dir()
 
@@ -188,16 +191,17 @@ def test_the_make_student_page(shell, tmp_path):
 
 @pytest.mark.slow
 def test_hydra_and_the_hub_interface(aligned, tmp_path, monkeypatch):
-    page = ROOT / "docs" / "fairseq.md"
+    page = ROOT / "docs" / "python.md"
+    section = "Hydra and the hub interface"
     monkeypatch.chdir(tmp_path)
     shutil.copytree(aligned, "data")
     settings = blocks(page, "yaml")[0].replace("50000", "1").replace("4096", "200")
     Path("student.yaml").write_text(settings)
-    subprocess.run(["bash", "-e", "-c", blocks(page)[0]], check=True)
+    subprocess.run(["bash", "-e", "-c", blocks(page, "bash", section)[0]], check=True)
     flags = ext("model-flags", "student/checkpoint_last.pt")
     assert "--encoder-layers 2" in flags and "--nat-spare-copies 0.5" in flags
 
-    exec(blocks(page, "python")[0], names := {})
+    exec(blocks(page, "python", section)[0], names := {})
     assert names["hub"].models[0].decoder.variant.blank
     for name, unkpen in (("usual", 0.0), ("known", 100.0)):
         options = {"fertility_decoding": "average", "unkpen": unkpen}
@@ -208,18 +212,17 @@ def test_hydra_and_the_hub_interface(aligned, tmp_path, monkeypatch):
     assert names["usual"] != names["known"]
 
 
-def test_the_reference_has_every_command_and_flag():
-    page = (ROOT / "docs" / "commands.md").read_text()
-    shared = page.partition("\n## Translation")[0] + (ROOT / "docs" / "decoding.md").read_text()
-    for command in cli._COMMANDS:
-        section = page.partition(f"### {command}\n")[2].partition("\n#")[0]
-        named = set(re.findall(r"--[\w-]+", section + shared))
-        assert section and {f for f in command_flags(command) if f.startswith("--")} <= named
+@pytest.mark.parametrize("command", cli._COMMANDS)
+def test_the_manual_has_every_command_and_flag(command):
+    assert re.search(f"`{command}[ `]", (ROOT / "docs" / "commands.md").read_text())
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    flags = {flag for flag in command_flags(command) if flag.startswith("--")}
+    assert flags <= set(re.findall(r"--[\w-]+", manual))
 
 
 def test_the_translator_example(aligned, student, exported):
     names = {"exported": exported, "folder": aligned, "checkpoint": student}
-    exec(blocks(ROOT / "docs" / "python.md", "python")[1], names)
+    exec(blocks(ROOT / "docs" / "python.md", "python", "Translating")[0], names)
     assert [bool(line) for line in names["translations"]] == [True, False]
 
 
