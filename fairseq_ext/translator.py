@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.files.read_ahead import read_ahead
-from fairseq_ext.files.text import check_text
+from fairseq_ext.files.text import check_text, read_ahead
 from fairseq_ext.runtime.forking import delaying_forks
 from fairseq_ext.runtime.onnx.exported import load_export
 from fairseq_ext.runtime.search.decoding import Decoding
 from fairseq_ext.runtime.text.pipeline import LineDetails, Part, Pipeline, sentences_of
-from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.tokenizer import TokenizerConfig
 
 if TYPE_CHECKING:
     import torch
@@ -135,7 +134,9 @@ class Translator:
         lines_done = 0
         for window in read_ahead(lines, buffer_size, self._parse_line):
             subwords = [sentence.source.cut for sentence in sentences_of(window)]
-            self._tokenizer.check(subwords, _name_lines(lines_done + 1, lines_done + len(window)))
+            self._tokenizer.check_unknown_share(
+                subwords, _name_lines(lines_done + 1, lines_done + len(window))
+            )
             with delaying_forks:
                 translated = self._pipeline.translate_lines(window, max_tokens, workers)
             yield from translated

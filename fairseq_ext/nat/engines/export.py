@@ -15,7 +15,7 @@ from onnx.external_data_helper import set_external_data
 
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.staging import new_folder, writing
+from fairseq_ext.files.staging import explain_write_errors, new_folder
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.engines.tracing import trace_graph
 from fairseq_ext.nat.student.model import FertilityTransformer, check_padding
@@ -24,7 +24,7 @@ from fairseq_ext.nat.training.statistics import complete
 from fairseq_ext.runtime.batching import rounded_up
 from fairseq_ext.runtime.onnx import exported
 from fairseq_ext.runtime.search.decoding import Decoding, check_guide, warn_of_numbers
-from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.tokenizer import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _fold_constants(graph: onnx.ModelProto) -> onnx.ModelProto:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.log_severity_level = _LOG_ONLY_FATAL  # An error is raised too, and would be told twice.
-    with tempfile.TemporaryDirectory() as scratch, writing(Path(scratch)):
+    with tempfile.TemporaryDirectory() as scratch, explain_write_errors(Path(scratch)):
         path = str(Path(scratch, "graph.onnx"))
         options.optimized_model_filepath = path
         onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])

@@ -11,7 +11,7 @@ from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor, nn
 
 from fairseq_ext.errors import InputError, overflow
-from fairseq_ext.files.text import printable
+from fairseq_ext.files.display import printable
 from fairseq_ext.flags import flag_of
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.nat.engines.eager import first_weight

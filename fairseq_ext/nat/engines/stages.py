@@ -21,7 +21,7 @@ from fairseq_ext.ops.fertility import RULES, make_decodable, sample_fertilities,
 from fairseq_ext.ops.topk import blocked_top
 from fairseq_ext.runtime.search.engine import Traits
 from fairseq_ext.runtime.search.guidance import Candidates, Guide
-from fairseq_ext.tokenization.special_ids import EOS, PAD, UNK
+from fairseq_ext.tokenization.special_ids import EOS, FIRST_WORD, PAD, UNK
 from fairseq_ext.transformer.attention import KVCache
 from fairseq_ext.transformer.direct import DirectDecoder, Memory
 from fairseq_ext.transformer.kernels import PLAIN, Kernels
@@ -194,7 +194,9 @@ class TeacherStages:
         symbols = torch.arange(size, device=places.device)
         bias = torch.where((symbols == PAD) | (symbols == EOS), -torch.inf, 0.0)
         bias = bias.masked_fill(symbols == UNK, -unkpen)
-        top_scores, top_tokens = blocked_top(found.log_probs.flatten(0, 1), 1, size, bias, UNK + 1)
+        top_scores, top_tokens = blocked_top(
+            found.log_probs.flatten(0, 1), 1, size, bias, FIRST_WORD
+        )
         best_scores = top_scores.view_as(places)
         best = top_tokens.view_as(places)
 

@@ -24,7 +24,6 @@ from fairseq_ext.runtime.search.decoding import (
 from fairseq_ext.runtime.search.engine import Sharing, Traits
 from fairseq_ext.runtime.search.guidance import Guide
 from fairseq_ext.runtime.search.search import Search
-from fairseq_ext.tokenization.config import TokenizerConfig
 from fairseq_ext.tokenization.subwords import (
     SENTENCEPIECE,
     MergeCodes,
@@ -32,7 +31,7 @@ from fairseq_ext.tokenization.subwords import (
     Subwords,
     TokenizerJson,
 )
-from fairseq_ext.tokenization.tokenizer import Tokenizer
+from fairseq_ext.tokenization.tokenizer import Tokenizer, TokenizerConfig
 
 logger = logging.getLogger(__name__)
 

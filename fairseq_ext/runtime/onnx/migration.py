@@ -7,7 +7,7 @@ import numpy as np
 from fairseq_ext.runtime.onnx.engines import GraphStudent
 from fairseq_ext.runtime.search.engine import DecodedLogits, DecoderInput
 from fairseq_ext.runtime.search.hypothesis import Hypothesis
-from fairseq_ext.tokenization.special_ids import UNK
+from fairseq_ext.tokenization.special_ids import FIRST_WORD
 
 # The numbers of the fields in onnx.proto.
 _MODEL_GRAPH = 7
@@ -58,8 +58,7 @@ class StudentWithoutColumns(GraphStudent):
 
     def find_columns(self, decoded: DecodedLogits, hypothesis: Hypothesis) -> np.ndarray:
         """Take each word for its position's best, since nothing guides or verifies this student."""
-        first_word = UNK + 1
-        word_logits = decoded.logits[0, hypothesis.places, first_word:]
-        best_words = first_word + word_logits.argmax(axis=1)
-        is_word = hypothesis.tokens >= first_word
+        word_logits = decoded.logits[0, hypothesis.places, FIRST_WORD:]
+        best_words = FIRST_WORD + word_logits.argmax(axis=1)
+        is_word = hypothesis.tokens >= FIRST_WORD
         return np.where(is_word, best_words, hypothesis.tokens)

@@ -28,8 +28,9 @@ _RULES = ("auto", "argmax", "average", "running")
 
 def _switch(help_text: str, **metadata: object) -> Any:
     """Declare an option that is off by default."""
-    default = False
-    return flag(default, help_text, demand="true or false", valid=_is_truth_value, **metadata)
+    return flag(
+        default=False, text=help_text, demand="true or false", valid=_is_truth_value, **metadata
+    )
 
 
 def _is_truth_value(value: object) -> bool:

@@ -103,7 +103,7 @@ class Pipeline:
         self._reader = SourceReader(tokenizer)
         self._spelling = self._reader.spelling
         self._finder = self._reader.finder
-        _, self._target_lang = tokenizer.languages
+        self._target_lang = tokenizer.target_lang
         self._splitter = Splitter(self._finder, tokenizer.languages, split)
 
     def parse_line(self, line: str) -> list[Part]:
@@ -127,7 +127,7 @@ class Pipeline:
     def _parse_paragraph(self, paragraph: str) -> list[Part]:
         """Cut text without line breaks into its sentences and the text around them."""
         if self._finder.is_plain(paragraph):
-            return [Sentence(paragraph, self._reader.read_with(paragraph, []))]
+            return [Sentence(paragraph, self._reader.read_without(paragraph, []))]
         parts: list[Part] = []
         for text in self._splitter.split(paragraph):
             if not text:
@@ -135,7 +135,7 @@ class Pipeline:
             if isinstance(text, Kept):
                 parts.append(text)
             else:
-                parts.append(Sentence(text, self._reader.read(text)))
+                parts.append(Sentence(text, self._reader.read_sentence(text)))
         return parts
 
     def translate_lines(
@@ -180,7 +180,7 @@ class Pipeline:
         if _is_better(target, sentence.target):
             sentence.target = target
         sentence.attempt += 1
-        if source.marks and target.faults and sentence.attempt < _MOST_ATTEMPTS:
+        if source.marks and target.stand_in_errors and sentence.attempt < _MOST_ATTEMPTS:
             return [self._prepare_retry(sentence)]
         if self._may_have_lost_words(sentence):
             return self._halve_sentence(sentence)
@@ -188,7 +188,9 @@ class Pipeline:
 
     def _prepare_retry(self, sentence: Sentence) -> Sentence:
         """Give a sentence the source for its next attempt, and return it."""
-        sentence.source = self._reader.read(sentence.text, sentence.hides_numbers, sentence.attempt)
+        sentence.source = self._reader.read_sentence(
+            sentence.text, sentence.hides_numbers, sentence.attempt
+        )
         return sentence
 
     def _may_have_lost_words(self, sentence: Sentence) -> bool:
@@ -201,11 +203,13 @@ class Pipeline:
     def _halve_sentence(self, sentence: Sentence) -> list[Sentence]:
         """Give a sentence its two halves, and return them. Return none if it cannot be cut."""
         texts = self._splitter.halve(sentence.text)
-        if not texts:
+        if texts is None:
             return []
         first_text, joint, second_text = texts
-        first = Sentence(first_text, self._reader.read(first_text), goes_on=True)
-        second = Sentence(second_text, self._reader.read(second_text), goes_on=sentence.goes_on)
+        first = Sentence(first_text, self._reader.read_sentence(first_text), goes_on=True)
+        second = Sentence(
+            second_text, self._reader.read_sentence(second_text), goes_on=sentence.goes_on
+        )
         sentence.halves = [first, joint, second]
         return [first, second]
 
@@ -239,7 +243,7 @@ class Pipeline:
             return target.text
         if words is None:
             words = self._target_words(sentence, target)
-        return target.write(words)
+        return target.join_words(words)
 
     def _describe_sentence(self, sentence: Sentence) -> SentenceDetails:
         target = sentence.target
@@ -253,7 +257,7 @@ class Pipeline:
             words = self._target_words(sentence, target)
             source_words = target.source_words()
             target_words = [word.text for word in words]
-            links = target.strengths(words).argmax(axis=0).tolist()
+            links = target.link_strengths(words).argmax(axis=0).tolist()
             score = self._score_target(target)
         return {
             "source": sentence.text,
@@ -277,7 +281,7 @@ class Pipeline:
         A model ends whatever it is given with one, even half a sentence, or a sentence whose own
         last sign it has not seen.
         """
-        words = target.words(self._spelling)
+        words = target.restore_words(self._spelling)
         last_read = target.source.text[-1]
         last_sign = sentence.text[-1]
         hides_end = last_sign in TERMINATORS and last_sign != last_read
@@ -294,10 +298,10 @@ class Pipeline:
 
 
 def _is_better(target: Target, best_so_far: Target | None) -> bool:
-    """Tell whether an output has words, and fewer faults in its stand-ins than the best so far."""
+    """Tell whether an output has words, and fewer errors in its stand-ins than the best so far."""
     if not has_letters(target.text):
         return False
-    return best_so_far is None or target.faults < best_so_far.faults
+    return best_so_far is None or target.stand_in_errors < best_so_far.stand_in_errors
 
 
 def _choose_halves(parts: Sequence[Part]) -> list[Part]:
