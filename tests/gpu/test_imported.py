@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from fairseq_ext.cli import make_student
 from fairseq_ext.nat.teacher.model import TeacherScorer
 from fairseq_ext.workflows import commands
+from fairseq_ext.workflows.make_student import workflow
 from tests.gpu.card import on_gpu
 from tests.gpu.test_continuing import translated
 from tests.gpu.test_translating import GUIDED, NPD, SOURCES, assert_same, models, search
@@ -52,10 +52,11 @@ def test_make_student_distils_and_trains_on_the_card(teacher, text, tmp_path, ca
     with (
         on_gpu(),
         mock.patch.object(commands, "train", train),
-        mock.patch.object(make_student, "_export") as export,  # No tracer runs in the simulator.
+        mock.patch.object(workflow, "_export_and_measure") as export,  # The simulator cannot trace.
+        mock.patch("fairseq_ext.cli.make_student.summarize_student"),
     ):
         ext("make-student", teacher, text / "test.en", "--out", tmp_path, "--max-update", 2)
-    make_student._export(*export.call_args.args)
+    workflow._export_and_measure(*export.call_args.args)
     lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("$ ")]
     assert ["--bf16" in line for line in lines[:4]] == [False, True, False, True]
     assert json.loads((tmp_path / "report.json").read_text())["rows"][0]["chrf"] > 50

@@ -19,7 +19,7 @@ from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
 from fairseq_ext.ops.spare import adjacent_repeats, spare_copies
 from fairseq_ext.ops.topk import blocked_top, top
 from fairseq_ext.runtime.search.guidance import CANDIDATES
-from fairseq_ext.tokenization.special_ids import BOS, EOS, PAD, UNK
+from fairseq_ext.tokenization.special_ids import BOS, EOS, FIRST_WORD, PAD, UNK
 from fairseq_ext.transformer.kernels import PLAIN, Kernels
 
 _UNLISTED_LOGIT = -1e30  # For a column of a sentence's own shortlist that holds no token.
@@ -299,7 +299,7 @@ class FertilityDecoder(FairseqDecoder):
             scores, best_columns = top(penalized.flatten(0, 1), count)
             return scores, columns.gather(1, best_columns.view(columns.size(0), -1))
 
-        scores, best_columns = blocked_top(logits.flatten(0, 1), count, size, bias, UNK + 1)
+        scores, best_columns = blocked_top(logits.flatten(0, 1), count, size, bias, FIRST_WORD)
         if shortlist is None:
             return scores, best_columns
         return scores, shortlist.tokens[best_columns]

@@ -20,7 +20,7 @@ from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.runtime.batching import Output, Row, System, longest_output
-from fairseq_ext.tokenization.special_ids import BOS, EOS, PAD, UNK
+from fairseq_ext.tokenization.special_ids import BOS, EOS, FIRST_WORD, PAD, UNK
 from fairseq_ext.transformer.special_tokens import SpecialTokensTransformer
 
 _ACTIVATIONS = {
@@ -29,8 +29,7 @@ _ACTIVATIONS = {
     "gelu_accurate": Activation.GELUTanh,
     "swish": Activation.SWISH,
 }
-_FIRST_WORD = UNK + 1
-_TRIAL_SENTENCE = [_FIRST_WORD, UNK, _FIRST_WORD, _FIRST_WORD, EOS]
+_TRIAL_SENTENCE = [FIRST_WORD, UNK, FIRST_WORD, FIRST_WORD, EOS]
 
 
 class UnsupportedError(InputError):

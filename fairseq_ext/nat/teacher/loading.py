@@ -15,12 +15,12 @@ from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.data.vocabularies import Vocabularies, find_dictionary, load_dictionary
 from fairseq_ext.errors import InputError
-from fairseq_ext.estimates import spread
+from fairseq_ext.estimates import evenly_spaced
 from fairseq_ext.generate.scoring import score
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.nat.teacher.model import Teacher, build_teacher
-from fairseq_ext.tokenization.languages import UNNAMED, language_pairs
+from fairseq_ext.tokenization.languages import UNNAMED_LANGUAGES, language_pairs
 from fairseq_ext.tokenization.special_ids import EOS
 
 _TRIAL_PAIRS = 100
@@ -110,7 +110,7 @@ def inferred_languages(
         if source == own_target or target == own_source:
             raise checkpoint.direction_error(own_source, own_target)
         return own_source, own_target
-    return UNNAMED
+    return UNNAMED_LANGUAGES
 
 
 def _places_to_search(checkpoint: Checkpoint, given: Path | None) -> list[Path]:
@@ -148,7 +148,7 @@ def _require_dictionary(
         f"found no dictionary for {checkpoint.path}; give the folder that it was trained on as "
         "--teacher-dict"
     )
-    if lang in UNNAMED:
+    if lang in UNNAMED_LANGUAGES:
         message += ", and its languages as -s and -t"
     raise InputError(message)
 
@@ -196,7 +196,7 @@ def _beats_token_frequencies(teacher: Teacher, folder: PreparedFolder, split: st
     targets = folder.targets(split, REFERENCES)
     source_limit, target_limit = teacher.max_positions()
     fitting = np.flatnonzero((sources.sizes <= source_limit) & (targets.sizes <= target_limit))
-    lines = fitting[spread(len(fitting), _TRIAL_PAIRS)]
+    lines = fitting[evenly_spaced(len(fitting), _TRIAL_PAIRS)]
     prompts = [Prompt([EOS], sources[line].tolist()) for line in lines]
     references = [targets[line].tolist() for line in lines]
     tokens = []

@@ -23,11 +23,10 @@ from fairseq_ext.files.text import read_lines
 from fairseq_ext.nat.teacher.loading import load_teacher
 from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.runtime.text.source import SourceReader
-from fairseq_ext.tokenization.config import TokenizerConfig
 from fairseq_ext.tokenization.joining import is_byte
 from fairseq_ext.tokenization.special_ids import EOS, UNK
 from fairseq_ext.tokenization.subwords import Subwords
-from fairseq_ext.tokenization.tokenizer import Tokenizer, encode
+from fairseq_ext.tokenization.tokenizer import Tokenizer, TokenizerConfig, encode_subwords
 from fairseq_ext.transformer.special_tokens import SpecialTokensTransformer
 
 logger = logging.getLogger(__name__)
@@ -232,7 +231,7 @@ def _recut_rows(rows: Rows, side: _Side, subwords: Subwords, label: str) -> Iter
     new_ids = side.new.indices
     for line in tqdm(range(len(rows)), label, unit=" lines"):
         symbols = [old_symbols[token] for token in rows[line].tolist() if token != EOS]
-        yield encode(new_ids, subwords.fit(symbols, new_ids))
+        yield encode_subwords(new_ids, subwords.split_unknown(symbols, new_ids))
 
 
 def _reread_sources(
@@ -258,7 +257,7 @@ def _reread_sources(
     def encode_line(reader: SourceReader, line: int) -> list[int]:
         if len(targets) == len(sentences):
             return reader.read_paired(sentences[line], targets[line]).tokens
-        return reader.read(sentences[line]).tokens
+        return reader.read_sentence(sentences[line]).tokens
 
     for line, recut_row in enumerate(recut):
         if encode_line(old_reader, line) == stored[line].tolist():

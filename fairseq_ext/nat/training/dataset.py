@@ -11,7 +11,7 @@ from fairseq.data import LanguagePairDataset
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.storage import Rows, distinct_tokens, joined_rows
 from fairseq_ext.errors import InputError
-from fairseq_ext.estimates import spread
+from fairseq_ext.estimates import evenly_spaced
 from fairseq_ext.ops.fertility import MAX_FERTILITY
 from fairseq_ext.ops.spare import adjacent_repeats
 
@@ -64,7 +64,7 @@ class PairDataset(LanguagePairDataset):
         if self._usable is not None:
             fits &= self._usable
         lines = np.flatnonzero(fits)
-        return [int(lines[index]) for index in spread(len(lines), count)]
+        return [int(lines[index]) for index in evenly_spaced(len(lines), count)]
 
     def sample_lengths(self, limits: tuple[int, int]) -> tuple[list[np.ndarray], np.ndarray]:
         """Return some evenly spaced sources, and the lengths of their targets."""

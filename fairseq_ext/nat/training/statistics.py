@@ -10,7 +10,7 @@ from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.storage import Rows
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
-from fairseq_ext.estimates import spread
+from fairseq_ext.estimates import evenly_spaced
 from fairseq_ext.nat.student.counts import NgramCounts
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.nat.student.shortlist import Shortlist, link_keys
@@ -91,7 +91,7 @@ def _lines_to_count(pairs: PairDataset, limits: tuple[int, int]) -> list[int]:
 
 def _checksum(pairs: PairDataset) -> int:
     """Identify a text by its number of lines and a sample of its targets."""
-    tokens = _join_lines(pairs.tgt, spread(len(pairs), _CHECKSUM_LINES))
+    tokens = _join_lines(pairs.tgt, evenly_spaced(len(pairs), _CHECKSUM_LINES))
     return zlib.crc32(tokens.astype("<i8").tobytes(), len(pairs))
 
 

@@ -12,7 +12,7 @@ from fairseq.tasks.translation import TranslationTask
 
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.evaluate.quality import TranslationTest
-from fairseq_ext.runtime.text.numbers import numbers_of
+from fairseq_ext.runtime.text.numbers import count_numbers
 from tests.support import (
     SPLITS,
     STUDENT,
@@ -189,7 +189,7 @@ def test_a_source_that_is_too_long_is_named_and_no_line_shifts(prepared, student
     ],
 )
 def test_a_number_has_one_form_in_any_language(text, numbers):
-    assert sorted(numbers_of(text).elements()) == sorted(numbers)
+    assert sorted(count_numbers(text).elements()) == sorted(numbers)
 
 
 def test_numbers_that_are_lost_or_changed_do_not_come_through(prepared, student, tmp_path):
@@ -198,7 +198,7 @@ def test_numbers_that_are_lost_or_changed_do_not_come_through(prepared, student,
     ext(*prepare(tmp_path, sources, sources, "xx"), *words)
     test = TranslationTest(PreparedFolder(tmp_path / "out"), "test", 100)
     other = write_lines(tmp_path / "other", ["1999 19", "1 000 2,5 $", "the fox"])
-    score = test.compare(other, remove_repeats=False)
+    score = test.score_file(other, remove_repeats=False)
     assert (test.source_numbers, score.numbers, score.exact) == (4, 0.5, 1 / 3)
 
 
