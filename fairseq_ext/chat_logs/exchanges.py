@@ -1,24 +1,32 @@
-"""From the forms in which people keep prompts and answers to one form."""
+"""From the forms in which people keep prompts and answers to one form, the `Exchange`."""
 
 from typing import Any, NamedTuple
 
-from fairseq_ext.chat_logs.apis.fields import Fields, object_at, objects_at, text_at
-from fairseq_ext.chat_logs.apis.items import is_item
-from fairseq_ext.chat_logs.apis.parts import sort_parts
 from fairseq_ext.chat_logs.apis.responses import Response, find_response
 from fairseq_ext.chat_logs.apis.tools import function_tools
-from fairseq_ext.chat_logs.messages import Message, parse_messages, reasoning_of, said
-from fairseq_ext.chat_logs.records import ANSWER_KEYS, PROMPT_KEYS, TURNS_KEYS, parse_json
+from fairseq_ext.chat_logs.apis.turns import is_item, parse_messages, sort_parts
+from fairseq_ext.chat_logs.fields import (
+    Fields,
+    given_keys,
+    object_at,
+    objects_at,
+    parse_json,
+    text_at,
+)
+from fairseq_ext.chat_logs.messages import SYSTEM_ROLES, Message, as_turns, make_turn, reasoning_of
+from fairseq_ext.chat_logs.records import ANSWER_KEYS, KNOWN_KEYS, PROMPT_KEYS, TURNS_KEYS
 from fairseq_ext.errors import InputError
 
 _SESSION_KEYS = ("session_id", "sessionId", "conversation_id", "thread_id")
+
+_Prompt = str | list[Message]
 
 
 class Exchange(NamedTuple):
     """What one record holds. The results of a batch have no prompt, and its requests no answers."""
 
-    prompt: str | list[Message] | None
-    """Without the `instructions`."""
+    prompt: _Prompt | None
+    """The prompt without the `instructions`."""
     answers: list[Message]
     """Several, if the request asked for several choices."""
     ended: bool
@@ -31,7 +39,7 @@ class Exchange(NamedTuple):
     not_text: tuple[str, ...]
     """What the prompt holds that a text model cannot be given."""
     id: str
-    """That by which a later request may go on from this one, if the server keeps the turns."""
+    """The id by which a later request may go on from this one, if the server keeps the turns."""
     previous_id: str
     session: str
     """The name that the log gives the conversation, if any."""
@@ -39,99 +47,137 @@ class Exchange(NamedTuple):
     @property
     def own_turns(self) -> list[Message]:
         """The prompt as turns, without the `instructions`."""
-        if isinstance(self.prompt, str):
-            return [said("user", self.prompt)]
-        return self.prompt or []
+        return [] if self.prompt is None else as_turns(self.prompt)
 
     @property
     def turns(self) -> list[Message]:
-        """All that comes before the answer. Many templates take only one system prompt."""
+        """All that comes before the answer."""
         turns = self.own_turns
         if not self.instructions or not turns:
             return turns
-        if turns[0]["role"] not in ("system", "developer"):
-            return [said("system", self.instructions), *turns]
-        texts = dict.fromkeys([self.instructions, turns[0]["content"]])
-        return [said("system", "\n\n".join(texts)), *turns[1:]]
+        first, *rest = turns
+        if first["role"] not in SYSTEM_ROLES:
+            return [make_turn("system", self.instructions), *turns]
+        # Many templates take only one system prompt.
+        system_prompt = self.instructions
+        if first["content"] != self.instructions:
+            system_prompt += f"\n\n{first['content']}"
+        return [make_turn("system", system_prompt), *rest]
 
 
 def read_exchange(record: Fields, place: str) -> Exchange:
     """Find the prompt and the answers of a record in any of the forms."""
-    request = _request(record, place)
-    conversation = _stored_conversation(request)
-    prompt, response = _prompt_and_response(record, request, place)
+    request = _flatten_request(record, place)
+    prompt, response = _read_prompt_and_response(record, request, place)
     ended = record.get("ended", response.ended)
     if not isinstance(ended, bool):
         raise InputError(f"{place}: 'ended' must be true or false")
     if prompt is not None:
-        prompt = _with_background(prompt, request, place)
-    tools = _nested(request, "tools", list, place)
-    kwargs = _nested(_unwrapped(request, "extra_body"), "chat_template_kwargs", dict, place)
-    sessions = (str(request[key]) for key in _given(request, _SESSION_KEYS))
+        prompt = _with_earlier_turns(prompt, request, place)
+
+    tools = _json_at(request, "tools", list, place)
+    template_kwargs = _json_at(_lift(request, "extra_body"), "chat_template_kwargs", dict, place)
+    instructions = "" if request.get("system") else _system_text(request.get("instructions"))
+    conversation_id = _stored_conversation_id(request)
     previous_id = text_at(request, "previous_response_id") or response.previous_id
     return Exchange(
         prompt=prompt,
         answers=response.answers,
         ended=ended,
-        tools=function_tools(tools or []) or None,
-        template_kwargs=kwargs or {},
+        tools=function_tools(tools) or None,
+        template_kwargs=template_kwargs,
         custom_id=record.get("custom_id"),
-        instructions="" if request.get("system") else _system_text(request.get("instructions")),
-        not_text=_not_text(prompt, request),
-        id=conversation or response.id,
-        previous_id=conversation or previous_id,
-        session=next(sessions, ""),
+        instructions=instructions,
+        not_text=_name_what_is_not_text(prompt, request),
+        id=conversation_id or response.id,
+        previous_id=conversation_id or previous_id,
+        session=_session_name(request),
     )
 
 
-def _request(record: Fields, place: str) -> Fields:
+def _flatten_request(record: Fields, place: str) -> Fields:
     """Return the record with the keys of its request, wherever it keeps that, as its own."""
     if text_at(record, "request").startswith('{"'):
-        record = record | {"request": _nested(record, "request", dict, place)}
-    request = _unwrapped(_unwrapped(record, "request"), "body")
+        record = record | {"request": _json_at(record, "request", dict, place)}
+    request = _lift(record, "request")
+    request = _lift(request, "body")
     for key in ("params", "input"):
         if "messages" in object_at(request, key):
-            request = _unwrapped(request, key)
+            request = _lift(request, key)
     return request
 
 
-def _unwrapped(fields: Fields, key: str) -> Fields:
+def _lift(fields: Fields, key: str) -> Fields:
+    """Return the fields together with those of the object under a key, which win."""
     return fields | object_at(fields, key)
 
 
-def _stored_conversation(request: Fields) -> str:
+def _json_at(fields: Fields, key: str, kind: type, place: str) -> Any:
+    """Return the list or the object under a key, or else an empty one.
+
+    A table's cell holds it as JSON text, and so do some JSON files.
+    """
+    value = fields.get(key)
+    if isinstance(value, str):
+        text = value.strip()
+        value = parse_json(text, f"{place}: '{key}'") if text else None
+    if value is None:
+        return kind()
+    if not isinstance(value, kind):
+        wanted = "a list" if kind is list else "an object"
+        raise InputError(f"{place}: '{key}' must be {wanted}")
+    return value
+
+
+def _choose_key(keys: list[str], fields: Fields, our_key: str, place: str) -> str:
+    """Return the first of several keys for one thing, if there is no doubt about it.
+
+    Our own key, which comes first, wins. Of two others that differ, either could be meant.
+    """
+    first, *others = keys
+    if first == our_key:
+        return first
+    for other in others:
+        if fields[other] != fields[first]:
+            raise InputError(
+                f"{place}: has both '{first}' and '{other}'; rename the one that you mean to "
+                f"'{our_key}'"
+            )
+    return first
+
+
+def _stored_conversation_id(request: Fields) -> str:
     """Return the id of the conversation that a request to OpenAI's Responses adds to."""
     name = text_at(object_at(request, "conversation"), "id") or text_at(request, "conversation")
     return name if name.startswith("conv_") else ""
 
 
-def _prompt_and_response(
-    record: Fields, request: Fields, place: str
-) -> tuple[str | list[Message] | None, Response]:
-    response = find_response(record, place)
-    if lone := _lone_message(request):
-        if response:
-            return None, response
-        return parse_messages([lone], "message", place), Response([])
-    prompt = _prompt(request, place)
-    earlier: list[Message] = []
-    last = None
-    if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
-        *earlier, last = prompt
+def _names_stored_prompt(request: Fields) -> bool:
+    """Tell whether the `prompt` is only the id of one that the server keeps."""
+    return "id" in object_at(request, "prompt")
 
-    has_turns = isinstance(prompt, list) and bool(_turns_keys(request))
-    if has_turns and record.get("completion") and not response:
-        raise InputError(f"{place}: has both 'messages' and 'completion'; keep one form")
-    if response is None:
-        response = Response(_plain_answers(record, place))
-        if has_turns and last and not _has_other_response(record, last):
-            return earlier, Response([last])
-    elif last and last["content"] and response.continues_turn and not last.get("tool_calls"):
-        answer = response.answers[0]
-        if answer["content"] != last["content"]:  # Or else the log has added it to the request.
-            answer = answer | {"content": last["content"] + answer["content"]}
-        return earlier, response._replace(answers=[answer])
-    return prompt, response
+
+def _session_name(request: Fields) -> str:
+    keys = given_keys(request, _SESSION_KEYS)
+    return str(request[keys[0]]) if keys else ""
+
+
+def _read_prompt_and_response(
+    record: Fields, request: Fields, place: str
+) -> tuple[_Prompt | None, Response]:
+    response = find_response(record, place)
+    lone_message = _lone_message(request)
+    if lone_message is not None:
+        if response is not None:
+            return None, response
+        return parse_messages([lone_message], "message", place), Response(answers=[])
+
+    prompt = _read_prompt(request, place)
+    if response is not None:
+        return _join_prefill(prompt, response)
+    if isinstance(prompt, list) and _turns_keys(request):
+        return _split_transcript(prompt, record, place)
+    return prompt, Response(_read_plain_answers(record, place))
 
 
 def _lone_message(request: Fields) -> Fields | None:
@@ -140,119 +186,169 @@ def _lone_message(request: Fields) -> Fields | None:
     if is_item(message):
         return message
     is_turn = "role" in message and "content" in message and message["role"] != "assistant"
-    if is_turn and not _given(request, PROMPT_KEYS + TURNS_KEYS + ANSWER_KEYS):
+    if is_turn and not given_keys(request, KNOWN_KEYS):
         return message
     return None
 
 
-def _has_other_response(record: Fields, last: Message) -> bool:
-    """Tell whether the record has a `response` beside the last turn, in whatever form."""
-    response = record.get("response")
-    return bool(response) and response != last["content"]
+def _ends_with_assistant(turns: list[Message]) -> bool:
+    return bool(turns) and turns[-1]["role"] == "assistant"
 
 
-def _not_text(prompt: str | list[Message] | None, request: Fields) -> tuple[str, ...]:
-    """Name all in a request that a chat template cannot pass to a text model."""
-    found = []
-    if isinstance(prompt, list):
-        found += [kind for turn in prompt for kind in turn.get("not_text", ())]
-    if any(one.get("images") for one in [request, *objects_at(request, "messages")]):
-        found.append("image")
-    if "id" in object_at(request, "prompt"):
-        found.append("a prompt that the server keeps")
-    if "model" in request:  # These are Ollama's, and may mean anything elsewhere.
-        if request.get("raw") is True or text_at(request, "suffix"):
-            found.append("text that is not for a chat template")
-        context = object_at(request, "request").get("context")
-        if context and isinstance(context, list):
-            found.append("earlier turns as tokens")
-    return tuple(dict.fromkeys(found))
+def _join_prefill(prompt: _Prompt | None, response: Response) -> tuple[_Prompt | None, Response]:
+    """Move the start of an answer from the request to the response that goes on with it."""
+    if not (response.continues_turn and isinstance(prompt, list) and _ends_with_assistant(prompt)):
+        return prompt, response
+    *earlier, prefill = prompt
+    if not prefill["content"] or prefill.get("tool_calls"):
+        return prompt, response
+    answer = response.answers[0]
+    if answer["content"] != prefill["content"]:  # Or else the log has added it to the request.
+        answer = answer | {"content": prefill["content"] + answer["content"]}
+    return earlier, response._replace(answers=[answer])
 
 
-def _given(fields: Fields, keys: tuple[str, ...]) -> list[str]:
-    return [key for key in keys if fields.get(key) is not None]
+def _split_transcript(
+    turns: list[Message], record: Fields, place: str
+) -> tuple[list[Message], Response]:
+    """Part turns without an API's response into a prompt and its answer.
+
+    A last turn of the assistant is the answer, unless the record has another `response`, in
+    whatever form.
+    """
+    if record.get("completion"):
+        raise InputError(f"{place}: has both 'messages' and 'completion'; keep one form")
+    plain_answers = _read_plain_answers(record, place)
+    if _ends_with_assistant(turns):
+        *earlier, last = turns
+        other_response = record.get("response")
+        if not other_response or other_response == last["content"]:
+            return earlier, Response([last])
+    return turns, Response(plain_answers)
 
 
-def _nested(fields: Fields, key: str, kind: type, place: str) -> Any:
-    """A table's cell holds it as JSON text, and so do some JSON files."""
-    value = fields.get(key)
-    if isinstance(value, str):
-        value = parse_json(value.strip() or "null", f"{place}: '{key}'")
-    if value is not None and not isinstance(value, kind):
-        raise InputError(f"{place}: '{key}' must be {'a list' if kind is list else 'an object'}")
-    return value
-
-
-def _only(keys: list[str], fields: Fields, ours: str, place: str) -> str | None:
-    """Our own key wins. Of two others that differ, either could be the one that is meant."""
-    if ours not in keys and (others := [key for key in keys if fields[key] != fields[keys[0]]]):
-        raise InputError(
-            f"{place}: has both '{keys[0]}' and '{others[0]}'; rename the one that you mean to "
-            f"'{ours}'"
-        )
-    return next(iter(keys), None)
-
-
-def _turns_keys(fields: Fields) -> list[str]:
-    keys = _given(fields, TURNS_KEYS)
-    if _stored_conversation(fields):
+def _turns_keys(request: Fields) -> list[str]:
+    """Return the keys under which a request has a list of turns."""
+    keys = given_keys(request, TURNS_KEYS)
+    if _stored_conversation_id(request):
         keys.remove("conversation")
     return keys
 
 
-def _prompt(fields: Fields, place: str) -> str | list[Message] | None:
-    keys = _given(fields, TURNS_KEYS[:1]) if _given(fields, ("prompt",)) else _turns_keys(fields)
-    if key := _only(keys, fields, "messages", place):
-        return parse_messages(_nested(fields, key, list, place) or [], key, place)
-    if "id" in object_at(fields, "prompt"):  # It names a prompt that the server keeps.
-        fields = fields | {"prompt": fields.get("input") or ""}
-    keys = _given(fields, PROMPT_KEYS[:-1]) or _given(fields, PROMPT_KEYS[-1:])
-    if not (key := _only(keys, fields, "prompt", place)):
+def _read_prompt(request: Fields, place: str) -> _Prompt | None:
+    """Return a request's turns, or else its single prompt, or None if it has neither."""
+    if request.get("prompt") is None:
+        turns_keys = _turns_keys(request)
+    else:  # Of the keys for turns, only our own wins over `prompt`.
+        turns_keys = given_keys(request, ["messages"])
+    if turns_keys:
+        key = _choose_key(turns_keys, request, "messages", place)
+        return parse_messages(_json_at(request, key, list, place), key, place)
+
+    if _names_stored_prompt(request):
+        request = request | {"prompt": request.get("input") or ""}
+    prompt_keys = given_keys(request, PROMPT_KEYS)
+    if not prompt_keys:
         return None
-    if not isinstance(text := fields[key], str):
-        return parse_messages(text, key, place)
-    # Alpaca and Dolly keep what an instruction is about apart from it.
-    more = _given(fields, ("input", "context")) if key not in ("prompt", "input") else []
-    if wrong := [name for name in more if not isinstance(fields[name], str)]:
-        raise InputError(f"{place}: '{wrong[0]}' must be text")
-    return "\n\n".join([text, *(fields[name] for name in more if fields[name].strip())])
+    if "input" in prompt_keys and len(prompt_keys) > 1:  # It is only what the prompt is about.
+        prompt_keys.remove("input")
+    key = _choose_key(prompt_keys, request, "prompt", place)
+    prompt = request[key]
+    if not isinstance(prompt, str):
+        return parse_messages(prompt, key, place)
+    if key in ("prompt", "input"):
+        return prompt
+    return _with_context(prompt, request, place)
 
 
-def _with_background(
-    prompt: str | list[Message], fields: Fields, place: str
-) -> str | list[Message]:
-    """With the system prompt and the earlier turns, where those have keys of their own."""
-    turns = [said("user", prompt)] if isinstance(prompt, str) else prompt
-    before: list[Message] = []
-    system = _system_text(fields.get("system"))
-    if system and not (turns and turns[0]["role"] == "system"):
-        before.append(said("system", system))
-    for pair in (_nested(fields, "history", list, place) or ()) if "instruction" in fields else ():
-        if not (isinstance(pair, list) and [*map(type, pair)] == [str, str]):
+def _with_context(instruction: str, request: Fields, place: str) -> str:
+    """Add what an instruction is about, which Alpaca and Dolly keep apart from it."""
+    paragraphs = [instruction]
+    for key in given_keys(request, ("input", "context")):
+        context = request[key]
+        if not isinstance(context, str):
+            raise InputError(f"{place}: '{key}' must be text")
+        if context.strip():
+            paragraphs.append(context)
+    return "\n\n".join(paragraphs)
+
+
+def _with_earlier_turns(prompt: _Prompt, request: Fields, place: str) -> _Prompt:
+    """Add the system prompt and the earlier turns, where those have keys of their own."""
+    turns = as_turns(prompt)
+    earlier = []
+    system_prompt = _system_text(request.get("system"))
+    has_system_turn = bool(turns) and turns[0]["role"] == "system"
+    if system_prompt and not has_system_turn:
+        earlier.append(make_turn("system", system_prompt))
+    if "instruction" in request:
+        earlier += _read_history(request, place)
+    return earlier + turns if earlier else prompt
+
+
+def _read_history(request: Fields, place: str) -> list[Message]:
+    """Return the turns of an Alpaca record's `history`."""
+    turns = []
+    for pair in _json_at(request, "history", list, place):
+        is_pair = isinstance(pair, list) and len(pair) == 2
+        if not is_pair or not all(isinstance(text, str) for text in pair):
             raise InputError(f"{place}: 'history' must hold pairs of a prompt and its answer")
-        before += map(said, ("user", "assistant"), pair)
-    return before + turns if before else prompt
+        question, answer = pair
+        turns.append(make_turn("user", question))
+        turns.append(make_turn("assistant", answer))
+    return turns
 
 
-def _system_text(given: Any) -> str:
+def _system_text(system: Any) -> str:
     """Return a system prompt that is text or a list of parts."""
-    if isinstance(given, list):
-        return "\n\n".join(sort_parts(given).texts)
-    return given if isinstance(given, str) else ""
+    if isinstance(system, list):
+        return "\n\n".join(sort_parts(system).texts)
+    return system if isinstance(system, str) else ""
 
 
-def _plain_answers(record: Fields, place: str) -> list[Message]:
+def _answer_keys(record: Fields) -> list[str]:
+    """Return the keys that may hold a plain answer. Only our own may hold other than text."""
+    if record.get("completion") is not None:
+        return ["completion"]
+    text_keys = [key for key in ANSWER_KEYS if isinstance(record.get(key), str)]
+    filled_keys = [key for key in text_keys if record[key]]
+    return filled_keys or text_keys
+
+
+def _read_plain_answers(record: Fields, place: str) -> list[Message]:
     """Return the answer that stands under a key of its own, as in a data set."""
-    others = [key for key in ANSWER_KEYS[1:] if isinstance(record.get(key), str)]
-    keys = _given(record, ANSWER_KEYS[:1]) or [key for key in others if record[key]] or others
-    if not (key := _only(keys, record, "completion", place)):
+    keys = _answer_keys(record)
+    if not keys:
         return []
+    key = _choose_key(keys, record, "completion", place)
     if isinstance(record[key], str):
-        answer = said("assistant", record[key])
-        if reasoning := reasoning_of(record):
+        answer = make_turn("assistant", record[key])
+        reasoning = reasoning_of(record)
+        if reasoning:
             answer["reasoning_content"] = reasoning
         return [answer]
     turns = parse_messages(record[key], key, place)
-    if [turn["role"] for turn in turns] not in ([], ["assistant"]):
+    roles = [turn["role"] for turn in turns]
+    if roles and roles != ["assistant"]:
         raise InputError(f"{place}: 'completion' must be text, or one message of the assistant")
     return turns
+
+
+def _name_what_is_not_text(prompt: _Prompt | None, request: Fields) -> tuple[str, ...]:
+    """Name all in a request that a chat template cannot pass to a text model, each kind once."""
+    kinds: list[str] = []
+    if isinstance(prompt, list):
+        for turn in prompt:
+            kinds += turn.get("not_text", ())
+    messages = objects_at(request, "messages")
+    if request.get("images") or any(message.get("images") for message in messages):
+        kinds.append("image")
+    if _names_stored_prompt(request):
+        kinds.append("a prompt that the server keeps")
+    if "model" in request:  # These are Ollama's, and may mean anything elsewhere.
+        if request.get("raw") is True or text_at(request, "suffix"):
+            kinds.append("text that is not for a chat template")
+        context = object_at(request, "request").get("context")
+        if context and isinstance(context, list):
+            kinds.append("earlier turns as tokens")
+    return tuple(dict.fromkeys(kinds))

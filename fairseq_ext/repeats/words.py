@@ -14,12 +14,14 @@ _UNSPACED = (
 _MARKS = "\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0981-\u0dff"
 # Every kind of word has a greatest length, so that one without end is a loop too.
 _WORD = re.compile(
-    rf"""[{_UNSPACED}]
+    rf"""
+    [{_UNSPACED}]                                               # one such character
     | (?P<number>\d{{1,4}})
-    | (?:[^\W\d_{_UNSPACED}]|[{_MARKS}]){{1,16}}
-    | (?P<rule>[-=_*\#~.+/·—\u2500-\u259f])(?P=rule){{0,99}}
-    | (?P<sign>\S)(?P=sign){{0,3}}
-    | \n{{4}}""",
+    | (?:[^\W\d_{_UNSPACED}]|[{_MARKS}]){{1,16}}                # letters
+    | (?P<rule>[-=_*\#~.+/·—\u2500-\u259f])(?P=rule){{0,99}}    # a ruler
+    | (?P<sign>\S)(?P=sign){{0,3}}                              # any other sign
+    | \n{{4}}                                                   # blank lines
+    """,
     re.VERBOSE,
 )
 RULING_SIGNS = r"!-/:-@\[-`{-~·–—\u2500-\u259f"
@@ -39,16 +41,19 @@ class Word:
 
 
 class Span(NamedTuple):
+    """The characters from `start` up to, but not including, `end`."""
+
     start: int
     end: int
 
 
-def words(text: str, start: int = 0, end: int | None = None) -> Iterator[Word]:
+def split_words(text: str, start: int = 0, end: int | None = None) -> Iterator[Word]:
     """Yield the words, numbers and signs of the text, or of the part from `start` to `end`."""
     if end is None:
         end = len(text)
-    for found in _WORD.finditer(text, start, end):
-        kind = found.lastgroup
-        key = found[kind or 0]
+    for match in _WORD.finditer(text, start, end):
+        kind = match.lastgroup
+        # The key of a ruler or of a repeated sign is that one sign, so its length does not count.
+        key = match[kind] if kind else match[0]
         number = int(key) if kind == "number" else None
-        yield Word(found.start(), found.end(), key, number)
+        yield Word(match.start(), match.end(), key, number)

@@ -9,7 +9,7 @@ import transformers
 from fairseq_ext import InputError
 from fairseq_ext.chat_logs.conversations import Conversation, read_conversations
 from fairseq_ext.chat_logs.exchanges import read_exchange
-from fairseq_ext.chat_logs.messages import parts_of, said
+from fairseq_ext.chat_logs.messages import make_turn, parts_of
 from fairseq_ext.hf.causal.template import Template
 from tests.chat import TEMPLATE, tiny_tokenizer, write_json
 from tests.chat_logs.api_forms import (
@@ -87,8 +87,8 @@ def test_a_prompt_keeps_its_system_prompt_tools_reasoning_and_calls(tmp_path, ap
     records = [{"request": request} | one for one in ways_to_log(api, ANSWER)[1:]]
     records.append(request | {"response": api.response(ANSWER)})
     found = conversations(tmp_path, records)
-    stored = write_lines(tmp_path / "stored.jsonl", [one.line() for one in found])
-    expected = meaning([said("system", SYSTEM), *HISTORY, ANSWER])
+    stored = write_lines(tmp_path / "stored.jsonl", [one.json_line() for one in found])
+    expected = meaning([make_turn("system", SYSTEM), *HISTORY, ANSWER])
     assert len(found) == 6
     for one in found + read_conversations(stored):
         assert meaning([*one.messages, one.answer]) == expected
@@ -145,7 +145,7 @@ def test_ollama_generate(tmp_path):
     for one in conversations(
         tmp_path, [{"request": request, "response": response}, request | response]
     ):
-        expected = [said("system", SYSTEM), user("When?"), assistant("At noon.", "Hm.")]
+        expected = [make_turn("system", SYSTEM), user("When?"), assistant("At noon.", "Hm.")]
         assert meaning([*one.messages, one.answer]) == meaning(expected)
     chunks = [{"model": "m", "response": f"{word} ", "done": False} for word in LOOP.split()]
     records = [response | {"thinking": LOOP}, response, *chunks, response | {"response": ""}]
@@ -186,7 +186,7 @@ def test_turns_that_the_server_kept_are_taken_from_the_log(tmp_path):
     second = logged(RESPONSES, [HISTORY[2], ANSWER])
     second["request"] |= {"previous_response_id": "resp_1", "instructions": "Be kind."}
     _, one = conversations(tmp_path, [second, first, second])
-    assert meaning(one.messages) == meaning([said("system", "Be kind."), *HISTORY])
+    assert meaning(one.messages) == meaning([make_turn("system", "Be kind."), *HISTORY])
 
     del second["request"]["previous_response_id"]
     for record in (first, second):
@@ -297,7 +297,7 @@ def test_a_template_that_refuses_reasoning_and_content_before_a_call():
 def test_a_template_that_shows_only_one_system_prompt_loses_none():
     shown = "m.role in ('user', 'assistant') or (m.role == 'system' and loop.first)"
     source = TEMPLATE.replace("{{ m.content }}", f"{{{{ m.content if {shown} }}}}")
-    prompt = [said("system", "Be brief."), said("developer", "Be kind."), user("When?")]
+    prompt = [make_turn("system", "Be brief."), make_turn("developer", "Be kind."), user("When?")]
     assert "system\nBe brief.\n\nBe kind." in rendered(source, prompt, assistant("Noon."))
     assert "system\nBe kind." in rendered(source, prompt[1:], assistant("Noon."))
     assert rendered(TEMPLATE, prompt, assistant("Noon.")).count("system") == 2

@@ -91,7 +91,7 @@ def test_files_as_people_save_them(tmp_path):
     assert encode(tmp_path / "a.jsonl.gz") == encode(tmp_path / "a.txt") == clean
     plain = read_conversations(write_lines(tmp_path / "b.txt", ["Why?", "", "{x} is what?"]))
     assert [one.prompt for one in plain] == ["Why?", "{x} is what?"]
-    stored = "".join(one.line() for one in read_conversations(tmp_path / "a.txt"))
+    stored = "".join(one.json_line() for one in read_conversations(tmp_path / "a.txt"))
     assert encode(write_lines(tmp_path / "stored.jsonl", [stored])) == clean
 
 

@@ -204,4 +204,4 @@ def test_tool_arguments_as_text_and_as_an_object(tmp_path, written):
     shared += [{"from": "function_call", "value": f'{{"name": "a", "arguments": {text}}}'}]
     found = read_conversations(write_json(tmp_path / "a.jsonl", [{"conversations": shared}]))
     for one in found + [Conversation("", "Hi", answer) for answer in answers]:
-        assert template.text(template.encode(one).answer) == text
+        assert template.decode_answer(template.encode(one).answer) == text

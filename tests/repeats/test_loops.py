@@ -6,8 +6,7 @@ import torch
 
 from fairseq_ext import ops
 from fairseq_ext.chat_logs.conversations import read_conversations
-from fairseq_ext.repeats.echoes import is_echo
-from fairseq_ext.repeats.loops import loop_start
+from fairseq_ext.repeats.loops import is_echo, loop_start
 from fairseq_ext.repeats.offsets import DecodedText
 from fairseq_ext.repeats.words import Span
 from tests.chat import tiny_tokenizer

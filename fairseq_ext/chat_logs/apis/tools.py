@@ -2,15 +2,21 @@
 
 from typing import Any
 
-from fairseq_ext.chat_logs.apis.fields import Fields, object_at, objects_at, text_at, without_nulls
+from fairseq_ext.chat_logs.fields import Fields, object_at, objects_at, text_at, without_nulls
 
 # OpenAI's custom tools take free text, which a template knows only as an argument.
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_FREE_TEXT_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+}
 
 
 def tool_call(name: str, arguments: Any, call_id: Any = None) -> Fields:
     """Make one entry of a message's `tool_calls`."""
-    function = {"name": name, "arguments": {} if arguments is None else arguments}
+    if arguments is None:
+        arguments = {}
+    function = {"name": name, "arguments": arguments}
     return without_nulls({"id": call_id, "type": "function", "function": function})
 
 
@@ -31,24 +37,24 @@ def function_tools(tools: list[Any]) -> list[Any]:
     Those that are built into a provider's models, such as a web search, have no schema that
     another model could be shown, so they are left out.
     """
-    found = []
+    functions = []
     for tool in tools:
         if not isinstance(tool, dict) or "function" in tool:
-            found.append(tool)
+            functions.append(tool)
         elif "input_schema" in tool:
-            found.append(_function(tool, tool["input_schema"]))
+            functions.append(_function_tool(tool, tool["input_schema"]))
         elif tool.get("type") == "function":
-            found.append(_function(tool, tool.get("parameters")))
+            functions.append(_function_tool(tool, tool.get("parameters")))
         elif tool.get("type") == "custom":
-            found.append(_function(object_at(tool, "custom") or tool, _FREE_TEXT))
+            functions.append(_function_tool(object_at(tool, "custom") or tool, _FREE_TEXT_SCHEMA))
         elif tool.get("type") == "namespace":
-            found += function_tools(objects_at(tool, "tools"))
-        elif "type" not in tool or {"name", "parameters"} <= {*tool}:
-            found.append(tool)
-    return found
+            functions += function_tools(objects_at(tool, "tools"))
+        elif "type" not in tool or tool.keys() >= {"name", "parameters"}:
+            functions.append(tool)
+    return functions
 
 
-def _function(tool: Fields, schema: Any) -> Fields:
+def _function_tool(tool: Fields, schema: Any) -> Fields:
     function = {
         "name": text_at(tool, "name"),
         "description": text_at(tool, "description"),

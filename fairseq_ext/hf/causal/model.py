@@ -2,39 +2,43 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 import torch
 from fairseq.dataclass import FairseqDataclass
 from fairseq.models import FairseqLanguageModel, register_model
-from torch import Tensor
+from torch import Tensor, nn
 
 from fairseq_ext.checkpoints.reading import Checkpoint, single_precision
 from fairseq_ext.errors import InputError, newer_format
 from fairseq_ext.extras import require
 from fairseq_ext.flags import flag
+from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.hf.causal.chat_folder import ChatFolder
-from fairseq_ext.hf.causal.text_layers import idle_parts
-from fairseq_ext.hf.pretrained import load_model
+from fairseq_ext.hf.pretrained import Network, first_line_of, load_model
 from fairseq_ext.models.hugging_face import HuggingFaceModel
 from fairseq_ext.training.criterion import check_range
 
 ARCHITECTURE = "hf_causal_lm"
 FORMAT = 2
 """Format 1 also holds the weights that got no gradient."""
-_ALL = "all-linear"
+_ALL_LINEAR = "all-linear"
 # Their fused kernels would pass over two layers' adapters, so peft refuses those.
-_MAMBA = {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}
+_MAMBA_MODELS = {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}
+_FUSED_MAMBA_LAYERS = (".out_proj", ".conv1d")
+_BLOCK_NUMBER = re.compile(r"\D*\.(\d+)\.")  # The first number in a layer's name is its block's.
+_LEAST_ALPHA = 1e-6
+_LONGEST_CAUSE = 200  # Characters of an error of peft, which may print a whole layer.
 
 
 @dataclass
 class CausalConfig(FairseqDataclass):
     lora_rank: int = flag(0, "train LoRA adapters of this rank; 0 trains all the weights")
     lora_alpha: Optional[float] = flag(None, "LoRA's scale (default: twice the rank)")
-    lora_modules: str = flag(_ALL, "the layers that get adapters, separated by commas")
+    lora_modules: str = flag(_ALL_LINEAR, "the layers that get adapters, separated by commas")
     lora_last_blocks: Optional[int] = flag(
         None, "adapt only the model's last N blocks, which shortens the backward pass"
     )
@@ -48,25 +52,22 @@ class CausalModel(FairseqLanguageModel):
     """
 
     def __init__(self, cfg: CausalConfig, folder: ChatFolder) -> None:
-        check_range(cfg, "lora_rank", 0)
-        check_range(cfg, "lora_alpha", 1e-6)
-        check_range(cfg, "lora_last_blocks", 1)
-        if not cfg.lora_rank and (
-            cfg.lora_alpha or cfg.lora_last_blocks or cfg.lora_modules != _ALL
-        ):
-            raise InputError("the other --lora flags need --lora-rank")
+        _check_lora_flags(cfg)
         folder.check_model()
         super().__init__(HuggingFaceModel(load_model(folder.model_path)))
         network = self.decoder.network
         self._folder = folder
-        self._idle = idle_parts(network)
-        self._peft = []  # It holds the network too, which would be a submodule twice.
+        self._idle = find_idle_parts(network)
+        # A list hides it from torch. It holds the network too, which would be a submodule twice.
+        self._peft_models = []
         if cfg.lora_rank:
-            self._peft = [_add_adapters(network, cfg, self._idle.layers)]
+            self._peft_models.append(_add_adapters(network, cfg, self._idle.layers))
         else:
             for name, weight in network.named_parameters():
                 weight.requires_grad_(name not in self._idle.weights)
-        self._trained = [name for name, value in self.named_parameters() if value.requires_grad]
+        self._trained_names = [
+            name for name, weight in self.named_parameters() if weight.requires_grad
+        ]
         self.train()
 
     @classmethod
@@ -76,34 +77,44 @@ class CausalModel(FairseqLanguageModel):
         return cls(cfg, task.folder)
 
     def forward(self, src_tokens: Tensor, **_: Any) -> tuple[Tensor, None]:
-        """[batch, time] -> [batch, time, vocabulary]"""
+        """Return the [batch, time, vocabulary] logits of [batch, time] tokens."""
         return self.decoder(src_tokens)
 
     @property
-    def adapted(self) -> Any:
-        """The `PeftModel`, under LoRA."""
-        return self._peft[0] if self._peft else None
+    def peft_model(self) -> Network | None:
+        """The `PeftModel` around the network, under LoRA."""
+        return self._peft_models[0] if self._peft_models else None
 
     def unwrapped(self) -> "CausalModel":
-        """Itself, also when asked through a distributed wrapper."""
+        """Return this model, also when it is asked through a distributed wrapper."""
         return self
 
     def as_imported(self) -> AbstractContextManager[None]:
         """Switch the adapters off for a while."""
-        return self.adapted.disable_adapter()
+        assert self.peft_model is not None
+        return self.peft_model.disable_adapter()
+
+    def _trained_weights(self) -> dict[str, Tensor]:
+        weights = dict(self.named_parameters())
+        return {name: weights[name].detach() for name in self._trained_names}
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", **_: Any) -> Any:  # type: ignore[override]
-        weights = dict(self.named_parameters())
-        state = untrained_state(self._folder) | {n: weights[n].detach() for n in self._trained}
-        destination = {} if destination is None else destination
-        destination.update({prefix + name: value for name, value in state.items()})
+        """Return the weights that train, with the format and the digest of the folder's model."""
+        if destination is None:
+            destination = {}
+        state = untrained_state(self._folder) | self._trained_weights()
+        for name, value in state.items():
+            destination[prefix + name] = value
         return destination
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], *_: Any, **__: Any) -> Any:
-        """One without weights, such as the folder's `model.pt`, leaves the model as imported."""
-        weights = dict(state_dict)
-        version = weights.pop("format", None)
-        digest = weights.pop("digest", None)
+        """Load the trained weights of a checkpoint that belongs to this folder and these flags.
+
+        One without weights, such as the folder's `model.pt`, leaves the model as imported.
+        """
+        stored = dict(state_dict)
+        version = stored.pop("format", None)
+        digest = stored.pop("digest", None)
         if version is not None and version > FORMAT:
             raise newer_format("the checkpoint", int(version), FORMAT)
         if digest is None or digest.tolist() != list(self._folder.digest):
@@ -111,79 +122,170 @@ class CausalModel(FairseqLanguageModel):
                 f"the checkpoint was not trained from the model in {self._folder.path}; give the "
                 "folder that it was trained on"
             )
-        weights = {name: value for name, value in weights.items() if not self._is_idle(name)}
-        ours = dict(self.named_parameters())
-        shapes = {name: ours[name].shape for name in self._trained}
-        if weights and {name: value.shape for name, value in weights.items()} != shapes:
+        # Format 1 holds weights that got no gradient, and so change nothing.
+        weights = {name: value for name, value in stored.items() if not self._is_idle(name)}
+        if weights and _shapes_of(weights) != _shapes_of(self._trained_weights()):
             raise InputError(
                 "the checkpoint was trained with other --lora flags; `fairseq-ext model-flags` "
                 "prints them. To change them, export it with export-hf and import the result"
             )
-        return torch.nn.Module.load_state_dict(self, weights, strict=False)
+        return nn.Module.load_state_dict(self, weights, strict=False)
 
     def _is_idle(self, name: str) -> bool:
-        """A stored checkpoint may hold weights that got no gradient, and so change nothing."""
-        name = name.removeprefix("decoder.network.")
-        return name in self._idle.weights or name.partition(".lora_")[0] in self._idle.layers
+        """Whether a weight is idle, or belongs to the adapter of an idle layer."""
+        name_in_network = name.removeprefix("decoder.network.")
+        adapted_layer = name_in_network.partition(".lora_")[0]
+        return name_in_network in self._idle.weights or adapted_layer in self._idle.layers
+
+
+def _shapes_of(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
 
 
 def untrained_state(folder: ChatFolder) -> dict[str, Tensor]:
+    """Return the state of a checkpoint that stands for the folder's model as it came."""
     return {"format": torch.tensor(FORMAT), "digest": torch.tensor(list(folder.digest))}
 
 
 @single_precision()
 def load_checkpoint(path: Path, folder: ChatFolder) -> CausalModel:
-    """The frozen model, in evaluation mode. Building it leaves the random state as it was."""
+    """Load a frozen model, in evaluation mode. Building it leaves the random state as it was."""
     checkpoint = Checkpoint(path)
     if checkpoint.kind is not CausalModel:
         raise InputError(
             f"{path} is a {checkpoint.architecture} model, which a chat folder cannot run; give "
             "the data that it was trained on"
         )
-    cfg = CausalConfig(
-        **{name: checkpoint.cfg.model[name] for name in CausalConfig.__annotations__}
-    )
+    flags = {name: checkpoint.cfg.model[name] for name in CausalConfig.__annotations__}
     with torch.random.fork_rng(devices=[]):
-        model = CausalModel(cfg, folder)
+        model = CausalModel(CausalConfig(**flags), folder)
     try:
         model.load_state_dict(checkpoint.weights)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return model.eval().requires_grad_(False)
+    return model.eval().requires_grad_(requires_grad=False)
 
 
-def _add_adapters(network: Any, cfg: CausalConfig, idle: set[str]) -> Any:
+class IdleParts(NamedTuple):
+    """The parts of a model that take no part in writing text, such as a vision model's encoder.
+
+    A weight that trains but gets no gradient stops training on several GPUs.
+    """
+
+    weights: set[str]
+    """The names of the weights that the logits of a text do not depend on."""
+    layers: set[str]
+    """The names of the layers on which an adapter would have no effect."""
+
+
+def find_idle_parts(network: Network) -> IdleParts:
+    """Find a frozen network's idle parts by running it on a short text.
+
+    No one text reaches all the experts of a mixture, so none of them counts as idle.
+    """
+    called_modules, used_weights = _trace_forward(network)
+    weights = set()
+    for name, weight in network.named_parameters():
+        if weight not in used_weights and "expert" not in name:
+            weights.add(name)
+    layers = set()
+    for name, module in network.named_modules():
+        if not isinstance(getattr(module, "weight", None), nn.Parameter):
+            continue
+        is_never_called = module not in called_modules and "expert" not in name
+        if is_never_called or f"{name}.weight" in weights:
+            layers.add(name)
+    return IdleParts(weights, layers)
+
+
+@without_cudnn_attention()
+def _trace_forward(network: Network) -> tuple[set[nn.Module], set[Tensor]]:
+    """Return the modules that a frozen network calls, and the weights that reach its logits."""
+    called_modules: set[nn.Module] = set()
+
+    def note_call(module: nn.Module, _inputs: object) -> None:
+        called_modules.add(module)
+
+    with ExitStack() as stack, torch.inference_mode(mode=False), torch.enable_grad():
+        for module in network.modules():
+            stack.enter_context(module.register_forward_pre_hook(note_call))
+        stack.callback(network.requires_grad_, requires_grad=False)
+        network.requires_grad_(requires_grad=True)
+        any_text = torch.tensor([[3, 4, 5]])
+        logits = network(input_ids=any_text, use_cache=False, return_dict=True).logits
+        return called_modules, _weights_behind(logits)
+
+
+def _weights_behind(result: Tensor) -> set[Tensor]:
+    """Return the weights that a tensor was computed from, by walking its autograd graph."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [result.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+def _check_lora_flags(cfg: CausalConfig) -> None:
+    check_range(cfg, "lora_rank", 0)
+    check_range(cfg, "lora_alpha", _LEAST_ALPHA)
+    check_range(cfg, "lora_last_blocks", 1)
+    has_other_flags = cfg.lora_alpha or cfg.lora_last_blocks or cfg.lora_modules != _ALL_LINEAR
+    if has_other_flags and not cfg.lora_rank:
+        raise InputError("the other --lora flags need --lora-rank")
+
+
+def _add_adapters(network: Network, cfg: CausalConfig, idle_layers: set[str]) -> Network:
+    """Put LoRA adapters into the network, and return the `PeftModel` around it."""
     peft = require("peft", "hf")
-    names = [name.strip() for name in cfg.lora_modules.split(",")]
-    layers = dict(network.named_modules())
-    tables = network.get_input_embeddings(), network.get_output_embeddings()
-    for name in names if names != [_ALL] else ():
-        found = [key for key in layers if f".{key}".endswith(f".{name}") and key not in idle]
-        if not found or any(layers[key] in tables for key in found):
-            raise InputError(
-                f"--lora-modules: '{name}' is no layer between the model's embeddings and its "
-                "output layer; give names such as q_proj,v_proj, or all-linear"
-            )
-    skipped = set(idle)
-    if cfg.lora_last_blocks:  # The first number in a layer's name is its block's.
-        first = network.config.get_text_config().num_hidden_layers - cfg.lora_last_blocks
-        blocks = {key: re.match(r"\D*\.(\d+)\.", key) for key in layers}
-        skipped |= {key for key, block in blocks.items() if block and int(block[1]) < first}
-    if network.config.model_type in _MAMBA:
-        skipped |= {key for key in layers if key.endswith((".out_proj", ".conv1d"))}
     settings = peft.LoraConfig(
-        exclude_modules=sorted(key for key in skipped if hasattr(layers[key], "weight")) or None,
         task_type="CAUSAL_LM",
         r=cfg.lora_rank,
         lora_alpha=cfg.lora_alpha or 2 * cfg.lora_rank,
-        target_modules=names[0] if names == [_ALL] else names,
+        target_modules=_target_layers(network, cfg, idle_layers),
+        exclude_modules=_excluded_layers(network, cfg, idle_layers) or None,
     )
     try:
-        adapted = peft.get_peft_model(network, settings)
+        peft_model = peft.get_peft_model(network, settings)
     except ValueError as error:
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line_of(error)[:_LONGEST_CAUSE]
         raise InputError(f"--lora-modules: peft cannot adapt these layers ({cause})") from None
     for layer in network.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             layer.cast_input_dtype_enabled = False  # Under autocast it would cast there and back.
-    return adapted
+    return peft_model
+
+
+def _target_layers(network: Network, cfg: CausalConfig, idle_layers: set[str]) -> str | list[str]:
+    """Check the names of --lora-modules, and return them as peft takes them."""
+    targets = [name.strip() for name in cfg.lora_modules.split(",")]
+    if targets == [_ALL_LINEAR]:
+        return _ALL_LINEAR
+    layers = {name: layer for name, layer in network.named_modules() if name not in idle_layers}
+    embeddings = (network.get_input_embeddings(), network.get_output_embeddings())
+    for target in targets:
+        matches = [layer for name, layer in layers.items() if f".{name}".endswith(f".{target}")]
+        if not matches or any(layer in embeddings for layer in matches):
+            raise InputError(
+                f"--lora-modules: '{target}' is no layer between the model's embeddings and its "
+                "output layer; give names such as q_proj,v_proj, or all-linear"
+            )
+    return targets
+
+
+def _excluded_layers(network: Network, cfg: CausalConfig, idle_layers: set[str]) -> list[str]:
+    """List the layers that get no adapter, whatever --lora-modules says."""
+    layers = dict(network.named_modules())
+    excluded = set(idle_layers)
+    if cfg.lora_last_blocks:
+        blocks = network.config.get_text_config().num_hidden_layers
+        first_adapted_block = blocks - cfg.lora_last_blocks
+        for name in layers:
+            block = _BLOCK_NUMBER.match(name)
+            if block and int(block[1]) < first_adapted_block:
+                excluded.add(name)
+    if network.config.model_type in _MAMBA_MODELS:
+        excluded.update(name for name in layers if name.endswith(_FUSED_MAMBA_LAYERS))
+    return sorted(name for name in excluded if hasattr(layers[name], "weight"))

@@ -27,18 +27,19 @@ def import_model(
     """Write the model, `model.pt` and each split of `files` to a new folder."""
     with new_folder(out) as draft:
         splits = {split: read_conversations(path, template_kwargs) for split, path in files.items()}
-        model = load_model(name, "auto")
-        check_causal(model, name)
-        template = Template.of(model, load_tokenizer(name))
+        network = load_model(name, dtype="auto")
+        check_causal(network, name)
+        template = Template.from_network(network, load_tokenizer(name))
         template.check_variables(template_kwargs)
         for split, conversations in splits.items():
-            answers = sum(bool(template.encode(one).answer) for one in conversations)
+            # Encoding each one also refuses any that the model could not be trained on.
+            answers = sum(1 for one in conversations if template.encode(one).answer)
             logger.info("%s: %d prompts, %d with an answer", split, len(conversations), answers)
         if not template.tokenizer.chat_template:
             logger.info("%s has no chat template, so it continues each prompt as it stands", name)
         cfg = training_config(out, ["--task", "chat", "--arch", ARCHITECTURE])
         with writing(out):
-            write_chat_folder(draft, name, model, splits, template_kwargs)
+            write_chat_folder(draft, name, network, splits, template_kwargs)
             write_start(draft / "model.pt", cfg, untrained_state(ChatFolder(draft)))
     logger.info("wrote %s", out / "model.pt")
 
@@ -47,7 +48,10 @@ def export_model(folder: ChatFolder, path: Path, out: Path, dtype: torch.dtype |
     """Write the imported model's folder again, with the checkpoint's weights merged in."""
     with new_folder(out) as draft:
         model = load_checkpoint(path, folder)
-        network = model.adapted.merge_and_unload() if model.adapted else model.decoder.network
+        if model.peft_model is None:
+            network = model.decoder.network
+        else:
+            network = model.peft_model.merge_and_unload()
         with writing(out):
             copy_side_files(folder.model_path, draft)
             write_weights(network, folder.model_path, draft, dtype)
@@ -56,15 +60,17 @@ def export_model(folder: ChatFolder, path: Path, out: Path, dtype: torch.dtype |
 
 
 def export_adapter(folder: ChatFolder, path: Path, out: Path) -> None:
+    """Write a checkpoint's LoRA adapter as peft loads it, with the model's tokenizer."""
     with new_folder(out) as draft:
-        if not (adapted := load_checkpoint(path, folder).adapted):
+        peft_model = load_checkpoint(path, folder).peft_model
+        if peft_model is None:
             raise InputError(f"{path} was trained without --lora-rank, so it has no adapter")
         base = base_name(folder.origin, folder.model_path)
-        adapted.active_peft_config.base_model_name_or_path = base
-        adapted.config.name_or_path = base  # The model card takes it from here and the next.
-        adapted.get_base_model().name_or_path = base
+        peft_model.active_peft_config.base_model_name_or_path = base
+        peft_model.config.name_or_path = base  # The model card takes it from here and the next.
+        peft_model.get_base_model().name_or_path = base
         with writing(out):
-            save_model(adapted, draft, save_embedding_layers=False)
+            save_model(peft_model, draft, save_embedding_layers=False)
             write_base_digest(draft, folder.digest.hex())
             copy_tokenizer(folder.model_path, draft)
     logger.info("wrote %s", out)

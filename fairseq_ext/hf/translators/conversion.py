@@ -1,14 +1,15 @@
 """From a Hugging Face translator to a teacher, which is checked against the original."""
 
 import logging
+import math
 import random
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from fairseq import models
 from fairseq.data import data_utils
+from omegaconf import DictConfig
 from torch import Tensor
 
 from fairseq_ext.checkpoints.reading import single_precision
@@ -19,28 +20,31 @@ from fairseq_ext.files.staging import new_folder, writing
 from fairseq_ext.files.text import clean_line
 from fairseq_ext.flags import flag_of
 from fairseq_ext.gpu.guard import difference
+from fairseq_ext.hf.pretrained import HfTokenizer
 from fairseq_ext.hf.translators.directions import marker_tokens
 from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
-from fairseq_ext.hf.translators.vocabulary import Side, write_vocabulary
-from fairseq_ext.hf.translators.weights import BY_TEXT, FAMILIES, fairseq_flags, to_fairseq
+from fairseq_ext.hf.translators.vocabulary import Side, Sides, write_vocabulary
+from fairseq_ext.hf.translators.weights import BY_TEXT, FAMILIES, NO_ID, fairseq_flags, to_fairseq
 from fairseq_ext.tokenization.special_ids import EOS, PAD, UNK
 from fairseq_ext.tokenization.tokenizer import Tokenizer
 from fairseq_ext.transformer.framed import ARCHITECTURE, Frame, FramedTransformer, framed
 
 logger = logging.getLogger(__name__)
 
-_BAN = 50.0
+_MARKER_PENALTY = 50.0
 """Nats that are taken from a token that is no text. Infinity would spoil fine-tuning's reward."""
-_TOLERANCE = 1e-3
-_PLAIN = "The council met again"
-_SAMPLES = (
-    _PLAIN,
+_LOGIT_TOLERANCE = 1e-3
+
+_PLAIN_SENTENCE = "The council met again"
+_SENTENCES = (
+    _PLAIN_SENTENCE,
     "It's 3.5 km (or more), isn't it? “Yes” – 1,200 m² for €40…",
     "Größere Änderungen, déjà vu, ¿qué año?",
     "Привет, мир. 你好，世界。مرحبا 🙂",
 )
-_MADE_UP = 200
-_PIECES = 12
+_MADE_UP_TEXTS = 200
+_SUBWORDS_PER_TEXT = 12
+_TEXTS_FOR_LOGITS = len(_SENTENCES) + 2
 
 
 def import_translator(translator: EncoderDecoder, out: Path) -> None:
@@ -50,121 +54,186 @@ def import_translator(translator: EncoderDecoder, out: Path) -> None:
             f"'{translator.name}' is a {translator.config.model_type} model, and only Marian, "
             f"M2M100, NLLB, BART and mBART can be converted; {BY_TEXT}"
         )
+    source_lang, target_lang = translator.direction.languages
     with new_folder(out) as draft:
         sides = write_vocabulary(translator, draft)
-        words = Vocabularies(draft, *translator.direction[:2])
-        _write_counts(words)
-        cfg, teacher = _convert(translator, sides, words, out)
-        sources = _check_tokens(translator, teacher, sides, words)
-        gap = _check_logits(translator, teacher, sides, sources)
-        markers = torch.tensor([-1, *marker_tokens(translator.tokenizer)])
-        is_marker = torch.isin(sides[1].ids, markers)
-        is_marker[[EOS, UNK]] = False
-        teacher.decoder.output_projection.bias[is_marker] -= _BAN
+        vocabularies = Vocabularies(draft, source_lang, target_lang)
+        _write_counts(vocabularies)
+        cfg, teacher = _build_teacher(translator, sides, vocabularies, out)
+        sources = _check_tokens(translator, teacher, sides, vocabularies)
+        gap = _check_logits(translator, teacher, sides, sources[:_TEXTS_FOR_LOGITS])
+        _penalise_markers(teacher, translator.tokenizer, sides.target)
         with writing(out):
             write_start(draft / "model.pt", cfg, teacher.state_dict())
     logger.info("its tokens equal the original's, and its logits differ by %.1g of their size", gap)
-    logger.info("wrote %s, which translates %s to %s", out / "model.pt", *translator.direction[:2])
+    logger.info("wrote %s, which translates %s to %s", out / "model.pt", source_lang, target_lang)
 
 
-def _write_counts(words: Vocabularies) -> None:
+def _write_counts(vocabularies: Vocabularies) -> None:
     """Store the order of frequency as the dictionaries' counts, since the ids may have another."""
-    words.complete_counts()
-    dictionaries = words.source_dictionary, words.target_dictionary
-    for dictionary, file in zip(dictionaries, words.files, strict=True):
-        dictionary.save(str(file))
-
-
-def _frame(translator: EncoderDecoder, source: Side, target: Side) -> Frame:
-    """As the tokenizer frames an empty source."""
-    ids = translator.tokenize("")
-    end = translator.tokenizer.eos_token_id
-    if ids.count(end) != 1:
-        raise _differs(translator, "it does not end a source with one end-of-sentence")
-    before = ids[: ids.index(end)]
-    after = ids[ids.index(end) + 1 :]
-    return Frame(source.symbols(before), source.symbols(after), target.symbols(translator.start))
+    vocabularies.complete_counts()
+    source_file, target_file = vocabularies.files
+    vocabularies.source_dictionary.save(str(source_file))
+    vocabularies.target_dictionary.save(str(target_file))
 
 
 @single_precision()
-def _convert(
-    translator: EncoderDecoder, sides: list[Side], words: Vocabularies, out: Path
-) -> tuple[Any, FramedTransformer]:
-    flags = ["--task", "translation", "--arch", ARCHITECTURE, *fairseq_flags(translator.model)]
-    flags += ["--source-lang", words.source_lang, "--target-lang", words.target_lang]
-    frame = asdict(_frame(translator, *sides)).items()
-    cfg = training_config(out, [*flags, *(f"{flag_of(name)}={value}" for name, value in frame)])
-    teacher = models.build_model(cfg.model, words).eval().requires_grad_(False)
-    for name, weight in to_fairseq(translator.model, *(side.ids for side in sides)).items():
+def _build_teacher(
+    translator: EncoderDecoder, sides: Sides, vocabularies: Vocabularies, out: Path
+) -> tuple[DictConfig, FramedTransformer]:
+    """Return the settings and the frozen fairseq model that equal the translator."""
+    flags = ["--task", "translation", "--arch", ARCHITECTURE]
+    flags += fairseq_flags(translator.model)
+    flags += ["--source-lang", vocabularies.source_lang, "--target-lang", vocabularies.target_lang]
+    for name, symbols in asdict(_find_special_tokens(translator, sides)).items():
+        flags.append(f"{flag_of(name)}={symbols}")
+    cfg = training_config(out, flags)
+
+    teacher = models.build_model(cfg.model, vocabularies)
+    teacher.eval().requires_grad_(requires_grad=False)
+    for name, weight in to_fairseq(translator.model, sides.source.ids, sides.target.ids).items():
         teacher.get_parameter(name).copy_(weight)
     teacher.upgrade_state_dict(teacher.state_dict())  # It repairs the encoder of fairseq 0.12.2.
     return cfg, teacher
 
 
-def _differs(translator: EncoderDecoder, how: str) -> InputError:
-    return InputError(f"'{translator.name}' cannot be converted: {how}; {BY_TEXT}")
+def _find_special_tokens(translator: EncoderDecoder, sides: Sides) -> Frame:
+    """Return the special tokens around each source, and those that each target starts from."""
+    empty_source = translator.empty_source
+    eos = translator.tokenizer.eos_token_id
+    if empty_source.count(eos) != 1:
+        raise _conversion_error(translator, "it does not end a source with one end-of-sentence")
+    end = empty_source.index(eos)
+    return Frame(
+        source_start=sides.source.join_symbols(empty_source[:end]),
+        source_end=sides.source.join_symbols(empty_source[end + 1 :]),
+        target_start=sides.target.join_symbols(translator.start_tokens),
+    )
 
 
-def _texts(tokenizer: Any, ours: Tokenizer, side: Side) -> list[str]:
-    """Some sentences, the tokens that were added to the model, and text made of its own pieces."""
-    markers = marker_tokens(tokenizer)
-    draw = random.Random(0)
-    numbered = zip(ours.source, side.ids.tolist(), strict=True)
-    pieces = [piece for piece, number in numbered if number >= 0 and number not in markers]
-    added = [token for token, n in tokenizer.get_added_vocab().items() if n not in markers]
-    made_up = (ours.join(draw.choices(pieces, k=_PIECES)) for _ in range(_MADE_UP))
-    texts = map(clean_line, (*_SAMPLES, *added, *made_up))
+def _penalise_markers(teacher: FramedTransformer, tokenizer: HfTokenizer, target: Side) -> None:
+    """Keep the teacher from writing tokens that are no text, or that the original lacks."""
+    marker_ids = torch.tensor([NO_ID, *marker_tokens(tokenizer)])
+    is_marker = torch.isin(target.ids, marker_ids)
+    is_marker[[EOS, UNK]] = False
+    teacher.decoder.output_projection.bias[is_marker] -= _MARKER_PENALTY
+
+
+def _conversion_error(translator: EncoderDecoder, reason: str) -> InputError:
+    return InputError(f"'{translator.name}' cannot be converted: {reason}; {BY_TEXT}")
+
+
+def _encoder_ids(teacher: FramedTransformer, source: list[int], side: Side) -> Tensor:
+    """Return the [1, time] ids, in the original's vocabulary, that the teacher's encoder reads."""
+    with_special_tokens = framed(teacher.encoder, torch.tensor([source]))
+    return side.ids[with_special_tokens]
+
+
+def _trial_texts(original: HfTokenizer, ours: Tokenizer, source: Side) -> list[str]:
+    """Return some sentences, the tokens that were added to the model, and texts of its subwords."""
+    markers = marker_tokens(original)
+    texts = list(_SENTENCES)
+    for token, own_id in original.get_added_vocab().items():
+        if own_id not in markers:
+            texts.append(token)
+
+    subwords = []
+    for subword, own_id in zip(ours.source, source.ids.tolist(), strict=True):
+        if own_id != NO_ID and own_id not in markers:
+            subwords.append(subword)
+    generator = random.Random(0)
+    for _ in range(_MADE_UP_TEXTS):
+        texts.append(ours.join(generator.choices(subwords, k=_SUBWORDS_PER_TEXT)))
+
     # The original would take text that spells a special token for that token.
-    special = tokenizer.all_special_tokens
-    return [text for text in texts if not any(token in text for token in special)]
+    special_tokens = original.all_special_tokens
+
+    def spells_special_token(text: str) -> bool:
+        return any(token in text for token in special_tokens)
+
+    cleaned = [clean_line(text) for text in texts]
+    return [text for text in cleaned if not spells_special_token(text)]
 
 
 def _check_tokens(
-    translator: EncoderDecoder, teacher: FramedTransformer, sides: list[Side], words: Vocabularies
+    translator: EncoderDecoder, teacher: FramedTransformer, sides: Sides, vocabularies: Vocabularies
 ) -> list[list[int]]:
-    """The result has the sources that were tried."""
-    theirs = translator.tokenizer
+    """Refuse a model whose tokenizer cuts or joins text otherwise than ours does.
+
+    Returns:
+        The sources that were tried, in our indices.
+    """
+    original = translator.tokenizer
+    source_tokenizer = vocabularies.tokenizer()
+    target_tokenizer = vocabularies.target_tokenizer()
     sources = []
-    reader = words.tokenizer()
-    writer = words.target_tokenizer()
-    for text in _texts(theirs, reader, sides[0]):
-        source, target = (one.encode(one.cut(text)) for one in (reader, writer))
-        ours = sides[0].ids[framed(teacher.encoder, torch.tensor([source]))[0]].tolist()
-        labels = theirs(text_target=text, add_special_tokens=False)["input_ids"]
-        if ours != translator.tokenize(text) or sides[1].ids[target[:-1]].tolist() != labels:
-            raise _differs(translator, f"its tokenizer cuts {text!r} in another way")
-        if text == _PLAIN and UNK not in target and reader.text(target) != theirs.decode(labels):
-            raise _differs(translator, f"its tokenizer joins {text!r} in another way")
+    for text in _trial_texts(original, source_tokenizer, sides.source):
+        source = source_tokenizer.encode(source_tokenizer.cut(text))
+        target = target_tokenizer.encode(target_tokenizer.cut(text))
+        our_source_ids = _encoder_ids(teacher, source, sides.source)[0].tolist()
+        our_target_ids = sides.target.ids[target[:-1]].tolist()  # Without end-of-sentence.
+        target_ids = original(text_target=text, add_special_tokens=False)["input_ids"]
+        if our_source_ids != translator.tokenize(text) or our_target_ids != target_ids:
+            raise _conversion_error(translator, f"its tokenizer cuts {text!r} in another way")
+        can_be_joined = text == _PLAIN_SENTENCE and UNK not in target
+        if can_be_joined and source_tokenizer.text(target) != original.decode(target_ids):
+            raise _conversion_error(translator, f"its tokenizer joins {text!r} in another way")
         sources.append(source)
     return sources
 
 
 @torch.no_grad()
 def _check_logits(
-    translator: EncoderDecoder, teacher: FramedTransformer, sides: list[Side], rows: list[list[int]]
+    translator: EncoderDecoder, teacher: FramedTransformer, sides: Sides, sources: list[list[int]]
 ) -> float:
-    """Ours, in a padded batch and alone, against those of `transformers` for each pair alone."""
-    most = min(teacher.max_positions())
-    size = len(sides[1].dictionary)
-    sources = [row[-most:] for row in rows[: len(_SAMPLES) + 2]]
-    targets = [[EOS, *(min(max(t, UNK), size - 1) for t in row[1:])] for row in sources[::-1]]
-    known = sides[1].ids >= 0
+    """Refuse a teacher whose logits differ from the original's, and return the largest difference.
 
-    def ours(sources: list[list[int]], targets: list[list[int]]) -> Tensor:
-        tokens, previous = (
-            data_utils.collate_tokens(list(map(torch.tensor, side)), PAD, left_pad=side is sources)
-            for side in (sources, targets)
-        )
-        return teacher(tokens, None, previous)[0]
+    Ours, in a padded batch and alone, are held against those of `transformers` for each pair alone.
+    """
+    longest = min(teacher.max_positions())
+    sources = [source[-longest:] for source in sources]
+    targets = [_make_up_target(source, sides.target) for source in reversed(sources)]
+    is_known = sides.target.ids != NO_ID
+    known_ids = sides.target.ids[is_known]
 
+    batch_logits = _teacher_logits(teacher, sources, targets)
     gaps = []
-    for source, target, padded in zip(sources, targets, ours(sources, targets), strict=True):
-        read = sides[0].ids[framed(teacher.encoder, torch.tensor([source]))]
-        written = torch.tensor([translator.start + sides[1].ids[target[1:]].tolist()])
-        logits = translator.model(input_ids=read, decoder_input_ids=written).logits[0]
-        expected = logits[-len(target) :, sides[1].ids[known]]
-        for found in (padded[: len(target)], ours([source], [target])[0]):
-            gaps.append(difference(found[:, known], expected))
-    if not (gap := float(torch.tensor(gaps).max())) <= _TOLERANCE:
-        raise _differs(translator, f"its logits differ from fairseq's by {gap:.1g} of their size")
+    for source, target, padded_logits in zip(sources, targets, batch_logits, strict=True):
+        input_ids = _encoder_ids(teacher, source, sides.source)
+        # The start tokens take the place of our first token, which is end-of-sentence.
+        decoder_ids = translator.start_tokens + sides.target.ids[target[1:]].tolist()
+        output = translator.model(
+            input_ids=input_ids, decoder_input_ids=torch.tensor([decoder_ids])
+        )
+        expected = output.logits[0][-len(target) :, known_ids]
+
+        in_batch = padded_logits[: len(target)]
+        alone = _teacher_logits(teacher, [source], [target])[0]
+        gaps.append(difference(in_batch[:, is_known], expected))
+        gaps.append(difference(alone[:, is_known], expected))
+
+    gap = float(torch.tensor(gaps).max())  # Unlike Python's `max`, it keeps a NaN.
+    if math.isnan(gap) or gap > _LOGIT_TOLERANCE:
+        reason = f"its logits differ from fairseq's by {gap:.1g} of their size"
+        raise _conversion_error(translator, reason)
     return gap
+
+
+def _make_up_target(source: list[int], target: Side) -> list[int]:
+    """Make a decoder's input of a source's indices, kept within the target's dictionary."""
+    last_index = len(target.dictionary) - 1
+    tokens = torch.tensor(source).clamp(min=UNK, max=last_index)
+    tokens[0] = EOS
+    return tokens.tolist()
+
+
+def _teacher_logits(
+    teacher: FramedTransformer, sources: list[list[int]], targets: list[list[int]]
+) -> Tensor:
+    """Return [batch, time, target dictionary] logits, for rows that are padded as fairseq does."""
+    source_rows = [torch.tensor(source) for source in sources]
+    target_rows = [torch.tensor(target) for target in targets]
+    padded_sources = data_utils.collate_tokens(source_rows, PAD, left_pad=True)
+    padded_targets = data_utils.collate_tokens(target_rows, PAD, left_pad=False)
+    logits, _ = teacher(padded_sources, None, padded_targets)
+    return logits

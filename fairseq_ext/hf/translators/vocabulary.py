@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from fairseq.data import Dictionary
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fairseq_ext.errors import InputError
 from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
-from fairseq_ext.hf.translators.weights import BY_TEXT
+from fairseq_ext.hf.translators.weights import BY_TEXT, NO_ID
 from fairseq_ext.tokenization.subwords import (
     SENTENCEPIECE,
     TARGET_SENTENCEPIECE,
@@ -24,65 +24,95 @@ _START = "<start>"
 
 
 class Side(NamedTuple):
+    """The vocabulary of the source or of the target."""
+
     dictionary: Dictionary
     ids: Tensor
-    """[dictionary] the model's own id of each symbol, or -1 where it has none."""
+    """[dictionary] the model's own id of each symbol, or `NO_ID` where it has none."""
 
-    def symbols(self, ids: list[int]) -> str:
-        """Of the model's own ids, as a `Frame` names them."""
-        own = self.ids.tolist()
-        if missing := [number for number in ids if number not in own]:
-            raise InputError(f"the model has no embedding for its tokenizer's token {missing[0]}")
-        return ",".join(self.dictionary[own.index(number)] for number in ids)
+    def join_symbols(self, ids: list[int]) -> str:
+        """Return the symbols of some of the model's own ids, with commas between them."""
+        known_ids = self.ids.tolist()
+        symbols = []
+        for own_id in ids:
+            if own_id not in known_ids:
+                raise InputError(f"the model has no embedding for its tokenizer's token {own_id}")
+            symbols.append(self.dictionary[known_ids.index(own_id)])
+        return ",".join(symbols)
 
 
-def write_vocabulary(translator: EncoderDecoder, folder: Path) -> list[Side]:
+class Sides(NamedTuple):
+    source: Side
+    target: Side
+
+
+def write_vocabulary(translator: EncoderDecoder, folder: Path) -> Sides:
     """Write the subword models and the two dictionaries."""
     tokenizer = translator.tokenizer
     model = translator.model
-    symbol = _write_subwords(translator, folder)
-    source = tokenizer.get_vocab() | getattr(tokenizer, "lang_token_to_id", {})  # M2M100's.
-    target = tokenizer.target_encoder if getattr(tokenizer, "separate_vocabs", False) else source
-    stacks = model.get_encoder(), model.get_decoder()
-    sizes = [stack.embed_tokens.num_embeddings for stack in stacks]
-    sides = [_side(translator, *own, symbol) for own in zip((source, target), sizes, strict=True)]
-    for lang, side in zip(translator.direction[:2], sides, strict=True):
-        side.dictionary.save(str(folder / f"dict.{lang}.txt"))
-    return sides
+    symbol_of = _write_subword_models(translator, folder)
+
+    language_tokens = getattr(tokenizer, "lang_token_to_id", {})  # M2M100 keeps them apart.
+    source_tokens = tokenizer.get_vocab() | language_tokens
+    has_two_vocabularies = getattr(tokenizer, "separate_vocabs", False)
+    target_tokens = tokenizer.target_encoder if has_two_vocabularies else source_tokens
+    source_embeddings = model.get_encoder().embed_tokens.num_embeddings
+    target_embeddings = model.get_decoder().embed_tokens.num_embeddings
+    source = _build_side(translator, source_tokens, source_embeddings, symbol_of)
+    target = _build_side(translator, target_tokens, target_embeddings, symbol_of)
+
+    source.dictionary.save(str(folder / f"dict.{translator.direction.source_lang}.txt"))
+    target.dictionary.save(str(folder / f"dict.{translator.direction.target_lang}.txt"))
+    return Sides(source, target)
 
 
-def _write_subwords(translator: EncoderDecoder, folder: Path) -> Callable[[str], str]:
-    """The result gives each token's name in a dictionary."""
-    tokenizer: Any = translator.tokenizer
+def _write_subword_models(translator: EncoderDecoder, folder: Path) -> Callable[[str], str]:
+    """Write the files that cut text, and return the function from a token to its symbol."""
+    tokenizer = translator.tokenizer
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.save(str(folder / TOKENIZER_JSON), pretty=False)
         return TokenizerJson(folder / TOKENIZER_JSON).symbol
-    files = getattr(tokenizer, "spm_files", None) or [getattr(tokenizer, "spm_file", None)]
+
+    if getattr(tokenizer, "spm_files", None):  # Marian has a model for each language.
+        files = tokenizer.spm_files
+    else:
+        files = [getattr(tokenizer, "spm_file", None)]
     if not all(files):
         kind = type(tokenizer).__name__
         raise InputError(f"'{translator.name}' has a {kind}, which cannot be converted; {BY_TEXT}")
     for file, name in zip(files, (SENTENCEPIECE, TARGET_SENTENCEPIECE), strict=False):
         shutil.copyfile(file, folder / name)
-    return str
+    return lambda token: token
 
 
-def _side(
-    translator: EncoderDecoder, tokens: dict[str, int], size: int, symbol: Callable[[str], str]
+def _build_side(
+    translator: EncoderDecoder,
+    token_ids: dict[str, int],
+    embedding_count: int,
+    symbol_of: Callable[[str], str],
 ) -> Side:
-    """Left out are tokens without an embedding, and those with white space, which no line has."""
+    """Make a dictionary of a model's tokens, in the order of their ids.
+
+    Left out are tokens without an embedding, those with white space, which no line has, and
+    padding, unless the decoder starts from it.
+    """
     tokenizer = translator.tokenizer
     dictionary = Dictionary()
-    special = {
+    special_symbols = {
         tokenizer.bos_token: dictionary.bos_word,
         tokenizer.eos_token: dictionary.eos_word,
         tokenizer.unk_token: dictionary.unk_word,
         tokenizer.pad_token: _START,
     }
-    ids: dict[str, int] = {}
-    for token, number in sorted(tokens.items(), key=lambda item: item[1]):
-        name = special.get(token) or symbol(token)
-        is_idle = token == tokenizer.pad_token and number not in translator.start
-        if number < size and name.split() == [name] and name not in ids and not is_idle:
-            ids[name] = number
-            dictionary.add_symbol(name)
-    return Side(dictionary, torch.tensor([ids.get(name, -1) for name in dictionary.symbols]))
+    id_of_symbol: dict[str, int] = {}
+    for token, own_id in sorted(token_ids.items(), key=lambda item: item[1]):
+        symbol = special_symbols.get(token) or symbol_of(token)
+        is_mere_padding = token == tokenizer.pad_token and own_id not in translator.start_tokens
+        has_white_space = symbol.split() != [symbol]
+        if is_mere_padding or has_white_space or own_id >= embedding_count:
+            continue
+        if symbol not in id_of_symbol:
+            id_of_symbol[symbol] = own_id
+            dictionary.add_symbol(symbol)
+    ids = [id_of_symbol.get(symbol, NO_ID) for symbol in dictionary.symbols]
+    return Side(dictionary, torch.tensor(ids))

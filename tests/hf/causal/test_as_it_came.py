@@ -11,8 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fairseq_ext.hf.causal.chat_folder import ChatFolder
-from fairseq_ext.hf.causal.model import load_checkpoint
-from fairseq_ext.hf.causal.text_layers import Idle
+from fairseq_ext.hf.causal.model import IdleParts, load_checkpoint
 from fairseq_ext.hf.model_files import fingerprint
 from fairseq_ext.hf.weights import Rounding
 from tests.chat import PLAIN, import_chat, save_tiny, tiny_network, tiny_tokenizer, train_chat
@@ -76,8 +75,8 @@ def test_a_change_survives_the_rounding(size):
     def kept(rounded):
         return ((rounded.float() - old.float()) * change).sum() / change.square().sum()
 
-    assert kept(Rounding()(old, new, torch.bfloat16)) == pytest.approx(1, abs=0.1)
-    is_nearest = torch.equal(Rounding()(old, new, torch.bfloat16), new.bfloat16())
+    assert kept(Rounding().round(old, new, torch.bfloat16)) == pytest.approx(1, abs=0.1)
+    is_nearest = torch.equal(Rounding().round(old, new, torch.bfloat16), new.bfloat16())
     assert is_nearest == (kept(new.bfloat16()) > 0.95) == (size == 1e-1)
 
 
@@ -131,7 +130,7 @@ def test_a_vision_model_keeps_its_class_and_its_adapter_fits_the_original(tmp_pa
     assert_same_logits(model, peft.PeftModel.from_pretrained(kind.from_pretrained(source), adapter))
 
     with mock.patch.multiple(
-        "fairseq_ext.hf.causal.model", FORMAT=1, idle_parts=lambda _: Idle(set(), set())
+        "fairseq_ext.hf.causal.model", FORMAT=1, find_idle_parts=lambda _: IdleParts(set(), set())
     ):  # As format 1 was written.
         start = import_chat(source, tmp_path / "old")
         old = train_chat(start, tmp_path / "old/run", *QUICK, "--lora-rank", 2, updates=1).path

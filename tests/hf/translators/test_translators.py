@@ -214,8 +214,11 @@ def test_byte_level_pieces_give_any_text_back_and_special_tokens_stay_text(made)
 )
 def test_languages_go_by_any_usual_code(made, family, source, target, expected):
     model = EncoderDecoder(str(made(family).model), source, target)
-    assert model.tokenizer.convert_ids_to_tokens([model.encode("")[0], model.start[1]]) == expected
-    assert model.direction[:2] == (source, target)
+    assert (
+        model.tokenizer.convert_ids_to_tokens([model.encode("")[0], model.start_tokens[1]])
+        == expected
+    )
+    assert model.direction.languages == (source, target)
 
 
 @pytest.mark.parametrize(
@@ -263,7 +266,7 @@ def test_a_bart_is_started_as_it_has_learnt_to_start(made):
         bart = EncoderDecoder(str(made("bart").model), None, None)
         bart.model.generation_config.forced_bos_token_id = None
         bart.model.final_logits_bias[0, 0] = bias
-        assert bart.start == expected and bart.direction[:2] == ("src", "tgt")
+        assert bart.start_tokens == expected and bart.direction.languages == ("src", "tgt")
 
 
 def test_a_newer_teacher_is_refused(made):

@@ -78,6 +78,6 @@ def test_a_direction_in_three_letter_codes_is_checked_unless_they_name_groups():
     for source, target in ("fr", "de"), ("en", "fr"):
         with pytest.raises(InputError, match=r"no single language for -[st] fr"):
             direction(source, target, own=("eng", "deu"))
-    assert direction(None, None, own=("eng", "deu"))[:2] == ("en", "de")
-    assert direction("zh-TW", "en", own=("zho", "eng"))[:2] == ("zh-TW", "en")
-    assert direction("sv", "en", own=("gem", "eng"))[:2] == ("sv", "en")
+    assert direction(None, None, own=("eng", "deu")).languages == ("en", "de")
+    assert direction("zh-TW", "en", own=("zho", "eng")).languages == ("zh-TW", "en")
+    assert direction("sv", "en", own=("gem", "eng")).languages == ("sv", "en")
