@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import product
 
 import torch
 import transformers
@@ -45,33 +46,40 @@ SHAPES = {
     "openai-gpt": {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 400},
 }
 NOT_LINEAR = {"gemma2", "granite", "phi"}
+_ANSWERS = {"birds": "Owl, jay", "rivers": "- Tay\n- Dee", "cafés": "None."}
 PAIRS = [
-    (f"Name {number} {thing}.\n\nThe {thing} of the north are all well known.", answer)
-    for number in ("two", "three", "many")
-    for thing, answer in (("birds", "Owl, jay"), ("rivers", "- Tay\n- Dee"), ("cafés", "None."))
+    (f"Name {number} {thing}.\n\nThe {thing} of the north are all well known.", _ANSWERS[thing])
+    for number, thing in product(("two", "three", "many"), _ANSWERS)
 ]
 
 
 @cache
-def _pieces():
-    pieces = ByteLevelBPETokenizer()
-    texts = [*(text for pair in PAIRS for text in pair), "user assistant"] * 2
-    pieces.train_from_iterator(texts, 320, special_tokens=["<|endoftext|>", "<|start|>", "<|end|>"])
-    return pieces.to_str()
+def _tokenizer_json():
+    texts = []
+    for prompt, answer in PAIRS:
+        texts += [prompt, answer]
+    texts.append("user assistant")
+    learner = ByteLevelBPETokenizer()
+    # Only a pair that comes twice is merged.
+    learner.train_from_iterator(
+        texts * 2, vocab_size=320, special_tokens=["<|endoftext|>", "<|start|>", "<|end|>"]
+    )
+    return learner.to_str()
 
 
 def tiny_tokenizer(template=TEMPLATE):
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(_pieces()),
+        tokenizer_object=Tokenizer.from_str(_tokenizer_json()),
         eos_token="<|endoftext|>",
         chat_template=template,
     )
 
 
 def tiny_network(kind="llama", seed=0, **changes):
-    """Its vocabulary is larger than the tokenizer's, as many real ones are."""
+    """Make a random model whose vocabulary is larger than the tokenizer's, as many are."""
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "vocab_size": 324}
-    config = transformers.AutoConfig.for_model(kind, **SHAPES[kind] | ids | changes)
+    settings = SHAPES[kind] | ids | changes
+    config = transformers.AutoConfig.for_model(kind, **settings)
     torch.manual_seed(seed)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
@@ -85,16 +93,19 @@ def save_tiny(folder, kind="llama", template=TEMPLATE, **changes):
 
 
 def write_json(path, records):
-    return write_lines(path, map(json.dumps, records))
+    return write_lines(path, [json.dumps(record) for record in records])
 
 
 def write_prompts(path, answers=True):
-    return write_json(path, [{"prompt": p, "completion": a if answers else None} for p, a in PAIRS])
+    records = []
+    for prompt, answer in PAIRS:
+        records.append({"prompt": prompt, "completion": answer if answers else None})
+    return write_json(path, records)
 
 
 def import_chat(model, place, answers=True):
     file = write_prompts(place / "prompts.jsonl", answers)
-    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", file)]
+    splits = ["--train", file, "--valid", file, "--test", file]
     ext("import-hf", model, "--out", place / "data", *splits)
     return place / "data"
 
@@ -110,12 +121,13 @@ def train_chat(data, out, *flags, **options):
 
 @torch.no_grad()
 def generate(network, prompt, length, **settings):
-    """The answer of `transformers` itself."""
+    """Return the answer of `transformers` itself."""
+    settings.setdefault("eos_token_id", [END_OF_TURN, END_OF_TEXT])
     found = network.generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
         max_new_tokens=length,
         pad_token_id=0,
-        **{"eos_token_id": [END_OF_TURN, END_OF_TEXT]} | settings,
+        **settings,
     )
     return found[0, len(prompt) :].tolist()

@@ -2,6 +2,7 @@
 
 import io
 import json
+from itertools import product
 
 import sentencepiece
 import torch
@@ -26,8 +27,9 @@ GERMAN = [
 ]
 SHORT = [
     f"{subject} {rest}."
-    for subject in ("We", "The fox", "A bird")
-    for rest in ("sang", "met the owl", "walked home", "listened")
+    for subject, rest in product(
+        ("We", "The fox", "A bird"), ("sang", "met the owl", "walked home", "listened")
+    )
 ]
 FAMILIES = {
     "marian": [],
@@ -41,13 +43,15 @@ FAMILIES = {
 }
 """Each with the flags that set it to English and German."""
 _SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
+_M2M100_EXTRA_TOKENS = 108  # Its 100 languages and 8 made-up words, which its vocabulary lacks.
 
 
-def _pieces(lines, kind="unigram", path=None):
-    """Those of a sentencepiece model that is learnt on the lines, with their scores."""
+def _learn_subwords(lines, kind="unigram", path=None):
+    """Learn a sentencepiece model on the lines, and return the score of each of its subwords."""
+    written = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines),
-        model_writer=(model := io.BytesIO()),
+        model_writer=written,
         model_type=kind,
         vocab_size=90,
         hard_vocab_limit=False,
@@ -55,108 +59,141 @@ def _pieces(lines, kind="unigram", path=None):
         minloglevel=2,
     )
     if path:
-        path.write_bytes(model.getvalue())
-    model = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    return [(model.id_to_piece(i), model.get_score(i)) for i in range(3, len(model))]
+        path.write_bytes(written.getvalue())
+    model = sentencepiece.SentencePieceProcessor(model_proto=written.getvalue())
+    first_subword = 3  # Before it are <unk>, <s> and </s>.
+    return {model.id_to_piece(i): model.get_score(i) for i in range(first_subword, len(model))}
 
 
-def _vocabulary(path, symbols):
-    path.write_text(json.dumps({s: i for i, s in enumerate(dict.fromkeys(symbols))}))
+def _learn_merges(learner, special):
+    """Return the `vocab` and `merges` of a BPE tokenizer that is learnt on both languages."""
+    learner.train_from_iterator(
+        ENGLISH + GERMAN,
+        vocab_size=330,
+        min_frequency=1,
+        special_tokens=special,
+        show_progress=False,
+    )
+    model = json.loads(learner.to_str())["model"]
+    return {"vocab": model["vocab"], "merges": [tuple(pair) for pair in model["merges"]]}
+
+
+def _unigram_vocabulary(special):
+    scores = dict.fromkeys(special, 0.0) | _learn_subwords(ENGLISH + GERMAN)
+    return list(scores.items())
+
+
+def _write_vocabulary(path, symbols):
+    distinct = dict.fromkeys(symbols)
+    path.write_text(json.dumps({symbol: index for index, symbol in enumerate(distinct)}))
     return str(path)
 
 
-def _marian(folder, family, spare):
-    files = [folder / "source.spm", folder / "target.spm"]
-    source, target = (
-        [piece for piece, _ in _pieces(lines, path=file)]
-        for lines, file in zip((ENGLISH, GERMAN), files, strict=True)
-    )
-    codes = [">>fra<<", ">>deu<<"] * (family == "marian-to-many")
-    settings = {"source_lang": "en", "target_lang": "mul" if codes else "de"}
+def _marian_tokenizer(folder, family, spare):
+    source_model = folder / "source.spm"
+    target_model = folder / "target.spm"
+    source = list(_learn_subwords(ENGLISH, path=source_model))
+    target = list(_learn_subwords(GERMAN, path=target_model))
+    settings = {"source_lang": "en", "target_lang": "de"}
+    codes = []
+    if family == "marian-to-many":
+        settings["target_lang"] = "mul"
+        codes = [">>fra<<", ">>deu<<"]
     if family == "marian-separate":
-        symbols = ["</s>", "<unk>", "<pad>"]
-        own = _vocabulary(folder / "target_vocab.json", [*symbols, *target])
-        settings |= {"separate_vocabs": True, "target_vocab_file": own}
-        symbols += source
+        special = ["</s>", "<unk>", "<pad>"]
+        target_file = _write_vocabulary(folder / "target_vocab.json", special + target)
+        settings |= {"separate_vocabs": True, "target_vocab_file": target_file}
+        symbols = special + source
     else:
-        symbols = ["</s>", "<unk>", *codes, *sorted({*source, *target}), *spare, "<pad>"]
-    vocabulary = _vocabulary(folder / "vocab.json", symbols)
-    return transformers.MarianTokenizer(*map(str, files), vocabulary, **settings)
-
-
-def _merges(learner, special):
-    learner.train_from_iterator(
-        ENGLISH + GERMAN, 330, 1, special_tokens=special, show_progress=False
+        symbols = ["</s>", "<unk>", *codes, *sorted(set(source + target)), *spare, "<pad>"]
+    vocabulary = _write_vocabulary(folder / "vocab.json", symbols)
+    return transformers.MarianTokenizer(
+        str(source_model), str(target_model), vocabulary, **settings
     )
-    model = json.loads(learner.to_str())["model"]
-    return {"vocab": model["vocab"], "merges": list(map(tuple, model["merges"]))}
+
+
+def _m2m100_tokenizer(folder, spare):
+    model = folder / "sentencepiece.bpe.model"
+    subwords = _learn_subwords(ENGLISH + GERMAN, "bpe", model)
+    vocabulary = _write_vocabulary(folder / "vocab.json", [*_SPECIAL, *reversed(subwords), *spare])
+    return transformers.M2M100Tokenizer(vocabulary, str(model))
+
+
+def _mbart_tokenizer(family):
+    if family == "mbart":
+        return transformers.MBartTokenizer(vocab=_unigram_vocabulary(_SPECIAL))
+    return transformers.MBart50Tokenizer(vocab=_unigram_vocabulary(["<unk>", "<s>", "</s>"]))
 
 
 def tokenizer_of(family, folder, spare=()):
-    """A Marian's or an M2M100's vocabulary also gets the `spare` symbols."""
-    both = ENGLISH + GERMAN
+    """Make a family's tokenizer. That of a Marian or an M2M100 also gets the `spare` symbols."""
     if family.startswith("marian"):
-        return _marian(folder, family, spare)
+        return _marian_tokenizer(folder, family, spare)
     if family == "m2m100":
-        pieces = [piece for piece, _ in _pieces(both, "bpe", folder / "sentencepiece.bpe.model")]
-        vocabulary = _vocabulary(folder / "vocab.json", [*_SPECIAL, *pieces[::-1], *spare])
-        return transformers.M2M100Tokenizer(vocabulary, str(folder / "sentencepiece.bpe.model"))
+        return _m2m100_tokenizer(folder, spare)
     if family == "nllb":
-        return transformers.NllbTokenizer(**_merges(SentencePieceBPETokenizer(), _SPECIAL))
+        return transformers.NllbTokenizer(**_learn_merges(SentencePieceBPETokenizer(), _SPECIAL))
     if family == "bart":
-        return transformers.BartTokenizer(**_merges(ByteLevelBPETokenizer(), [*_SPECIAL, "<mask>"]))
+        merges = _learn_merges(ByteLevelBPETokenizer(), [*_SPECIAL, "<mask>"])
+        return transformers.BartTokenizer(**merges)
     if family == "t5":
-        vocabulary = [(symbol, 0.0) for symbol in ("<pad>", "</s>", "<unk>")] + _pieces(both)
+        vocabulary = _unigram_vocabulary(["<pad>", "</s>", "<unk>"])
         return transformers.T5Tokenizer(vocab=vocabulary, extra_ids=0)
-    kind = transformers.MBartTokenizer if family == "mbart" else transformers.MBart50Tokenizer
-    special = _SPECIAL if family == "mbart" else ["<unk>", "<s>", "</s>"]
-    return kind(vocab=[(symbol, 0.0) for symbol in special] + _pieces(both))
+    return _mbart_tokenizer(family)
 
 
 def _config(family, tokenizer, changes):
     pad = tokenizer.pad_token_id
     eos = tokenizer.eos_token_id
     size = max(tokenizer.get_vocab().values()) + 1
-    ids = {"vocab_size": size, "pad_token_id": pad, "eos_token_id": eos}
+    settings = {"vocab_size": size, "pad_token_id": pad, "eos_token_id": eos, "d_model": 16}
     if family == "t5":
-        tasks = {f"translation_en_to_{x}": {"prefix": f"{x}: "} for x in ("de", "fr")}
-        shape = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        tasks = {f"translation_en_to_{lang}": {"prefix": f"{lang}: "} for lang in ("de", "fr")}
+        settings |= {"d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
         return transformers.T5Config(
-            **ids, **shape, decoder_start_token_id=pad, task_specific_params=tasks
+            **settings, decoder_start_token_id=pad, task_specific_params=tasks
         )
-    shape = {"d_model": 16, "max_position_embeddings": 64, "init_std": 0.3, "scale_embedding": True}
+
+    settings |= {"max_position_embeddings": 64, "init_std": 0.3, "scale_embedding": True}
     for side in ("encoder", "decoder"):
-        shape |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
-    own = {"decoder_start_token_id": eos, "forced_eos_token_id": None}
+        settings |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
+    settings |= {"decoder_start_token_id": eos, "forced_eos_token_id": None}
     if family.startswith("marian"):
-        kind = transformers.MarianConfig
-        own |= {"decoder_start_token_id": pad, "activation_function": "swish"}
+        config_class = transformers.MarianConfig
+        settings |= {"decoder_start_token_id": pad, "activation_function": "swish"}
         if family == "marian-separate":
-            own["share_encoder_decoder_embeddings"] = False
-            own["decoder_vocab_size"] = len(tokenizer.target_encoder)
+            settings["share_encoder_decoder_embeddings"] = False
+            settings["decoder_vocab_size"] = len(tokenizer.target_encoder)
     elif family == "bart":
-        kind = transformers.BartConfig
-        own["scale_embedding"] = False
+        config_class = transformers.BartConfig
+        settings["scale_embedding"] = False
     elif family.startswith("mbart"):
-        kind = transformers.MBartConfig
+        config_class = transformers.MBartConfig
     else:
-        kind = transformers.M2M100Config
-        ids["vocab_size"] = size + 108 * (family == "m2m100")
-    return kind(**ids | shape | own | changes)
+        config_class = transformers.M2M100Config
+        if family == "m2m100":
+            settings["vocab_size"] += _M2M100_EXTRA_TOKENS
+    settings |= changes
+    return config_class(**settings)
 
 
 def save_translator(family, folder, spare=(), **changes):
-    """Its biases and norms are random too, so that a weight in a wrong place shows."""
+    """Save a random translator with its tokenizer.
+
+    Its biases and norms are random too, so that a weight in a wrong place shows.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = tokenizer_of(family, folder, spare)
     torch.manual_seed(0)
     model = transformers.AutoModelForSeq2SeqLM.from_config(_config(family, tokenizer, changes))
-    for weight in (weight for weight in model.parameters() if weight.dim() == 1):
-        weight.data += 0.1 * torch.randn_like(weight)
-    for name, weight in model.named_parameters():  # Or else it would only repeat its last token.
-        weight.data *= 3 if "encoder_attn.out_proj.weight" in name else 1
+    for name, weight in model.named_parameters():
+        if weight.dim() == 1:
+            weight.data += 0.1 * torch.randn_like(weight)
+        if "encoder_attn.out_proj.weight" in name:  # Or else it would only repeat its last token.
+            weight.data *= 3
     if hasattr(model, "final_logits_bias"):
-        model.final_logits_bias.normal_(std=0.3)[0, tokenizer.eos_token_id] = 1.5
+        model.final_logits_bias.normal_(std=0.3)
+        model.final_logits_bias[0, tokenizer.eos_token_id] = 1.5
     if family == "bart":
         model.generation_config.forced_bos_token_id = tokenizer.bos_token_id
     model.save_pretrained(folder)

@@ -30,7 +30,7 @@ def _arguments(turn):
     return [call["function"]["arguments"] for call in turn.get("tool_calls", ())]
 
 
-def _pieces(text):
+def _fragments(text):
     return [text[start : start + 7] for start in range(0, len(text), 7)]
 
 
@@ -53,11 +53,11 @@ class Chat:
     def chunks(self, turn, name="a"):
         deltas = [{"role": "assistant"}]
         for key in ("reasoning_content", "content"):
-            deltas += [{key: piece} for piece in _pieces(turn.get(key, ""))]
+            deltas += [{key: fragment} for fragment in _fragments(turn.get(key, ""))]
         for text in map(json.dumps, _arguments(turn)):
             deltas.append({"tool_calls": [{"index": 0, "id": "c", "function": {"name": "tide"}}]})
-            for piece in _pieces(text):
-                deltas.append({"tool_calls": [{"index": 0, "function": {"arguments": piece}}]})
+            for fragment in _fragments(text):
+                deltas.append({"tool_calls": [{"index": 0, "function": {"arguments": fragment}}]})
         choices = [[{"index": 0, "delta": delta, "finish_reason": None}] for delta in deltas]
         choices += [[{"index": 0, "delta": {}, "finish_reason": "stop"}], []]
         return [{"id": name, "object": "chat.completion.chunk", "choices": one} for one in choices]
@@ -105,7 +105,10 @@ class Responses:
                 text = item["arguments"]
             opened = item | {"summary": [], "content": [], "arguments": ""}
             own = [{"type": "response.output_item.added", "item": opened}]
-            own += [{"type": f"response.{kind}.delta", "delta": piece} for piece in _pieces(text)]
+            own += [
+                {"type": f"response.{kind}.delta", "delta": fragment}
+                for fragment in _fragments(text)
+            ]
             events += [event | {"output_index": index} for event in own]
         return [*events, {"type": "response.completed", "response": self.response(turn)}]
 
@@ -145,7 +148,9 @@ class Anthropic:
                 text = block[block["type"]]
                 opened = {block["type"]: ""}
             own = [{"type": "content_block_start", "content_block": block | opened}]
-            own += [{"type": "content_block_delta", "delta": {key: one}} for one in _pieces(text)]
+            own += [
+                {"type": "content_block_delta", "delta": {key: one}} for one in _fragments(text)
+            ]
             events += [event | {"index": index} for event in own]
         events.append({"type": "message_delta", "delta": {"stop_reason": "end_turn"}})
         return [*events, {"type": "message_stop"}]
@@ -169,8 +174,10 @@ class Ollama:
         return {"model": "m", "message": self.message(turn), "done": True, "done_reason": "stop"}
 
     def chunks(self, turn):
-        turns = [assistant("", piece) for piece in _pieces(turn.get("reasoning_content", ""))]
-        turns += map(assistant, _pieces(turn["content"]))
+        turns = [
+            assistant("", fragment) for fragment in _fragments(turn.get("reasoning_content", ""))
+        ]
+        turns += map(assistant, _fragments(turn["content"]))
         turns += [assistant(arguments=arguments) for arguments in _arguments(turn)]
         chunks = [self.response(one) | {"done": False, "done_reason": None} for one in turns]
         return [*chunks, self.response(assistant())]

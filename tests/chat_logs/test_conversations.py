@@ -18,9 +18,8 @@ ANSWER = {"role": "assistant", "content": SAID}
 
 def encode(file, template=TEMPLATE, words=324):
     config = transformers.LlamaConfig(vocab_size=words)
-    return list(
-        map(Template(tiny_tokenizer(template), config, None).encode, read_conversations(file))
-    )
+    encoder = Template(tiny_tokenizer(template), config, None)
+    return [encoder.encode(conversation) for conversation in read_conversations(file)]
 
 
 def rendered(messages, template=TEMPLATE, **options):
@@ -76,7 +75,8 @@ def test_a_template_that_writes_a_finished_conversation_otherwise(tmp_path):
 
 def test_a_model_without_a_template_continues_the_prompt(tmp_path):
     file = write_json(tmp_path / "a.jsonl", [{"prompt": "Name two", "completion": " birds"}])
-    (example,), tokens = encode(file, None), tiny_tokenizer().encode
+    (example,) = encode(file, None)
+    tokens = tiny_tokenizer().encode
     assert example == (tokens("Name two"), tokens("Name two"), [*tokens(" birds"), END_OF_TEXT])
     with pytest.raises(InputError, match="line 1: this model has no chat template"):
         encode(write_json(file, [{"messages": [USER]}]), None)

@@ -15,7 +15,9 @@ from tests.chat import TEMPLATE, THINKING, save_tiny, tiny_tokenizer, write_json
 from tests.repeats.texts import LOOPS, START
 from tests.support import ext, ext_error, ext_json, write_lines
 
-ASKED = 'Mend this; it is "torn", I fear.\n\nA café sail'
+INSTRUCTION = 'Mend this; it is "torn", I fear.'
+SUBJECT = "A café sail"
+ASKED = f"{INSTRUCTION}\n\n{SUBJECT}"
 SAID = "Done,\nat last."
 USER = {"role": "user", "content": ASKED}
 ANSWER = {"role": "assistant", "content": SAID}
@@ -27,7 +29,7 @@ FORMS = {
     "ShareGPT": {
         "conversations": [{"from": "human", "value": ASKED}, {"from": "gpt", "value": SAID}]
     },
-    "Alpaca": dict(zip(("instruction", "input"), ASKED.split("\n\n"), strict=True), output=SAID),
+    "Alpaca": {"instruction": INSTRUCTION, "input": SUBJECT, "output": SAID},
     "Alpaca alone": {"instruction": ASKED, "input": "", "output": SAID},
     "request": {"request": {"model": "m", "messages": [USER]}, "response": RESPONSE},
     "batch": {"custom_id": "a", "body": {"messages": [USER]}, "response": {"body": RESPONSE}},
@@ -61,10 +63,10 @@ def test_a_table_with_a_header(tmp_path, name, delimiter):
         [],
         [2, "Be brief.", ASKED],
     ]
-    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
-    (file := tmp_path / f"{name}.gz").write_bytes(
-        gzip.compress(text.getvalue().encode("utf-8-sig"))
-    )
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    file = tmp_path / f"{name}.gz"
+    file.write_bytes(gzip.compress(text.getvalue().encode("utf-8-sig")))
     assert turns(file) == [[USER, ANSWER], [SYSTEM, USER, None]]
     assert [one.place[-6:] for one in read_conversations(file)] == ["line 2", "line 7"]
 
@@ -135,11 +137,10 @@ def test_repetition_lists_the_loops_of_whole_answers(tmp_path):
 
 def test_the_results_of_a_batch_are_matched_by_their_ids(chat, tmp_path):
     requests = [{"custom_id": name, "body": {"messages": [USER]}} for name in "ab"]
-    choices = ({"message": ANSWER | {"content": n}, "finish_reason": "length"} for n in "ba")
-    results = [
-        {"custom_id": one["message"]["content"], "response": {"body": {"choices": [one]}}}
-        for one in choices
-    ]
+    results = []
+    for name in "ba":
+        choice = {"message": ANSWER | {"content": name}, "finish_reason": "length"}
+        results.append({"custom_id": name, "response": {"body": {"choices": [choice]}}})
     flags = ["evaluate-lm", chat, "--compare", write_json(tmp_path / "out.jsonl", results)]
     (row,) = ext_json(*flags, "--prompts", write_json(tmp_path / "in.jsonl", requests))["rows"]
     assert (row["continuations"], row["end"]) == (["a", "b"], 0)
@@ -159,9 +160,8 @@ def test_template_variables_from_a_line_and_from_the_flag(tmp_path):
     ):
         ext("import-hf", model, "--out", tmp_path / name, "--test", file, *flags)
         stored = read_conversations(tmp_path / name / "test.jsonl")
-        assert [
-            template.decode(template.encode(c).prompt).count("</think>") for c in stored
-        ] == closed
+        prompts = [template.decode(template.encode(one).prompt) for one in stored]
+        assert [prompt.count("</think>") for prompt in prompts] == closed
 
     def answers(folder, *flags):
         flags += ("--path", model, "--continuation-length", 4, "--frames", 0, "--prompts", file)

@@ -23,7 +23,10 @@ QUICK = [*PLAIN, "--ul-joint", "--disable-validation"]
 
 
 def tensors(folder):
-    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+    found = {}
+    for file in folder.glob("*.safetensors"):
+        found |= load_file(file)
+    return found
 
 
 def other_files(folder):
@@ -191,7 +194,7 @@ def test_a_gpt2_that_trains_on_running_text_comes_back_alike(tiny_gpt2, tmp_path
     source = shutil.copytree(tiny_gpt2, tmp_path / "source")
     load(source).bfloat16().save_pretrained(source)
     (source / "LICENSE").write_text("Free.")
-    ext("import-hf", source, "--out", tmp_path / "data")
+    ext("import-hf", source, "--running-text", "--out", tmp_path / "data")
     out = export(tmp_path / "data", tmp_path / "data/model.pt", tmp_path / "out")
     assert other_files(out) == other_files(source)
     torch.testing.assert_close(tensors(out), tensors(source), rtol=0, atol=0)

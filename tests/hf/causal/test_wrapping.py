@@ -58,7 +58,10 @@ def test_import_train_and_export(tmp_path, monkeypatch, kind, rank):
     model = load_checkpoint(path, ChatFolder(data))
     with pytest.raises(AssertionError):
         assert_same_logits(model, load(source))
-    for name, flags in (("merged", []), ("adapter", ["--adapter"]))[: 1 + bool(rank)]:
+    exports = {"merged": []}
+    if rank:
+        exports["adapter"] = ["--adapter"]
+    for name, flags in exports.items():
         ext("export-hf", data, "--path", path, "--out", tmp_path / name, *flags)
         assert_same_logits(model, load(tmp_path / name))
         assert transformers.AutoTokenizer.from_pretrained(tmp_path / name).chat_template == TEMPLATE

@@ -15,8 +15,8 @@ LINES = ["The fox met a café owner , who said <unk> and <|endoftext|> twice .",
 
 def import_hf(name, tmp_path):
     file = write_lines(tmp_path / "text", LINES)
-    splits = [x for split in ("train", "valid", "test") for x in (f"--{split}", file)]
-    ext("import-hf", name, "--out", tmp_path / "data", *splits)
+    splits = ["--train", file, "--valid", file, "--test", file]
+    ext("import-hf", name, "--out", tmp_path / "data", *splits, "--running-text")
     return tmp_path / "data"
 
 
@@ -31,19 +31,21 @@ def assert_same_model(data, path, name):
     ids = (stream[:, None] == places).byte().argmax(dim=1)
     assert "".join(f"{line}\n" for line in LINES).startswith(tokenizer.decode(ids).strip("\ufffd"))
 
-    ours = checkpoint_utils.load_model_ensemble([str(path)])[0][0].eval()
-    ours = ours(stream[None])[0][0].log_softmax(dim=1)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
-    theirs = theirs(ids[None]).logits[0].log_softmax(dim=1)
+    (model,), _ = checkpoint_utils.load_model_ensemble([str(path)])
+    logits, _ = model.eval()(stream[None])
+    ours = logits[0].log_softmax(dim=1)
+    original = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+    theirs = original(ids[None]).logits[0].log_softmax(dim=1)
     torch.testing.assert_close(ours[:, places], theirs, atol=1e-3, rtol=0)
-    perplexities = (math.exp(F.nll_loss(p[:-1], t[1:])) for p, t in ((ours, stream), (theirs, ids)))
-    assert next(perplexities) == pytest.approx(next(perplexities), rel=1e-3)
+    our_perplexity = math.exp(F.nll_loss(ours[:-1], stream[1:]))
+    their_perplexity = math.exp(F.nll_loss(theirs[:-1], ids[1:]))
+    assert our_perplexity == pytest.approx(their_perplexity, rel=1e-3)
 
 
-def test_the_model_and_the_content_decide_the_kind_of_folder(tiny_gpt2, tiny_llama, tmp_path):
+def test_the_model_and_the_flag_decide_the_kind_of_folder(tiny_gpt2, tiny_llama, tmp_path):
     plain = write_lines(tmp_path / "plain.txt", ["Why, then?", "[1] Because."])
     records = write_lines(tmp_path / "records.txt", ['{"prompt": "Why?"}'])
-    cases = [(plain, [], True), (records, [], False)]
+    cases = [(plain, ["--running-text"], True), (records, ["--no-running-text"], False)]
     cases += [(plain, ["--no-running-text"], False), (records, ["--running-text"], True)]
     for number, (file, flags, is_running) in enumerate(cases):
         ext("import-hf", tiny_gpt2, "--train", file, "--out", tmp_path / str(number), *flags)

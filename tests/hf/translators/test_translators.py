@@ -23,7 +23,7 @@ from fairseq_ext.transformer.kernels import PLAIN
 from tests.support import EOS, PAD, ext, ext_error, lines_of, padded, stock, train, write_lines
 from tests.translators import ENGLISH, FAMILIES, GERMAN, save_translator
 
-# How each family's manual frames English for German: the tokenizer's settings, text before the
+# How each family's manual asks for English to German: the tokenizer's settings, text before the
 # source, and the tokens that the decoder starts from.
 MANUALS = {
     "marian": ({}, "", ["<pad>"]),
@@ -35,7 +35,7 @@ MANUALS = {
     "mbart": ({"src_lang": "en_XX", "tgt_lang": "de_DE"}, "", ["de_DE"]),
     "mbart50": ({"src_lang": "en_XX", "tgt_lang": "de_DE"}, "", ["</s>", "de_DE"]),
 }
-FRAMES = ["marian-to-many", "nllb", "mbart"]
+SPECIAL_TOKEN_FAMILIES = ["marian-to-many", "nllb", "mbart"]
 """Between them they have tokens before and after the source, and one and two start tokens."""
 LENGTH = 12
 
@@ -51,8 +51,9 @@ def made(tmp_path_factory):
             model = save_translator(family, place / "hub")
             teacher = place / "teacher/model.pt"
             ext("import-hf", model, *FAMILIES[family], "--out", teacher.parent)
-            write_lines(place / "t.en", ENGLISH), write_lines(place / "t.de", GERMAN)
-            splits = [x for s in ("train", "valid", "test") for x in (f"--{s}", place / "t")]
+            write_lines(place / "t.en", ENGLISH)
+            write_lines(place / "t.de", GERMAN)
+            splits = ["--train", place / "t", "--valid", place / "t", "--test", place / "t"]
             ext("prepare", *splits, "--teacher", teacher, "--out", place / "data")
             folder = PreparedFolder(place / "data")
             rows = [[side[i].tolist() for i in range(6)] for side in _sides(folder)]
@@ -112,7 +113,8 @@ def test_tokens_and_logits_are_the_originals_in_padded_batches(made, family):
     own = made(family)
     original = Original(family, own.model)
     teacher = load_teacher(own.teacher, own.folder)
-    (sources, targets), ids = own.rows, their_ids(family, own, original)
+    sources, targets = own.rows
+    ids = their_ids(family, own, original)
     labels = list(map(original.labels, GERMAN))
     assert [[ids[token] for token in row] for row in targets] == labels
     written = padded([original.start + row[:-1] for row in labels], value=0)
@@ -150,7 +152,7 @@ def test_stock_generate_and_ctranslate2_write_the_originals_greedy_text(made, fa
     assert [[ids[token] for token in one.tokens[:-1][:LENGTH]] for one in found] == expected
 
 
-@pytest.mark.parametrize("family", FRAMES)
+@pytest.mark.parametrize("family", SPECIAL_TOKEN_FAMILIES)
 def test_a_beam_scores_its_text_as_one_pass_over_it_does(made, family):
     own = made(family)
     output = stock(
@@ -166,7 +168,7 @@ def test_a_beam_scores_its_text_as_one_pass_over_it_does(made, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*FRAMES, "marian-separate", "bart"])
+@pytest.mark.parametrize("family", [*SPECIAL_TOKEN_FAMILIES, "marian-separate", "bart"])
 def test_a_student_starts_from_it_and_is_tuned_ranked_and_verified(made, family, tmp_path, caplog):
     own = made(family)
     data = shutil.copytree(own.folder.path, tmp_path / "data")
@@ -186,15 +188,14 @@ def test_a_student_starts_from_it_and_is_tuned_ranked_and_verified(made, family,
     rows = ["--verify", 0, "--npd-samples", 3, "--teacher", own.teacher, "--cpu", "--json"]
     paths = ["--path", student, "--path", tmp_path / "model"]
     table = json.loads(ext("evaluate-mt", data, *paths, *rows))["rows"]
-    verified, ranked = (
-        [r["translations"] for r in table if x in r["system"]] for x in ("ver", "NPD")
-    )
+    verified = [row["translations"] for row in table if "ver" in row["system"]]
+    ranked = [row["translations"] for row in table if "NPD" in row["system"]]
     assert verified == [[own.folder.target_text(one.tokens) for one in greedy]] * 2
     assert ranked[0] == ranked[1]
     assert all(Translator(tmp_path / "model").translate(ENGLISH))
 
 
-def test_byte_level_pieces_give_any_text_back_and_special_tokens_stay_text(made):
+def test_byte_level_subwords_give_any_text_back_and_special_tokens_stay_text(made):
     tokenizer = made("bart").folder.tokenizer()
     for line in "Größe: 5 m² – 你好 🙂 ▁x", "a <s> b </s> <mask> <0xC3>":
         tokens = tokenizer.encode(tokenizer.cut(line))
@@ -257,7 +258,8 @@ def test_a_model_that_differs_is_refused(made, tmp_path):
 
 @pytest.mark.parametrize("file", ["source.spm", "vocab.json", "model.safetensors"])
 def test_a_folder_that_lacks_a_file_is_named(made, file, tmp_path):
-    (model := shutil.copytree(made("marian").model, tmp_path / "model")).joinpath(file).unlink()
+    model = shutil.copytree(made("marian").model, tmp_path / "model")
+    (model / file).unlink()
     assert str(model) in ext_error("import-hf", model, "--out", tmp_path / "t")
 
 
