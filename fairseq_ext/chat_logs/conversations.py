@@ -14,7 +14,7 @@ from fairseq_ext.chat_logs.loops import ends_in_call_loop, first_loop
 from fairseq_ext.chat_logs.messages import Message, as_turns, is_silent, make_turn
 from fairseq_ext.chat_logs.records import Record
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import name_lines, one_line
+from fairseq_ext.files.display import name_lines, one_line
 
 logger = logging.getLogger(__name__)
 

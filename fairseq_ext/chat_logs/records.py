@@ -4,7 +4,6 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,12 +64,6 @@ class Record(NamedTuple):
 def has_log_name(path: Path) -> bool:
     """Whether a file's name shows it to be JSON or a table."""
     return _layout_suffix(path) is not None
-
-
-def holds_records(path: Path) -> bool:  # RENAMED: delete it, with the import of `suppress`
-    with suppress(InputError, StopIteration):
-        return has_log_name(path) or isinstance(next(read_records(path)).value, dict)
-    return False
 
 
 def _layout_suffix(path: Path) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fairseq_ext.chat_logs.repetition import LoggedLoop, RepetitionReport, measure_repetition
-from fairseq_ext.files.text import name_lines, one_line
+from fairseq_ext.files.display import name_lines, one_line
 
 logger = logging.getLogger(__name__)
 

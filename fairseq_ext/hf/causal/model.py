@@ -151,7 +151,7 @@ def untrained_state(folder: ChatFolder) -> dict[str, Tensor]:
 def load_checkpoint(path: Path, folder: ChatFolder) -> CausalModel:
     """Load a frozen model, in evaluation mode. Building it leaves the random state as it was."""
     checkpoint = Checkpoint(path)
-    if checkpoint.kind is not CausalModel:
+    if checkpoint.model_class is not CausalModel:
         raise InputError(
             f"{path} is a {checkpoint.architecture} model, which a chat folder cannot run; give "
             "the data that it was trained on"

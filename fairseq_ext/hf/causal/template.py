@@ -22,7 +22,7 @@ from fairseq_ext.chat_logs.messages import (
 )
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.files.text import printable
+from fairseq_ext.files.display import printable
 from fairseq_ext.hf.pretrained import (
     Config,
     HfTokenizer,

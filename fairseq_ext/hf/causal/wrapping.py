@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from fairseq_ext.chat_logs.conversations import read_conversations
-from fairseq_ext.checkpoints.start import training_config, write_start
+from fairseq_ext.checkpoints.untrained import training_config, write_start
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.staging import new_folder, writing
+from fairseq_ext.files.staging import explain_write_errors, new_folder
 from fairseq_ext.hf.adapter_base import base_name, write_base_digest
 from fairseq_ext.hf.causal.chat_folder import ChatFolder, write_chat_folder
 from fairseq_ext.hf.causal.model import ARCHITECTURE, load_checkpoint, untrained_state
@@ -38,7 +38,7 @@ def import_model(
         if not template.tokenizer.chat_template:
             logger.info("%s has no chat template, so it continues each prompt as it stands", name)
         cfg = training_config(out, ["--task", "chat", "--arch", ARCHITECTURE])
-        with writing(out):
+        with explain_write_errors(out):
             write_chat_folder(draft, name, network, splits, template_kwargs)
             write_start(draft / "model.pt", cfg, untrained_state(ChatFolder(draft)))
     logger.info("wrote %s", out / "model.pt")
@@ -52,7 +52,7 @@ def export_model(folder: ChatFolder, path: Path, out: Path, dtype: torch.dtype |
             network = model.decoder.network
         else:
             network = model.peft_model.merge_and_unload()
-        with writing(out):
+        with explain_write_errors(out):
             copy_side_files(folder.model_path, draft)
             write_weights(network, folder.model_path, draft, dtype)
             set_precision(draft, dtype)
@@ -69,7 +69,7 @@ def export_adapter(folder: ChatFolder, path: Path, out: Path) -> None:
         peft_model.active_peft_config.base_model_name_or_path = base
         peft_model.config.name_or_path = base  # The model card takes it from here and the next.
         peft_model.get_base_model().name_or_path = base
-        with writing(out):
+        with explain_write_errors(out):
             save_model(peft_model, draft, save_embedding_layers=False)
             write_base_digest(draft, folder.digest.hex())
             copy_tokenizer(folder.model_path, draft)

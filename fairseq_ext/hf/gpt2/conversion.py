@@ -16,13 +16,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fairseq_ext.checkpoints.reading import Checkpoint
-from fairseq_ext.checkpoints.start import training_config, write_start
+from fairseq_ext.checkpoints.untrained import training_config, write_start
 from fairseq_ext.data.storage import write_rows
 from fairseq_ext.data.text_folder import TOKENIZER, TextFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.files.staging import new_folder, writing
-from fairseq_ext.files.text import Extent, read_lines
+from fairseq_ext.files.staging import explain_write_errors, new_folder
+from fairseq_ext.files.text import LineCount, read_lines
 from fairseq_ext.hf.gpt2 import weights as gpt2
 from fairseq_ext.hf.model_files import copy_side_files, set_precision
 from fairseq_ext.hf.pretrained import Config, HfTokenizer, Network, load_config, load_pretrained
@@ -37,7 +37,9 @@ def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
     """Write `model.pt`, the dictionary, the tokenizer and each split of `texts` to a new folder."""
     with new_folder(out) as draft:
         # Blank lines at the end of a file are left out.
-        line_counts = {split: Extent.of(read_lines(path)).filled for split, path in texts.items()}
+        line_counts = {
+            split: LineCount.of(read_lines(path)).filled for split, path in texts.items()
+        }
         for split, path in texts.items():
             if line_counts[split] == 0:
                 raise InputError(f"{path} is empty")
@@ -48,7 +50,7 @@ def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
             dictionary.add_symbol(symbol)
         dictionary.save(str(draft / "dict.txt"))
         cfg, model = as_stock_model(network, tokenizer, dictionary, out)
-        with writing(out):
+        with explain_write_errors(out):
             copy_side_files(name, draft / TOKENIZER)
 
         indices = _dictionary_indices(tokenizer, dictionary)
@@ -56,7 +58,7 @@ def import_model(name: str, texts: dict[str, Path], out: Path) -> None:
             lines = islice(read_lines(path), line_counts[split])
             progress = tqdm(lines, desc=split, total=line_counts[split], unit=" lines")
             write_rows(draft / split, _encode_lines(progress, tokenizer, indices), len(dictionary))
-        with writing(out):
+        with explain_write_errors(out):
             write_start(draft / "model.pt", cfg, model.state_dict())
     logger.info("wrote %s", out / "model.pt")
 
@@ -100,7 +102,7 @@ def export_model(folder: TextFolder, path: Path, out: Path, dtype: torch.dtype |
         for weight in network.parameters():
             weight.data = round_at_random(weight.data, precision)
 
-        with writing(out):
+        with explain_write_errors(out):
             network.save_pretrained(draft)
             own_config = (draft / "config.json").read_bytes()
             copy_side_files(imported_files, draft)

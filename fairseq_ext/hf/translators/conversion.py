@@ -13,10 +13,10 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from fairseq_ext.checkpoints.reading import single_precision
-from fairseq_ext.checkpoints.start import training_config, write_start
+from fairseq_ext.checkpoints.untrained import training_config, write_start
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.staging import new_folder, writing
+from fairseq_ext.files.staging import explain_write_errors, new_folder
 from fairseq_ext.files.text import clean_line
 from fairseq_ext.flags import flag_of
 from fairseq_ext.gpu.guard import difference
@@ -27,7 +27,12 @@ from fairseq_ext.hf.translators.vocabulary import Side, Sides, write_vocabulary
 from fairseq_ext.hf.translators.weights import BY_TEXT, FAMILIES, NO_ID, fairseq_flags, to_fairseq
 from fairseq_ext.tokenization.special_ids import EOS, PAD, UNK
 from fairseq_ext.tokenization.tokenizer import Tokenizer
-from fairseq_ext.transformer.framed import ARCHITECTURE, Frame, FramedTransformer, framed
+from fairseq_ext.transformer.special_tokens import (
+    ARCHITECTURE,
+    SpecialTokens,
+    SpecialTokensTransformer,
+    add_special_tokens,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +68,7 @@ def import_translator(translator: EncoderDecoder, out: Path) -> None:
         sources = _check_tokens(translator, teacher, sides, vocabularies)
         gap = _check_logits(translator, teacher, sides, sources[:_TEXTS_FOR_LOGITS])
         _penalise_markers(teacher, translator.tokenizer, sides.target)
-        with writing(out):
+        with explain_write_errors(out):
             write_start(draft / "model.pt", cfg, teacher.state_dict())
     logger.info("its tokens equal the original's, and its logits differ by %.1g of their size", gap)
     logger.info("wrote %s, which translates %s to %s", out / "model.pt", source_lang, target_lang)
@@ -80,7 +85,7 @@ def _write_counts(vocabularies: Vocabularies) -> None:
 @single_precision()
 def _build_teacher(
     translator: EncoderDecoder, sides: Sides, vocabularies: Vocabularies, out: Path
-) -> tuple[DictConfig, FramedTransformer]:
+) -> tuple[DictConfig, SpecialTokensTransformer]:
     """Return the settings and the frozen fairseq model that equal the translator."""
     flags = ["--task", "translation", "--arch", ARCHITECTURE]
     flags += fairseq_flags(translator.model)
@@ -97,21 +102,23 @@ def _build_teacher(
     return cfg, teacher
 
 
-def _find_special_tokens(translator: EncoderDecoder, sides: Sides) -> Frame:
+def _find_special_tokens(translator: EncoderDecoder, sides: Sides) -> SpecialTokens:
     """Return the special tokens around each source, and those that each target starts from."""
     empty_source = translator.empty_source
     eos = translator.tokenizer.eos_token_id
     if empty_source.count(eos) != 1:
         raise _conversion_error(translator, "it does not end a source with one end-of-sentence")
     end = empty_source.index(eos)
-    return Frame(
+    return SpecialTokens(
         source_start=sides.source.join_symbols(empty_source[:end]),
         source_end=sides.source.join_symbols(empty_source[end + 1 :]),
         target_start=sides.target.join_symbols(translator.start_tokens),
     )
 
 
-def _penalise_markers(teacher: FramedTransformer, tokenizer: HfTokenizer, target: Side) -> None:
+def _penalise_markers(
+    teacher: SpecialTokensTransformer, tokenizer: HfTokenizer, target: Side
+) -> None:
     """Keep the teacher from writing tokens that are no text, or that the original lacks."""
     marker_ids = torch.tensor([NO_ID, *marker_tokens(tokenizer)])
     is_marker = torch.isin(target.ids, marker_ids)
@@ -123,9 +130,9 @@ def _conversion_error(translator: EncoderDecoder, reason: str) -> InputError:
     return InputError(f"'{translator.name}' cannot be converted: {reason}; {BY_TEXT}")
 
 
-def _encoder_ids(teacher: FramedTransformer, source: list[int], side: Side) -> Tensor:
+def _encoder_ids(teacher: SpecialTokensTransformer, source: list[int], side: Side) -> Tensor:
     """Return the [1, time] ids, in the original's vocabulary, that the teacher's encoder reads."""
-    with_special_tokens = framed(teacher.encoder, torch.tensor([source]))
+    with_special_tokens = add_special_tokens(teacher.encoder, torch.tensor([source]))
     return side.ids[with_special_tokens]
 
 
@@ -156,7 +163,10 @@ def _trial_texts(original: HfTokenizer, ours: Tokenizer, source: Side) -> list[s
 
 
 def _check_tokens(
-    translator: EncoderDecoder, teacher: FramedTransformer, sides: Sides, vocabularies: Vocabularies
+    translator: EncoderDecoder,
+    teacher: SpecialTokensTransformer,
+    sides: Sides,
+    vocabularies: Vocabularies,
 ) -> list[list[int]]:
     """Refuse a model whose tokenizer cuts or joins text otherwise than ours does.
 
@@ -184,7 +194,10 @@ def _check_tokens(
 
 @torch.no_grad()
 def _check_logits(
-    translator: EncoderDecoder, teacher: FramedTransformer, sides: Sides, sources: list[list[int]]
+    translator: EncoderDecoder,
+    teacher: SpecialTokensTransformer,
+    sides: Sides,
+    sources: list[list[int]],
 ) -> float:
     """Refuse a teacher whose logits differ from the original's, and return the largest difference.
 
@@ -228,7 +241,7 @@ def _make_up_target(source: list[int], target: Side) -> list[int]:
 
 
 def _teacher_logits(
-    teacher: FramedTransformer, sources: list[list[int]], targets: list[list[int]]
+    teacher: SpecialTokensTransformer, sources: list[list[int]], targets: list[list[int]]
 ) -> Tensor:
     """Return [batch, time, target dictionary] logits, for rows that are padded as fairseq does."""
     source_rows = [torch.tensor(source) for source in sources]

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.hf.pretrained import Config, HfTokenizer
-from fairseq_ext.tokenization.languages import CODE, UNNAMED
+from fairseq_ext.tokenization.languages import LANGUAGE_CODE, UNNAMED_LANGUAGES
 
 _NLLB_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")
 _T5_TASK = re.compile(r"translation_(?P<source>\w+)_to_(?P<target>\w+)")
@@ -110,7 +110,7 @@ def _stated_direction(
     """Return the direction of a model whose tokenizer may name its languages, as Marian's does."""
     own_source = getattr(tokenizer, "source_lang", None) or ""
     own_target = getattr(tokenizer, "target_lang", None) or ""
-    if source and source not in UNNAMED and _is_one_language(own_source):
+    if source and source not in UNNAMED_LANGUAGES and _is_one_language(own_source):
         _check_related(name, "-s", source, own_source)
 
     prefix = ""
@@ -118,12 +118,12 @@ def _stated_direction(
     if targets:
         own_target = _choose_code(name, "-t", target, targets)
         prefix = f">>{own_target}<<"
-    elif target not in UNNAMED and _is_one_language(own_target):
+    elif target not in UNNAMED_LANGUAGES and _is_one_language(own_target):
         _choose_code(name, "-t", target, [own_target])  # It refuses any other language.
 
-    unnamed_source, unnamed_target = UNNAMED
-    source_name = _usual_code(own_source) if CODE.fullmatch(own_source) else unnamed_source
-    target_name = _usual_code(own_target) if CODE.fullmatch(own_target) else unnamed_target
+    unnamed_source, unnamed_target = UNNAMED_LANGUAGES
+    source_name = _usual_code(own_source) if LANGUAGE_CODE.fullmatch(own_source) else unnamed_source
+    target_name = _usual_code(own_target) if LANGUAGE_CODE.fullmatch(own_target) else unnamed_target
     if source_name == target_name:
         source_name = unnamed_source
         target_name = unnamed_target

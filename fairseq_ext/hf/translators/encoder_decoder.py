@@ -20,7 +20,7 @@ from fairseq_ext.hf.pretrained import (
 )
 from fairseq_ext.hf.translators.directions import Direction, choose_direction
 from fairseq_ext.runtime.text.source import SourceReader
-from fairseq_ext.tokenization.languages import UNNAMED, check_direction
+from fairseq_ext.tokenization.languages import UNNAMED_LANGUAGES, check_direction
 from fairseq_ext.tokenization.subwords import SentencePieces, Subwords
 from fairseq_ext.tokenization.tokenizer import Tokenizer
 
@@ -60,7 +60,7 @@ class EncoderDecoder:
         if prefix is None:
             self.direction = choose_direction(name, self.config, self.tokenizer, source, target)
         else:
-            unnamed_source, unnamed_target = UNNAMED
+            unnamed_source, unnamed_target = UNNAMED_LANGUAGES
             self.direction = Direction(source or unnamed_source, target or unnamed_target, prefix)
         check_direction(self.direction.source_lang, self.direction.target_lang)
         self.positions = getattr(self.config, "max_position_embeddings", _USUAL_POSITIONS)

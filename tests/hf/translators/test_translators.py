@@ -177,8 +177,8 @@ def test_a_student_starts_from_it_and_is_tuned_ranked_and_verified(made, family,
     flags += ["--teacher", own.teacher, "--teacher-init", "all", "--criterion", "nat_finetune"]
     with caplog.at_level("INFO", "fairseq_ext.nat.training.warm_start"):
         student = train(data, tmp_path, *flags, "--disable-validation").path
-    said = [r.levelname for r in caplog.records if r.name.endswith("teacher_start")]
-    assert said == ["INFO"] * 4
+    levels = [r.levelname for r in caplog.records if r.name.endswith("warm_start")]
+    assert levels == ["INFO"] * 4
 
     ext("export", data, "--path", student, "--teacher", own.teacher, "--out", tmp_path / "model")
     teacher = load_teacher(own.teacher, own.folder)
@@ -274,7 +274,7 @@ def test_a_bart_is_started_as_it_has_learnt_to_start(made):
 def test_a_newer_teacher_is_refused(made):
     own = made("marian")
     with (
-        mock.patch("fairseq_ext.transformer.framed.FORMAT", 0),
+        mock.patch("fairseq_ext.transformer.special_tokens.FORMAT", 0),
         pytest.raises(InputError, match="format"),
     ):
         load_teacher(own.teacher, own.folder)
