@@ -79,20 +79,13 @@ def test_two_ranks_resume_and_match_one_process(request, shell, tmp_path, name):
     if name == "tune":  # The ranks draw samples as usual, but those do not move the weights.
         flags = [*flags, "--nat-rl-scale", 0]
     # 7 batches an epoch, so in every second update one rank ends on a dummy batch.
-    flags = [
-        *flags,
-        *SGD,
-        "--max-tokens",
-        99999,
-        "--batch-size",
-        30 if name in ("token", "seq") else 80,
-    ]
-    job = [shell, data, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch"]
-    two_ranks(*job, 1)
+    batch_size = 30 if name in ("token", "seq") else 80
+    flags = [*flags, *SGD, "--max-tokens", 99999, "--batch-size", batch_size]
+    out = tmp_path / "two"
+    two_ranks(shell, data, out, *flags, "--update-freq", 2, "--max-epoch", 1)
     # Once, the ranks start cold and so get the plugin from --user-dir alone.
-    two = two_ranks(
-        *job, 2, program=shutil.which("fairseq-train") if name == "nat" else "fairseq-train"
-    )
+    program = shutil.which("fairseq-train") if name == "nat" else "fairseq-train"
+    two = two_ranks(shell, data, out, *flags, "--update-freq", 2, "--max-epoch", 2, program=program)
     one = train(data, tmp_path / "one", *flags, "--update-freq", 4, updates=4)
     assert [log["num_updates"] for log in one.train] == [2, 4]
     assert_same_epochs(two, one)

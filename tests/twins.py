@@ -1,4 +1,4 @@
-"""Plain, slow forms of the fast paths, written straight from the definitions."""
+"""Slow reference implementations of the fast paths, written straight from the definitions."""
 
 import math
 from collections import defaultdict
@@ -65,9 +65,15 @@ def pairwise_loss(logits, row, marked, window):
         for t, token in enumerate(row)
         if marked[t]
     }
-    runs = (range(start, start + window) for start in range(len(row)))
-    weakest = {min(run, key=lambda t: lead[t].item()) for run in runs if {*run} <= {*lead}}
-    return sum((-torch.log(1 - lead[t].double().sigmoid()) for t in weakest), 0 * logits.sum())
+    weakest = set()
+    for start in range(len(row)):
+        run = range(start, start + window)
+        if all(t in lead for t in run):
+            weakest.add(min(run, key=lambda t: lead[t].item()))
+    loss = 0 * logits.sum()
+    for t in weakest:
+        loss = loss - torch.log(1 - lead[t].double().sigmoid())
+    return loss
 
 
 def next_logits(model, tokens, source=None):
@@ -92,11 +98,10 @@ def allowed_next(model, tokens, block=0, source=None):
 def beam_search(model, prefix, length, beam=1, block=0):
     hypotheses = [(0.0, list(prefix))]
     for _ in range(length):
-        longer = [
-            (total + score, [*tokens, token])
-            for total, tokens in hypotheses
-            for token, score in enumerate(allowed_next(model, tokens, block).tolist())
-        ]
+        longer = []
+        for total, tokens in hypotheses:
+            for token, score in enumerate(allowed_next(model, tokens, block).tolist()):
+                longer.append((total + score, [*tokens, token]))
         hypotheses = sorted(longer, key=lambda pair: -pair[0])[:beam]
     return hypotheses[0][1][len(prefix) :]
 
@@ -112,20 +117,38 @@ def sequence_loss(model, prefix, length, n, count_prefix=False):
     return sum(penalty for penalty, mark in zip(penalties, marked, strict=True) if mark)
 
 
+def digamma(x):
+    return float(torch.tensor(x, dtype=torch.float64).digamma())
+
+
+def distances(j, source, target):
+    """How far each source word is from the diagonal, at the target's place `j`."""
+    return [abs(j / len(target) - (i + 1) / len(source)) for i in range(len(source))]
+
+
+def normalised(weights):
+    return [weight / sum(weights) for weight in weights]
+
+
+def dot(xs, ys):
+    return sum(x * y for x, y in zip(xs, ys, strict=True))
+
+
+def fit_tension(tension, places, observed):
+    """Eight gradient steps, which bring the expected distance near the observed one."""
+    for _ in range(8):
+        expected = 0.0
+        for j, source, target in places:
+            row = distances(j + 1, source, target)
+            prior = normalised([math.exp(-tension * distance) for distance in row])
+            expected += dot(prior, row)
+        tension += 20 * (expected - observed) / len(places)
+        tension = min(max(tension, 0.1), 14)
+    return tension
+
+
 def align(pairs):
     """Five rounds of `fast_align -d -o -v -N`, a word at a time."""
-
-    def digamma(x):
-        return float(torch.tensor(x, dtype=torch.float64).digamma())
-
-    def distances(j, source, target):
-        return [abs(j / len(target) - (i + 1) / len(source)) for i in range(len(source))]
-
-    def normalised(weights):
-        return [weight / sum(weights) for weight in weights]
-
-    def dot(xs, ys):
-        return sum(x * y for x, y in zip(xs, ys, strict=True))
 
     def posterior(j, source, target):
         far = zip(source, distances(j + 1, source, target), strict=True)
@@ -146,14 +169,12 @@ def align(pairs):
         for (word, _), count in counts.items():
             totals[word] += count
         lexicon = {k: math.exp(digamma(c) - digamma(totals[k[0]])) for k, c in counts.items()}
-        for _ in range(8 if done else 0):
-            rows = [distances(j + 1, source, target) for j, source, target in places]
-            expected = sum(dot(normalised([math.exp(-tension * d) for d in r]), r) for r in rows)
-            tension = min(max(tension + 20 * (expected - observed) / len(places), 0.1), 14)
+        if done:
+            tension = fit_tension(tension, places, observed)
     return [[posterior(j, source, target) for j in range(len(target))] for source, target in pairs]
 
 
-def ctc_posteriors(tokens, length, blank=0):
+def ctc_alignments(tokens, length, blank=0):
     """Every output of this length that gives the tokens. The last one has the last place alone."""
     rows = product({blank, *tokens[:-1]}, repeat=length - 1)
     return [
@@ -165,5 +186,5 @@ def ctc_posteriors(tokens, length, blank=0):
 
 def log_sum_of_alignments(scores, tokens):
     """`scores` is [output, vocabulary]."""
-    paths = torch.tensor(ctc_posteriors(tokens, len(scores)))
+    paths = torch.tensor(ctc_alignments(tokens, len(scores)))
     return scores[range(len(scores)), paths].sum(dim=1).logsumexp(dim=0)

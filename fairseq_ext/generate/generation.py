@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from fairseq_ext.errors import InputError, overflow
-from fairseq_ext.generate.captured import Replayed, replay, step_path
-from fairseq_ext.generate.loop import Stops, decode
+from fairseq_ext.generate.captured import Replayed, decode_captured, step_path
+from fairseq_ext.generate.loop import Stops, choose_step_factory, decode_stepwise
 from fairseq_ext.generate.rules import Generated, Rule
-from fairseq_ext.generate.steps import steps_of
 from fairseq_ext.memory import in_halves
 from fairseq_ext.models.fairseq import FairseqModel
-from fairseq_ext.models.protocol import Autoregressive, Prompt, Steps
+from fairseq_ext.models.protocol import Autoregressive, Prompt, StepFactory, first_weight
 from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.ops.padding import padded
 from fairseq_ext.ops.selection import among
@@ -21,8 +20,9 @@ from fairseq_ext.runtime.batching import by_length
 from fairseq_ext.training.modes import evaluating
 
 ANSWER_LENGTH = 400
+"""The default for the most tokens of a chat model's answer."""
 CACHE_POSITIONS = 32768
-"""Defaults: the most tokens of a chat model's answer, and the most positions of a batch."""
+"""The default for the most positions of a batch."""
 
 _MOST_PADDING = 4096  # On a CPU, so many padded positions cost about as much as a second batch.
 
@@ -34,63 +34,84 @@ def generate(
     stops: Stops,
     uniforms: Tensor | None = None,
     sources: Tensor | None = None,
-    steps: Callable[[], Steps] | None = None,
+    step_factory: Callable[[], StepFactory] | None = None,
 ) -> Generated:
-    """[batch, longest] texts, padded on the right, and decoded without gradients or dropout.
+    """Decode [batch, longest] texts, padded on the right, without gradients or dropout.
 
     Args:
         prompts: [batch, time], padded on the left if the model takes that.
         uniforms: [batch, `stops.length`] in [0, 1): the random draws, if the rule samples.
         sources: a translator's [batch, source] tokens.
-        steps: gives the result of `steps_of`, where several batches share one.
+        step_factory: gives the result of `choose_step_factory`, where several batches share one.
     """
-    (batch, start), device = prompts.shape, prompts.device
-    if not stops.ends and start + stops.length > model.max_length:
-        raise InputError(
-            f"prefix and continuation need {start + stops.length - 1} positions, but the model has "
-            f"{model.max_length - 1}; shorten them"
-        )
-    if not model.takes_left_padding:
-        stops = stops._replace(length=min(stops.length, model.max_length - start))
+    batch, prompt_length = prompts.shape
+    stops = _fit_to_positions(stops, model, prompt_length)
     if rule.samples and uniforms is None:
-        uniforms = torch.rand(stops.length, batch, device=device).T
-    draws = None if uniforms is None else uniforms[:, : stops.length]
+        uniforms = torch.rand(stops.length, batch, device=prompts.device).T
+    if uniforms is not None:
+        uniforms = uniforms[:, : stops.length]
 
-    def plain() -> Generated:
-        sizes = (prompts != model.pad).sum(dim=1).tolist()
-        limits = [min(stops.length, model.max_length - size) for size in sizes]
-        prepared = steps() if steps else steps_of(model, sources is not None)
-        step = prepared(start + max(limits) - 1, sources)
-        found = decode(step, prompts, model.pad, rule, stops, limits, draws)
-        return Generated.stack(found, model.pad)
+    def stepwise() -> Generated:
+        prompt_lengths = (prompts != model.pad).sum(dim=1).tolist()
+        limits = [min(stops.length, model.max_length - length) for length in prompt_lengths]
+        if step_factory is None:
+            make_step = choose_step_factory(model, translates=sources is not None)
+        else:
+            make_step = step_factory()
+        step = make_step(prompt_length + max(limits) - 1, sources)
+        texts = decode_stepwise(step, prompts, model.pad, rule, stops, limits, uniforms)
+        return Generated.stack(texts, model.pad)
 
     with evaluating(model.module):
-        if not isinstance(model, FairseqModel) or stops.give_up or (stops.ends and rule.beam > 1):
-            return plain()
-        fast = partial(replay, model, prompts, rule, stops, draws, sources)
-        found = step_path(model).run(
-            device,
-            working_dtype(next(model.module.parameters())),
-            (rule, sources is None),
-            lambda: fast().difference(model, prompts, sources),
-            lambda: _finished(fast(), stops, model.pad),
-            plain,
+        if not isinstance(model, FairseqModel) or not _suits_a_graph(rule, stops):
+            return stepwise()
+        captured = partial(decode_captured, model, prompts, rule, stops, uniforms, sources)
+        generated = step_path(model).run(
+            prompts.device,
+            working_dtype(first_weight(model)),
+            kind=(rule, sources is None),
+            check=lambda: captured().difference(model, prompts, sources),
+            fast=lambda: _cut_after_ends(captured(), stops, model.pad),
+            plain=stepwise,
         )
-    if found is None:
+    if generated is None:
         raise overflow("the model")
-    return found
+    return generated
 
 
-def _finished(found: Replayed, stops: Stops, pad: int) -> Generated | None:
-    """None after an overflow, which is no fault of the graph."""
-    if stops.at_overflow and not found.is_finite:
+def _fit_to_positions(stops: Stops, model: Autoregressive, prompt_length: int) -> Stops:
+    """Shorten texts that may end to the model's positions, and refuse others that do not fit."""
+    room = model.max_length - prompt_length
+    if not stops.ends and stops.length > room:
+        raise InputError(
+            f"prefix and continuation need {prompt_length + stops.length - 1} positions, but the "
+            f"model has {model.max_length - 1}; shorten them"
+        )
+    if model.takes_left_padding:  # Each row has its own room.
+        return stops
+    return stops._replace(length=min(stops.length, room))
+
+
+def _suits_a_graph(rule: Rule, stops: Stops) -> bool:
+    """Whether a graph can do this search. It cannot ask the host, or hold an ended hypothesis."""
+    if stops.give_up:
+        return False
+    return rule.beam == 1 or not stops.ends
+
+
+def _cut_after_ends(replayed: Replayed, stops: Stops, pad: int) -> Generated | None:
+    """Return the texts up to their first end token, or None after an overflow.
+
+    It raises no error for that, since an overflow is no fault of the graph.
+    """
+    if stops.at_overflow and not replayed.is_finite:
         return None
     if not stops.ends:
-        return found.generated
-    ends = among(found.generated.tokens, stops.ends).long()
-    over = ends.cumsum(dim=1) > ends
-    longest = int((~over).sum(dim=1).max())
-    return found.generated.map(lambda part: part.masked_fill(over, pad)[:, :longest])
+        return replayed.generated
+    ends = among(replayed.generated.tokens, stops.ends).long()
+    is_past_end = ends.cumsum(dim=1) > ends
+    longest = int((~is_past_end).sum(dim=1).max())
+    return replayed.generated.map(lambda part: part.masked_fill(is_past_end, pad)[:, :longest])
 
 
 def generate_all(
@@ -102,35 +123,42 @@ def generate_all(
     uniforms: Tensor | None = None,
     progress: Callable[[int], object] = lambda _: None,
 ) -> list[Generated]:
-    """Each prompt's [length] text, from batches of like length and at most `max_tokens` positions.
+    """Decode each prompt's [length] text, in batches of like length.
 
-    `uniforms` is [prompts, `stops.length`], so that the batches change no random draw.
+    Args:
+        max_tokens: the most positions of a batch.
+        uniforms: [prompts, `stops.length`], so that the batches change no random draw.
+        progress: it is called with the number of prompts of each batch that is done.
     """
-    device = next(model.module.parameters()).device
-    results = dict[int, Generated]()
+    device = first_weight(model).device
     if rule.samples and uniforms is None:
         uniforms = torch.rand(len(prompts), stops.length)
-    sizes = [len(one.tokens) + len(one.source or ()) + stops.length for one in prompts]
+    translates = any(prompt.source is not None for prompt in prompts)
+    # Packing the weights, and merging adapters into them, takes time. So the batches share that.
+    step_factory = cache(partial(choose_step_factory, model, translates))
+
+    def generate_batch(numbers: list[int]) -> list[Generated]:
+        batch = [prompts[number] for number in numbers]
+        tokens = padded([prompt.tokens for prompt in batch], model.pad, left=True).to(device)
+        draws = None if uniforms is None else uniforms[numbers].to(device)
+        sources = padded_sources(model, batch)
+        texts = generate(model, tokens, rule, stops, draws, sources, step_factory)
+        lengths = (texts.tokens != model.pad).sum(dim=1).tolist()
+        return [texts.at(row, slice(length)) for row, length in enumerate(lengths)]
+
+    sizes = [len(prompt.tokens) + prompt.source_length + stops.length for prompt in prompts]
     most_padding = _MOST_PADDING if device.type == "cpu" else None
-    # Packing the weights, and merging adapters into them, takes time.
-    steps = cache(partial(steps_of, model, any(one.source is not None for one in prompts)))
-
-    def generate_batch(batch: list[int]) -> list[Generated]:
-        own = [prompts[i] for i in batch]
-        given = padded([one.tokens for one in own], model.pad, left=True).to(device)
-        draws = None if uniforms is None else uniforms[batch].to(device)
-        found = generate(model, given, rule, stops, draws, sources_of(model, own), steps)
-        lengths = (found.tokens != model.pad).sum(dim=1).tolist()
-        return [found.at(row, slice(length)) for row, length in enumerate(lengths)]
-
-    for numbers, _ in by_length(sizes, max_tokens // rule.beam, most_padding):
-        batch = numbers.tolist()
-        results.update(zip(batch, in_halves(generate_batch, batch), strict=True))
-        progress(len(batch))
+    results: dict[int, Generated] = {}
+    for rows, _ in by_length(sizes, max_tokens // rule.beam, most_padding):
+        numbers = rows.tolist()
+        results.update(zip(numbers, in_halves(generate_batch, numbers), strict=True))
+        progress(len(numbers))
     return [results[number] for number in range(len(prompts))]
 
 
-def sources_of(model: Autoregressive, prompts: Sequence[Prompt]) -> Tensor | None:
-    """[prompts, source] on the model's device, if it is a translator."""
-    rows = [one.source for one in prompts if one.source is not None]
-    return padded(rows, model.pad).to(next(model.module.parameters()).device) if rows else None
+def padded_sources(model: Autoregressive, prompts: Sequence[Prompt]) -> Tensor | None:
+    """Return the [prompts, source] tokens on the model's device, if it is a translator."""
+    sources = [prompt.source for prompt in prompts if prompt.source is not None]
+    if not sources:
+        return None
+    return padded(sources, model.pad).to(first_weight(model).device)

@@ -15,18 +15,42 @@ SEARCH_HELP = (
     "greedy, beam:N, temperature:T, top-k:N or nucleus:P, each alone or with any of +block:N, "
     "+block-own:N and +repetition_penalty:R, and the last two with +temperature:T"
 )
-_WHOLE, _REAL = r"[1-9]\d*", r"(?=[0.]*[1-9])\d*\.?\d+"  # Both are above 0.
+_POSITIVE_INTEGER = re.compile(r"[1-9]\d*")
+_POSITIVE_DECIMAL = re.compile(
+    r"""
+    (?=[0.]*[1-9])  # Some digit is not 0.
+    \d*\.?\d+
+    """,
+    re.VERBOSE,
+)
+
+_FIRST_NUCLEUS_SIZE = 64  # A CPU looks among so many best tokens first,
+_NUCLEUS_GROWTH = 8  # and then among so many times more.
+
+
+class _Setting(NamedTuple):
+    """A `name:value` part of a search's description."""
+
+    field: str
+    """The field of `GenerationConfig` that takes the value."""
+    kind: type[int] | type[float]
+
+    def accepts(self, value: str) -> bool:
+        pattern = _POSITIVE_INTEGER if self.kind is int else _POSITIVE_DECIMAL
+        return pattern.fullmatch(value) is not None
+
+
 _METHODS = {
-    "beam": ("beam", _WHOLE),
-    "top-k": ("top_k", _WHOLE),
-    "nucleus": ("top_p", _REAL),
-    "temperature": ("temperature", _REAL),
+    "beam": _Setting("beam", int),
+    "top-k": _Setting("top_k", int),
+    "nucleus": _Setting("top_p", float),
+    "temperature": _Setting("temperature", float),
 }
 _ADDITIONS = {
-    "block": ("block", _WHOLE),
-    "block-own": ("block_own", _WHOLE),
-    "repetition_penalty": ("penalty", _REAL),
-    "temperature": ("temperature", _REAL),
+    "block": _Setting("block", int),
+    "block-own": _Setting("block_own", int),
+    "repetition_penalty": _Setting("penalty", float),
+    "temperature": _Setting("temperature", float),
 }
 
 
@@ -36,38 +60,60 @@ class Generated(NamedTuple):
     tokens: Tensor
     unwanted: Tensor | None = None
     """Greedy search's choice where the rule has found it a repeat, and `NO_TOKEN` elsewhere."""
-    others: Tensor | None = None
+    alternatives: Tensor | None = None
     """The best token that is no repeat."""
 
     @classmethod
-    def blank(cls, like: Tensor, rule: "Rule") -> "Generated":
-        return cls(*(like.new_empty(like.shape) for _ in range(3 if rule.takes_notes else 1)))
+    def empty_like(cls, tokens: Tensor, rule: "Rule") -> "Generated":
+        """Return unfilled parts of the tokens' shape, as many as the rule writes."""
+        shape = tokens.shape
+        if rule.takes_notes:
+            return cls(tokens.new_empty(shape), tokens.new_empty(shape), tokens.new_empty(shape))
+        return cls(tokens.new_empty(shape))
 
     @staticmethod
     def stack(rows: Sequence["Generated"], pad: int) -> "Generated":
-        """[length] each -> [rows, longest]"""
-        return rows[0].map(lambda *parts: pad_sequence(list(parts), True, pad), *rows[1:])
+        """Stack [length] texts as [rows, longest], padded on the right."""
+
+        def stack_part(*of_each_row: Tensor) -> Tensor:
+            return pad_sequence(list(of_each_row), batch_first=True, padding_value=pad)
+
+        first, *others = rows
+        return first.map(stack_part, *others)
 
     def parts(self) -> list[Tensor]:
+        """Return the fields that are present."""
         return [part for part in self if part is not None]
 
-    def map(self, function: Callable[..., Tensor], *more: "Generated") -> "Generated":
-        """`function` of each part, and of the same part of any `more`."""
-        return Generated(*map(function, self.parts(), *(one.parts() for one in more)))
+    def map(self, function: Callable[..., Tensor], *others: "Generated") -> "Generated":
+        """Apply `function` to each part, together with the same part of any `others`."""
+        results = []
+        for number, part in enumerate(self.parts()):
+            other_parts = [other[number] for other in others]
+            results.append(function(part, *other_parts))
+        return Generated(*results)
 
-    def at(self, *index: Any) -> "Generated":
+    def at(self, *index: int | slice | Tensor) -> "Generated":
+        """Index every part alike."""
         return self.map(lambda part: part[index])
 
     def extend(self, chosen: "Generated", parents: Tensor | None) -> "Generated":
-        """[rows, time] and a step's [rows] -> [rows, time + 1]"""
-        before = self if parents is None else self.map(lambda part: part.index_select(0, parents))
-        return before.map(lambda part, new: torch.cat([part, new[:, None]], dim=1), chosen)
+        """Append a step's [rows] choices to the [rows, time] texts, or to their `parents`."""
+
+        def extend_part(part: Tensor, new: Tensor) -> Tensor:
+            if parents is not None:
+                part = part.index_select(0, parents)
+            return torch.cat([part, new[:, None]], dim=1)
+
+        return self.map(extend_part, chosen)
 
 
 class Progress(NamedTuple):
+    """What a rule knows of the texts so far."""
+
     text: Tensor
     """[rows, time] up to the latest token, with the prompt. It may be padded on the left."""
-    own: Tensor
+    continuation: Tensor
     """The same without the prompt."""
     uniforms: Tensor
     """[rows] this step's draws in [0, 1), if the rule samples."""
@@ -76,29 +122,38 @@ class Progress(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """What a rule has decided in one step."""
+
     chosen: Generated
-    """[rows]"""
+    """[rows], each row's next token."""
     totals: Tensor
+    """[batch, hypotheses], as in `Progress`, after that token."""
     parents: Tensor | None = None
     """[rows] the row that each one continues, under beam search."""
 
 
 class Rule(Protocol):
-    """Hashable and without state. On a GPU it reads nothing back, so that a graph can hold it."""
+    """A way to choose the next token.
+
+    It is hashable and has no state. On a GPU it reads nothing back, so that a graph can hold it.
+    """
 
     def __hash__(self) -> int: ...
 
     @property
-    def beam(self) -> int: ...
+    def beam(self) -> int:
+        """The number of hypotheses for each prompt."""
 
     @property
-    def takes_notes(self) -> bool: ...
+    def takes_notes(self) -> bool:
+        """Whether its choices have all the parts of `Generated`."""
 
     @property
-    def samples(self) -> bool: ...
+    def samples(self) -> bool:
+        """Whether it needs uniform draws."""
 
     def choose(self, scores: Tensor, progress: Progress, padding_idx: int) -> Choice:
-        """From [rows, vocabulary] logits, which it may overwrite."""
+        """Choose each row's next token from [rows, vocabulary] logits, which it may overwrite."""
 
 
 @dataclass(frozen=True)
@@ -121,75 +176,122 @@ class GenerationConfig:
 
     @classmethod
     def parse(cls, text: str) -> "GenerationConfig":
-        settings: dict[str, Any] = {}
+        """Read a description such as `nucleus:0.9+block:4`. `SEARCH_HELP` has the forms."""
         error = InputError(f"'{text}' is not a search; give {SEARCH_HELP}, and 0 < P <= 1")
-        for place, part in enumerate(text.split("+")):
+        values: dict[str, Any] = {}
+
+        def read_part(part: str, known: dict[str, _Setting]) -> None:
             name, _, value = part.partition(":")
-            field, pattern = (_ADDITIONS if place else _METHODS).get(name, ("", ""))
-            if field and field not in settings and re.fullmatch(pattern, value):
-                settings[field] = int(value) if pattern == _WHOLE else float(value)
-            elif place or part != "greedy":
+            setting = known.get(name)
+            if setting is None or setting.field in values or not setting.accepts(value):
                 raise error
-        is_drawn = not text.startswith(("greedy", "beam"))
-        if settings.get("top_p", 1) > 1 or ("temperature" in settings and not is_drawn):
+            values[setting.field] = setting.kind(value)
+
+        method, *additions = text.split("+")
+        if method != "greedy":
+            read_part(method, _METHODS)
+        for addition in additions:
+            read_part(addition, _ADDITIONS)
+
+        config = cls(**values)
+        is_deterministic = method == "greedy" or "beam" in values
+        if config.top_p > 1 or (config.temperature and is_deterministic):
             raise error
-        return cls(**settings)
+        return config
 
     @property
     def samples(self) -> bool:
         return bool(self.top_k or self.top_p or self.temperature)
 
     def choose(self, scores: Tensor, progress: Progress, padding_idx: int) -> Choice:
-        text, own, uniforms, totals = progress
         if self.beam > 1:
             scores = scores.log_softmax(dim=1)
         scores[:, padding_idx].fill_(-torch.inf)
         if self.penalty != 1:
-            seen = scores.gather(1, text)
-            lowered = torch.where(seen < 0, seen * self.penalty, seen / self.penalty)
-            scores.scatter_(1, text, lowered)
-        block_ngrams(scores, text, self.block, padding_idx)
-        block_ngrams(scores, own, self.block_own, padding_idx)
-        if self.beam == 1:
-            chosen = sample(scores, self, uniforms) if self.samples else scores.argmax(dim=1)
-            return Choice(Generated(chosen), totals)
-        (batch, width), words = totals.shape, scores.size(1)
-        extended = (totals.view(-1, 1) + scores).view(batch, -1)
-        totals, places = extended.topk(min(self.beam, width * (words - 1)))
-        first_rows = width * torch.arange(batch, device=scores.device)[:, None]
-        chosen = (places % words).flatten()
-        parents = (first_rows + places // words).flatten()
-        return Choice(Generated(chosen), totals, parents)
+            _penalize_seen(scores, progress.text, self.penalty)
+        block_ngrams(scores, progress.text, self.block, padding_idx)
+        block_ngrams(scores, progress.continuation, self.block_own, padding_idx)
+
+        if self.beam > 1:
+            return _extend_beam(scores, progress.totals, self.beam)
+        if self.samples:
+            tokens = sample_tokens(scores, self, progress.uniforms)
+        else:
+            tokens = scores.argmax(dim=1)
+        return Choice(Generated(tokens), progress.totals)
 
 
 GREEDY = GenerationConfig()
 
 
+def _penalize_seen(scores: Tensor, tokens: Tensor, penalty: float) -> None:
+    """Lower, in [rows, vocabulary] scores, those of the [rows, time] tokens."""
+    seen = scores.gather(1, tokens)
+    lowered = torch.where(seen < 0, seen * penalty, seen / penalty)
+    scores.scatter_(1, tokens, lowered)
+
+
 def block_ngrams(scores: Tensor, tokens: Tensor, n: int, padding_idx: int) -> None:
     """Rule out, in [batch, vocabulary] scores, what would repeat an n-gram of [batch, time]."""
-    if not 0 < n <= tokens.size(1):
+    time = tokens.size(1)
+    if not 0 < n <= time:
         return
     ngrams = tokens.unfold(1, n, 1)  # [batch, count, n]
-    same_start = (ngrams[..., :-1] == tokens[:, None, tokens.size(1) - n + 1 :]).all(dim=2)
-    scores.scatter_(1, ngrams[..., -1].masked_fill(~same_start, padding_idx), -torch.inf)
+    latest = tokens[:, None, time - n + 1 :]  # [batch, 1, n - 1]
+    has_same_start = (ngrams[..., :-1] == latest).all(dim=2)
+    # Padding is ruled out anyway, so it stands in for the other n-grams.
+    blocked = ngrams[..., -1].masked_fill(~has_same_start, padding_idx)
+    scores.scatter_(1, blocked, -torch.inf)
 
 
-def sample(scores: Tensor, search: GenerationConfig, uniforms: Tensor) -> Tensor:
+def _extend_beam(log_probs: Tensor, totals: Tensor, beam: int) -> Choice:
+    """Keep the best extensions of [batch, hypotheses] totals by [rows, vocabulary] scores."""
+    batch, hypotheses = totals.shape
+    words = log_probs.size(1)
+    extended = (totals.view(-1, 1) + log_probs).view(batch, -1)  # [batch, hypotheses * words]
+    possible = hypotheses * (words - 1)  # Padding is no choice.
+    best_totals, places = extended.topk(min(beam, possible))
+    first_rows = hypotheses * torch.arange(batch, device=log_probs.device)[:, None]
+    tokens = (places % words).flatten()
+    parents = (first_rows + places // words).flatten()
+    return Choice(Generated(tokens), best_totals, parents)
+
+
+def sample_tokens(scores: Tensor, search: GenerationConfig, uniforms: Tensor) -> Tensor:
     """Draw a token for each row: [batch, vocabulary] and [batch] in [0, 1) -> [batch]."""
     if search.temperature:
         scores = (scores - scores.amax(dim=1, keepdim=True)) / search.temperature
     probabilities = scores.softmax(dim=1)
-    vocabulary = scores.size(1)
     if not (search.top_k or search.top_p):
-        cumulative = probabilities.cumsum(dim=1)
-        return torch.searchsorted(cumulative, (1 - uniforms[:, None]) * cumulative[:, -1:])[:, 0]
-    size = search.top_k or (64 if scores.is_cpu else vocabulary)  # A GPU cannot look first.
+        # These are unsorted, so a draw of 0 could land on a token that is ruled out.
+        return _invert_distribution(probabilities, 1 - uniforms)[:, 0]
+    kept, tokens = _truncate(probabilities, search)
+    return tokens.gather(1, _invert_distribution(kept, uniforms))[:, 0]
+
+
+sample = sample_tokens  # RENAMED
+
+
+def _truncate(probabilities: Tensor, search: GenerationConfig) -> tuple[Tensor, Tensor]:
+    """Return the highest probabilities, best first and 0 outside the nucleus, and their tokens."""
+    vocabulary = probabilities.size(1)
+    if search.top_k:
+        size = search.top_k
+    elif probabilities.is_cpu:
+        size = _FIRST_NUCLEUS_SIZE
+    else:
+        size = vocabulary  # A GPU would have to wait, to see whether fewer are enough.
     best, tokens = probabilities.topk(min(size, vocabulary))
-    if search.top_p:
-        while size < vocabulary and best.sum(dim=1).min() < search.top_p:  # Cheaper than a sort.
-            size *= 8
-            best, tokens = probabilities.topk(min(size, vocabulary))
-        best = best.masked_fill(best.cumsum(dim=1) - best >= search.top_p, 0)
-    cumulative = best.cumsum(dim=1)
-    drawn = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:])
-    return tokens.gather(1, drawn)[:, 0]
+    if not search.top_p:
+        return best, tokens
+    while size < vocabulary and best.sum(dim=1).min() < search.top_p:  # Cheaper than a sort.
+        size *= _NUCLEUS_GROWTH
+        best, tokens = probabilities.topk(min(size, vocabulary))
+    mass_before = best.cumsum(dim=1) - best
+    return best.masked_fill(mass_before >= search.top_p, 0), tokens
+
+
+def _invert_distribution(weights: Tensor, shares: Tensor) -> Tensor:
+    """Return the [batch, 1] columns at which [batch, any] weights reach [batch] shares of all."""
+    cumulative = weights.cumsum(dim=1)
+    return torch.searchsorted(cumulative, shares[:, None] * cumulative[:, -1:])

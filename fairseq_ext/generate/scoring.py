@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_ext.errors import InputError, overflow
-from fairseq_ext.generate.generation import sources_of
+from fairseq_ext.generate.generation import padded_sources
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.memory import in_halves
-from fairseq_ext.models.protocol import Autoregressive, Prompt
+from fairseq_ext.models.protocol import Autoregressive, Prompt, first_weight
 from fairseq_ext.ops.padding import padded
 from fairseq_ext.runtime.batching import by_length
 from fairseq_ext.training.modes import evaluating
@@ -21,7 +21,7 @@ _LOGIT_ROWS = 256
 
 
 class Scores(NamedTuple):
-    """Of one text's tokens. Both are [time], on the CPU."""
+    """What a model makes of one text's tokens. Both are [time], on the CPU."""
 
     losses: Tensor
     """Negative log-likelihoods, in nats."""
@@ -30,52 +30,64 @@ class Scores(NamedTuple):
 
 
 @without_cudnn_attention()
-def score(
+def score_texts(
     model: Autoregressive,
     prompts: Sequence[Prompt],
     texts: Sequence[list[int]],
     name: str,
     progress: Callable[[int], object] = lambda _: None,
 ) -> list[Scores]:
-    """Of each text, as what follows its prompt. `name` is the model's, for an error."""
-    found = [Scores(torch.zeros(0), torch.zeros(0, dtype=torch.long))] * len(texts)
-    filled = [i for i, text in enumerate(texts) if text]
-    inputs = {i: prompts[i].tokens + texts[i][:-1] for i in filled}
-    if (longest := max(map(len, inputs.values()), default=0)) >= model.max_length:
+    """Score each text as what follows its prompt. `name` is the model's, for an error."""
+    # The model reads a prompt and all of its text but the last token. Empty texts need no pass.
+    inputs = {}
+    for number, text in enumerate(texts):
+        if text:
+            inputs[number] = prompts[number].tokens + text[:-1]
+    longest = max((len(tokens) for tokens in inputs.values()), default=0)
+    if longest >= model.max_length:
         raise InputError(
             f"{name} has {model.max_length - 1} positions, too few for {longest} tokens; "
             "lower --tokens-per-sample or the lengths"
         )
-    progress(len(texts) - len(filled))
-    sizes = [max(len(inputs[i]), len(prompts[i].source or ())) for i in filled]
-    device = next(model.module.parameters()).device
+    progress(len(texts) - len(inputs))
+    device = first_weight(model).device
 
-    def score_batch(own: list[int]) -> list[Scores]:
-        memory = model.encode(sources_of(model, [prompts[i] for i in own]))
-        tokens = padded([inputs[i] for i in own], model.pad).to(device)
-        rows = zip(model.features(tokens, memory), own, strict=True)
-        features = torch.cat([x[len(prompts[i].tokens) - 1 : len(inputs[i])] for x, i in rows])
-        wanted = torch.tensor([token for i in own for token in texts[i]], device=device)
-        losses, best = _score_rows(model, features, wanted)
-        if not losses.isfinite().all():
+    def score_batch(numbers: list[int]) -> list[Scores]:
+        memory = model.encode(padded_sources(model, [prompts[number] for number in numbers]))
+        tokens = padded([inputs[number] for number in numbers], model.pad).to(device)
+        text_features = []
+        targets = []
+        for number, features in zip(numbers, model.features(tokens, memory), strict=True):
+            last_of_prompt = len(prompts[number].tokens) - 1
+            text_features.append(features[last_of_prompt : len(inputs[number])])
+            targets += texts[number]
+        scores = _score_rows(model, torch.cat(text_features), torch.tensor(targets, device=device))
+        if not scores.losses.isfinite().all():
             raise overflow(name)
-        counts = [len(texts[i]) for i in own]
-        return list(map(Scores, losses.split(counts), best.split(counts)))
+        lengths = [len(texts[number]) for number in numbers]
+        each_text = zip(scores.losses.split(lengths), scores.best.split(lengths), strict=True)
+        return [Scores(losses, best) for losses, best in each_text]
 
+    results = [Scores(torch.zeros(0), torch.zeros(0, dtype=torch.long))] * len(texts)
+    scored = list(inputs)
+    sizes = [max(len(inputs[number]), prompts[number].source_length) for number in scored]
     with evaluating(model.module):
-        for batch, _ in by_length(sizes, _BATCH_TOKENS):
-            own = [filled[i] for i in batch]
-            for i, scores in zip(own, in_halves(score_batch, own), strict=True):
-                found[i] = scores
-            progress(len(own))
-    return found
+        for rows, _ in by_length(sizes, _BATCH_TOKENS):
+            numbers = [scored[row] for row in rows]
+            for number, scores in zip(numbers, in_halves(score_batch, numbers), strict=True):
+                results[number] = scores
+            progress(len(numbers))
+    return results
 
 
-def _score_rows(model: Autoregressive, features: Tensor, wanted: Tensor) -> Scores:
-    """Of [rows, any] features and [rows] tokens, without ever holding all the logits."""
+score = score_texts  # RENAMED
+
+
+def _score_rows(model: Autoregressive, features: Tensor, targets: Tensor) -> Scores:
+    """Score [rows] targets by [rows, any] features, without ever holding all the logits."""
     losses = []
     best = []
-    for rows, tokens in zip(features.split(_LOGIT_ROWS), wanted.split(_LOGIT_ROWS), strict=True):
+    for rows, tokens in zip(features.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True):
         logits = model.logits(rows).float()
         losses.append(F.cross_entropy(logits, tokens, reduction="none"))
         best.append(logits.argmax(dim=1))

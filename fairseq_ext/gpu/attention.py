@@ -8,32 +8,40 @@ decoding brings a new shape at every step. Some versions also decode wrongly wit
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# PyTorch's switch is one for the whole process, so only the last thread to leave may restore it.
+
+@dataclass
+class _Switch:
+    """PyTorch has one for the whole process, so only the last thread to leave may restore it."""
+
+    users: int = 0
+    was_on: bool = False
+
+
 _lock = threading.Lock()
-_state = SimpleNamespace(users=0, was_on=False)
+_switch = _Switch()
 
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """The other backends stay as the user has set them."""
+    """Switch cuDNN's attention off for a while. The other backends stay as the user set them."""
     with _lock:
-        if not _state.users:
-            _state.was_on = torch.backends.cuda.cudnn_sdp_enabled()
-            torch.backends.cuda.enable_cudnn_sdp(False)
-        _state.users += 1
+        if _switch.users == 0:
+            _switch.was_on = torch.backends.cuda.cudnn_sdp_enabled()
+            torch.backends.cuda.enable_cudnn_sdp(enabled=False)
+        _switch.users += 1
     try:
         yield
     finally:
         with _lock:
-            _state.users -= 1
-            if not _state.users:
-                torch.backends.cuda.enable_cudnn_sdp(_state.was_on)
+            _switch.users -= 1
+            if _switch.users == 0:
+                torch.backends.cuda.enable_cudnn_sdp(_switch.was_on)
 
 
 @without_cudnn_attention()
@@ -45,5 +53,5 @@ def attend(
     dropout: float = 0.0,
     is_causal: bool = False,
 ) -> Tensor:
-    """`scaled_dot_product_attention`, of [batch, heads, time, head width] tensors."""
+    """Run `scaled_dot_product_attention` without cuDNN, on [batch, heads, time, head width]."""
     return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal)

@@ -1,15 +1,16 @@
 """CUDA graphs: a function's kernels, recorded once for each shape and then launched as one."""
 
 import gc
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from fairseq_ext.gpu.guard import TOLERANCES, difference
+from fairseq_ext.gpu.guard import TOLERANCES, relative_difference
 
 _Entry = TypeVar("_Entry")
 Work = Callable[[], Sequence[Tensor]]
@@ -25,28 +26,41 @@ _END_ALLOCATING = ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToP
 _turn = threading.RLock()
 
 
-def bucket(size: int, step: int = 1) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, times `step`."""
-    units = max(-(-size // step), 1)
-    grain = 1 << max(units.bit_length() - 2, 0)
-    return -(-units // grain) * grain * step
+def bucket_size(size: int, step: int = 1) -> int:
+    """Round a size up to the next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, times `step`."""
+    units = max(math.ceil(size / step), 1)
+    # Those are the numbers with at most two leading binary digits, and zeros after them.
+    grain = 2 ** max(units.bit_length() - 2, 0)
+    return math.ceil(units / grain) * grain * step
+
+
+bucket = bucket_size  # RENAMED
 
 
 @contextmanager
-def lasting() -> Iterator[None]:
-    """No gradients, for buffers that are kept. One made in inference mode would be read-only."""
-    with torch.inference_mode(False), torch.no_grad():
+def writable_no_grad() -> Iterator[None]:
+    """Switch off gradients and inference mode, for buffers that are kept.
+
+    One that was made in inference mode would be read-only outside it.
+    """
+    with torch.inference_mode(mode=False), torch.no_grad():
         yield
 
 
+lasting = writable_no_grad  # RENAMED
+
+
 class Graphs(Generic[_Entry]):
-    """The graphs of one model. They share their working memory, so a replay spoils what the others
-    returned. Once they are too many or too large, the next new shape starts the set afresh."""
+    """The graphs of one model.
+
+    They share their working memory, so a replay spoils what the others returned. Once they are too
+    many or too large, the next new shape starts the set afresh.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._limit = MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
+        self._most_bytes = MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
         self._clear()
 
     def _clear(self) -> None:
@@ -56,11 +70,14 @@ class Graphs(Generic[_Entry]):
 
     @contextmanager
     def using(self, key: Hashable, build: Callable[[], _Entry]) -> Iterator[_Entry]:
-        """The buffers and replay that `build` made for this key. Read its results in the block."""
-        with _turn, lasting(), torch.cuda.device(self._device):
+        """Lend the buffers and the replay that `build` has made for this key, or makes now.
+
+        The results of a replay must be read within the block.
+        """
+        with _turn, writable_no_grad(), torch.cuda.device(self._device):
             try:
                 if key not in self._entries:
-                    if len(self._entries) >= MOST_GRAPHS or self._bytes > self._limit:
+                    if len(self._entries) >= MOST_GRAPHS or self._bytes > self._most_bytes:
                         self._clear()
                     self._entries[key] = build()
                 yield self._entries[key]
@@ -74,10 +91,10 @@ class Graphs(Generic[_Entry]):
         `work` may write to `state` alone, which is left as it was. A trial replay must give what
         `work` itself gives.
         """
-        start = [tensor.clone() for tensor in state]
+        initial_state = [tensor.clone() for tensor in state]
 
         def restore() -> None:
-            for tensor, value in zip(state, start, strict=True):
+            for tensor, value in zip(state, initial_state, strict=True):
                 tensor.copy_(value)
 
         graph = torch.cuda.CUDAGraph()
@@ -97,48 +114,61 @@ class Graphs(Generic[_Entry]):
             graph.replay()
             return results
 
-        is_same = all(map(_same, (*replay(), *state), expected))
+        replayed = [*replay(), *state]
+        pairs = zip(replayed, expected, strict=True)
+        is_same = all(_is_close(found, wanted) for found, wanted in pairs)
         restore()
         if not is_same:
             raise RuntimeError("a replayed graph gave other results than its own code")
         return replay
 
-    def _record(self, graph: Any, work: Work) -> Sequence[Tensor]:
-        # With `thread_local`, fairseq's data loader may go on pinning memory.
-        options: Any = {"stream": self._stream, "capture_error_mode": "thread_local"}
+    def _record(self, graph: torch.cuda.CUDAGraph, work: Work) -> Sequence[Tensor]:
         try:
-            with _no_collection(), torch.cuda.graph(graph, self._pool, **options):
+            with _no_garbage_collection(), self._capturing(graph, self._pool):
                 before = torch.cuda.memory_reserved(self._device)
                 results = work()
         except Exception:
-            # A broken capture leaves the random generator and the allocator in capture mode. The
-            # call that releases the allocator is private; without it, freed memory stays reserved.
-            with suppress(Exception):
-                name = next(name for name in _END_ALLOCATING if hasattr(torch._C, name))
-                getattr(torch._C, name)(torch.cuda.current_device(), self._pool)
-            with suppress(Exception), torch.cuda.graph(torch.cuda.CUDAGraph(), **options):
-                torch.zeros(1, device=self._device)
+            self._leave_capture_mode()
             raise
         self._bytes += torch.cuda.memory_reserved(self._device) - before
         return results
 
+    def _capturing(
+        self, graph: torch.cuda.CUDAGraph, pool: "torch.cuda._POOL_HANDLE | None"
+    ) -> torch.cuda.graph:
+        # With `thread_local`, fairseq's data loader may go on pinning memory.
+        return torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
 
-def _same(replayed: Tensor, expected: Tensor) -> bool:
+    def _leave_capture_mode(self) -> None:
+        """Release the allocator and the random generator, which a broken capture leaves in it."""
+        # This call is private; without it, freed memory stays reserved.
+        for name in _END_ALLOCATING:
+            if hasattr(torch._C, name):
+                with suppress(Exception):
+                    getattr(torch._C, name)(torch.cuda.current_device(), self._pool)
+                break
+        # A capture that succeeds releases the generator.
+        with suppress(Exception), self._capturing(torch.cuda.CUDAGraph(), pool=None):
+            torch.zeros(1, device=self._device)
+
+
+def _is_close(replayed: Tensor, expected: Tensor) -> bool:
     if expected.dtype not in TOLERANCES:
         return torch.equal(replayed, expected)
-    return difference(replayed, expected, finite_only=True) <= TOLERANCES[expected.dtype]
+    gap = relative_difference(replayed, expected, finite_only=True)
+    return gap <= TOLERANCES[expected.dtype]
 
 
 def _uncached_casts() -> torch.autocast:
-    """Autocast frees the weights that it has cached, and a graph would go on reading them."""
+    """Switch autocast's cache off. It frees cast weights that a graph would go on reading."""
     dtype = torch.get_autocast_dtype("cuda")
     enabled = torch.is_autocast_enabled("cuda")
     return torch.autocast("cuda", dtype, enabled, cache_enabled=False)
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing an old graph in the middle of a capture would break it."""
+def _no_garbage_collection() -> Iterator[None]:
+    """Pause the collector, since freeing an old graph in the middle of a capture breaks it."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Trusting a fast path only after it has matched its plain twin on this very card."""
+"""Trusting a fast path only after it has matched its reference implementation on this card."""
 
 import logging
 import math
@@ -14,15 +14,17 @@ logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 _allowed = ContextVar("allowed", default=True)
-_CHUNK = 2**18
+_VALUES_AT_ONCE = 2**18
+_LEAST_NORM = 1e-30  # So that two results of all zeros do not differ.
+_BACKOFF = 4  # Each shortage of memory makes the pause about so many times longer.
 
 TOLERANCES = {torch.float32: 5e-3, torch.float16: 3e-2, torch.bfloat16: 1.5e-1}
-"""For `difference`. They leave room for a deep model's rounding, and in float32 for TF32."""
+"""Bounds on `relative_difference`, with room for a deep model's rounding and for TF32."""
 
 
 @contextmanager
 def fast_paths(allowed: bool) -> Iterator[None]:
-    """Unless `allowed`, this thread takes the plain paths for a while."""
+    """Have this thread run only reference implementations for a while, unless `allowed`."""
     token = _allowed.set(allowed and _allowed.get())
     try:
         yield
@@ -30,29 +32,62 @@ def fast_paths(allowed: bool) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def difference(ours: Tensor, plain: Tensor, *, finite_only: bool = False) -> float:
-    """|ours - plain| / |plain|. It is NaN, which proves nothing, if the plain result overflowed.
+def relative_difference(found: Tensor, expected: Tensor, *, finite_only: bool = False) -> float:
+    """Return |found - expected| / |expected|, in little memory.
 
-    With `finite_only`, values that are not finite count as 0. It takes little memory.
+    It is NaN, which proves nothing, if the expected result overflowed. With `finite_only`, values
+    that are not finite count as 0.
     """
-    squares = torch.zeros(2, dtype=torch.float64, device=plain.device)
-    sides = (x.detach().reshape(-1).split(_CHUNK) for x in torch.broadcast_tensors(ours, plain))
-    for pair in zip(*sides, strict=True):
-        one, other = (x.double().nan_to_num(0, 0, 0) if finite_only else x.double() for x in pair)
-        squares += torch.stack([(one - other).square().sum(), other.square().sum()])
-    gap, size = squares.sqrt().tolist()
-    if not math.isfinite(size):
+    squares = torch.zeros(2, dtype=torch.float64, device=expected.device)
+    found, expected = torch.broadcast_tensors(found, expected)
+    found_parts = _double_parts(found, finite_only)
+    expected_parts = _double_parts(expected, finite_only)
+    for found_part, expected_part in zip(found_parts, expected_parts, strict=True):
+        squared_gap = (found_part - expected_part).square().sum()
+        squared_norm = expected_part.square().sum()
+        squares += torch.stack([squared_gap, squared_norm])
+    gap, norm = squares.sqrt().tolist()
+    if not math.isfinite(norm):
         return math.nan
-    return gap / max(size, 1e-30) if math.isfinite(gap) else math.inf
+    if not math.isfinite(gap):
+        return math.inf
+    return gap / max(norm, _LEAST_NORM)
 
 
-def worst(*differences: float) -> float:
-    return math.nan if any(map(math.isnan, differences)) else max(differences)
+difference = relative_difference  # RENAMED
+
+
+def _double_parts(values: Tensor, finite_only: bool) -> Iterator[Tensor]:
+    """Yield the values in flat parts, in double precision."""
+    for part in values.detach().reshape(-1).split(_VALUES_AT_ONCE):
+        if finite_only:
+            yield part.double().nan_to_num(nan=0, posinf=0, neginf=0)
+        else:
+            yield part.double()
+
+
+def worst_difference(*differences: float) -> float:
+    """Return the largest, or NaN if any is NaN."""
+    if any(math.isnan(one) for one in differences):
+        return math.nan
+    return max(differences)
+
+
+worst = worst_difference  # RENAMED
+
+
+def summarize_error(error: Exception) -> str:
+    """Return an error's class and the first line of its message."""
+    first_line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first_line}"
 
 
 class Finding(NamedTuple):
+    """What the check of a fast path has shown."""
+
     difference: float
     failure: str | None = None
+    """Why the path was given up, if it was."""
 
 
 class FastPath:
@@ -61,7 +96,8 @@ class FastPath:
     def __init__(self, name: str) -> None:
         self.name = name
         self.findings: dict[tuple[torch.dtype, Hashable], Finding] = {}
-        self._shortages = self._resting = 0
+        self._memory_shortages = 0
+        self._calls_to_skip = 0
 
     def run(
         self,
@@ -72,40 +108,50 @@ class FastPath:
         fast: Callable[[], _Result],
         plain: Callable[[], _Result],
     ) -> _Result:
-        """The result of `fast`; or of `plain`, off a GPU or once the path has failed in `dtype`.
+        """Return the result of `fast`; or of `plain`, off a GPU or once it has failed in `dtype`.
 
-        `check` runs both at a card's first use of a `kind`, and gives their `difference`. If `fast`
-        raises, it must leave the inputs fit for `plain`.
+        `plain` is the reference implementation. `check` runs both at a card's first use of a
+        `kind`, and gives their `relative_difference`. If `fast` raises, it must leave the inputs
+        fit for `plain`.
         """
-        kind = device, kind
-        failed = any(one.failure for (used, _), one in self.findings.items() if used == dtype)
-        if device.type != "cuda" or failed or dtype not in TOLERANCES or not _allowed.get():
+        if not self._may_run(device, dtype):
             return plain()
-        if self._resting:
-            self._resting -= 1
+        if self._calls_to_skip:
+            self._calls_to_skip -= 1
             return plain()
+        use = (device, kind)
         try:
-            if self._passes(dtype, kind, check):
+            if self._passes_check(dtype, use, check):
                 return fast()
         except torch.OutOfMemoryError:
             # A later batch may fit. But each try captures anew, so the tries come ever more rarely.
-            self._shortages, self._resting = self._shortages + 1, 4**self._shortages - 1
+            self._calls_to_skip = _BACKOFF**self._memory_shortages - 1
+            self._memory_shortages += 1
             logger.info("%s ran out of memory, so the plain path runs for a while", self.name)
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            self._give_up(dtype, kind, Finding(math.nan, f"{type(error).__name__}: {reason}"))
+            self._give_up(dtype, use, Finding(math.nan, summarize_error(error)))
         return plain()
 
-    def _passes(self, dtype: torch.dtype, kind: Hashable, check: Callable[[], float]) -> bool:
-        if (dtype, kind) in self.findings:
-            return True
-        found = check()
-        if found <= TOLERANCES[dtype]:
-            self.findings[dtype, kind] = Finding(found)
-        elif not math.isnan(found):
-            self._give_up(dtype, kind, Finding(found, f"off its plain twin by {found:.2g}"))
-        return found <= TOLERANCES[dtype]
+    def _may_run(self, device: torch.device, dtype: torch.dtype) -> bool:
+        if device.type != "cuda" or dtype not in TOLERANCES or not _allowed.get():
+            return False
+        for (checked_dtype, _), finding in self.findings.items():
+            if checked_dtype == dtype and finding.failure:
+                return False
+        return True
 
-    def _give_up(self, dtype: torch.dtype, kind: Hashable, finding: Finding) -> None:
-        self.findings[dtype, kind] = finding
+    def _passes_check(self, dtype: torch.dtype, use: Hashable, check: Callable[[], float]) -> bool:
+        if (dtype, use) in self.findings:
+            return True
+        gap = check()
+        if math.isnan(gap):  # That proves nothing, so the next call checks again.
+            return False
+        if gap > TOLERANCES[dtype]:
+            self._give_up(dtype, use, Finding(gap, f"off its plain twin by {gap:.2g}"))
+            return False
+        self.findings[dtype, use] = Finding(gap)
+        return True
+
+    def _give_up(self, dtype: torch.dtype, use: Hashable, finding: Finding) -> None:
+        self.findings[dtype, use] = finding
         logger.warning("%s failed, so the slower plain path runs (%s)", self.name, finding.failure)

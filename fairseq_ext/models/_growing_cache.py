@@ -7,33 +7,41 @@ from transformers.cache_utils import DynamicLayer
 
 
 class _RoomyLayer(DynamicLayer):
-    """The stock layer copies all its keys and values at every step."""
+    """A layer's keys and values, in buffers with room for `capacity` positions.
+
+    The stock layer copies them all at every step. Both are [batch, heads, time, head width].
+    """
 
     def __init__(self, stock: DynamicLayer, capacity: int) -> None:
         self.__dict__.update(vars(stock))
         self._capacity = capacity
-        self._move(stock.keys, stock.values)
+        self._fill_new_buffers(stock.keys, stock.values)
 
-    def _move(self, *parts: Tensor) -> None:
-        """Keys and values are [batch, heads, time, head width]."""
-        self._rooms = [x.new_empty(*x.shape[:2], self._capacity, x.size(3)) for x in parts]
+    def _fill_new_buffers(self, keys: Tensor, values: Tensor) -> None:
+        self._key_buffer = self._new_buffer(keys)
+        self._value_buffer = self._new_buffer(values)
         self._used = 0
-        self.update(*parts)
+        self.update(keys, values)
+
+    def _new_buffer(self, like: Tensor) -> Tensor:
+        batch, heads, _, width = like.shape
+        return like.new_empty(batch, heads, self._capacity, width)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start = self._used
-        self._used = self._used + keys.size(2)
-        for room, part in zip(self._rooms, (keys, values), strict=True):
-            room[:, :, start : self._used] = part
-        self.keys, self.values = (room[:, :, : self._used] for room in self._rooms)
+        self._used += keys.size(2)
+        self._key_buffer[:, :, start : self._used] = keys
+        self._value_buffer[:, :, start : self._used] = values
+        self.keys = self._key_buffer[:, :, : self._used]
+        self.values = self._value_buffer[:, :, : self._used]
         return self.keys, self.values
 
     def reorder_cache(self, rows: Tensor) -> None:
-        self._move(self.keys[rows], self.values[rows])
+        self._fill_new_buffers(self.keys[rows], self.values[rows])
 
 
 def make_room(cache: Any, capacity: int) -> None:
-    """For `capacity` positions, in each filled layer of the plain kind."""
+    """Make room for `capacity` positions in each filled layer of the plain kind."""
     layers = getattr(cache, "layers", [])
     for number, layer in enumerate(layers):
         if type(layer) is DynamicLayer and layer.get_seq_length():

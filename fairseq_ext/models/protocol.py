@@ -9,17 +9,23 @@ from fairseq_ext.transformer.direct import Memory
 
 
 class Prompt(NamedTuple):
+    """What a model is given before it writes."""
+
     tokens: list[int]
     """What the decoder starts from: a prefix, a chat's prompt, or a translation's start token."""
     source: list[int] | None = None
     """What a translator's encoder reads."""
+
+    @property
+    def source_length(self) -> int:
+        return 0 if self.source is None else len(self.source)
 
 
 class Step(Protocol):
     """Decoding one batch, usually on a KV cache."""
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        """The next token's logits, in single precision: [rows, time] -> [rows, vocabulary].
+        """Return the next token's logits in single precision: [rows, time] -> [rows, vocabulary].
 
         The first call brings the prompts, and each later one the same rows, a token longer.
         """
@@ -28,8 +34,8 @@ class Step(Protocol):
         """Go on with these rows."""
 
 
-Steps = Callable[[int, Tensor | None], Step]
-"""From the most positions of a row, and any [batch, source] tokens, to a batch's `Step`."""
+StepFactory = Callable[[int, Tensor | None], Step]
+"""Makes a batch's `Step`, from the most positions of a row and any [batch, source] tokens."""
 
 
 class Autoregressive(Protocol):
@@ -42,7 +48,7 @@ class Autoregressive(Protocol):
 
     @property
     def module(self) -> nn.Module:
-        """It holds the weights."""
+        """The module that holds the weights."""
 
     @property
     def vocabulary_size(self) -> int: ...
@@ -55,13 +61,21 @@ class Autoregressive(Protocol):
         """Read a translator's [batch, source] tokens. A language model takes None and gives it."""
 
     def features(self, tokens: Tensor, memory: Memory | None = None) -> Tensor:
-        """[batch, time] tokens, padded on the right -> [batch, time, any], for `logits`."""
+        """Return the [batch, time, any] input of `logits`, for tokens padded on the right."""
 
     def logits(self, features: Tensor) -> Tensor:
-        """[..., any] -> [..., vocabulary]"""
+        """Apply the output layer: [..., any] -> [..., vocabulary]."""
 
     def plain_weight(self) -> Tensor | None:
-        """The [vocabulary, width] matrix, if logits are just the features times its transpose."""
+        """Return the [vocabulary, width] matrix, if the output layer is just a product with it."""
 
-    def cached_steps(self) -> Steps:
-        """They hold while the weights stay as they are. Without a cache, this or they may raise."""
+    def cached_steps(self) -> StepFactory:
+        """Return a factory of steps on a KV cache, which holds while the weights do not change.
+
+        If the model has no cache, this method or the steps may raise.
+        """
+
+
+def first_weight(model: Autoregressive) -> Tensor:
+    """Return one of the model's weights, which shows its device and its precision."""
+    return next(model.module.parameters())

@@ -1,10 +1,10 @@
 """A model that fairseq is training, which may be inside a distributed wrapper."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fairseq.models import BaseFairseqModel
-from torch import Tensor
+from torch import Tensor, nn
 
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.hugging_face import HuggingFaceModel
@@ -12,11 +12,13 @@ from fairseq_ext.models.hugging_face import HuggingFaceModel
 _Result = TypeVar("_Result")
 
 
-def autoregressive(model: BaseFairseqModel) -> FairseqModel | HuggingFaceModel:
-    return model.decoder if isinstance(model.decoder, HuggingFaceModel) else FairseqModel(model)
+def as_autoregressive(model: BaseFairseqModel) -> FairseqModel | HuggingFaceModel:
+    if isinstance(model.decoder, HuggingFaceModel):
+        return model.decoder
+    return FairseqModel(model)
 
 
-def with_features(
+def run_to_features(
     model: BaseFairseqModel, inputs: dict[str, Tensor], finish: Callable[[Tensor], _Result]
 ) -> _Result:
     """Call the model with `finish` in place of its output layer, and return what that returns.
@@ -24,14 +26,21 @@ def with_features(
     `finish` gets the [batch, time, any] input of `logits`. It runs within the call, because
     distributed wrappers account only for the parameters that are used there.
     """
-    decoder = model.decoder
-    wrapped = autoregressive(model)
-    stops_short = isinstance(wrapped, HuggingFaceModel) or wrapped.is_stock
-    extra = {"features_only": True} if stops_short else {}
+    wrapped = as_autoregressive(model)
+    can_stop_short = isinstance(wrapped, HuggingFaceModel) or wrapped.is_stock
+
+    def ask_for_features(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+        if can_stop_short:
+            return args, kwargs | {"features_only": True}
+        return args, kwargs
+
+    def finish_output(_: nn.Module, _args: tuple, output: tuple) -> tuple[_Result, object]:
+        features = output[0]
+        extra = output[1]
+        return finish(features), extra
+
     with (
-        decoder.register_forward_pre_hook(
-            lambda _, args, kwargs: (args, kwargs | extra), with_kwargs=True
-        ),
-        decoder.register_forward_hook(lambda _, __, output: (finish(output[0]), output[1])),
+        model.decoder.register_forward_pre_hook(ask_for_features, with_kwargs=True),
+        model.decoder.register_forward_hook(finish_output),
     ):
         return model(**inputs)[0]

@@ -15,14 +15,22 @@ from fairseq_ext.ops.loss_kernel import at_least_single
 from fairseq_ext.ops.products import linear, operand_dtype, prefers_onednn, wide_product
 
 CPU_ROWS = 256
+"""The least rows of a chunk on a CPU."""
 GPU_BYTES = 2**29
+"""The memory that a chunk may take on a GPU, unless the weight is larger."""
+
 _ALIGNMENT = 64  # A GPU's fastest products and widest loads need aligned rows.
+_ALIGNED_ENOUGH = 16  # A vocabulary that is a multiple of this is not worth a padded copy.
+_FP16_TOP_EXPONENT = 15
+_SINGLE_BYTES = 4
 
 
 def working_dtype(weight: Tensor) -> torch.dtype:
-    """The precision of a product with `weight`, in or out of autocast."""
+    """Return the precision of a product with `weight`, in or out of autocast."""
     device = weight.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return weight.dtype
 
 
 class ChunkedLayer:
@@ -33,84 +41,118 @@ class ChunkedLayer:
     as large as `largest`, a bound on its entries, allows. It is divided out in single precision.
     """
 
-    def __init__(self, features: Tensor, weight: Tensor, train: bool, largest: float) -> None:
-        narrow = working_dtype(weight)
+    def __init__(
+        self, features: Tensor, weight: Tensor, *, with_gradient: bool, largest: float
+    ) -> None:
+        dtype = working_dtype(weight)
         self.words = len(weight)
-        self.wide = at_least_single(narrow)
-        self.scale = 2.0 ** math.floor(15 - math.log2(largest)) if narrow == torch.float16 else 1.0
-        self._dtypes = features.dtype, weight.dtype
-        self._features = features.to(narrow)
-        self._weight = weight.to(narrow)
-        if weight.is_cuda and self.words % 16:
-            self._weight = F.pad(self._weight, (0, 0, 0, -self.words % _ALIGNMENT))
-        self._weight_gradient: Tensor | None = None
+        self.sum_dtype = at_least_single(dtype)
+        self.scale = 1.0
+        if dtype == torch.float16:
+            self.scale = 2.0 ** math.floor(_FP16_TOP_EXPONENT - math.log2(largest))
+
+        self._input_dtypes = (features.dtype, weight.dtype)
+        self._features = features.to(dtype)
+        self._weight = weight.to(dtype)
+        if weight.is_cuda and self.words % _ALIGNED_ENOUGH:
+            missing_rows = -self.words % _ALIGNMENT
+            self._weight = F.pad(self._weight, (0, 0, 0, missing_rows))
+
         self._is_frozen = not weight.requires_grad
-        self._feature_gradient = torch.zeros_like(features, dtype=self.wide) if train else None
-        if train:
-            self._operands = [x.to(operand_dtype(x)) for x in (self._features, self._weight)]
+        self._weight_gradient: Tensor | None = None
+        self._feature_gradient: Tensor | None = None
+        if with_gradient:
+            self._feature_gradient = torch.zeros_like(features, dtype=self.sum_dtype)
+            self._feature_operand = self._features.to(operand_dtype(self._features))
+            self._weight_operand = self._weight.to(operand_dtype(self._weight))
 
     def chunks(self, row_bytes: int = 0) -> Iterator[tuple[slice, Tensor]]:
-        """Some rows, and their logits [chunk, at least words]. The columns past `words` are 0.
+        """Yield some rows at a time, and their [chunk, at least words] logits.
 
-        The loss needs `row_bytes` for each row, beside its logits.
+        The columns past `words` are 0. The loss needs `row_bytes` for each row, beside its logits.
         """
-        weight = self._weight
-        total = len(self._features)
+        size = self._chunk_size(row_bytes)
         logits = None
-        if weight.is_cpu:  # A chunk about as large as the weight keeps the products efficient.
-            step = max(CPU_ROWS, weight.size(1))
-        else:  # Each chunk costs a pass over the weight's gradient, so they are few and even.
-            size = total * (len(weight) * weight.element_size() + row_bytes)
-            parts = max(math.ceil(size / max(GPU_BYTES, 4 * weight.numel())), 1)
-            step = max(math.ceil(total / parts / _ALIGNMENT), 1) * _ALIGNMENT
-        for start in range(0, total, step):
-            rows = slice(start, start + step)
-            logits = self.logits(rows, logits)
+        for start in range(0, len(self._features), size):
+            rows = slice(start, start + size)
+            logits = self.logits(rows, spare=logits)
             yield rows, logits
-            if prefers_onednn(weight):  # It cannot write into the old chunk.
+            if prefers_onednn(self._weight):  # It cannot write into the old chunk.
                 logits = None
 
+    def _chunk_size(self, row_bytes: int) -> int:
+        weight = self._weight
+        if weight.is_cpu:  # A chunk about as large as the weight keeps the products efficient.
+            return max(CPU_ROWS, weight.size(1))
+        # Each chunk costs a pass over the weight's gradient, so they are few and even.
+        rows = len(self._features)
+        all_bytes = rows * (len(weight) * weight.element_size() + row_bytes)
+        chunk_bytes = max(GPU_BYTES, _SINGLE_BYTES * weight.numel())
+        chunk_count = max(math.ceil(all_bytes / chunk_bytes), 1)
+        aligned_blocks = max(math.ceil(rows / chunk_count / _ALIGNMENT), 1)
+        return aligned_blocks * _ALIGNMENT
+
     def logits(self, rows: slice, spare: Tensor | None = None) -> Tensor:
+        """Return the logits of some rows. `spare` is an earlier result that may be overwritten."""
         return linear(self._features[rows], self._weight, spare)
 
     def add_gradient(self, rows: slice, gradient: Tensor) -> None:
-        """`gradient` is laid out like the chunk's logits, and multiplied by `scale`."""
+        """Carry the gradient of a chunk's logits back to the features and the weight.
+
+        `gradient` is laid out like those logits, and multiplied by `scale`.
+        """
         assert self._feature_gradient is not None
-        (features, weight), total = self._operands, self._weight_gradient
-        features = features[rows]
+        features = self._feature_operand[rows]
+        weight = self._weight_operand
         gradient = gradient.to(weight.dtype)
         if prefers_onednn(weight):
             self._feature_gradient[rows] = linear(gradient, weight.T)
         else:
             wide_product(gradient, weight, self._feature_gradient[rows])
-        if self._is_frozen:
+        if not self._is_frozen:
+            self._add_weight_gradient(features, gradient)
+
+    def _add_weight_gradient(self, features: Tensor, gradient: Tensor) -> None:
+        if not prefers_onednn(self._weight_operand):
+            self._weight_gradient = wide_product(gradient.T, features, self._weight_gradient)
             return
-        if prefers_onednn(weight):  # Transposed, since it would otherwise copy the chunk.
-            part = linear(features.T, gradient.T).T
-            self._weight_gradient = part if total is None else total.add_(part)
+        # Transposed, since oneDNN would otherwise copy the chunk.
+        part = linear(features.T, gradient.T).T
+        if self._weight_gradient is None:
+            self._weight_gradient = part
         else:
-            self._weight_gradient = wide_product(gradient.T, features, total)
+            self._weight_gradient.add_(part)
 
-    def save(self, ctx: Any) -> None:
+    def save_gradients(self, ctx: Any) -> None:
         """Keep the gradients in an autograd function's context, for `saved_gradients`."""
-        if self._feature_gradient is not None:
-            total = self._weight_gradient
-            if total is None and not self._is_frozen:
-                total = torch.zeros_like(self._weight)
-            total = None if total is None else total[: self.words]
-            ctx.save_for_backward(self._feature_gradient, total)
-            ctx.scale = self.scale
-            ctx.dtypes = self._dtypes
+        if self._feature_gradient is None:
+            return
+        weight_gradient = self._weight_gradient
+        if weight_gradient is None and not self._is_frozen:  # There were no rows.
+            weight_gradient = torch.zeros_like(self._weight)
+        if weight_gradient is not None:
+            weight_gradient = weight_gradient[: self.words]
+        ctx.save_for_backward(self._feature_gradient, weight_gradient)
+        ctx.scale = self.scale
+        ctx.input_dtypes = self._input_dtypes
 
 
-def saved_gradients(ctx: Any, scale: Tensor) -> list[Tensor | None]:
-    """Those of the features and of the weight, where the loss itself has the gradient `scale`."""
-    scale = scale / ctx.scale
-    if scale.is_cpu and scale == 1:
-        return list(ctx.saved_tensors)
-    return [
-        None
-        if gradient is None
-        else torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
-        for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-    ]
+def saved_gradients(ctx: Any, loss_gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return the gradients of the features and of the weight, given that of the loss itself.
+
+    `ctx` has them from `ChunkedLayer.save_gradients`. A frozen weight has None.
+    """
+    feature_gradient, weight_gradient = ctx.saved_tensors
+    feature_dtype, weight_dtype = ctx.input_dtypes
+    factor = loss_gradient / ctx.scale
+    if factor.is_cpu and factor == 1:
+        return feature_gradient, weight_gradient
+    feature_gradient = _multiply_into(feature_dtype, feature_gradient, factor)
+    if weight_gradient is not None:
+        weight_gradient = _multiply_into(weight_dtype, weight_gradient, factor)
+    return feature_gradient, weight_gradient
+
+
+def _multiply_into(dtype: torch.dtype, values: Tensor, factor: Tensor) -> Tensor:
+    """Multiply in the values' own precision and round to `dtype`, in one pass."""
+    return torch.mul(values, factor, out=torch.empty_like(values, dtype=dtype))

@@ -5,6 +5,8 @@ from torch import Tensor
 
 MAX_FERTILITY = 49
 
+_ABOVE_ANY_PROBABILITY = 2
+
 
 def copy_positions(fertilities: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Find the source position that each output position copies.
@@ -17,11 +19,12 @@ def copy_positions(fertilities: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """
     ends = fertilities.cumsum(dim=1)
     output = torch.arange(width, device=ends.device)
-    return _passed(ends[:, None], output[:, None]), output < ends[:, -1:]
+    positions = _search_sorted(ends[:, None], output[:, None])
+    return positions, output < ends[:, -1:]
 
 
-def _passed(bounds: Tensor, values: Tensor) -> Tensor:
-    """How many of [..., n] rising bounds, the last aside, are at most [..., 1] values: [...].
+def _search_sorted(bounds: Tensor, values: Tensor) -> Tensor:
+    """Count the [..., n] rising bounds, the last aside, that are at most [..., 1] values: [...].
 
     That is `searchsorted`, which ONNX lacks. Slicing the last bound off could leave none, and
     ONNX Runtime 1.21 to 1.23 give the sum of nothing a wrong shape.
@@ -29,13 +32,14 @@ def _passed(bounds: Tensor, values: Tensor) -> Tensor:
     return (bounds <= values).sum(dim=-1).clamp(max=bounds.size(-1) - 1)
 
 
-def steps(ends: Tensor) -> Tensor:
-    """The inverse of `cumsum` over the last dimension."""
-    return ends - torch.cat([torch.zeros_like(ends[..., :1]), ends[..., :-1]], dim=-1)
+def increments(sums: Tensor) -> Tensor:
+    """Undo `cumsum` over the last dimension."""
+    previous = torch.cat([torch.zeros_like(sums[..., :1]), sums[..., :-1]], dim=-1)
+    return sums - previous
 
 
 def average_fertilities(probabilities: Tensor) -> Tensor:
-    """The rounded expected fertility: [..., classes] -> [...]."""
+    """Round each expected fertility: [..., classes] -> [...]."""
     return _expected(probabilities).round().long()
 
 
@@ -45,11 +49,12 @@ def running_fertilities(probabilities: Tensor) -> Tensor:
     Two tokens that each have half a chance of the same output word then get one copy together,
     where rounding each alone gives them none or two.
     """
-    return steps(_expected(probabilities).cumsum(dim=-1).round().long())
+    ends = _expected(probabilities).cumsum(dim=-1).round().long()
+    return increments(ends)
 
 
 def likeliest_fertilities(probabilities: Tensor) -> Tensor:
-    """[..., classes] -> [...]"""
+    """Take each token's likeliest fertility: [..., classes] -> [...]."""
     return probabilities.argmax(dim=-1)
 
 
@@ -71,18 +76,51 @@ def uniform_fertilities(fertilities: Tensor, real: Tensor) -> Tensor:
 
     End-of-sentence keeps its copy. `fertilities`, `real` and the result are [..., source].
     """
-    rank = real.long().cumsum(dim=-1)
+    rank = real.long().cumsum(dim=-1)  # From 1; it is 0 at padding on the left.
     words = rank[..., -1:] - 1
     is_word = real & (rank <= words)
     length = (fertilities * is_word).sum(dim=-1, keepdim=True)
     # The outputs up to word i are those with t * T' / T < i + 1/2.
-    ends = (((2 * rank + 1) * length - 1) // (2 * words).clamp(min=1)).clamp(min=0).minimum(length)
+    ends = ((2 * rank + 1) * length - 1) // (2 * words).clamp(min=1)
+    ends = ends.clamp(min=0).minimum(length)
     ends = ends * (rank > 0)
-    return torch.where(is_word, steps(ends), fertilities)
+    return torch.where(is_word, increments(ends), fertilities)
+
+
+def spare_copies(
+    fertilities: Tensor, real: Tensor, spare: float, limit: int, least: Tensor | None = None
+) -> Tensor:
+    """Add `spare` copies a word, rounding their running sum, up to `limit` output tokens.
+
+    That makes an output longer than it needs to be, and `ctc.without_fillers` shortens it again.
+    End-of-sentence gets none. A word that would have under its `least` copies takes them from the
+    next words that can spare some. The tensors and the result are [..., source].
+    """
+    rank = real.long().cumsum(dim=-1)
+    is_word = real & (rank < rank[..., -1:])
+    plain_ends = (fertilities * is_word).cumsum(dim=-1)
+    spare_so_far = (spare * rank.float()).ceil().long()
+    ends = plain_ends + spare_so_far
+    if least is not None:
+        # Each word has its least copies if the surplus over them never falls.
+        least_ends = (least * real).cumsum(dim=-1)
+        surplus = (ends - least_ends).clamp(min=0)
+        ends = least_ends + _running_maximum(surplus)
+    widened = increments(ends.clamp(max=limit - 1))
+    has_output = fertilities.any(dim=-1, keepdim=True)
+    return torch.where(is_word & has_output, widened, fertilities)
+
+
+def _running_maximum(counts: Tensor) -> Tensor:
+    """Return `cummax` of [..., source] counts that are not negative. ONNX lacks that operator."""
+    place = torch.arange(counts.size(-1), device=counts.device)
+    is_up_to = place <= place[:, None]  # [source, source]
+    counts_up_to = counts.float()[..., None, :] * is_up_to
+    return counts_up_to.amax(dim=-1).long()
 
 
 def word_probabilities(logits: Tensor, lengths: Tensor) -> Tensor:
-    """The softmax of [batch, source, classes], certain of 0 from each row's end-of-sentence on."""
+    """Take the softmax of [batch, source, classes], certain of 0 from each end-of-sentence on."""
     probabilities = logits.float().softmax(dim=-1)
     is_word = torch.arange(logits.size(1), device=logits.device) < lengths[:, None] - 1
     certain = torch.arange(logits.size(2), device=logits.device) == 0
@@ -100,7 +138,7 @@ def sample_fertilities(probabilities: Tensor, uniforms: Tensor) -> Tensor:
         [batch, samples, source]
     """
     cumulative = probabilities.cumsum(dim=-1)[:, None]
-    return _passed(cumulative, uniforms[..., None] * cumulative[..., -1:])
+    return _search_sorted(cumulative, uniforms[..., None] * cumulative[..., -1:])
 
 
 def make_decodable(fertilities: Tensor, p_zero: Tensor, lengths: Tensor, limit: int) -> Tensor:
@@ -117,7 +155,13 @@ def make_decodable(fertilities: Tensor, p_zero: Tensor, lengths: Tensor, limit: 
     position = torch.arange(fertilities.size(2), device=fertilities.device)
     last = (lengths - 1)[:, None]
     is_word = position < last  # [batch, source]
-    words = fertilities * is_word[:, None]
-    safest = is_word & (position == p_zero.masked_fill(~is_word, 2).argmin(dim=1, keepdim=True))
-    words = words + (safest[:, None] & (words.sum(dim=2, keepdim=True) == 0))
-    return steps(words.cumsum(dim=2).clamp(max=limit - 1)) + (position == last)[:, None]
+    copies = fertilities * is_word[:, None]
+
+    drop_chances = p_zero.masked_fill(~is_word, _ABOVE_ANY_PROBABILITY)
+    is_safest = is_word & (position == drop_chances.argmin(dim=1, keepdim=True))
+    is_empty = copies.sum(dim=2, keepdim=True) == 0
+    copies = copies + (is_safest[:, None] & is_empty)
+
+    ends = copies.cumsum(dim=2).clamp(max=limit - 1)
+    is_end_of_sentence = position == last
+    return increments(ends) + is_end_of_sentence[:, None]

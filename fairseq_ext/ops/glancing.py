@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from fairseq_ext.ops.candidates import NO_TOKEN
+from fairseq_ext.ops.padding import NO_TOKEN
+
+_LAST_DRAW = 2  # Above every uniform draw, so padding is never chosen.
 
 
-def reveal(guesses: Tensor, targets: Tensor, ratio: float) -> Tensor:
+def reveal_targets(guesses: Tensor, targets: Tensor, ratio: float) -> Tensor:
     """Choose at random, in each row, `ratio` times as many targets as the row has wrong guesses.
 
     Args:
@@ -16,6 +18,11 @@ def reveal(guesses: Tensor, targets: Tensor, ratio: float) -> Tensor:
         [batch, time]: the chosen targets, and `NO_TOKEN` elsewhere.
     """
     real = targets != NO_TOKEN
-    counts = (ratio * (real & (guesses != targets)).sum(dim=1, keepdim=True)).long()
-    draws = torch.rand(targets.shape, device=targets.device).masked_fill_(~real, 2)
-    return targets.masked_fill(draws.argsort(dim=1).argsort(dim=1) >= counts, NO_TOKEN)
+    errors = (real & (guesses != targets)).sum(dim=1, keepdim=True)
+    counts = (ratio * errors).long()
+    draws = torch.rand(targets.shape, device=targets.device).masked_fill_(~real, _LAST_DRAW)
+    ranks = draws.argsort(dim=1).argsort(dim=1)
+    return targets.masked_fill(ranks >= counts, NO_TOKEN)
+
+
+reveal = reveal_targets  # RENAMED

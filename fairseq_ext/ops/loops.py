@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fairseq_ext.ops.candidates import NO_TOKEN, count_ngrams, ngram_tokens
+from fairseq_ext.ops.padding import NO_TOKEN
+from fairseq_ext.ops.repetition import count_ngrams, ngram_tokens
 from fairseq_ext.repeats.loops import find_loops, passages, stale_spans
 from fairseq_ext.repeats.offsets import DecodedText
 from fairseq_ext.repeats.prose import structured_spans
@@ -16,15 +17,19 @@ from fairseq_ext.repeats.words import Span, Word
 RULE_NGRAM = 8
 """So many tokens in a row make a repeat in prose, or a quotation."""
 
-_STEPS = 5  # Without the text, so many numbers in a row show a counter.
-_DIGITS = 3  # The most tokens of such a counter.
+_COUNTER_STEPS = 5  # Without the text, so many numbers in a row show a counter.
+_COUNTER_DIGITS = 3  # The most tokens of such a counter.
+_DIGIT_SPREAD = 9  # The id of a digit is at most so far from that of any other.
+
+_Neighbors = tuple[int, int]
+"""The tokens before and after a place."""
 
 
 class Tokenizer(Protocol):
     def decode(self, tokens: list[int], /) -> str: ...
 
 
-class _Reading(NamedTuple):
+class _PartMasks(NamedTuple):
     """Masks that say what each token is part of."""
 
     loop: Tensor
@@ -56,46 +61,54 @@ def loop_mask(
         [batch, time] booleans.
     """
     if tokenizer is None and n is not None:
-        return _repeats(tokens, n, prompt)
+        return _unquoted_repeats(tokens, n, prompt)
     if n is None:
         n = RULE_NGRAM
-    reading = _read_rows(tokens, prompt, tokenizer)
+    parts = _classify_batch(tokens, prompt, tokenizer)
 
-    marked = reading.run
-    looping = reading.loop
-    for passage in (~reading.reply, reading.reply):
-        text = tokens.long().masked_fill(~passage, NO_TOKEN)
-        marked = marked | _repeats(text.masked_fill(~reading.prose, NO_TOKEN), n, prompt)
+    marked = parts.run
+    looping = parts.loop
+    # A reply may say again what its reasoning has said, so each is searched alone.
+    for in_passage in (~parts.reply, parts.reply):
+        passage = tokens.long().masked_fill(~in_passage, NO_TOKEN)
+        prose = passage.masked_fill(~parts.prose, NO_TOKEN)
+        marked = marked | _unquoted_repeats(prose, n, prompt)
         if prompt is not None:
-            quoted = count_ngrams(text, n) < count_ngrams(text, n, prompt)
-            looping = looping & ~ngram_tokens(quoted, n, text.size(1))
+            is_quoted = count_ngrams(passage, n) < count_ngrams(passage, n, prompt)
+            looping = looping & ~ngram_tokens(is_quoted, n, passage.size(1))
     return marked | looping
 
 
-def _repeats(tokens: Tensor, n: int, prompt: Tensor | None) -> Tensor:
+def _unquoted_repeats(tokens: Tensor, n: int, prompt: Tensor | None) -> Tensor:
     """Mark the n-grams that have come before, and more often than the prompt has them."""
     allowed = 1 if prompt is None else count_ngrams(tokens, n, prompt).clamp(min=1)
-    return ngram_tokens(count_ngrams(tokens, n) >= allowed, n, tokens.size(1))
+    is_repeat = count_ngrams(tokens, n) >= allowed
+    return ngram_tokens(is_repeat, n, tokens.size(1))
 
 
-def _read_rows(tokens: Tensor, prompt: Tensor | None, tokenizer: Tokenizer | None) -> _Reading:
-    """Read [batch, time] answers one by one on the CPU, for [batch, time] masks on their device."""
-    rows = tokens.cpu()
-    if prompt is None:
-        prompt = rows[:, :0]
-    masks = torch.zeros(len(_Reading._fields), *rows.shape, dtype=torch.bool)
-    for place, (row, asked) in enumerate(zip(rows, prompt.cpu(), strict=True)):
-        real = row != NO_TOKEN
+def _classify_batch(
+    tokens: Tensor, prompt: Tensor | None, tokenizer: Tokenizer | None
+) -> _PartMasks:
+    """Return [batch, time] masks of [batch, time] answers, which are read one by one on the CPU."""
+    answers = tokens.cpu()
+    prompts = answers[:, :0] if prompt is None else prompt.cpu()
+    # All masks share one tensor, so that they go to the device in one copy.
+    masks = torch.zeros(len(_PartMasks._fields), *answers.shape, dtype=torch.bool)
+    for row, (answer, own_prompt) in enumerate(zip(answers, prompts, strict=True)):
+        real = answer != NO_TOKEN
+        answer_ids = answer[real].tolist()
         if tokenizer is None:
-            reading = _read_ids(row[real].tolist())
+            parts = _classify_ids(answer_ids)
         else:
-            reading = _read_text(row[real].tolist(), asked[asked != NO_TOKEN].tolist(), tokenizer)
-        masks[:, place, real] = torch.stack(reading)
-    return _Reading(*masks.to(tokens.device))
+            prompt_ids = own_prompt[own_prompt != NO_TOKEN].tolist()
+            parts = _classify_text(answer_ids, prompt_ids, tokenizer)
+        masks[:, row, real] = torch.stack(parts)
+    loop, run, prose, reply = masks.to(tokens.device)
+    return _PartMasks(loop=loop, run=run, prose=prose, reply=reply)
 
 
-def _read_text(tokens: list[int], prompt: list[int], tokenizer: Tokenizer) -> _Reading:
-    """Read the text of one answer, for [time] masks."""
+def _classify_text(tokens: list[int], prompt: list[int], tokenizer: Tokenizer) -> _PartMasks:
+    """Return the [time] masks of one answer, from its text."""
     decoded = DecodedText(tokens, tokenizer.decode)
     text = decoded.text
 
@@ -111,39 +124,64 @@ def _read_text(tokens: list[int], prompt: list[int], tokenizer: Tokenizer) -> _R
     # An indented prompt has many n-grams of spaces, so only a run that it holds whole is quoted.
     runs = list(find_runs(text))
     if runs:
-        asked = tokenizer.decode(prompt)
-        runs = [run for run in runs if text[run.start : run.end] not in asked]
-    return _Reading(loop=loop, run=mask(runs), prose=prose, reply=mask(passages(text)[1:]))
+        prompt_text = tokenizer.decode(prompt)
+        runs = [run for run in runs if text[run.start : run.end] not in prompt_text]
+    after_reasoning = passages(text)[1:]
+    return _PartMasks(loop=loop, run=mask(runs), prose=prose, reply=mask(after_reasoning))
 
 
-def _read_ids(tokens: list[int]) -> _Reading:
-    """Read one answer without its text, for [time] masks. A token is a word, and none is prose."""
+def _classify_ids(tokens: list[int]) -> _PartMasks:
+    """Return the [time] masks of one answer without its text: a token is a word, and not prose."""
     nothing = torch.zeros(len(tokens), dtype=torch.bool)
     loop = nothing.clone()
-    for start, end in stale_spans(_counted(tokens), cycles_only=True):
+    for start, end in stale_spans(_words_of_ids(tokens), cycles_only=True):
         loop[start:end] = True
-    return _Reading(loop=loop, run=nothing, prose=nothing, reply=nothing)
+    return _PartMasks(loop=loop, run=nothing, prose=nothing, reply=nothing)
 
 
-def _counted(tokens: list[int]) -> Iterator[Word]:
-    """Most vocabularies give the digits consecutive ids, so a list's numbers count up by id.
-
-    Where they do so between the same two tokens, any number between those two is a counter.
-    """
-    fillers: dict[tuple[int, int], list[int]] = {}
-    digits: dict[tuple[int, int], range] = {}
-    for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
-        seen = fillers.setdefault((before, after), [])
-        seen.append(token)
-        if seen[-_STEPS:] == list(range(token - _STEPS + 1, token + 1)):
-            digits.setdefault((before, after), range(token - 9, token + 10))
-
-    def is_counter(start: int, end: int) -> bool:
-        near = digits.get((tokens[start - 1], tokens[end])) if start and end < len(tokens) else None
-        return near is not None and (end == start + 1 or all(t in near for t in tokens[start:end]))
-
+def _words_of_ids(tokens: list[int]) -> Iterator[Word]:
+    """Yield each token as a word, but all the counters of a list as one and the same word."""
+    digit_ids = _find_counters(tokens)
     start = 0
     while start < len(tokens):
-        end = next((start + n for n in range(1, _DIGITS + 1) if is_counter(start, start + n)), 0)
-        yield Word(start, end or start + 1, "counter" if end else tokens[start])
-        start = end or start + 1
+        length = _counter_length(tokens, start, digit_ids) if digit_ids else 0
+        if length:
+            yield Word(start, start + length, "counter")
+            start += length
+        else:
+            yield Word(start, start + 1, tokens[start])
+            start += 1
+
+
+def _find_counters(tokens: list[int]) -> dict[_Neighbors, range]:
+    """Find the pairs of tokens between which numbers count up, and the ids that digits may have.
+
+    Most vocabularies give the digits consecutive ids, so a list's numbers count up by id. Where
+    they do so between the same two tokens, any number between those two is a counter.
+    """
+    between: dict[_Neighbors, list[int]] = {}
+    digit_ids: dict[_Neighbors, range] = {}
+    for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        seen = between.setdefault((before, after), [])
+        seen.append(token)
+        counting_up = list(range(token - _COUNTER_STEPS + 1, token + 1))
+        if seen[-_COUNTER_STEPS:] == counting_up:
+            near_ids = range(token - _DIGIT_SPREAD, token + _DIGIT_SPREAD + 1)
+            digit_ids.setdefault((before, after), near_ids)
+    return digit_ids
+
+
+def _counter_length(tokens: list[int], start: int, digit_ids: dict[_Neighbors, range]) -> int:
+    """Return how many tokens the counter at `start` has, or 0 if none starts there."""
+    if start == 0:
+        return 0
+    for length in range(1, _COUNTER_DIGITS + 1):
+        end = start + length
+        if end >= len(tokens):
+            break
+        digits = digit_ids.get((tokens[start - 1], tokens[end]))
+        if digits is None:
+            continue
+        if length == 1 or all(token in digits for token in tokens[start:end]):
+            return length
+    return 0

@@ -6,18 +6,25 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+NO_TOKEN = -100
+"""Fills the unused places among targets and candidates. It is torch's usual `ignore_index`."""
+
 
 def padded(rows: Sequence[Sequence[int]], pad: int, left: bool = False) -> Tensor:
-    """[rows, longest]"""
+    """Stack lists of token ids as [rows, longest], filled up with `pad` on the right or left."""
     tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return pad_sequence(tensors, True, pad, "left" if left else "right")
+    side = "left" if left else "right"
+    return pad_sequence(tensors, batch_first=True, padding_value=pad, padding_side=side)
 
 
-def right_padded(padding: Tensor) -> Tensor:
-    """The [batch, time] index with which `gather` moves each row's `padding` to its right."""
-    return padding.byte().argsort(dim=1, stable=True)
+def padding_last_order(is_padding: Tensor) -> Tensor:
+    """Return the [batch, time] index with which `gather` moves each row's padding to its right."""
+    return is_padding.byte().argsort(dim=1, stable=True)
+
+
+right_padded = padding_last_order  # RENAMED
 
 
 def unflatten(values: Tensor, real: Tensor, fill: float) -> Tensor:
-    """The inverse of `padded[real]`: [tokens] and [batch, time] booleans -> [batch, time]."""
+    """Put [tokens] values where [batch, time] booleans are true: the inverse of `padded[real]`."""
     return values.new_full(real.shape, fill).masked_scatter_(real, values)

@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_ext.ops.candidates import NO_TOKEN
+from fairseq_ext.ops.loss_kernel import at_least_single
+from fairseq_ext.ops.padding import NO_TOKEN
 from fairseq_ext.ops.selection import Selection
 
 
 def pairwise_unlikelihood_loss(
     logits: Tensor, tokens: Tensor, mask: Tensor, *, window: int = 1
 ) -> Tensor:
-    """The sum of -log(1 - p(token)) over marked positions, against the best other token alone.
+    """Sum -log(1 - p(token)) over marked positions, against the best other token alone.
 
     Args:
         logits: [batch, time, vocabulary]; position t predicts `tokens[:, t]`.
@@ -26,26 +27,34 @@ def pairwise_unlikelihood_loss(
             a good alternative.
     """
     marked = Selection(mask & (tokens != NO_TOKEN))
-    found = leads(marked.rows(logits), marked.rows(tokens))
-    return pairwise_penalty(marked.restore(found, torch.inf), marked.mask, window)
+    leads = token_leads(marked.rows(logits), marked.rows(tokens))
+    return pairwise_penalty(marked.restore(leads, torch.inf), marked.mask, window)
 
 
-def leads(logits: Tensor, tokens: Tensor, others: Tensor | None = None) -> Tensor:
-    """How far [rows] tokens are ahead of `others`, by default the best other ones: [rows]."""
-    if others is None:
-        others = logits.detach().scatter(1, tokens[:, None], -torch.inf).argmax(dim=1)
-    pairs = logits.gather(1, torch.stack([tokens, others], dim=1))
-    pairs = pairs.to(torch.promote_types(pairs.dtype, torch.float32))
+def token_leads(logits: Tensor, tokens: Tensor, rivals: Tensor | None = None) -> Tensor:
+    """Return how far the logits of [rows] tokens are ahead of those of [rows] rivals.
+
+    `logits` is [rows, vocabulary]. By default a token's rival is the best other one.
+    """
+    if rivals is None:
+        rivals = logits.detach().scatter(1, tokens[:, None], -torch.inf).argmax(dim=1)
+    pairs = logits.gather(1, torch.stack([tokens, rivals], dim=1))
+    pairs = pairs.to(at_least_single(pairs.dtype))
     return pairs[:, 0] - pairs[:, 1]
 
 
 def pairwise_penalty(leads: Tensor, mask: Tensor, window: int) -> Tensor:
-    """From [batch, time] leads and marks. A lead of infinity is never penalised."""
+    """Sum -log(1 - p) over the token with the smallest lead in each run of `window` marked ones.
+
+    `leads` and `mask` are [batch, time]. A lead of infinity is never penalised.
+    """
     if window < 1:
         raise ValueError(f"a window has at least 1 token, got {window}")
-    chosen = torch.zeros_like(mask, dtype=torch.long)
+    times_weakest = torch.zeros_like(mask, dtype=torch.long)
     if window <= mask.size(1):
-        weakest = leads.detach().unfold(1, window, 1).argmin(dim=2)
-        places = weakest + torch.arange(weakest.size(1), device=mask.device)
-        chosen.scatter_add_(1, places, mask.unfold(1, window, 1).all(dim=2).long())
-    return F.softplus(leads.masked_fill((chosen == 0) | leads.isposinf(), -torch.inf)).sum()
+        offsets = leads.detach().unfold(1, window, 1).argmin(dim=2)  # [batch, runs]
+        starts = torch.arange(offsets.size(1), device=mask.device)
+        is_marked_run = mask.unfold(1, window, 1).all(dim=2)
+        times_weakest.scatter_add_(1, offsets + starts, is_marked_run.long())
+    spared = (times_weakest == 0) | leads.isposinf()
+    return F.softplus(leads.masked_fill(spared, -torch.inf)).sum()

@@ -10,14 +10,14 @@ from torch.autograd.function import once_differentiable
 from fairseq_ext.ops.chunks import ChunkedLayer, saved_gradients
 
 # A gradient is at most a quarter of the range of its row's scores, which are log-probabilities.
-_LARGEST = 64
+_LARGEST_GRADIENT = 64
 _BYTES_A_WORD = 20  # The probabilities, the scores and their products.
 
 
 def expected_score(
     features: Tensor, weight: Tensor, scores: Callable[[slice], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The mean of `scores` under softmax(features @ weight.T), in chunks of rows.
+    """Take the mean of `scores` under softmax(features @ weight.T), in chunks of rows.
 
     Args:
         features: [rows, width]
@@ -31,8 +31,9 @@ def expected_score(
 
 
 def reinforce(advantages: Tensor, log_probs: Tensor) -> Tensor:
-    """The sum of [batch] advantages, whose gradient is that of advantage * log-probability."""
-    return (advantages.detach() * (1 + log_probs - log_probs.detach())).sum()
+    """Sum [batch] advantages, with the gradient of advantage * log-probability."""
+    one_with_gradient = 1 + log_probs - log_probs.detach()
+    return (advantages.detach() * one_with_gradient).sum()
 
 
 class _ExpectedScore(torch.autograd.Function):
@@ -40,16 +41,23 @@ class _ExpectedScore(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, features: Tensor, weight: Tensor, scores: Callable[[slice], Tensor], train: bool
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        scores: Callable[[slice], Tensor],
+        with_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
-        layer = ChunkedLayer(features, weight, train, _LARGEST)
-        values = features.new_empty(len(features), dtype=layer.wide)
+        layer = ChunkedLayer(
+            features, weight, with_gradient=with_gradient, largest=_LARGEST_GRADIENT
+        )
+        values = features.new_empty(len(features), dtype=layer.sum_dtype)
         for rows, chunk in layer.chunks(_BYTES_A_WORD * layer.words):
             logits = chunk[:, : layer.words]
-            probabilities = logits.softmax(dim=1, dtype=layer.wide)
+            probabilities = logits.softmax(dim=1, dtype=layer.sum_dtype)
             terms = probabilities * scores(rows)  # [rows, vocabulary]
             values[rows] = terms.sum(dim=1)
-            if train:
+            if with_gradient:
+                # p * (score - the row's value)
                 gradient = terms.addcmul_(probabilities, values[rows, None], value=-1)
                 if layer.scale != 1:  # A lower loss scale could not cure an overflow here.
                     most = torch.finfo(logits.dtype).max
@@ -57,11 +65,12 @@ class _ExpectedScore(torch.autograd.Function):
                 logits.copy_(gradient)
                 with torch.autocast(features.device.type, enabled=False):
                     layer.add_gradient(rows, chunk)
-        layer.save(ctx)
+        layer.save_gradients(ctx)
         ctx.mark_non_differentiable(values)
         return values.sum(), values
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *saved_gradients(ctx, scale), None, None
+    def backward(ctx: Any, loss_gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        feature_gradient, weight_gradient = saved_gradients(ctx, loss_gradient)
+        return feature_gradient, weight_gradient, None, None

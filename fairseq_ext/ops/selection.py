@@ -20,31 +20,37 @@ class Selection:
         self.mask = mask
 
     def rows(self, values: Tensor, fill: float = 0) -> Tensor:
-        """[batch, time, ...] -> [rows, ...]"""
+        """Pick the marked positions: [batch, time, ...] -> [rows, ...]."""
         if self.mask.is_cpu:
             return values[self.mask]
-        mask = self.mask.view(*self.mask.shape, *[1] * (values.dim() - self.mask.dim()))
+        mask = self.mask
+        while mask.dim() < values.dim():
+            mask = mask[..., None]
         return torch.where(mask, values, fill).flatten(0, self.mask.dim() - 1)
 
     def restore(self, rows: Tensor, fill: float) -> Tensor:
-        """[rows] -> [batch, time]"""
+        """Put [rows] values back at their [batch, time] positions, with `fill` at the others."""
         if self.mask.is_cpu:
             return unflatten(rows, self.mask, fill)
         return torch.where(self.mask, rows.view_as(self.mask), fill)
 
 
-def count(values: Tensor) -> int | Tensor:
-    """The sum. On a GPU it stays there, as a scalar."""
-    return int(values.sum()) if values.is_cpu else values.sum()
+def count_true(marks: Tensor) -> int | Tensor:
+    """Count the true values. On a GPU the count stays there, as a scalar."""
+    return int(marks.sum()) if marks.is_cpu else marks.sum()
+
+
+count = count_true  # RENAMED
 
 
 def among(tokens: Tensor, listed: Sequence[int]) -> Tensor:
-    """`torch.isin`, which may wait."""
-    return (tokens[..., None] == token_ids(tuple(listed), tokens.device)).any(dim=-1)
+    """Mark the tokens that are listed. `torch.isin` does the same, but may wait for a GPU."""
+    listed_ids = token_ids(tuple(listed), tokens.device)
+    return (tokens[..., None] == listed_ids).any(dim=-1)
 
 
 @cache
 def token_ids(listed: tuple[int, ...], device: torch.device) -> Tensor:
-    """[len(listed)], copied to the device once and kept, since a CUDA graph may read it."""
-    with torch.inference_mode(False):
+    """Return the ids as a tensor, which is made once and kept, since a CUDA graph may read it."""
+    with torch.inference_mode(mode=False):
         return torch.tensor(listed, dtype=torch.int64, device=device)

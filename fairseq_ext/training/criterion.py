@@ -24,35 +24,49 @@ from fairseq_ext.training.fast_cpu import fast_cpu
 from fairseq_ext.training.micro_batches import Sample, split_batch
 
 Log = dict[str, Any]
+"""Sums by name. Every batch has the same keys."""
 Result = tuple[Tensor, int | Tensor, Log]
+"""What fairseq asks of a criterion: the summed loss, the size that divides it, and the log."""
+
+_NATS_A_BIT = math.log(2)
 
 
 def fill_defaults(cfg: FairseqDataclass, **defaults: object) -> None:
-    """Of the flags whose default depends on the task, and which are None until then."""
+    """Set those of these flags that `cfg` has and that are None, as a task's defaults."""
     for name, value in defaults.items():
-        if getattr(cfg, name, value) is None:
+        if hasattr(cfg, name) and getattr(cfg, name) is None:
             setattr(cfg, name, value)
 
 
 def check_range(cfg: FairseqDataclass, name: str, low: float, high: float = math.inf) -> None:
+    """Refuse a flag that is given and lies outside the bounds."""
     value = getattr(cfg, name)
     if value is not None and not low <= value <= high:
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
         raise InputError(f"{flag_of(name)} must be {bounds}, got {value}")
 
 
-def total(logs: list[Log], key: str) -> float:
+def sum_logs(logs: list[Log], key: str) -> float:
+    """Add one key up over the logs of all batches and ranks."""
     return float(sum(log.get(key, 0) for log in logs))
 
 
-def log_mean(name: str, value: float, count: float, unit: float = math.log(2)) -> None:
+total = sum_logs  # RENAMED
+
+
+def log_mean(name: str, value: float, count: float, unit: float = _NATS_A_BIT) -> None:
     """Log `value / count`, by default in bits as fairseq does, unless nothing was counted."""
     if count:
         metrics.log_scalar(name, value / count / unit, count, round=3)
 
 
+def log_ratio(name: str, logs: list[Log], key: str, per: str, unit: float = _NATS_A_BIT) -> None:
+    """Log the sum of `key` over that of `per`, as `log_mean` does."""
+    log_mean(name, sum_logs(logs, key), sum_logs(logs, per), unit)
+
+
 def _perplexity(meters: MetersDict) -> float | None:
-    """None over a stretch of updates that were all sequence-level."""
+    """Return the perplexity, or None over a stretch of updates that were all sequence-level."""
     nll = meters["nll_loss"].avg
     return None if nll is None else utils.get_perplexity(nll)
 
@@ -61,17 +75,19 @@ def _perplexity(meters: MetersDict) -> float | None:
 class BaseConfig(FairseqDataclass):
     label_smoothing: float = flag(0.0, "label smoothing, as in label_smoothed_cross_entropy")
     fast_cpu: bool = flag(
-        False, "on a CPU, train with bfloat16 products if it has them, and with cheaper dropout"
+        default=False,
+        text="on a CPU, train with bfloat16 products if it has them, and with cheaper dropout",
     )
-    plain_gpu: bool = flag(False, PLAIN_GPU_HELP)
+    plain_gpu: bool = flag(default=False, text=PLAIN_GPU_HELP)
     share_batches: bool = flag(
-        False, "deal the rows of each batch out among the ranks, so that more ranks keep the batch"
+        default=False,
+        text="deal the rows of each batch out among the ranks, so that more ranks keep the batch",
     )
     sentence_avg: bool = II("optimization.sentence_avg")
 
 
 class BaseCriterion(FairseqCriterion):
-    """Returns a summed loss, and logs the same summable keys for every batch."""
+    """A criterion that returns a summed loss, and logs the same summable keys for every batch."""
 
     needs_whole_weights = True  # See `compat.sharding`.
 
@@ -89,12 +105,7 @@ class BaseCriterion(FairseqCriterion):
             loss, sample_size, log = self.compute(model, sample)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             # fairseq adds tensors and plain numbers up apart, so all ranks must use the same form.
-            log = {
-                key: value
-                if torch.is_tensor(value)
-                else loss.new_full((), value, dtype=torch.double)
-                for key, value in log.items()
-            }
+            log = {key: _as_tensor(value, like=loss) for key, value in log.items()}
         common = {
             "loss": loss.detach().clone(),
             "sample_size": sample_size + 0,  # A copy, since fairseq may zero a tensor in place.
@@ -105,7 +116,7 @@ class BaseCriterion(FairseqCriterion):
         return loss, sample_size, dict(sorted((common | log).items()))
 
     def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
-        """The loss, the sample size, and a log that holds at least `nll_loss` and `nll_tokens`."""
+        """Return the loss, the sample size, and a log with at least `nll_loss` and `nll_tokens`."""
         raise NotImplementedError
 
     def split_batch(self, sample: Sample, parts: int) -> list[Sample]:
@@ -114,11 +125,17 @@ class BaseCriterion(FairseqCriterion):
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
-        log_mean("loss", total(logging_outputs, "loss"), total(logging_outputs, "sample_size"))
-        if tokens := total(logging_outputs, "nll_tokens"):
-            log_mean("nll_loss", total(logging_outputs, "nll_loss"), tokens)
+        log_ratio("loss", logging_outputs, "loss", per="sample_size")
+        log_ratio("nll_loss", logging_outputs, "nll_loss", per="nll_tokens")
+        if sum_logs(logging_outputs, "nll_tokens"):
             metrics.log_derived("ppl", _perplexity)
 
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:
         return True
+
+
+def _as_tensor(value: Tensor | float, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return like.new_full((), value, dtype=torch.double)

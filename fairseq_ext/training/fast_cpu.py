@@ -1,6 +1,7 @@
 """`--fast-cpu`: bfloat16 matrix products, cheap dropout and reused memory."""
 
 import ctypes
+import math
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,8 +16,15 @@ from torch.overrides import TorchFunctionMode
 
 from fairseq_ext.ops.products import has_bfloat16
 
+_BYTE_VALUES = 256
+_INT64_MIN = -(2**63)
+
+# Options of glibc's `mallopt`, and our values for them.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_NEVER_TRIM = -1
+_LARGEST_KEPT_BYTES = 2**25
+
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
@@ -24,17 +32,20 @@ class ByteDropout(FairseqDropout):
     """Dropout that spends one random byte on a value, so its rate is rounded to 1/256."""
 
     def forward(self, x: Tensor, inplace: bool = False) -> Tensor:
-        dropped = round(self.p * 256)
-        if not (self.training and 0 < dropped < 256):
+        dropped = round(self.p * _BYTE_VALUES)  # A value goes if its byte is below this.
+        if not (self.training and 0 < dropped < _BYTE_VALUES):
             return super().forward(x, inplace)
-        words = torch.empty((x.numel() + 7) // 8, dtype=torch.int64).random_(-(2**63), None)
-        kept = words.view(torch.uint8)[: x.numel()].view(x.shape).ge_(dropped)
-        return x * kept.to(x.dtype) * (256 / (256 - dropped))
+        draw_count = math.ceil(x.numel() / torch.int64.itemsize)
+        draws = torch.empty(draw_count, dtype=torch.int64).random_(_INT64_MIN, None)
+        random_bytes = draws.view(torch.uint8)[: x.numel()].view(x.shape)
+        kept = random_bytes.ge_(dropped)
+        scale = _BYTE_VALUES / (_BYTE_VALUES - dropped)
+        return x * kept.to(x.dtype) * scale
 
 
 @contextmanager
 def fast_cpu(model: nn.Module, enabled: bool) -> Iterator[None]:
-    """The context for a forward pass. It does nothing on a GPU or in half precision."""
+    """Apply `--fast-cpu` to a forward pass. It does nothing on a GPU or in half precision."""
     parameter = next(model.parameters())
     if not enabled or parameter.device.type != "cpu" or parameter.dtype != torch.float32:
         yield
@@ -49,15 +60,21 @@ def fast_cpu(model: nn.Module, enabled: bool) -> Iterator[None]:
 
 
 def _use_byte_dropout(model: nn.Module) -> None:
-    """The new modules stay, since --checkpoint-activations runs them again in the backward pass."""
+    """Put `ByteDropout` in the place of each stock dropout.
+
+    The new modules stay, since --checkpoint-activations runs them again in the backward pass.
+    """
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) is FairseqDropout:
-                setattr(parent, name, ByteDropout(child.p, child.module_name).train(child.training))
+                dropout = ByteDropout(child.p, child.module_name)
+                setattr(parent, name, dropout.train(child.training))
 
 
 class _SinglePrecisionAttention(TorchFunctionMode):
-    """On short rows, the backward pass of torch's bfloat16 kernel is several times slower.
+    """Runs attention in single precision where it needs a gradient.
+
+    On short rows, the backward pass of torch's bfloat16 kernel is several times slower.
 
     A mode holds for its own thread and `with` block alone. A torch without `redispatch_function`
     cannot look into stock fairseq's attention, which then keeps the slower kernel.
@@ -69,19 +86,29 @@ class _SinglePrecisionAttention(TorchFunctionMode):
         if func is F.multi_head_attention_forward and _redispatch:
             with self:
                 return _redispatch(func, types, args, kwargs)
+        if kwargs is None:
+            kwargs = {}
         if func is F.scaled_dot_product_attention and torch.is_grad_enabled():
-            args = [a.float() if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
+            widened = [_in_single_precision(argument) for argument in args]
             with torch.autocast("cpu", enabled=False):
-                return func(*args, **kwargs or {})
-        return func(*args, **kwargs or {})
+                return func(*widened, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _in_single_precision(argument: object) -> object:
+    if isinstance(argument, Tensor) and argument.is_floating_point():
+        return argument.float()
+    return argument
 
 
 @cache
 def _keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system, which must then zero the next one's pages.
+    """Have glibc keep the memory of freed tensors.
 
+    It would return each large one to the system, which must then zero the next one's pages.
     Those over 32 MB are still returned: on the heap they leave holes, and it grows at every update.
     """
     if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, -1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, _NEVER_TRIM)

@@ -13,15 +13,16 @@ class Share(NamedTuple):
     """Which part of a batch a micro-batch is. It stands under the key `share`."""
 
     ids: list[int]
-    """Those of the whole batch."""
+    """The ids of the whole batch's rows."""
     number: int
     total: int
 
     @classmethod
     def of(cls, sample: Sample) -> "Share":
+        """Return a micro-batch's share, or for a whole batch the share that is all of it."""
         if "share" in sample:
             return cls(**sample["share"])
-        return cls(sample["id"].tolist(), 0, 1)
+        return cls(sample["id"].tolist(), number=0, total=1)
 
     def divide(self, number: int, total: int) -> "Share":
         """Return one of `total` parts of this share, as a share of the whole batch.
@@ -33,7 +34,7 @@ class Share(NamedTuple):
 
 
 def _count_rows(sample: Sample) -> int:
-    """The rows that the batch can be cut into. One with fields of another layout counts as one."""
+    """Count the rows that a batch can be cut into: 1 if it has fields of another layout."""
     if not isinstance(sample.get("target"), Tensor) or "id" not in sample or "alignments" in sample:
         return 1
     rows = len(sample["target"])
@@ -61,7 +62,7 @@ def split_batch(sample: Sample, parts: int, pad: int) -> list[Sample]:
 
 
 def _take_rows(sample: Sample, rows: slice, pad: int) -> Sample:
-    """A batch of some of the rows. `pad` is the padding of the [batch, time] targets."""
+    """Return a batch of some of the rows. `pad` is the padding of the [batch, time] targets."""
     part = _sliced(sample, rows)
     part["net_input"] = _sliced(sample["net_input"], rows)
     part["nsentences"] = len(part["target"])
@@ -70,6 +71,7 @@ def _take_rows(sample: Sample, rows: slice, pad: int) -> Sample:
 
 
 def _sliced(fields: Sample, rows: slice) -> Sample:
+    """Cut the fields that have a value for each row, and keep the others whole."""
     return {key: value[rows] if _has_rows(value) else value for key, value in fields.items()}
 
 

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
 
 @contextmanager
 def _in_evaluation_mode(module: torch.nn.Module) -> Iterator[None]:
-    training = module.training
+    was_training = module.training
     module.eval()
     try:
         yield
     finally:
-        module.train(training)
+        module.train(was_training)
 
 
 @contextmanager
@@ -33,15 +32,18 @@ def without_dropout(model: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_in_evaluation_mode(model))
         for layer in model.modules():
-            if hasattr(layer, "precheckpoint_forward"):
-                stack.enter_context(layer.register_forward_hook(_rerun_alike))
+            if hasattr(layer, "precheckpoint_forward"):  # fairseq has wrapped it.
+                stack.enter_context(layer.register_forward_hook(_rerun_without_dropout))
         yield
 
 
-def _rerun_alike(layer: torch.nn.Module, _: object, output: Any) -> None:
-    """Under --checkpoint-activations the backward pass runs the layer again, and so must it."""
-    node = (output if torch.is_tensor(output) else output[0]).grad_fn
+def _rerun_without_dropout(
+    layer: torch.nn.Module, _inputs: object, output: torch.Tensor | tuple[torch.Tensor, ...]
+) -> None:
+    """Switch a layer's dropout off while --checkpoint-activations reruns it for its gradient."""
+    states = output if isinstance(output, torch.Tensor) else output[0]
+    node = states.grad_fn
     if node is not None:
-        stack = ExitStack()
-        node.register_prehook(lambda _: stack.enter_context(_in_evaluation_mode(layer)))
-        node.register_hook(lambda *_: stack.close())
+        rerun = ExitStack()
+        node.register_prehook(lambda _: rerun.enter_context(_in_evaluation_mode(layer)))
+        node.register_hook(lambda *_: rerun.close())

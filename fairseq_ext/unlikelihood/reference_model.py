@@ -6,53 +6,79 @@ from contextlib import nullcontext
 from fairseq.models import BaseFairseqModel
 from torch import Tensor
 
-from fairseq_ext.models.training import autoregressive, with_features
+from fairseq_ext.models.training import as_autoregressive, run_to_features
 from fairseq_ext.ops import NO_TOKEN
-from fairseq_ext.ops.divergence import kl_divergence, linear_kl_divergence
+from fairseq_ext.ops.divergence import Unprojected, kl_divergence, linear_kl_divergence
 from fairseq_ext.ops.selection import Selection
 from fairseq_ext.training.modes import evaluating
 from fairseq_ext.unlikelihood.rollout import Rollout
 
 
 class ReferenceModel:
-    """Being no module, it is never saved, wrapped or put in training mode."""
+    """The model that training started from.
+
+    Being no module, it is never saved, wrapped or put in training mode. Without a `start`, it is
+    the trained model itself with its adapters switched off.
+    """
 
     def __init__(self, start: BaseFairseqModel | None) -> None:
-        """Without a `start`, that is the model itself with its adapters switched off."""
         self._start = start
         self._round: Hashable = None
-        self._kept: dict[Hashable, Tensor] = {}  # The features of this round's batches.
+        self._round_features: dict[Hashable, Tensor] = {}  # For each batch of that round.
 
-    def along(
+    def divergence_along(
         self, model: BaseFairseqModel, rollout: Rollout, real: Selection
     ) -> Callable[[Tensor, Tensor], Tensor]:
-        """Run the starting model. The result gives the summed divergence at the `real` positions.
+        """Run the starting model on a rollout, and return a function for the divergence from it.
 
-        It takes the model's [rollouts, time, width] features, and the [rollouts, time] tokens that
-        are left out of both distributions, with `NO_TOKEN` for none.
+        That function takes the trained model's [rollouts, time, width] features, and the
+        [rollouts, time] tokens that are left out of both distributions, with `NO_TOKEN` for none.
+        It sums over the `real` positions.
         """
-        start = self._start.to(next(model.parameters())) if self._start else model.unwrapped()
-        reference = autoregressive(start)
-        trained = autoregressive(model)
-        their_weight = reference.plain_weight()
+        if self._start is None:
+            start = model.unwrapped()
+        else:
+            start = self._start.to(next(model.parameters()))
+        reference = as_autoregressive(start)
+        trained = as_autoregressive(model)
+        reference_weight = reference.plain_weight()
         weight = trained.plain_weight()
-        whole, batch = rollout.reused or (None, None)
-        if whole != self._round:
-            self._round = whole
-            self._kept = {}
-        if (theirs := self._kept.get(batch)) is None:
-            own = slice(-real.mask.size(1), None)
-            with nullcontext() if self._start else start.as_imported(), evaluating(start):
-                theirs = with_features(start, rollout.inputs, lambda x: real.rows(x[:, own]))
-            if rollout.reused and their_weight is not None:  # Logits would be too large to keep.
-                self._kept[batch] = theirs
+        can_keep = reference_weight is not None  # Else its features are logits, and too large.
+        reference_features = self._features(start, rollout, real, can_keep)
 
         def divergence(features: Tensor, left_out: Tensor) -> Tensor:
-            ours = real.rows(features)
-            tokens = real.rows(left_out, NO_TOKEN)
-            if their_weight is not None and weight is not None:
-                return linear_kl_divergence((theirs, their_weight), ours, weight, tokens)
-            each = kl_divergence(reference.logits(theirs), trained.logits(ours), tokens)
-            return real.restore(each, 0).sum()
+            features = real.rows(features)
+            left_out = real.rows(left_out, NO_TOKEN)
+            if reference_weight is not None and weight is not None:
+                unprojected = Unprojected(reference_features, reference_weight)
+                return linear_kl_divergence(unprojected, features, weight, left_out)
+            reference_logits = reference.logits(reference_features)
+            each_row = kl_divergence(reference_logits, trained.logits(features), left_out)
+            return real.restore(each_row, 0).sum()
 
         return divergence
+
+    def _features(
+        self, start: BaseFairseqModel, rollout: Rollout, real: Selection, can_keep: bool
+    ) -> Tensor:
+        """Return the starting model's [rows, any] features, computed once for a reused rollout."""
+        reuse = rollout.reuse
+        current_round = None if reuse is None else reuse.round
+        if current_round != self._round:
+            self._round = current_round
+            self._round_features = {}
+        if reuse is None or not can_keep:
+            return self._compute_features(start, rollout, real)
+        if reuse.batch not in self._round_features:
+            self._round_features[reuse.batch] = self._compute_features(start, rollout, real)
+        return self._round_features[reuse.batch]
+
+    def _compute_features(
+        self, start: BaseFairseqModel, rollout: Rollout, real: Selection
+    ) -> Tensor:
+        length = rollout.tokens.size(1)
+        without_adapters = start.as_imported() if self._start is None else nullcontext()
+        with without_adapters, evaluating(start):
+            return run_to_features(
+                start, rollout.inputs, lambda features: real.rows(features[:, -length:])
+            )

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -19,16 +19,29 @@ from fairseq_ext.generate.loop import Stops
 from fairseq_ext.generate.rules import Generated, Rule
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.ops.loops import Tokenizer
-from fairseq_ext.ops.padding import right_padded
+from fairseq_ext.ops.padding import padding_last_order
 from fairseq_ext.training.criterion import Log, Sample
 
 logger = logging.getLogger(__name__)
 
 PREFIX_LENGTH = 50
-_FEW_ROWS = 0.1
+_FEW_ROWS = 0.1  # If a smaller share of the training rows holds a prefix, the prefix is too long.
+
+Likelihood = Callable[[Sample], Tensor]
+"""Gives the summed loss of a batch's targets, without a penalty."""
+
+
+class Reuse(NamedTuple):
+    """What tells a rollout from others, if several updates learn from it."""
+
+    round: Hashable
+    batch: Hashable
+    """Which batch of that round it is."""
 
 
 class Rollout(NamedTuple):
+    """A batch of texts that the model has written."""
+
     prefixes: Tensor
     """[rollouts, prefix length]; a chat model's prompts are padded on the left."""
     generated: Generated
@@ -36,12 +49,21 @@ class Rollout(NamedTuple):
     inputs: dict[str, Tensor]
     """The model's arguments for scoring them: its last outputs then predict `tokens`."""
     may_end: bool = False
-    reused: tuple[Hashable, Hashable] | None = None
-    """If several updates learn from it: its round, and its batch within that round."""
+    """Whether a text may be shorter than the others."""
+    reuse: Reuse | None = None
 
     @property
     def tokens(self) -> Tensor:
         return self.generated.tokens
+
+
+class Rehearsed(NamedTuple):
+    """The likelihood of further batches, which joins the loss."""
+
+    losses: list[Tensor]
+    tokens: int
+    log: Log
+    """It has the same keys for every batch."""
 
 
 class RolloutSource(Protocol):
@@ -52,24 +74,38 @@ class RolloutSource(Protocol):
     tokenizer: Tokenizer | None
     """It gives the loop rule the text. Without one, all text is taken for prose."""
 
-    def is_sequence_level(self, model: BaseFairseqModel, sample: Sample, rate: float) -> bool: ...
+    def is_sequence_level(self, model: BaseFairseqModel, sample: Sample, rate: float) -> bool:
+        """Decide whether this batch is scored on rollouts, as a share `rate` of updates are."""
 
     def roll_out(
         self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule
-    ) -> Rollout | None: ...
+    ) -> Rollout | None:
+        """Have the model write up to `per_row` texts for each row. None: no row allows one."""
 
     def log(self, rollout: Rollout | None) -> Log:
-        """Its own counts, under the same keys for every batch."""
+        """Return the source's own sums, under the same keys for every batch.
 
-    def rehearsals(self, model: BaseFairseqModel, sample: Sample) -> dict[str, Sample | None]:
-        """Further batches whose likelihood joins the loss, under the same names for every batch."""
+        fairseq reduces a criterion's logs through its class, which knows no source. So a task that
+        brings its own source also reduces these keys, and those of `rehearse`.
+        """
+
+    def rehearse(
+        self, model: BaseFairseqModel, sample: Sample, likelihood: Likelihood
+    ) -> Rehearsed | None:
+        """Score the further batches that go with this one. A source without any gives None."""
 
     def load_reference(self, given: str | None, start: str | None) -> BaseFairseqModel | None:
-        """From --ul-kl-model and --finetune-from-model. None is the model without its adapters."""
+        """Load the model of --ul-kl-model (`given`), or else of --finetune-from-model (`start`).
+
+        None stands for the trained model without its adapters.
+        """
 
 
-def is_drawn(rate: float) -> bool:
-    """fairseq seeds torch with the update's number, so all ranks and micro-batches agree."""
+def draw_sequence_level(rate: float) -> bool:
+    """Draw whether this update is sequence-level.
+
+    fairseq seeds torch with the update's number, so all ranks and micro-batches agree.
+    """
     return random.Random(torch.initial_seed()).random() < rate
 
 
@@ -80,7 +116,7 @@ class Prefixes:
     tokenizer: Tokenizer | None = None
 
     def __init__(self, task: FairseqTask, size: int | None, length: int, split: str | None) -> None:
-        """By default the prefixes' `size` suits the rows of the training `split`."""
+        """Take prefixes of `size` tokens, which by default suits the training `split`."""
         self._task = task
         self._size = size
         self._length = length
@@ -90,70 +126,109 @@ class Prefixes:
     def is_sequence_level(self, model: BaseFairseqModel, sample: Sample, rate: float) -> bool:
         if model.training and rate and not self._has_seen_rows:
             self._has_seen_rows = True
-            self._check_rows(sample)
-        return model.training and is_drawn(rate)
+            self._fit_size_to_rows(sample)
+        return model.training and draw_sequence_level(rate)
 
     def _prefix_size(self, sample: Sample) -> int:
-        return self._size or (1 if "prev_output_tokens" in sample["net_input"] else PREFIX_LENGTH)
+        if self._size:
+            return self._size
+        return 1 if _is_translation(sample) else PREFIX_LENGTH
 
-    def _check_rows(self, sample: Sample) -> None:
-        """Few training rows may hold a prefix. Where they are out of reach, go by a batch."""
+    def _fit_size_to_rows(self, sample: Sample) -> None:
+        """If few training rows hold a prefix, shorten the default one, or else warn."""
         size = self._prefix_size(sample)
-        dataset = getattr(self._task, "datasets", {}).get(self._split)
-        lengths = getattr(dataset, "tgt_sizes", getattr(dataset, "sizes", None))
-        is_known = isinstance(lengths, np.ndarray) and lengths.ndim == 1
-        lengths = np.asarray(lengths if is_known else [sample["target"].size(1)])
+        lengths = self._training_row_lengths()
+        can_shorten = lengths is not None and not self._size
+        if lengths is None:  # Go by this batch.
+            lengths = np.asarray([sample["target"].size(1)])
         share = (lengths >= size).mean()
-        if share < _FEW_ROWS and is_known and not self._size:
+        if share >= _FEW_ROWS:
+            return
+        if can_shorten:
             self._size = max(int(np.median(lengths)) // 2, 1)
             logger.info("the training rows are short, so a prefix has %d tokens", self._size)
-        elif share < _FEW_ROWS:
-            logger.warning(
-                "%s training rows have the %d tokens of a prefix (the longest has %d), so %s "
-                "updates will be sequence-level; lower --ul-prefix-length",
-                *(f"only {share:.1%} of the" if share else "no", size, lengths.max()),
-                "few" if share else "no",
-            )
+            return
+        how_many_rows = f"only {share:.1%} of the" if share else "no"
+        how_many_updates = "few" if share else "no"
+        logger.warning(
+            "%s training rows have the %d tokens of a prefix (the longest has %d), so %s "
+            "updates will be sequence-level; lower --ul-prefix-length",
+            how_many_rows,
+            size,
+            lengths.max(),
+            how_many_updates,
+        )
+
+    def _training_row_lengths(self) -> np.ndarray | None:
+        """Return the target length of each training row, if the dataset tells them."""
+        dataset = getattr(self._task, "datasets", {}).get(self._split)
+        attribute = "tgt_sizes" if hasattr(dataset, "tgt_sizes") else "sizes"
+        lengths = getattr(dataset, attribute, None)
+        if isinstance(lengths, np.ndarray) and lengths.ndim == 1:
+            return lengths
+        return None
 
     def roll_out(
         self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule
     ) -> Rollout | None:
-        """None if no row is long enough.
+        """Continue prefixes of the batch's rows, or return None if no row is long enough.
 
         A row of L tokens gives its first max(1, L // (size + length)) consecutive prefixes, or up
         to `per_row` of them. A translation has one prefix: the start of its target.
         """
         writer = FairseqModel(model)
-        given = sample["net_input"]
+        net_input = sample["net_input"]
+        translates = _is_translation(sample)
+        text_key = "prev_output_tokens" if translates else "src_tokens"
+        if translates:
+            per_row = 1
         size = self._prefix_size(sample)
-        translates = "prev_output_tokens" in given
-        key = "prev_output_tokens" if translates else "src_tokens"
-        text = given[key].gather(1, right_padded(given[key] == writer.pad))
-        lengths = (text != writer.pad).sum(dim=1)
-        limit = 1 if translates else per_row or (lengths // (size + self._length)).clamp(min=1)
-        counts = (lengths // size).clamp(max=limit)
-        most = text.size(1) // size
-        wanted = torch.arange(most, device=text.device) < counts[:, None]
-        rows, places = wanted.nonzero().unbind(1)
-        if len(rows) == 0:
+        prefixes, rows = self._cut_prefixes(net_input[text_key], writer.pad, size, per_row)
+        if len(prefixes) == 0:
             return None
-        prefixes = text[:, : most * size].unflatten(1, (most, size))[rows, places]
 
-        inputs = {name: given[name][rows] for name in ("src_tokens", "src_lengths") if translates}
-        ends = (model.decoder.dictionary.eos(),) if translates else ()
+        inputs = {}
+        sources = None
+        ends: tuple[int, ...] = ()
+        if translates:
+            sources = net_input["src_tokens"][rows]
+            inputs = {"src_tokens": sources, "src_lengths": net_input["src_lengths"][rows]}
+            ends = (model.decoder.dictionary.eos(),)
         stops = Stops(self._length, ends, at_overflow=False)
-        found = generate(writer, prefixes, rule, stops, sources=inputs.get("src_tokens"))
-        inputs[key] = torch.cat([prefixes, found.tokens[:, :-1]], dim=1)
-        return Rollout(prefixes, found, inputs, translates)
+        generated = generate(writer, prefixes, rule, stops, sources=sources)
+        inputs[text_key] = torch.cat([prefixes, generated.tokens[:, :-1]], dim=1)
+        return Rollout(prefixes, generated, inputs, may_end=translates)
+
+    def _cut_prefixes(
+        self, text: Tensor, pad: int, size: int, per_row: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the [prefixes, size] prefixes of [batch, time] text, and the row of each."""
+        text = text.gather(1, padding_last_order(text == pad))
+        lengths = (text != pad).sum(dim=1)
+        if per_row:
+            counts = (lengths // size).clamp(max=per_row)
+        else:
+            with_continuation = (lengths // (size + self._length)).clamp(min=1)
+            counts = (lengths // size).clamp(max=with_continuation)
+        block_count = text.size(1) // size
+        blocks = text[:, : block_count * size].reshape(len(text), block_count, size)
+        is_prefix = torch.arange(block_count, device=text.device) < counts[:, None]
+        rows, places = is_prefix.nonzero().unbind(1)
+        return blocks[rows, places], rows
 
     def log(self, rollout: Rollout | None) -> Log:
         return {}
 
-    def rehearsals(self, model: BaseFairseqModel, sample: Sample) -> dict[str, Sample | None]:
-        return {}
+    def rehearse(self, model: BaseFairseqModel, sample: Sample, likelihood: Likelihood) -> None:
+        return None
 
     def load_reference(self, given: str | None, start: str | None) -> BaseFairseqModel:
-        if not (path := given or start):
+        path = given or start
+        if not path:
             raise InputError("--ul-kl-weight needs --finetune-from-model or --ul-kl-model")
-        dictionaries = self._task.source_dictionary, self._task.target_dictionary
-        return Checkpoint(Path(path)).build(*dictionaries)
+        checkpoint = Checkpoint(Path(path))
+        return checkpoint.build(self._task.source_dictionary, self._task.target_dictionary)
+
+
+def _is_translation(sample: Sample) -> bool:
+    return "prev_output_tokens" in sample["net_input"]

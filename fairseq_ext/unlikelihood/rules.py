@@ -9,8 +9,10 @@ from fairseq.data import Dictionary
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.generate.rules import Choice, Generated, Progress, block_ngrams
 from fairseq_ext.ops import NO_TOKEN, loop_mask, repeat_mask
 from fairseq_ext.ops.loops import RULE_NGRAM, Tokenizer
+from fairseq_ext.ops.selection import token_ids
 
 NGRAM = 4
 """The paper's n."""
@@ -38,6 +40,8 @@ Marker = Callable[[Continuations], Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class CandidateRule:
+    """A registered rule, and what the criterion must know of it."""
+
     name: str
     marker: Marker
     ngram: int | None
@@ -93,6 +97,7 @@ def register_candidates(
 
 
 def find_rule(name: str) -> CandidateRule:
+    """Return the rule that is registered under this name."""
     if name not in _RULES:
         raise InputError(
             f"--ul-candidates must be one of {', '.join(_RULES)}, got {name}; for a rule of your "
@@ -121,6 +126,55 @@ def completions(continuations: Continuations) -> Tensor:
     """Mark each position where the model's first choice would have completed a repeated n-gram."""
     assert continuations.noted is not None
     return continuations.noted != NO_TOKEN
+
+
+@dataclass(frozen=True)
+class Detours:
+    """The search of `completion`: a greedy `Rule` that notes each repeat, and may step around it.
+
+    A continuation that is left in its loop shows how the loop began just once. One that is steered
+    clear shows it every few tokens, so an update learns more from the same decoding.
+    """
+
+    n: int
+    """A choice is unwanted if it would complete an n-gram that came before."""
+    probability: float
+    """The chance that an unwanted choice is replaced by the best other token."""
+    count_prefix: bool
+    never: tuple[int, ...]
+    """Tokens that are never unwanted."""
+    always: tuple[int, ...]
+    """Tokens that are unwanted even where they repeat nothing."""
+
+    beam = 1
+    takes_notes = True
+    samples = True
+
+    def choose(self, scores: Tensor, progress: Progress, padding_idx: int) -> Choice:
+        scores[:, padding_idx].fill_(-torch.inf)
+        greedy = scores.argmax(dim=1)
+        seen = progress.text if self.count_prefix else progress.continuation
+        self._rule_out_unwanted(scores, seen, padding_idx)
+        alternative_score, alternative = scores.max(dim=1)
+
+        is_unwanted = scores.gather(1, greedy[:, None])[:, 0] == -torch.inf
+        has_alternative = alternative_score > -torch.inf
+        takes_detour = is_unwanted & has_alternative & (progress.uniforms < self.probability)
+        chosen = Generated(
+            tokens=torch.where(takes_detour, alternative, greedy),
+            unwanted=greedy.masked_fill(~is_unwanted, NO_TOKEN),
+            alternatives=alternative,
+        )
+        return Choice(chosen, progress.totals)
+
+    def _rule_out_unwanted(self, scores: Tensor, seen: Tensor, padding_idx: int) -> None:
+        """Set the scores of the tokens that are unwanted after [rows, time] text to -inf."""
+        never = token_ids(self.never, scores.device)
+        always = token_ids(self.always, scores.device)
+        spared_scores = scores.index_select(1, never)
+        block_ngrams(scores, seen, self.n, padding_idx)
+        scores.index_copy_(1, never, spared_scores)
+        scores.index_fill_(1, always, -torch.inf)
 
 
 @register_candidates("loop", ngram=RULE_NGRAM, finds_loops=True)

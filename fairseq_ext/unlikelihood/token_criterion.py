@@ -2,7 +2,8 @@
 
 from argparse import ArgumentParser
 from dataclasses import dataclass
-from typing import Any, ClassVar, Optional, cast
+from functools import partial
+from typing import ClassVar, Optional, cast
 
 from fairseq import utils
 from fairseq.criterions import register_criterion
@@ -16,7 +17,7 @@ from fairseq_ext.data.dictionaries import check_shared_dictionaries
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag
 from fairseq_ext.generate.rules import GREEDY
-from fairseq_ext.models.training import autoregressive, with_features
+from fairseq_ext.models.training import as_autoregressive, run_to_features
 from fairseq_ext.ops import (
     NO_TOKEN,
     ContextCandidates,
@@ -24,8 +25,9 @@ from fairseq_ext.ops import (
     linear_unlikelihood_loss,
     unlikelihood_loss,
 )
-from fairseq_ext.ops.candidates import candidate_sets, repeated_ngrams
-from fairseq_ext.ops.selection import Selection, count
+from fairseq_ext.ops.candidates import candidate_sets
+from fairseq_ext.ops.repetition import repeated_ngrams
+from fairseq_ext.ops.selection import Selection, count_true
 from fairseq_ext.ops.unlikelihood import Candidates
 from fairseq_ext.training.criterion import (
     BaseConfig,
@@ -35,10 +37,12 @@ from fairseq_ext.training.criterion import (
     Sample,
     check_range,
     fill_defaults,
-    log_mean,
-    total,
+    log_ratio,
 )
 from fairseq_ext.unlikelihood.rollout import PREFIX_LENGTH, Prefixes, Rollout, RolloutSource
+
+_CONTINUATION_LENGTH = 100
+_LOGGED_NGRAM = 4  # The n of `seq_rep_4`.
 
 
 @dataclass
@@ -61,7 +65,10 @@ class TokenConfig(BaseConfig):
 
 @register_criterion("unlikelihood_token", dataclass=TokenConfig)
 class TokenCriterion(BaseCriterion):
-    """A subclass may override `candidates`, `objective`, and fairseq's `reduce_metrics`."""
+    """Cross-entropy, plus a penalty on the candidates of each position.
+
+    A subclass may override `candidates`, `objective`, and fairseq's `reduce_metrics`.
+    """
 
     Config: ClassVar[type[TokenConfig]] = TokenConfig
     """The dataclass of its flags, which a subclass extends to add its own."""
@@ -69,27 +76,25 @@ class TokenCriterion(BaseCriterion):
 
     def __init__(self, cfg: TokenConfig, task: FairseqTask) -> None:
         super().__init__(cfg, task)
-        fill_defaults(cfg, ul_continuation_length=100)
+        fill_defaults(cfg, ul_continuation_length=_CONTINUATION_LENGTH)
         for name in ("ul_alpha", "ul_window", "ul_valid_prefixes"):
             check_range(cfg, name, 0)
         for name in ("ul_prefix_length", "ul_continuation_length"):
             check_range(cfg, name, 1)
-        if data := getattr(getattr(task, "cfg", None) or getattr(task, "args", None), "data", None):
-            check_shared_dictionaries(data)
-        self.never = _token_ids(task.target_dictionary, cfg.ul_never_penalize)
-        self.always = _token_ids(task.target_dictionary, cfg.ul_always_penalize)
-        if both := sorted({*self.never} & {*self.always}):
+        _check_dictionaries(task)
+
+        dictionary = task.target_dictionary
+        self.never = _parse_token_list(dictionary, cfg.ul_never_penalize)
+        self.always = _parse_token_list(dictionary, cfg.ul_always_penalize)
+        in_both = set(self.never) & set(self.always)
+        if in_both:
             raise InputError(
-                f"'{task.target_dictionary[both[0]]}' is in both --ul-never-penalize and "
+                f"'{dictionary[min(in_both)]}' is in both --ul-never-penalize and "
                 "--ul-always-penalize; take it out of one"
             )
-        self.rollouts: RolloutSource
-        if hasattr(task, "rollout_source"):
-            self.rollouts = task.rollout_source
-        else:
-            lengths = cfg.ul_prefix_length, cast(int, cfg.ul_continuation_length)
-            self.rollouts = Prefixes(task, *lengths, getattr(cfg, "train_subset", None))
-        if {*self.rollouts.ends} & {*self.always}:
+
+        self.rollouts = _rollout_source(cfg, task)
+        if set(self.rollouts.ends) & set(self.always):
             raise InputError("the end of a turn cannot be in --ul-always-penalize")
         self.never += self.rollouts.ends
 
@@ -101,33 +106,36 @@ class TokenCriterion(BaseCriterion):
 
     def compute(self, model: BaseFairseqModel, sample: Sample) -> Result:
         loss, size, log = self.objective(model, sample)
-        if rehearsals := self.rollouts.rehearsals(model, sample):
-            log["ntokens"] = log["nll_tokens"] + log.get("seq_tokens", 0)  # Prompts have none.
-        for name, rows in rehearsals.items():
-            log |= {f"{name}_loss": 0.0, f"{name}_tokens": 0}
-            if rows:
-                added = self.token_loss(model, rows, 0.0).loss
-                tokens = rows["ntokens"]
-                loss = loss + added
-                size = size + (0 if self.cfg.sentence_avg else tokens)
-                log |= {f"{name}_loss": added.detach(), f"{name}_tokens": tokens}
-                log["ntokens"] += tokens
-        return loss, size, log
+        rehearsed = self.rollouts.rehearse(model, sample, partial(self._likelihood, model))
+        if rehearsed is None:
+            return loss, size, log
+        for rehearsal_loss in rehearsed.losses:
+            loss = loss + rehearsal_loss
+        if not self.cfg.sentence_avg:
+            size = size + rehearsed.tokens
+        # Such a batch's own count is no measure of the work: bare prompts have no tokens.
+        scored_tokens = log["nll_tokens"] + log.get("seq_tokens", 0) + rehearsed.tokens
+        return loss, size, log | rehearsed.log | {"ntokens": scored_tokens}
+
+    def _likelihood(self, model: BaseFairseqModel, sample: Sample) -> Tensor:
+        return self._token_loss(model, sample, alpha=0.0).loss
 
     def objective(self, model: BaseFairseqModel, sample: Sample) -> Result:
         """Return the batch's summed loss, the size that divides it, and a log of sums."""
         if hasattr(model, "fertility_predictor"):
             raise InputError("a nat_fertility model trains with --criterion nat_fertility_loss")
-        targets = sample["target"]
-        terms = self.token_loss(model, sample, self.cfg.ul_alpha)
+        terms = self._token_loss(model, sample, self.cfg.ul_alpha)
+        rollout = None if model.training else self._continue_first_rows(model, sample)
+        tokens = sample["ntokens"]
         log = {
             "nll_loss": terms.nll,
-            "nll_tokens": sample["ntokens"],
+            "nll_tokens": tokens,
             "ul_loss": terms.penalty,
-            "ul_tokens": sample["ntokens"] if self.cfg.ul_alpha else 0,
-            **self.repetition_log(None if model.training else self._probe(model, sample)),
+            "ul_tokens": tokens if self.cfg.ul_alpha else 0,
+            **self._rollout_log(rollout),
         }
-        return terms.loss, len(targets) if self.cfg.sentence_avg else sample["ntokens"], log
+        size = len(sample["target"]) if self.cfg.sentence_avg else tokens
+        return terms.loss, size, log
 
     def candidates(self, targets: Tensor) -> Candidates:
         """List the tokens to penalise at each position of true text: its earlier targets.
@@ -160,19 +168,19 @@ class TokenCriterion(BaseCriterion):
     def _without_padding(self, tokens: Tensor) -> Tensor:
         return tokens.masked_fill(tokens == self.padding_idx, NO_TOKEN)
 
-    def token_loss(self, model: BaseFairseqModel, sample: Sample, alpha: float) -> LossTerms:
-        """Of the sample's [batch, time] targets. An `alpha` of 0 gives the likelihood alone."""
+    def _token_loss(self, model: BaseFairseqModel, sample: Sample, alpha: float) -> LossTerms:
+        """Return the loss of a batch's targets. An `alpha` of 0 gives the likelihood alone."""
         targets = sample["target"]
         real = Selection(targets != self.padding_idx)
         candidates = self._candidate_rows(targets, real) if alpha else None
-        wanted = real.rows(targets, NO_TOKEN)
-        return with_features(
-            model,
-            sample["net_input"],
-            lambda x: self.loss(model, real.rows(x), wanted, candidates, alpha),
-        )
+        target_rows = real.rows(targets, NO_TOKEN)
 
-    def loss(
+        def finish(features: Tensor) -> LossTerms:
+            return self._output_loss(model, real.rows(features), target_rows, candidates, alpha)
+
+        return run_to_features(model, sample["net_input"], finish)
+
+    def _output_loss(
         self,
         model: BaseFairseqModel,
         features: Tensor,
@@ -180,50 +188,82 @@ class TokenCriterion(BaseCriterion):
         candidates: Candidates | None,
         alpha: float,
     ) -> LossTerms:
-        """Of [rows, width] features, [rows] targets and [rows, any] candidates."""
-        settings: dict[str, Any] = {"alpha": alpha, "label_smoothing": self.cfg.label_smoothing}
-        wrapped = autoregressive(model)
-        if (weight := wrapped.plain_weight()) is None:
-            return unlikelihood_loss(wrapped.logits(features), targets, candidates, **settings)
-        return linear_unlikelihood_loss(features, weight, targets, candidates, **settings)
+        """Apply the output layer and the loss, fused if that layer is a plain product.
 
-    def repetition_log(self, rollout: Rollout | None) -> Log:
-        """The sum of `seq_rep` over the continuations that have a 4-gram, and their number."""
-        own = self.rollouts.log(rollout)
+        `features` is [rows, width], `targets` [rows] and `candidates` [rows, any].
+        """
+        smoothing = self.cfg.label_smoothing
+        wrapped = as_autoregressive(model)
+        weight = wrapped.plain_weight()
+        if weight is None:
+            logits = wrapped.logits(features)
+            return unlikelihood_loss(
+                logits, targets, candidates, alpha=alpha, label_smoothing=smoothing
+            )
+        return linear_unlikelihood_loss(
+            features, weight, targets, candidates, alpha=alpha, label_smoothing=smoothing
+        )
+
+    def _rollout_log(self, rollout: Rollout | None) -> Log:
+        """Return the source's own log, and the sum of seq-rep-4 over the texts with a 4-gram."""
+        source_log = self.rollouts.log(rollout)
         if rollout is None:
-            return own | {"seq_rep_4": 0.0, "continuations": 0}
-        whole = rollout.tokens[:, 3:] != self.padding_idx  # [rollouts, 4-grams]
-        repeats = (repeated_ngrams(rollout.tokens, 4) & whole).sum(dim=1)
-        shares = repeats.double() / whole.sum(dim=1).clamp(min=1)
-        return own | {"seq_rep_4": shares.sum(), "continuations": count(whole.any(dim=1))}
+            return source_log | {"seq_rep_4": 0.0, "continuations": 0}
+        last_tokens = rollout.tokens[:, _LOGGED_NGRAM - 1 :]  # [rollouts, n-grams]
+        is_whole = last_tokens != self.padding_idx
+        is_repeat = repeated_ngrams(rollout.tokens, _LOGGED_NGRAM) & is_whole
+        shares = is_repeat.sum(dim=1).double() / is_whole.sum(dim=1).clamp(min=1)
+        continuations = count_true(is_whole.any(dim=1))
+        return source_log | {"seq_rep_4": shares.sum(), "continuations": continuations}
 
-    def _probe(self, model: BaseFairseqModel, sample: Sample) -> Rollout | None:
+    def _continue_first_rows(self, model: BaseFairseqModel, sample: Sample) -> Rollout | None:
         """Continue the split's first rows, which are the same whatever the batches and ranks."""
         if not self.cfg.ul_valid_prefixes:
             return None
-        rows = sample["id"] < self.cfg.ul_valid_prefixes
-        if not rows.any():
+        is_first = sample["id"] < self.cfg.ul_valid_prefixes
+        if not is_first.any():
             return None
         inputs = {key: sample[key] for key in ("id", "net_input", "prompts") if key in sample}
-        first = utils.apply_to_sample(lambda x: x[rows], inputs)
-        return self.rollouts.roll_out(model, first, 1, GREEDY)
+        first_rows = utils.apply_to_sample(lambda values: values[is_first], inputs)
+        return self.rollouts.roll_out(model, first_rows, per_row=1, rule=GREEDY)
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
         super().reduce_metrics(logging_outputs)
-        logs = logging_outputs
-        for name in ("ul", "quote", "frame"):
-            log_mean(f"{name}_loss", total(logs, f"{name}_loss"), total(logs, f"{name}_tokens"))
-        log_mean("seq_rep_4", total(logs, "seq_rep_4"), total(logs, "continuations"), unit=1)
-        for name in ("loop", "end"):
-            log_mean(name, total(logs, f"answer_{name}s"), total(logs, "answers"), unit=1)
+        log_ratio("ul_loss", logging_outputs, "ul_loss", per="ul_tokens")
+        log_ratio("seq_rep_4", logging_outputs, "seq_rep_4", per="continuations", unit=1)
 
 
-def _token_ids(dictionary: Dictionary, tokens: str) -> list[int]:
-    for token in tokens.split():
+def _check_dictionaries(task: FairseqTask) -> None:
+    """Check the dictionaries of the task's data, if it names any."""
+    settings = getattr(task, "cfg", None)
+    if not settings:  # An older task has a namespace.
+        settings = getattr(task, "args", None)
+    data = getattr(settings, "data", None)
+    if data:
+        check_shared_dictionaries(data)
+
+
+def _rollout_source(cfg: TokenConfig, task: FairseqTask) -> RolloutSource:
+    """Return the task's own source of rollouts, or else one that continues prefixes."""
+    if hasattr(task, "rollout_source"):
+        return task.rollout_source
+    return Prefixes(
+        task,
+        size=cfg.ul_prefix_length,
+        length=cast(int, cfg.ul_continuation_length),
+        split=getattr(cfg, "train_subset", None),
+    )
+
+
+def _parse_token_list(dictionary: Dictionary, text: str) -> list[int]:
+    """Return the ids of tokens that are separated by spaces."""
+    ids = []
+    for token in text.split():
         if token not in dictionary:
             raise InputError(
                 f"'{token}' is not in the dictionary; list tokens as dict.txt spells them, "
                 "separated by spaces"
             )
-    return [dictionary.index(token) for token in tokens.split()]
+        ids.append(dictionary.index(token))
+    return ids

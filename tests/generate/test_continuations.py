@@ -8,7 +8,7 @@ import torch
 from fairseq_ext import InputError
 from fairseq_ext.generate.generation import generate, generate_all
 from fairseq_ext.generate.loop import Stops
-from fairseq_ext.generate.rules import GREEDY, GenerationConfig, sample
+from fairseq_ext.generate.rules import GREEDY, GenerationConfig, sample_tokens
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
 from tests import twins
@@ -75,7 +75,8 @@ def test_an_overflow_is_an_error_unless_the_trainer_is_to_see_it():
 def test_the_packed_weights_are_freed_without_the_garbage_collector(model):
     steps = FairseqModel(model).cached_steps()
     with torch.no_grad():
-        (step := steps(5, None))(torch.tensor(PREFIXES))
+        step = steps(5, None)
+        step(torch.tensor(PREFIXES))
     kernels = weakref.ref(steps.args[1])
     gc.disable()
     try:
@@ -87,7 +88,7 @@ def test_the_packed_weights_are_freed_without_the_garbage_collector(model):
 
 def test_all_batches_share_one_packing_of_the_weights(model):
     wrapped = FairseqModel(model)
-    prompts = [*map(Prompt, PREFIXES)]
+    prompts = [Prompt(prefix) for prefix in PREFIXES]
     generate_all(wrapped, prompts, GREEDY, Stops(2))  # The first use checks the cache.
     with mock.patch.object(wrapped, "cached_steps", wraps=wrapped.cached_steps) as packings:
         generate_all(wrapped, prompts, GREEDY, Stops(2), max_tokens=1)
@@ -113,13 +114,15 @@ def test_padding_is_never_chosen_and_end_of_sentence_does_not_stop():
 )
 def test_sampling_follows_the_truncated_distribution(name, counts):
     scores = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(1000, -1)
-    drawn = sample(scores, GenerationConfig.parse(name), (torch.arange(1000) + 0.5) / 1000)
+    drawn = sample_tokens(scores, GenerationConfig.parse(name), (torch.arange(1000) + 0.5) / 1000)
     assert drawn.bincount(minlength=4).tolist() == counts
 
 
 def test_a_wide_nucleus():
     uniforms = (torch.arange(900) + 0.5) / 900
-    drawn = sample(torch.zeros(900, 1000), GenerationConfig.parse("nucleus:0.8995"), uniforms)
+    drawn = sample_tokens(
+        torch.zeros(900, 1000), GenerationConfig.parse("nucleus:0.8995"), uniforms
+    )
     assert len(drawn.unique()) == 900
 
 

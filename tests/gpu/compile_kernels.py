@@ -40,4 +40,4 @@ for logits, smooth, gradient in (
         triton_loss.WARPS,
         aligned=("logits", "stride"),
     )
-build(triton_ctc.both_ways, "*fp32 *i64 *i64 *i64 *fp32 i32 i32", {"BLOCK": 128}, 4)
+build(triton_ctc.forward_backward, "*fp32 *i64 *i64 *i64 *fp32 i32 i32", {"BLOCK": 128}, 4)

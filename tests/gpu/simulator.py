@@ -162,8 +162,7 @@ class _Calls(TorchFunctionMode):
             self.simulator.wait()
         with self.simulator.running(now):
             layout = kwargs.get("memory_format", torch.preserve_format)
-            result = tensor.to(dtype or tensor.dtype, copy=copy or now != was, memory_format=layout)
-        return result
+            return tensor.to(dtype or tensor.dtype, copy=copy or now != was, memory_format=layout)
 
     def _inspect(self, name, args, kwargs, given):
         strangers = [t for t in given if not labelled(t) and t.dim() > 0 and t.numel() > 0]

@@ -3,7 +3,7 @@
 import pytest
 from fairseq import utils
 
-from fairseq_ext.gpu.guard import difference
+from fairseq_ext.gpu.guard import relative_difference
 from tests.chat import import_chat, save_tiny
 from tests.gpu.card import on_gpu
 from tests.gpu.test_training import update
@@ -18,17 +18,17 @@ def test_loss_and_gradients_equal_the_cpus(tmp_path, monkeypatch, kind, rank):
     flags = ["--lora-rank", rank, "--ul-seq-rate", 1, "--ul-joint", "--quotations", 1]
     flags += ["--plain-gpu"]  # The Triton loss has tests of its own, and is slow to simulate.
     model, criterion, sample, _ = build(data, *flags)
-    expected = update(model, criterion, sample)
+    cpu_log, cpu_size, cpu_gradient = update(model, criterion, sample)
     with on_gpu():
         log, size, gradient = update(model.cuda(), criterion, utils.move_to_cuda(sample))
-    assert (log, size) == (pytest.approx(expected[0], rel=1e-3, abs=1e-4), expected[1])
-    assert log["seq_loss"] > 0 and difference(gradient, expected[2]) < 1e-3
+    assert (log, size) == (pytest.approx(cpu_log, rel=1e-3, abs=1e-4), cpu_size)
+    assert log["seq_loss"] > 0 and relative_difference(gradient, cpu_gradient) < 1e-3
 
 
-@pytest.mark.parametrize("names", [("chat", None), ("prepared", "teacher")])
-def test_the_table_equals_the_cpus(request, names):
-    data = request.getfixturevalue(names[0])
-    path = request.getfixturevalue(names[1]) if names[1] else data / "model.pt"
+@pytest.mark.parametrize(("folder", "model"), [("chat", None), ("prepared", "teacher")])
+def test_the_table_equals_the_cpus(request, folder, model):
+    data = request.getfixturevalue(folder)
+    path = request.getfixturevalue(model) if model else data / "model.pt"
     flags = ["--path", path, "--continuation-length", 5, "--prefixes", 3, "--rival", "beam:2"]
     flags += ["--frames", 1, "--rival", "temperature:0.7"]
     flags += ["--rival", "top-k:3+repetition_penalty:1.2+block-own:2"]

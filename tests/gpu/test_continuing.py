@@ -16,7 +16,7 @@ from fairseq_ext.gpu.guard import fast_paths
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.nat.teacher.loading import load_teacher
 from fairseq_ext.transformer.direct import DirectDecoder
-from fairseq_ext.unlikelihood.detour import Detours
+from fairseq_ext.unlikelihood.rules import Detours
 from tests.gpu.card import counting, on_gpu, watching_captures
 from tests.support import ADAPTIVE, EOS, LM, PAD, build, ext_json, padded, random_rows
 
@@ -31,8 +31,9 @@ RULES = [
 
 def continued(model, rule=GREEDY, prefixes=PREFIXES):
     device = next(model.parameters()).device
-    given = prefixes.to(device), rule, Stops(9), UNIFORMS[: len(prefixes)].to(device)
-    return [part.tolist() for part in generate(FairseqModel(model), *given).parts()]
+    uniforms = UNIFORMS[: len(prefixes)].to(device)
+    generated = generate(FairseqModel(model), prefixes.to(device), rule, Stops(9), uniforms)
+    return [part.tolist() for part in generated.parts()]
 
 
 def translated(model, sources, starts, length):
@@ -154,7 +155,8 @@ def test_a_wrong_step_or_a_failed_capture_falls_back(fallbacks, fault):
 def test_evaluate_lm(tales, language_model, flags):
     command = ["evaluate-lm", tales, "--path", language_model, "--judge", language_model]
     command += ["--prefix-length", 5, "--continuation-length", 8, "--prefixes", 5, "--blocks", 3]
-    command += [x for search in ("greedy", "beam:3", "nucleus:0.9") for x in ("--search", search)]
+    for search in ("greedy", "beam:3", "nucleus:0.9"):
+        command += ["--search", search]
     expected = ext_json(*command, "--cpu")
     with on_gpu(), watching_captures() as capture:
         found = ext_json(*command, *flags)

@@ -60,7 +60,8 @@ def test_a_path_that_runs_out_of_memory_is_tried_ever_more_rarely():
 def test_a_broken_capture_releases_the_allocator_under_its_older_name(monkeypatch):
     with on_gpu(), monkeypatch.context() as patch:
         patch.delattr(torch._C, "_cuda_endAllocateToPool", raising=False)
-        patch.setattr(torch._C, "_cuda_endAllocateCurrentStreamToPool", end := mock.Mock(), False)
+        end = mock.Mock()
+        patch.setattr(torch._C, "_cuda_endAllocateCurrentStreamToPool", end, raising=False)
         with pytest.raises(ZeroDivisionError):
             work = mock.Mock(side_effect=[[], ZeroDivisionError])
             Graphs(torch.device("cuda", 0)).capture(work)

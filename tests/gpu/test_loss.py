@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fairseq_ext import ops
-from fairseq_ext.gpu.guard import difference, fast_paths
+from fairseq_ext.gpu.guard import fast_paths, relative_difference
 from fairseq_ext.ops import chunks, triton_loss
 from fairseq_ext.ops.ctc import TRITON_CTC, ctc_posteriors
 from fairseq_ext.ops.reward import expected_score
@@ -31,7 +31,7 @@ def fused(features, weight, targets, device="cuda", **settings):
 
 
 def gap(found, expected):
-    return max(difference(x.cpu(), y) for x, y in zip(found, expected, strict=True))
+    return max(relative_difference(x.cpu(), y) for x, y in zip(found, expected, strict=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -102,7 +102,7 @@ def test_fp16_keeps_the_gradient_of_rare_words_under_a_loss_scale(device, autoca
         ours = gradient(lambda x, w, y: ops.linear_unlikelihood_loss(x, w, y, None).loss)
     rare = slice(10_000, None)
     assert stock[rare].any(dim=1).all() and ours.any(dim=1).all()
-    assert difference(ours[rare], exact.grad[rare]) <= 1.1 * difference(
+    assert relative_difference(ours[rare], exact.grad[rare]) <= 1.1 * relative_difference(
         stock[rare], exact.grad[rare]
     )
 
@@ -114,7 +114,7 @@ def test_fp16_keeps_the_rewards_gradient_of_rare_words():
     ours = weight.clone().requires_grad_()
     (128 * ((features.double() @ exact.T).softmax(dim=1) * scores).sum()).backward()
     (128 * expected_score(features, ours, scores.__getitem__)[0]).backward()
-    assert difference(ours.grad[10_000:], exact.grad[10_000:]) < 0.05
+    assert relative_difference(ours.grad[10_000:], exact.grad[10_000:]) < 0.05
 
 
 def test_too_large_a_loss_scale_still_overflows():

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from fairseq_ext.ops import NO_TOKEN, context_candidates, repeat_mask, seq_rep
-from fairseq_ext.ops.repetition import uniq_seq
+from fairseq_ext.ops import NO_TOKEN, context_candidates, repeat_mask
+from fairseq_ext.ops.candidates import neighbor_candidates
 from tests import twins
 
 
@@ -28,27 +28,6 @@ def test_candidates_match_a_loop_and_count_each_token_once(padding_idx, options)
             assert sorted(c for c in tokens if c != NO_TOKEN) == sorted(expected)
 
 
-def test_the_last_ngram_counts():
-    tokens = torch.tensor([[1, 2, 3, 9, 1, 2]])
-    assert repeat_mask(tokens, 2).int().tolist() == [[0, 0, 0, 0, 1, 1]]
-    assert repeat_mask(tokens, 2, onsets_only=True).int().tolist() == [[0, 0, 0, 0, 1, 0]]
-
-
-@pytest.mark.parametrize("n", [1, 2, 4, 30])
-@pytest.mark.parametrize("given", [0, 7])
-def test_repeat_mask_matches_a_loop(n, given):
-    text = torch.randint(3, (20, 25), generator=torch.Generator().manual_seed(n))
-    found = repeat_mask(text[:, given:], n, prefix=text[:, :given])
-    assert found.tolist() == [twins.repeat_mask(r[given:], n, r[:given]) for r in text.tolist()]
-
-
-def test_seq_rep_averages_over_the_texts_that_have_an_ngram():
-    texts = ["ababab", "abc", "z"]
-    assert seq_rep(texts, 2) == pytest.approx((3 / 5 + 0) / 2)
-    assert seq_rep(texts, 7) is None
-    assert uniq_seq(texts) == 4
-
-
 def test_senseless_sizes_are_refused():
     tokens = torch.ones(1, 3, dtype=torch.long)
     with pytest.raises(ValueError, match="window"):
@@ -65,3 +44,10 @@ def test_a_window_narrows_the_candidates():
 def test_rows_too_short_for_a_candidate(shape):
     found = context_candidates(torch.ones(shape, dtype=torch.long))
     assert found.shape[:2] == shape and (found == NO_TOKEN).all()
+
+
+def test_the_neighbours_that_differ_are_candidates_once():
+    found = neighbor_candidates(torch.tensor([[4, 5, 4, 4, 6, NO_TOKEN], [7, 8, 9, 9, 9, 9]]))
+    listed = [[sorted(c for c in one if c >= 0) for one in row] for row in found.tolist()]
+    assert listed[0][:5] == [[5], [4], [5], [6], [4]]
+    assert listed[1] == [[8], [7, 9], [8], [], [], []]

@@ -3,8 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from fairseq_ext.ops import NO_TOKEN
-from fairseq_ext.ops.ctc import ctc_posteriors, with_room
-from fairseq_ext.ops.spare import without_fillers
+from fairseq_ext.ops.ctc import add_blank_copies, ctc_posteriors, without_fillers
 from tests import twins
 from tests.support import padded
 
@@ -31,7 +30,7 @@ def test_each_blank_gets_a_copy_of_the_token_that_has_its_place():
     targets = padded([[4, 5, 5, 5, 6, 6, 2], [4, 2], [7, 7, 2]], value=NO_TOKEN)
     fertilities = torch.tensor([[2, 0, 3, 1, 1], [1, 1, 0, 0, 0], [0, 0, 0, 0, 0]])
     expected = [[2, 0, 5, 2, 1], [1, 1, 0, 0, 0], [0, 0, 0, 0, 0]]
-    assert with_room(fertilities, targets).tolist() == expected
+    assert add_blank_copies(fertilities, targets).tolist() == expected
 
 
 def test_a_blank_keeps_equal_tokens_apart_and_is_dropped():

@@ -9,6 +9,7 @@ from fairseq_ext.ops.fertility import (
     make_decodable,
     running_fertilities,
     sample_fertilities,
+    spare_copies,
     uniform_fertilities,
 )
 
@@ -58,3 +59,11 @@ def test_uniform_copies_follow_the_papers_formula(words, length):
 def test_the_running_sum_keeps_the_expected_length():
     probabilities = torch.tensor([[0.6, 0.4, 0], [0.6, 0.4, 0], [0, 0.6, 0.4], [0, 0.6, 0.4]])
     assert running_fertilities(probabilities).tolist() == [0, 1, 1, 2]
+
+
+def test_spare_copies():
+    fertilities = torch.tensor([[0, 2, 1, 1, 1], [3, 1, 0, 0, 0], [1, 0, 0, 0, 0], [0, 0, 0, 0, 0]])
+    real = torch.arange(5) < torch.tensor([5, 2, 1, 3])[:, None]
+    expected = [[1, 2, 2, 1, 1], [4, 1, 0, 0, 0], [1, 0, 0, 0, 0], [0, 0, 0, 0, 0]]
+    assert spare_copies(fertilities, real, 0.5, 99).tolist() == expected
+    assert spare_copies(fertilities, real, 0.5, 5)[0].tolist() == [1, 2, 1, 0, 1]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fairseq_ext import ops
-from fairseq_ext.ops.divergence import kl_divergence, linear_kl_divergence
+from fairseq_ext.ops.divergence import Unprojected, kl_divergence, linear_kl_divergence
 from tests import twins
 from tests.support import assert_same_loss
 
@@ -59,9 +59,9 @@ def test_the_fused_divergence_matches_the_plain_one(frozen):
     torch.manual_seed(0)
     features = torch.randn(300, 6, requires_grad=True)
     weight = torch.randn(4000, 6)
-    theirs = (torch.randn(300, 5), torch.randn(4000, 5))
+    theirs = Unprojected(torch.randn(300, 5), torch.randn(4000, 5))
     left_out = random_text(0, 300)
     weight.requires_grad_(not frozen)
-    plain = kl_divergence(theirs[0] @ theirs[1].T, features @ weight.T, left_out).mean()
+    plain = kl_divergence(theirs.features @ theirs.weight.T, features @ weight.T, left_out).mean()
     fused = linear_kl_divergence(theirs, features, weight, left_out) / 300
     assert_same_loss(fused, plain, [features, weight])

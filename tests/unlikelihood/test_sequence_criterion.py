@@ -36,7 +36,8 @@ def loss_of(*flags, sample=TEXT):
 
 @pytest.mark.parametrize("count_prefix", [False, True])
 def test_matches_stepping_under_autograd(count_prefix):
-    model, criterion = build(*LM, *SEQ, *["--ul-count-prefix"] * count_prefix)
+    flags = ["--ul-count-prefix"] if count_prefix else []
+    model, criterion = build(*LM, *SEQ, *flags)
     loss, size, _ = criterion(model, TEXT)
     plain = sum(twins.sequence_loss(model, prefix, 12, 2, count_prefix) for prefix in PREFIXES)
     assert_same_loss(loss, plain, model.parameters())
@@ -138,8 +139,9 @@ def test_a_translation_is_continued_from_its_source():
         while len(tokens) <= 12 and EOS not in tokens[1:]:
             tokens.append(int(twins.allowed_next(model, tokens, source=source).argmax()))
         for t, mark in enumerate(twins.repeat_mask(tokens[1:], 2), 1):
-            scores = twins.next_logits(model, tokens[:t], source)
-            plain = plain - mark * twins.log_one_minus(scores, tokens[t])
+            if mark:
+                scores = twins.next_logits(model, tokens[:t], source)
+                plain = plain - twins.log_one_minus(scores, tokens[t])
             count = count + 1
         assert PAD not in tokens
     loss, size, _ = criterion(model, sample)

@@ -21,7 +21,10 @@ TOKEN = ["--criterion", "unlikelihood_token"]
 TEXT = batch(random_rows([12, 9, 1]))
 PAIRS = batch(random_rows([8, 11], end=[EOS]), random_rows([6, 3], seed=1, end=[EOS]))
 # Stock adaptive_loss takes the second word of each tail cluster for padding.
-NO_SECOND_WORDS = batch([[t - (t in (9, 13)) for t in row] for row in random_rows([12, 9, 1])])
+SECOND_TO_FIRST = {9: 8, 13: 12}
+NO_SECOND_WORDS = batch(
+    [[SECOND_TO_FIRST.get(t, t) for t in row] for row in random_rows([12, 9, 1])]
+)
 MODELS = {
     "plain": (LM, TEXT),
     "tied": ([*LM, "--share-decoder-input-output-embed"], TEXT),
@@ -110,9 +113,8 @@ def test_memory_is_linear_in_the_row(flags, fused):
                 self.size = max(self.size, result.untyped_storage().nbytes())
             return result
 
-    model, criterion = build(
-        *LM, "--criterion", "unlikelihood_token", *flags, *ADAPTIVE * (not fused)
-    )
+    output_layer = [] if fused else ADAPTIVE
+    model, criterion = build(*LM, *TOKEN, *flags, *output_layer)
     model.decoder.extract_features = lambda tokens, **_: (model.decoder.embed_tokens(tokens), None)
     sizes = []
     for length in (3000, 6000):

@@ -18,31 +18,46 @@ from fairseq_ext.hf.causal.model import load_checkpoint
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.loops import Tokenizer
-from fairseq_ext.ops.selection import among, count
+from fairseq_ext.ops.selection import among, count_true
 from fairseq_ext.repeats.loops import find_loops
-from fairseq_ext.training.criterion import Log, Sample
+from fairseq_ext.training.criterion import Log, Sample, log_ratio
 from fairseq_ext.training.micro_batches import Share
-from fairseq_ext.unlikelihood.chat.rehearsal import Rehearsal, repeats_of
-from fairseq_ext.unlikelihood.rollout import Rollout, is_drawn
+from fairseq_ext.unlikelihood.chat.rehearsal import Rehearsal, batch_of_repeats
+from fairseq_ext.unlikelihood.rollout import (
+    Likelihood,
+    Rehearsed,
+    Reuse,
+    Rollout,
+    draw_sequence_level,
+)
 
 _OPENING = GenerationConfig(top_k=10)
 _CHECK_EVERY = 16  # Tokens. Deep in a loop, the model has no good alternative left to learn.
+_CHECKS_A_DOUBLING = 16  # A long answer is checked so often while its length doubles.
 _REHEARSED_NGRAM = 2
+_REHEARSAL_NAMES = ("quote", "frame")  # The log's names for quotations and structured text.
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerSettings:
+    """What the flags of the task, the criterion and the model say about answers."""
+
     length: int
+    """The most tokens of an answer."""
     sampled_opening: int
+    """In training, so many first tokens of an answer are sampled."""
     max_tokens: int
+    """The most positions of a decoding batch."""
     quotations: int
-    frames: int
+    """So many requests for a quotation are rehearsed with each batch."""
+    structured_texts: int
+    """And so many for structured text."""
     train_subset: str
     has_adapters: bool
 
 
 class Answers:
-    """A `RolloutSource`."""
+    """The `RolloutSource` of a chat model: its answers to the batch's prompts."""
 
     def __init__(self, folder: ChatFolder, settings: AnswerSettings) -> None:
         self._folder = folder
@@ -50,91 +65,151 @@ class Answers:
         self.ends = folder.template.ends
         self.tokenizer: Tokenizer | None = folder.template
         self._round: tuple[int, ...] | None = None
-        self._answers: dict[int, Generated] = {}
+        self._round_answers: dict[int, Generated] = {}
 
     def is_sequence_level(self, model: BaseFairseqModel, sample: Sample, rate: float) -> bool:
-        """Without given answers, the model's own are all there is to learn from or to score."""
+        """Decide whether the model's own answers are scored.
+
+        Without given answers, they are all there is to learn from or to validate on.
+        """
         if not model.training:
             return not sample["split_has_answers"]
         if sample.get("is_dummy") or not rate:
             return False
-        return not sample["ntokens"] or is_drawn(rate)
+        has_given_answers = sample["ntokens"] > 0
+        return not has_given_answers or draw_sequence_level(rate)
 
     def roll_out(
         self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule
     ) -> Rollout:
-        """A training batch takes its answers from its round's, which the first one decodes."""
+        """Answer the batch's prompts. A training batch takes its answers from its round's."""
         prompts = sample["prompts"]
-        reused = None
-        if model.training and (whole := sample.get("round")):
-            if (key := (whole["epoch"], *whole["ids"])) != self._round:
-                answers = self._generate(model, whole["prompts"], rule)
-                self._round = key
-                self._answers = dict(zip(whole["ids"], answers, strict=True))
-            reused = key, tuple(sample["id"].tolist())
-            answers = [self._answers[i] for i in reused[1]]
+        reuse = None
+        if model.training and sample.get("round"):
+            self._answer_round(model, sample["round"], rule)
+            ids = tuple(sample["id"].tolist())
+            answers = [self._round_answers[prompt_id] for prompt_id in ids]
+            reuse = Reuse(self._round, ids)
         else:
-            answers = self._generate(model, [x[x != NO_TOKEN].tolist() for x in prompts], rule)
-        found = Generated.stack(answers, NO_TOKEN)
+            unpadded = [prompt[prompt != NO_TOKEN].tolist() for prompt in prompts]
+            answers = self._generate(model, unpadded, rule)
+        generated = Generated.stack(answers, NO_TOKEN)
         # An answer's last token predicts nothing.
-        given = found.tokens[:, :-1].masked_fill(found.tokens[:, 1:] == NO_TOKEN, NO_TOKEN)
-        return Rollout(prompts, found, {"src_tokens": torch.cat([prompts, given], 1)}, True, reused)
+        is_last = generated.tokens[:, 1:] == NO_TOKEN
+        answer_inputs = generated.tokens[:, :-1].masked_fill(is_last, NO_TOKEN)
+        inputs = {"src_tokens": torch.cat([prompts, answer_inputs], dim=1)}
+        return Rollout(prompts, generated, inputs, may_end=True, reuse=reuse)
+
+    def _answer_round(self, model: BaseFairseqModel, described: Sample, rule: Rule) -> None:
+        """Answer all prompts of the round that a batch describes, unless an earlier batch has."""
+        key = (described["epoch"], *described["ids"])
+        if key == self._round:
+            return
+        answers = self._generate(model, described["prompts"], rule)
+        self._round = key
+        self._round_answers = dict(zip(described["ids"], answers, strict=True))
 
     def _generate(
         self, model: BaseFairseqModel, prompts: list[list[int]], rule: Rule
     ) -> list[Generated]:
         settings = self._settings
+        give_up = self._is_stuck if model.training else None
+        stops = Stops(settings.length, self.ends, give_up)
         uniforms = None
-        stops = Stops(settings.length, self.ends, self._is_stuck if model.training else None)
         if model.training and settings.sampled_opening:
             rule = _OPENING
             uniforms = torch.rand(len(prompts), stops.length)
             uniforms[:, settings.sampled_opening :] = 0  # That draws the best token.
-        given = list(map(Prompt, prompts))
+        given = [Prompt(tokens) for tokens in prompts]
         return generate_all(model.decoder, given, rule, stops, settings.max_tokens, uniforms)
 
     def _is_stuck(self, answers: Tensor) -> Tensor:
-        """[rows, time] -> [rows]. Long answers are read less often, which keeps the time linear."""
-        if answers.size(1) % max(_CHECK_EVERY, 2 ** answers.size(1).bit_length() // 32):
+        """Tell which of [rows, time] answers go round in a loop.
+
+        It looks only at some lengths, and at long answers less often, which keeps the time linear.
+        """
+        length = answers.size(1)
+        power_of_two = 2 ** length.bit_length() // 2  # The largest that is at most the length.
+        interval = max(_CHECK_EVERY, power_of_two // _CHECKS_A_DOUBLING)
+        if length % interval != 0:
             return answers.new_zeros(len(answers), dtype=torch.bool)
-        return answers.new_tensor(self._loops(answers, cycles_only=True), dtype=torch.bool)
+        return answers.new_tensor(self._have_loops(answers, cycles_only=True), dtype=torch.bool)
 
-    def _loops(self, answers: Tensor, cycles_only: bool = False) -> list[bool]:
-        rows = ([token for token in row if token != NO_TOKEN] for row in answers.tolist())
-        return [any(find_loops(self._folder.template.text(row), cycles_only)) for row in rows]
-
-    def log(self, rollout: Rollout | None) -> Log:
-        if rollout is None:
-            return {"answers": 0, "answer_loops": 0, "answer_ends": 0}
-        return {
-            "answers": len(rollout.tokens),
-            "answer_loops": sum(self._loops(rollout.tokens)),
-            "answer_ends": count(among(rollout.tokens, self.ends).any(dim=1)),
-        }
+    def _have_loops(self, answers: Tensor, cycles_only: bool = False) -> list[bool]:
+        """Tell for each of [rows, time] answers whether its text has a loop."""
+        have_loops = []
+        for row in answers.tolist():
+            text = self._folder.template.text([token for token in row if token != NO_TOKEN])
+            have_loops.append(any(find_loops(text, cycles_only)))
+        return have_loops
 
     @cached_property
     def rehearsal(self) -> Rehearsal:
         conversations = self._folder.conversations(self._settings.train_subset)
         return Rehearsal(conversations, self._folder.template)
 
-    def rehearsals(self, model: BaseFairseqModel, sample: Sample) -> dict[str, Sample | None]:
-        found: dict[str, Sample | None] = {"quote": None, "frame": None}
-        if not model.training:
-            return found
+    def rehearse(
+        self, model: BaseFairseqModel, sample: Sample, likelihood: Likelihood
+    ) -> Rehearsed:
+        """Score the repeats of made-up quotations and structured text, in training only."""
+        batches = self._draw_rehearsals(sample) if model.training else {}
+        losses = []
+        tokens = 0
+        log: Log = {}
+        for name in _REHEARSAL_NAMES:
+            log[f"{name}_loss"] = 0.0
+            log[f"{name}_tokens"] = 0
+        for name, batch in batches.items():
+            loss = likelihood(batch)
+            losses.append(loss)
+            tokens += batch["ntokens"]
+            log[f"{name}_loss"] = loss.detach()
+            log[f"{name}_tokens"] = batch["ntokens"]
+        return Rehearsed(losses, tokens, log)
+
+    def _draw_rehearsals(self, sample: Sample) -> dict[str, Sample]:
+        """Return a batch for each kind of rehearsal that has a repeat to score, by its name."""
         # A batch that is cut into micro-batches deals its rehearsals out among them.
         share = Share.of(sample)
         generator = random.Random(f"{torch.initial_seed()} {share.ids}")
         drawn = {
             "quote": self.rehearsal.quotations(self._settings.quotations, generator),
-            "frame": self.rehearsal.frames(self._settings.frames, generator),
+            "frame": self.rehearsal.structured_texts(self._settings.structured_texts, generator),
         }
-        for name, of_the_batch in drawn.items():
-            examples = of_the_batch[share.number :: share.total]
-            if examples and (rows := repeats_of(examples, _REHEARSED_NGRAM))["ntokens"]:
-                found[name] = utils.apply_to_sample(lambda x: x.to(sample["id"].device), rows)
-        return found
+        device = sample["id"].device
+        batches = {}
+        for name, of_whole_batch in drawn.items():
+            examples = of_whole_batch[share.number :: share.total]
+            if not examples:
+                continue
+            batch = batch_of_repeats(examples, _REHEARSED_NGRAM)
+            if batch["ntokens"]:
+                batches[name] = utils.apply_to_sample(lambda values: values.to(device), batch)
+        return batches
+
+    def log(self, rollout: Rollout | None) -> Log:
+        """Count the answers, those that loop, and those that end."""
+        if rollout is None:
+            return {"answers": 0, "answer_loops": 0, "answer_ends": 0}
+        has_end = among(rollout.tokens, self.ends).any(dim=1)
+        return {
+            "answers": len(rollout.tokens),
+            "answer_loops": sum(self._have_loops(rollout.tokens)),
+            "answer_ends": count_true(has_end),
+        }
+
+    @staticmethod
+    def reduce_metrics(logs: list[Log]) -> None:
+        """Report the means of what `rehearse` and `log` have summed."""
+        for name in _REHEARSAL_NAMES:
+            log_ratio(f"{name}_loss", logs, f"{name}_loss", per=f"{name}_tokens")
+        log_ratio("loop", logs, "answer_loops", per="answers", unit=1)
+        log_ratio("end", logs, "answer_ends", per="answers", unit=1)
 
     def load_reference(self, given: str | None, start: str | None) -> BaseFairseqModel | None:
-        if self._settings.has_adapters and not given:
+        if given:
+            return load_checkpoint(Path(given), self._folder)
+        if self._settings.has_adapters:
             return None
-        return load_checkpoint(Path(given or start or self._folder.path / "model.pt"), self._folder)
+        path = Path(start) if start else self._folder.path / "model.pt"
+        return load_checkpoint(path, self._folder)

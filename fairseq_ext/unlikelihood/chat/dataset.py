@@ -1,7 +1,8 @@
 """A split's prompts and given answers, in batches that come round after round."""
 
+import math
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -29,21 +30,27 @@ class Draw(NamedTuple):
 
 
 class ChatDataset(FairseqDataset):
-    """A sample has the given answers as `target`, with `NO_TOKEN` at the prompt and the padding."""
+    """The prompts of a split, and any answers that are given.
+
+    A batch has those answers as `target`, with `NO_TOKEN` at the prompt and the padding. A row's
+    size allows for an answer of `answer_length` by the model.
+    """
 
     def __init__(self, examples: list[Example], answer_length: int) -> None:
-        """A row's size allows for an answer of `answer_length` by the model."""
         self.examples = examples
         self.has_answers = any(example.answer for example in examples)
-        self.sizes = np.array(
-            [max(len(e.prompt) + answer_length, len(e.context) + len(e.answer)) for e in examples]
-        )
+        sizes = []
+        for example in examples:
+            with_own_answer = len(example.prompt) + answer_length
+            with_given_answer = len(example.context) + len(example.answer)
+            sizes.append(max(with_own_answer, with_given_answer))
+        self.sizes = np.array(sizes)
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def __getitem__(self, index: int | Draw) -> Draw:
-        return index if isinstance(index, Draw) else Draw(int(index), None)
+        return index if isinstance(index, Draw) else Draw(int(index), round=None)
 
     def num_tokens(self, index: int) -> int:
         return self.sizes[index]
@@ -59,28 +66,40 @@ class ChatDataset(FairseqDataset):
         rows = [self.examples[draw.id] for draw in draws]
         return {
             "id": torch.tensor([draw.id for draw in draws]),
-            "round": draws[0].round and self._describe(draws[0].round),
+            "round": self._describe_round(draws[0].round),
             "prompts": padded([example.prompt for example in rows], NO_TOKEN, left=True),
             "split_has_answers": self.has_answers,
-            **given_answers(rows),
+            **batch_of_answers(rows),
         }
 
-    def _describe(self, whole: Round) -> dict[str, object]:
-        return whole._asdict() | {"prompts": [self.examples[i].prompt for i in whole.ids]}
+    def _describe_round(self, batch_round: Round | None) -> dict[str, object] | None:
+        """Return a round and all its prompts as a dictionary, which fairseq can move."""
+        if batch_round is None:
+            return None
+        prompts = [self.examples[prompt_id].prompt for prompt_id in batch_round.ids]
+        return {"epoch": batch_round.epoch, "ids": batch_round.ids, "prompts": prompts}
 
 
-def given_answers(rows: list[Example]) -> Sample:
-    # A row without an answer is one token long, and predicts nothing.
-    inputs = [(e.context + e.answer)[:-1] if e.answer else e.prompt[:1] for e in rows]
-    targets = [[NO_TOKEN] * max(len(e.context) - 1, 0) + e.answer or [NO_TOKEN] for e in rows]
+def batch_of_answers(examples: list[Example]) -> Sample:
+    """Return the inputs and targets with which a model is scored on the given answers."""
+    inputs = []
+    targets = []
+    for example in examples:
+        if example.answer:
+            inputs.append((example.context + example.answer)[:-1])
+        else:  # The row is one token long, and predicts nothing.
+            inputs.append(example.prompt[:1])
+        within_context = [NO_TOKEN] * max(len(example.context) - 1, 0)
+        row_targets = within_context + example.answer
+        targets.append(row_targets or [NO_TOKEN])
     return {
         "net_input": {"src_tokens": padded(inputs, NO_TOKEN)},
         "target": padded(targets, NO_TOKEN),
-        "ntokens": sum(len(example.answer) for example in rows),
+        "ntokens": sum(len(example.answer) for example in examples),
     }
 
 
-def in_rounds(
+def plan_rounds(
     batches: Sequence[Sequence[int]],
     epoch: int,
     generator: np.random.Generator,
@@ -88,18 +107,37 @@ def in_rounds(
     passes: int,
     ranks: int,
 ) -> list[list[Draw]]:
-    """An epoch's batches, for fairseq to deal out to the ranks in turn.
+    """Order an epoch's batches, for fairseq to deal out to the ranks in turn.
 
     Each rank's batches form rounds of about `size` prompts, and each round comes `passes` times.
     """
-    shuffled = [batches[i] for i in generator.permutation(len(batches))]
-    count = max(round(sum(map(len, batches)) / ranks / size), 1)
-    steps: list[tuple[list[Draw], ...]] = []
-    for part in np.array_split(np.arange(-(-len(batches) // ranks)), count):
-        shares = []
+    shuffled = [batches[number] for number in generator.permutation(len(batches))]
+    prompt_count = sum(len(batch) for batch in batches)
+    round_count = max(round(prompt_count / ranks / size), 1)
+    step_count = math.ceil(len(batches) / ranks)  # In one step, each rank takes a batch.
+
+    plan: list[list[Draw]] = []
+    for steps in np.array_split(np.arange(step_count), round_count):
+        each_rank = []
         for rank in range(ranks):
-            own = [shuffled[i] for i in part * ranks + rank if i < len(shuffled)]
-            whole = Round(epoch, tuple(int(i) for batch in own for i in batch))
-            shares.append([[Draw(int(i), whole) for i in batch] for batch in own])
-        steps += list(zip_longest(*shares, fillvalue=[])) * passes
-    return list(chain.from_iterable(steps))
+            places = steps * ranks + rank
+            own_batches = [shuffled[place] for place in places if place < len(shuffled)]
+            each_rank.append(_as_round(own_batches, epoch))
+        one_pass: list[list[Draw]] = []
+        # In the last step, a rank may get an empty batch.
+        for step_batches in zip_longest(*each_rank, fillvalue=[]):
+            one_pass += step_batches
+        plan += one_pass * passes
+    return plan
+
+
+def _as_round(batches: list[Sequence[int]], epoch: int) -> list[list[Draw]]:
+    """Turn batches of ids into batches of draws that all belong to one round."""
+    ids: list[int] = []
+    for batch in batches:
+        ids += [int(prompt_id) for prompt_id in batch]
+    shared_round = Round(epoch, tuple(ids))
+    draws = []
+    for batch in batches:
+        draws.append([Draw(int(prompt_id), shared_round) for prompt_id in batch])
+    return draws

@@ -7,15 +7,21 @@ repeats of these answers are scored, since to reward all copying teaches a model
 import random
 import re
 from contextlib import suppress
+from itertools import product
 
 from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.errors import InputError
 from fairseq_ext.hf.causal.template import Example, Template
 from fairseq_ext.ops import NO_TOKEN
-from fairseq_ext.ops.candidates import ends_repeat
+from fairseq_ext.ops.repetition import ends_repeat
 from fairseq_ext.training.criterion import Sample
-from fairseq_ext.unlikelihood.chat.dataset import given_answers
-from fairseq_ext.unlikelihood.chat.structured import TRAINED, random_records, structured_task
+from fairseq_ext.unlikelihood.chat.dataset import batch_of_answers
+from fairseq_ext.unlikelihood.chat.structured import (
+    TRAINED,
+    Exchange,
+    random_records,
+    structured_task,
+)
 
 _REQUESTS = (
     "Copy the following text without any changes:\n{}",
@@ -25,63 +31,94 @@ _REQUESTS = (
     "Please repeat the following exactly:\n{}",
     "Quote this word for word:\n{}",
 )
-_FORMS = ("{0} {0}", "{0} {1} {0}", "{0}\n{1}\n{0}", "{2}, {3}, {0}", "First: {2}. Then: {0}")
-_SHORTEST, _LONGEST = 25, 120  # Characters.
-_ENOUGH = 40  # With fewer sentences in the prompts, made-up ones join them.
-_SPARE = [
-    f"{who} {what} {when}."
-    for who in ("The night baker", "Our oldest neighbour", "A visiting engineer", "Her cousin")
-    for what in ("repainted the garden gate", "counted every spare ticket", "lost two library keys")
-    for when in ("before sunrise", "during the winter market", "without telling anyone")
-]
+# A `clause` is a sentence without its final mark.
+_PASSAGES = (
+    "{first} {first}",
+    "{first} {second} {first}",
+    "{first}\n{second}\n{first}",
+    "{first_clause}, {second_clause}, {first}",
+    "First: {first_clause}. Then: {first}",
+)
+_SENTENCE_BREAK = re.compile(
+    r"""
+    (?<=[.!?])\s  # A space after a final mark,
+    | (?<=。)     # the place after an East Asian full stop,
+    | \n          # or a line break.
+    """,
+    re.VERBOSE,
+)
+_WORD = re.compile(r"\b[^\W\d_]{3,10}\b")  # Three to ten letters.
+_LEAST_CHARACTERS = 25
+_MOST_CHARACTERS = 120
+_ENOUGH_SENTENCES = 40  # With fewer in the prompts, made-up ones join them.
+
+_WHO = ("The night baker", "Our oldest neighbour", "A visiting engineer", "Her cousin")
+_WHAT = ("repainted the garden gate", "counted every spare ticket", "lost two library keys")
+_WHEN = ("before sunrise", "during the winter market", "without telling anyone")
+_MADE_UP_SENTENCES = [f"{who} {what} {when}." for who, what, when in product(_WHO, _WHAT, _WHEN)]
 
 
 class Rehearsal:
-    """It takes its sentences and words from a split's own prompts."""
+    """Makes up requests and their answers, from the sentences and words of a split's prompts."""
 
     def __init__(self, conversations: list[Conversation], template: Template) -> None:
-        texts = (one.messages[-1]["content"] for one in conversations)
-        parts = (p.strip() for text in texts for p in re.split(r"(?<=[.!?])\s|(?<=。)|\n", text))
-        self._sentences = sorted({part for part in parts if _SHORTEST <= len(part) <= _LONGEST})
-        if len(self._sentences) < _ENOUGH:
-            self._sentences += _SPARE
-        words = re.findall(r"\b[^\W\d_]{3,10}\b", " ".join(self._sentences + _SPARE).lower())
-        self._words = sorted({*words})
+        self._sentences = _quotable_sentences(conversations)
+        if len(self._sentences) < _ENOUGH_SENTENCES:
+            self._sentences += _MADE_UP_SENTENCES
+        text = " ".join(self._sentences + _MADE_UP_SENTENCES).lower()
+        self._words = sorted(set(_WORD.findall(text)))
         self._conversations = conversations
         self._template = template
 
     def quotations(self, count: int, generator: random.Random) -> list[Example]:
-        """Requests to copy a passage that says one sentence twice."""
-        tasks = []
+        """Make up requests to copy a passage that says one sentence twice."""
+        exchanges = []
         for _ in range(count):
-            two = generator.sample(self._sentences, 2)
-            passage = generator.choice(_FORMS).format(*two, *(one.rstrip(".!?") for one in two))
-            tasks.append((generator.choice(_REQUESTS).format(passage), passage))
-        return self._encode(tasks, generator)
+            first, second = generator.sample(self._sentences, 2)
+            passage = generator.choice(_PASSAGES).format(
+                first=first,
+                second=second,
+                first_clause=first.rstrip(".!?"),
+                second_clause=second.rstrip(".!?"),
+            )
+            request = generator.choice(_REQUESTS).format(passage)
+            exchanges.append(Exchange(request, passage))
+        return self._encode(exchanges, generator)
 
-    def frames(self, count: int, generator: random.Random) -> list[Example]:
-        kinds = generator.choices(list(TRAINED), k=count)
-        tasks = [
-            structured_task(kind, random_records(self._words, generator), generator)
-            for kind in kinds
-        ]
-        return self._encode(tasks, generator)
+    def structured_texts(self, count: int, generator: random.Random) -> list[Example]:
+        """Make up requests to write some records as JSON, a table, markup or code."""
+        exchanges = []
+        for kind in generator.choices(list(TRAINED), k=count):
+            records = random_records(self._words, generator)
+            exchanges.append(structured_task(kind, records, generator))
+        return self._encode(exchanges, generator)
 
-    def _encode(self, tasks: list[tuple[str, str]], generator: random.Random) -> list[Example]:
-        """Under the template settings of a real prompt. Any too long for the model are left out."""
+    def _encode(self, exchanges: list[Exchange], generator: random.Random) -> list[Example]:
+        """Encode each under a real prompt's template settings, unless too long for the model."""
         examples = []
-        for task in tasks:
-            made = generator.choice(self._conversations).made_up(*task)
+        for exchange in exchanges:
+            real = generator.choice(self._conversations)
+            made_up = real.made_up(exchange.request, exchange.answer)
             with suppress(InputError):
-                examples.append(self._template.encode(made))
+                examples.append(self._template.encode(made_up))
         return examples
 
 
-def repeats_of(examples: list[Example], n: int) -> Sample:
-    """A batch whose targets are the tokens that end an n-gram which their answer held before."""
-    rows = given_answers(examples)
-    kept = ends_repeat(rows["target"], n)
-    return rows | {
-        "target": rows["target"].masked_fill(~kept, NO_TOKEN),
-        "ntokens": int(kept.sum()),
-    }
+def _quotable_sentences(conversations: list[Conversation]) -> list[str]:
+    """Return the distinct sentences of middling length in the last messages, sorted."""
+    sentences = set()
+    for conversation in conversations:
+        for part in _SENTENCE_BREAK.split(conversation.messages[-1]["content"]):
+            sentence = part.strip()
+            if _LEAST_CHARACTERS <= len(sentence) <= _MOST_CHARACTERS:
+                sentences.add(sentence)
+    return sorted(sentences)
+
+
+def batch_of_repeats(examples: list[Example], n: int) -> Sample:
+    """Return a batch whose only targets end an n-gram that their answer has held before."""
+    batch = batch_of_answers(examples)
+    is_repeat = ends_repeat(batch["target"], n)
+    batch["target"] = batch["target"].masked_fill(~is_repeat, NO_TOKEN)
+    batch["ntokens"] = int(is_repeat.sum())
+    return batch

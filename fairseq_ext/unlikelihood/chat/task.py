@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Optional, cast
 
 import numpy as np
-from fairseq.criterions import CRITERION_REGISTRY
+from fairseq.criterions import CRITERION_REGISTRY, FairseqCriterion
 from fairseq.data import Dictionary, data_utils, iterators
 from fairseq.dataclass import FairseqDataclass
 from fairseq.tasks import FairseqTask, register_task
@@ -18,14 +18,20 @@ from fairseq_ext.generate.generation import ANSWER_LENGTH, CACHE_POSITIONS
 from fairseq_ext.hf.causal.chat_folder import ChatFolder
 from fairseq_ext.hf.causal.model import ARCHITECTURE, CausalModel
 from fairseq_ext.ops import NO_TOKEN
-from fairseq_ext.training.criterion import Sample, check_range, fill_defaults
+from fairseq_ext.training.criterion import Log, Sample, check_range, fill_defaults
 from fairseq_ext.unlikelihood.chat.answers import Answers, AnswerSettings
-from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, Draw, in_rounds
+from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, Draw, plan_rounds
 from fairseq_ext.unlikelihood.rules import find_rule
 from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
 from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
 
-_DEFAULTS = {"ul_seq_rate": 1.0, "ul_candidates": "loop", "ul_seq_weight": 2.0, "ul_kl_weight": 1.0}
+_CRITERION_DEFAULTS = {
+    "ul_continuation_length": ANSWER_LENGTH,
+    "ul_seq_rate": 1.0,
+    "ul_candidates": "loop",
+    "ul_seq_weight": 2.0,
+    "ul_kl_weight": 1.0,
+}
 _OPENING_LENGTH = 8
 
 
@@ -53,12 +59,13 @@ class ChatConfig(FairseqDataclass):
         return replace(super().from_namespace(args), criterion_settings=args, model_settings=args)
 
 
-def _name_of(cfg: DictConfig | Namespace, flag_name: str) -> str:
+def _registered_name(cfg: DictConfig | Namespace, flag_name: str) -> str:
+    """Return the name of a criterion or an architecture, which a namespace has under its flag."""
     return getattr(cfg, "_name", None) or getattr(cfg, flag_name)
 
 
 def _criterion_class(cfg: DictConfig | Namespace) -> type:
-    return CRITERION_REGISTRY.get(_name_of(cfg, "criterion"), object)
+    return CRITERION_REGISTRY.get(_registered_name(cfg, "criterion"), object)
 
 
 class _TokenizerDictionary(Dictionary):
@@ -76,6 +83,8 @@ class _TokenizerDictionary(Dictionary):
 
 @register_task("chat", dataclass=ChatConfig)
 class ChatTask(FairseqTask):
+    """Trains a chat folder's model on its own answers to the prompts, and on any given ones."""
+
     cfg: ChatConfig
     rollout_source: Answers
     """Where the criterion gets its continuations."""
@@ -92,7 +101,7 @@ class ChatTask(FairseqTask):
 
     @property
     def _answer_length(self) -> int:
-        """Of the model's own answers, if the criterion has it write any."""
+        """The most tokens of the model's own answers, or 0 if the criterion has it write none."""
         criterion = self.cfg.criterion_settings
         writes = issubclass(_criterion_class(criterion), SequenceCriterion)
         if not writes or criterion.ul_seq_rate == 0:
@@ -108,40 +117,48 @@ class ChatTask(FairseqTask):
     def build_model(
         self, cfg: DictConfig | Namespace, from_checkpoint: bool = False
     ) -> CausalModel:
-        if _name_of(cfg, "arch") != ARCHITECTURE:
+        if _registered_name(cfg, "arch") != ARCHITECTURE:
             raise InputError(f"--task chat needs --arch {ARCHITECTURE}")
         return super().build_model(cfg, from_checkpoint)
 
     def build_criterion(
         self, cfg: DictConfig | Namespace, from_checkpoint: bool = False
     ) -> TokenCriterion:
-        kind = _criterion_class(cfg)
-        if not issubclass(kind, TokenCriterion):
+        criterion_class = _criterion_class(cfg)
+        if not issubclass(criterion_class, TokenCriterion):
             raise InputError("--task chat needs --criterion unlikelihood_seq or unlikelihood_token")
         for name in ("ul_prefix_length", "ul_prefixes_per_row"):
             if getattr(cfg, name, None):
                 raise InputError(f"--task chat gives whole prompts, so has no {flag_of(name)}")
-        fill_defaults(cfg, ul_continuation_length=ANSWER_LENGTH, **_DEFAULTS)
-        opening = self.cfg.sampled_opening
-        has_detours = (
-            issubclass(kind, SequenceCriterion) and find_rule(cfg.ul_candidates).takes_detours
-        )
-        if opening and has_detours:
-            raise InputError(
-                "--ul-candidates completion varies the answers by its detours, so takes no "
-                "--sampled-opening"
-            )
+        fill_defaults(cfg, **_CRITERION_DEFAULTS)
         settings = AnswerSettings(
             length=cfg.ul_continuation_length,
-            sampled_opening=0 if has_detours else _OPENING_LENGTH if opening is None else opening,
+            sampled_opening=self._sampled_opening(cfg),
             max_tokens=self.cfg.decode_max_tokens,
             quotations=self.cfg.quotations,
-            frames=self.cfg.frames,
+            structured_texts=self.cfg.frames,
             train_subset=self.cfg.train_subset,
             has_adapters=bool(getattr(self.cfg.model_settings, "lora_rank", 0)),
         )
         self.rollout_source = Answers(self.folder, settings)
-        return kind(cast(TokenConfig, cfg), self)
+        return criterion_class(cast(TokenConfig, cfg), self)
+
+    def _sampled_opening(self, criterion_cfg: DictConfig | Namespace) -> int:
+        """Return how many first tokens of each training answer are sampled."""
+        given = self.cfg.sampled_opening
+        has_rule = issubclass(_criterion_class(criterion_cfg), SequenceCriterion)
+        if has_rule and find_rule(criterion_cfg.ul_candidates).takes_detours:
+            if given:
+                raise InputError(
+                    "--ul-candidates completion varies the answers by its detours, so takes no "
+                    "--sampled-opening"
+                )
+            return 0
+        return _OPENING_LENGTH if given is None else given
+
+    def reduce_metrics(self, logging_outputs: list[Log], criterion: FairseqCriterion) -> None:
+        super().reduce_metrics(logging_outputs, criterion)
+        Answers.reduce_metrics(logging_outputs)
 
     def build_generator(self, *_: object, **__: object) -> None:
         raise InputError("to see a chat model's answers, run `fairseq-ext evaluate-lm --show N`")
@@ -153,8 +170,10 @@ class ChatTask(FairseqTask):
             raise InputError(
                 f"{self.folder.path} has no split named '{split}'; train with --disable-validation"
             )
-        examples = list(map(self.folder.template.encode, self.folder.conversations(split)))
-        self.datasets[split] = dataset = ChatDataset(examples, self._answer_length)
+        conversations = self.folder.conversations(split)
+        examples = [self.folder.template.encode(conversation) for conversation in conversations]
+        dataset = ChatDataset(examples, self._answer_length)
+        self.datasets[split] = dataset
         if not (self._answer_length or dataset.has_answers):
             raise InputError(
                 f"the {split} split has no answers to take the likelihood of; use --criterion "
@@ -162,7 +181,10 @@ class ChatTask(FairseqTask):
             )
 
     def train_step(self, sample: Sample, *args: Any, ignore_grad: bool = False, **kw: Any) -> Any:
-        """A rank that has run out of data replays a batch, which must not cost a round."""
+        """Tell the rollout source whether the batch is a dummy, and train on it.
+
+        A rank that has run out of data replays a batch, which must not cost a round.
+        """
         sample = sample | {"is_dummy": ignore_grad}
         return super().train_step(sample, *args, ignore_grad=ignore_grad, **kw)
 
@@ -177,18 +199,29 @@ class ChatTask(FairseqTask):
         epoch: int = 1,
         **_: object,
     ) -> iterators.EpochBatchIterator:
-        """No row is left out: one that is longer than `max_tokens` is a batch of its own."""
+        """Batch a split by size, and in training order the batches in rounds.
+
+        No row is left out: one that is longer than `max_tokens` is a batch of its own.
+        """
         in_training = dataset is self.datasets.get(self.cfg.train_subset)
-        sizes = np.minimum(dataset.sizes, max_tokens or dataset.sizes.max())
+        sizes = np.minimum(dataset.sizes, max_tokens) if max_tokens else dataset.sizes
         batches = data_utils.batch_by_size(
-            dataset.ordered_indices(), sizes.__getitem__, None, max_tokens, max_sentences
+            dataset.ordered_indices(),
+            num_tokens_fn=sizes.__getitem__,
+            max_tokens=max_tokens,
+            max_sentences=max_sentences,
         )
 
         def plan(_: ChatDataset, epoch: int) -> list[list[Draw]]:
             passes = self.cfg.answer_reuse if self._answer_length else 1
             generator = np.random.default_rng([seed, epoch])
-            return in_rounds(
-                batches, epoch, generator, self.cfg.answers_at_once, passes, num_shards
+            return plan_rounds(
+                batches,
+                epoch,
+                generator,
+                size=self.cfg.answers_at_once,
+                passes=passes,
+                ranks=num_shards,
             )
 
         return iterators.EpochBatchIterator(

@@ -14,8 +14,8 @@ from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.generate.rules import GREEDY, Generated
 from fairseq_ext.hf.causal.template import Template
 from fairseq_ext.unlikelihood.chat import answers
-from fairseq_ext.unlikelihood.chat.dataset import in_rounds
-from fairseq_ext.unlikelihood.chat.rehearsal import Rehearsal, repeats_of
+from fairseq_ext.unlikelihood.chat.dataset import plan_rounds
+from fairseq_ext.unlikelihood.chat.rehearsal import Rehearsal, batch_of_repeats
 from tests import twins
 from tests.chat import (
     CHAT,
@@ -151,7 +151,7 @@ def test_each_answer_is_decoded_once_and_used_as_often_as_asked(chat, tmp_path):
 @pytest.mark.parametrize(("ranks", "size"), [(1, 7), (2, 7), (3, 100), (20, 1)])
 def test_rounds_give_each_rank_its_own_prompts(ranks, size):
     batches = np.array_split(np.arange(40), 13)
-    plan = in_rounds(batches, 1, np.random.default_rng(0), size, 2, ranks)
+    plan = plan_rounds(batches, 1, np.random.default_rng(0), size, 2, ranks)
     assert Counter(draw.id for batch in plan for draw in batch) == dict.fromkeys(range(40), 2)
     for rank in range(ranks):
         draws = [draw for batch in plan[rank::ranks] for draw in batch]
@@ -160,29 +160,44 @@ def test_rounds_give_each_rank_its_own_prompts(ranks, size):
         assert len(changes) == max(len({d.round for d in draws}) - 1, 0)
 
 
-@pytest.mark.parametrize("kind", ["quotations", "frames"])
-def test_rehearsals_add_the_likelihood_of_their_repeats(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "flag"), [("quotations", "--quotations"), ("structured_texts", "--frames")]
+)
+def test_rehearsals_add_the_likelihood_of_their_repeats(tmp_path, kind, flag):
     data = import_chat(save_tiny(tmp_path / "model", max_position_embeddings=2000), tmp_path)
-    model, criterion, sample, _ = build(data, "--ul-seq-rate", 0, f"--{kind}", 3)
+    model, criterion, sample, _ = build(data, "--ul-seq-rate", 0, flag, 3)
     examples = getattr(criterion.rollouts.rehearsal, kind)(3, random.Random(0))
     with mock.patch.object(criterion.rollouts.rehearsal, kind, side_effect=[examples, []]):
-        (loss, size, _), (without, fewer, _) = criterion(model, sample), criterion(model, sample)
+        loss, size, _ = criterion(model, sample)
+        without, fewer, _ = criterion(model, sample)
     losses = []
     for example in examples:
         logits = logits_of(model.decoder.network, example.context, example.answer)
         each = F.cross_entropy(logits, torch.tensor(example.answer), reduction="none")
         pairs = []
         for t, pair in enumerate(pairwise(example.answer), 1):
-            losses += [each[t]] * (pair in pairs)
+            if pair in pairs:
+                losses.append(each[t])
             pairs.append(pair)
     assert len(examples) == 3 and size - fewer == len(losses)
     assert_same_loss((loss - without) / len(losses), torch.stack(losses).mean(), model.parameters())
 
 
+def test_every_batch_logs_the_same_keys_in_the_same_order(tmp_path):
+    data = import_chat(save_tiny(tmp_path / "model", max_position_embeddings=2000), tmp_path)
+    model, criterion, sample, _ = build(data, "--ul-seq-rate", 1, "--quotations", 3)
+    _, _, trained = criterion(model, sample)
+    _, _, dummy = criterion(model, sample | {"is_dummy": True})
+    _, _, validated = criterion(model.eval(), sample)
+    assert trained["answers"] == 3 and trained["quote_tokens"] > 0
+    assert dummy["answers"] == 0 and validated["quote_tokens"] == 0
+    assert list(trained) == list(dummy) == list(validated)
+
+
 def test_short_prompts_give_quotations_whose_start_is_never_scored_after_thinking(tmp_path):
     template = Template.load(save_tiny(tmp_path, template=THINKING, max_position_embeddings=999))
     examples = Rehearsal([Conversation("", "Hi.")], template).quotations(9, random.Random(0))
-    for example, row in zip(examples, repeats_of(examples, 2)["target"], strict=True):
+    for example, row in zip(examples, batch_of_repeats(examples, 2)["target"], strict=True):
         thought, passage = template.text(example.answer).split("</think>\n\n")
         start = len(example.context) - 1 + len(template.plain(f"{thought}</think>\n\n"))
         assert passage in template.text(example.prompt)
