@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import print_table, time_jobs
 from sacremoses import MosesTokenizer
 
-from fairseq_ext.align import binary, builtin
+from fairseq_ext.align import aligners, builtin
 from fairseq_ext.align.corpus import Corpus, read_pairs
 from fairseq_ext.align.links import format_links
 from fairseq_ext.files.text import read_lines
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     english, french = args.more
-    program = binary.find_binary()
+    program = aligners.find_binary()
     if not program:
         parser.error("name fast_align in FAST_ALIGN")
 
@@ -69,7 +69,7 @@ def main() -> None:
         links["built-in"] = [format_links(alignment[line]) for line in range(len(alignment))]
 
     def run_fast_align() -> None:
-        command = [program, "-i", corpus, *binary.FLAGS]
+        command = [program, "-i", corpus, *aligners.FLAGS]
         process = subprocess.run(command, capture_output=True, check=True)
         links["fast_align"] = process.stdout.decode().splitlines()
 

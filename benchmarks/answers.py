@@ -31,7 +31,7 @@ def parse_arguments() -> Namespace:
 def main() -> None:
     args = parse_arguments()
     network, tokenizer = load_pretrained(args.model)
-    template = Template.of(network, tokenizer)
+    template = Template.from_network(network, tokenizer)
     model = HuggingFaceModel(network).to(args.device)
     conversations = read_conversations(args.prompts)
     prompts = [template.encode(conversation).prompt for conversation in conversations]

@@ -87,9 +87,6 @@ def print_table(rows: Sequence[Mapping[str, object]], device: str = "cpu") -> No
     print()
 
 
-report = print_table  # RENAMED
-
-
 def _device_name(device: str) -> str:
     if device != "cpu":
         return torch.cuda.get_device_name(device)

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import report
+from harness import print_table
 
 from fairseq_ext.files.text import count_lines, read_lines
 
@@ -75,4 +75,4 @@ def resident_bytes(pid: int) -> int:
     return own + sum(resident_bytes(int(child)) for child in children)
 
 
-report([measure_cost(copies) for copies in args.copies])
+print_table([measure_cost(copies) for copies in args.copies])

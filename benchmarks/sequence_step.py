@@ -8,7 +8,7 @@ from harness import make_parser, print_table, time_jobs
 from torch import Tensor, nn
 
 from fairseq_ext import ops
-from fairseq_ext.checkpoints.untrained import untrained
+from fairseq_ext.checkpoints.untrained import build_untrained
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import fast_paths
 
@@ -77,7 +77,7 @@ def main() -> None:
         --decoder-output-dim {args.width} --share-decoder-input-output-embed
         --criterion unlikelihood_seq --ul-seq-rate 1"""
     torch.manual_seed(0)
-    model, criterion = untrained(flags, args.words)
+    model, criterion = build_untrained(flags, args.words)
     model.to(args.device, getattr(torch, args.dtype))
     shape = (args.prefixes, PREFIX_LENGTH)
     prefixes = torch.randint(SPECIAL_TOKENS, args.words, shape, device=args.device)

@@ -22,7 +22,7 @@ from harness import KILOBYTES_PER_MEGABYTE, MEGABYTE, Cost, print_table
 from fairseq_ext.checkpoints.averaging import write_checkpoint
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.cli import run_command
-from fairseq_ext.data.subwords import train_sentencepiece
+from fairseq_ext.data.new_vocabulary import train_sentencepiece
 from fairseq_ext.files.text import read_lines
 
 

@@ -373,7 +373,7 @@ def measure_engines(
         outputs = engine(sources, best_max_tokens)
         result = Result(
             engine=name,
-            bleu=test.score([output.tokens for output in outputs]).bleu,
+            bleu=test.score_tokens([output.tokens for output in outputs]).bleu,
             milliseconds_alone=1000 * single_costs[name].seconds / len(single_sources),
             sentences_per_second=len(batched_sources) / batched.seconds,
             megabytes=batched.megabytes,
@@ -427,7 +427,7 @@ def main() -> None:
         if args.plot:
             plot_frontier(results, args.plot)
         if re.search(args.only, "cold start"):
-            print_cold_starts(setup, test.source(0))
+            print_cold_starts(setup, scored_folder.source_text(sources[0]))
 
 
 if __name__ == "__main__":

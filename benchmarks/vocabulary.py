@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerBase
 
 from fairseq_ext.files.text import read_lines
-from fairseq_ext.nat.teacher.trimming import SIZE, choose_tokens
+from fairseq_ext.nat.teacher.trimming import TRIMMED_SIZE, choose_tokens
 
 
 def parse_arguments() -> Namespace:
@@ -22,7 +22,7 @@ def parse_arguments() -> Namespace:
     parser.add_argument("--text", type=Path, nargs="+", required=True, help="a file a language")
     parser.add_argument("--held-out", type=Path, nargs="+", required=True, help="a column each")
     parser.add_argument("--lines", type=int, nargs="+", default=[3000, 30000], help="of each text")
-    parser.add_argument("--vocab-size", type=int, default=SIZE)
+    parser.add_argument("--vocab-size", type=int, default=TRIMMED_SIZE)
     return parser.parse_args()
 
 

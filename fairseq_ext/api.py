@@ -1,4 +1,4 @@
-"""What a lab may build on, from a `--user-dir` of its own. docs/extending.md has the promise.
+"""What a lab may build on, from a `--user-dir` of its own. docs/python.md has the promise.
 
 Importing this module imports fairseq, and so registers the whole plugin with it.
 """

@@ -52,9 +52,6 @@ def bootstrap_mean(
     return Estimate(value, (float(low), float(high)), segments)
 
 
-mean = bootstrap_mean  # RENAMED
-
-
 def count_distinct(segments: Iterable[Iterable[Hashable]]) -> Estimate:
     """Count the distinct values of all segments, with an interval from the jackknife.
 
@@ -74,9 +71,6 @@ def count_distinct(segments: Iterable[Iterable[Hashable]]) -> Estimate:
     variance = (len(value_sets) - 1) * np.var(lost_without)
     margin = _DEVIATIONS * float(np.sqrt(variance))
     return Estimate(count, (max(count - margin, 0.0), count + margin))
-
-
-distinct = count_distinct  # RENAMED
 
 
 def paired_p(first: Estimate, second: Estimate) -> float | None:
@@ -113,6 +107,3 @@ def evenly_spaced(total: int, wanted: int | None) -> list[int]:
     """Choose `wanted` evenly spaced numbers below `total`, or all of them."""
     count = min(total, wanted) if wanted else total
     return [i * total // count for i in range(count)]
-
-
-spread = evenly_spaced  # RENAMED

@@ -18,7 +18,7 @@ _REGISTERED = (
     "unlikelihood.token_criterion",
     "unlikelihood.sequence_criterion",
     "unlikelihood.chat.task",
-    "transformer.framed",
+    "transformer.special_tokens",
     "nat.student.architectures",
     "nat.training.fertility_criterion",
     "nat.training.finetune_criterion",

@@ -163,7 +163,6 @@ def dictionary(size=16):
 
 def build(*flags, seed=0, teacher=None):
     """An untrained model in training mode, and its criterion, from `fairseq-train` flags."""
-    flags = [STORED_BLANK if flag == "--nat-blank" else flag for flag in flags]  # RENAMED
     words = [str(flag) for flag in flags if flag not in (STORED, STORED_BLANK)]
     args = options.parse_args_and_arch(options.get_training_parser(), ["data", *words])
     if STORED in flags:

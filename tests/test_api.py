@@ -37,16 +37,17 @@ from tests.support import (
     weights,
     write_lines,
 )
-from tests.test_docs import blocks, command_flags, run_page
+from tests.test_docs import blocks, command_flags, run_shortened
 
-PAGE = ROOT / "docs" / "extending.md"
+PAGE = ROOT / "docs" / "python.md"
+SECTION = "Building on the plugin"
 TEXT = batch(random_rows([31, 5, 2]))
 SEQUENCE = ["--ul-seq-rate", 1, "--ul-prefix-length", 3, "--ul-continuation-length", 12]
 SEEN = []
 
 
 def write_lab(folder):
-    write_lines(folder / "__init__.py", blocks(PAGE, "python"))
+    write_lines(folder / "__init__.py", blocks(PAGE, "python", SECTION))
     return folder
 
 
@@ -113,7 +114,7 @@ register_model_architecture("test_adapted", "test_adapted")(
 def test_the_manual_names_all_that_is_public():
     page = PAGE.read_text()
     assert all(name in page for name in api.__all__)
-    assert all(len(block.splitlines()) <= 22 for block in blocks(PAGE, "python"))
+    assert all(len(block.splitlines()) <= 22 for block in blocks(PAGE, "python", SECTION))
 
 
 @pytest.mark.slow
@@ -122,7 +123,7 @@ def test_the_manuals_lab_trains_scores_and_exports(shell, tales, aligned, tmp_pa
     shutil.copytree(tales, tmp_path / "text-bin")
     shutil.copytree(aligned, tmp_path / "data")
     flags = ["--max-update", 2, "--max-tokens", 1024, *sizes("decoder")]
-    output = run_page(shell, "extending.md", tmp_path, flags)
+    output = run_shortened(shell, "".join(blocks(PAGE, "bash", SECTION)), tmp_path, flags)
     assert "seq-rep-4" in output and "one pass" in output
 
     # Each command is a process of its own, so here the lab is unknown again.

@@ -62,7 +62,7 @@ def test_telemetry_is_off_before_onnx_runtime_loads(tmp_path, given, expected):
     """A stand-in takes the library's place, so nothing can be sent."""
     stand_in = "import os; print(os.environ['ORT_DISABLE_TELEMETRY'], flush=True); os._exit(0)"
     (tmp_path / "onnxruntime.py").write_text(stand_in)
-    code = "from fairseq_ext.runtime.onnx.graphs import GraphEngine; GraphEngine(None, None, 1)"
+    code = "from fairseq_ext.runtime.onnx.graphs import Sessions; Sessions(None, 1)"
     variables = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"} | given
     found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=variables)
     assert found.decode().strip() == expected

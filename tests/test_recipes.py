@@ -10,7 +10,7 @@ import zipfile
 import pytest
 import torch
 
-from fairseq_ext.nat.student.variant import Variant
+from fairseq_ext.nat.student.settings import Variant
 from tests.chat import write_prompts
 from tests.support import ROOT, write_lines
 
@@ -74,7 +74,7 @@ def assert_the_papers_model(tmp_path):
     for stage in ("student", "tuned"):
         model = saved(tmp_path, stage)
         assert model.nat_random_positional_start and model.teacher_init == "encoder"
-        assert Variant.read(model) == Variant(random_positional_start=True)
+        assert Variant.from_args(model) == Variant(random_positional_start=True)
         assert model.label_smoothing == model.nat_glancing == 0
     tuned = saved(tmp_path, "tuned")
     assert tuned.criterion == "nat_finetune" and not tuned.nat_no_bp
@@ -112,7 +112,7 @@ def test_multi30k_and_a_rerun_that_trains_nothing(recipe, text, corpus, tmp_path
     for row in ("one pass, running, guided", "one pass, running  ", "verified, slack 3"):
         assert f"fast/checkpoint_last.pt, {row}" in output
     assert times and times == {path: path.stat().st_mtime_ns for path in times}
-    assert all(Variant.read(saved(tmp_path, stage)).blank for stage in ("student", "fast"))
+    assert all(Variant.from_args(saved(tmp_path, stage)).blank for stage in ("student", "fast"))
     assert "train_extra.en-de.distilled" in next(tmp_path.rglob("manifest.json")).read_text()
     assert saved(tmp_path, "student").label_smoothing == 0.1
     assert "translation_lev" in recipe("multi30k-peer", corpus)
@@ -155,7 +155,7 @@ def test_wmt14(recipe, text, corpus, tmp_path):
     assert_translation_table(output)
     assert output.count("teacher, greedy") > 1 and "speed-up, one" in output and "17.35" in output
     assert (corpus / "train.de").read_text() == 3 * (text / "train.xx").read_text()
-    variant = Variant.read(saved(tmp_path, "student"))
+    variant = Variant.from_args(saved(tmp_path, "student"))
     assert variant.blank and not variant.random_positional_start
     assert not list(tmp_path.rglob("tuned"))
     assert_the_authors_optimizer(tmp_path, width=512, warmup=16000)

@@ -52,8 +52,6 @@ class Conversation:
             custom_id=exchange.custom_id,
         )
 
-    of = from_exchange  # RENAMED
-
     @property
     def messages(self) -> list[Message]:
         """All that comes before the answer."""
@@ -71,8 +69,6 @@ class Conversation:
         """Return another request and its answer, under the same settings of the template."""
         return replace(self, prompt=request, answer=make_turn("assistant", answer), tools=None)
 
-    made_up = with_texts  # RENAMED
-
     def json_line(self) -> str:
         """Return the JSON line that `read_conversations` reads as this conversation."""
         fields = {
@@ -84,8 +80,6 @@ class Conversation:
         }
         given = {key: value for key, value in fields.items() if value}
         return json.dumps(given, ensure_ascii=False) + "\n"
-
-    line = json_line  # RENAMED
 
 
 def read_conversations(path: Path, template_kwargs: Fields | None = None) -> list[Conversation]:

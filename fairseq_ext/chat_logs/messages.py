@@ -20,9 +20,6 @@ def make_turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-said = make_turn  # RENAMED
-
-
 def as_turns(prompt: str | list[Message]) -> list[Message]:
     """Return a prompt as turns. One that is plain text is a turn of the user."""
     if isinstance(prompt, str):

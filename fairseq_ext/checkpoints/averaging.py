@@ -43,9 +43,6 @@ def average_checkpoints(checkpoints: Iterable[Checkpoint]) -> Checkpoint:
     return first
 
 
-average = average_checkpoints  # RENAMED
-
-
 def _group_tied_weights(weights: dict[str, Tensor]) -> dict[str, list[str]]:
     """Map the first name of each floating-point tensor to all its names. A tied one has several."""
     names_by_tensor: dict[tuple[int, torch.Size], list[str]] = {}

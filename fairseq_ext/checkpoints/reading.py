@@ -69,8 +69,6 @@ class Checkpoint:
         self.check_registered()
         return models.ARCH_MODEL_REGISTRY[self.architecture]
 
-    kind = model_class  # RENAMED
-
     def check_registered(self) -> None:
         """Refuse an unknown architecture. The --user-dir that the file names could be any code."""
         if self.architecture not in models.ARCH_MODEL_REGISTRY:
@@ -99,8 +97,6 @@ class Checkpoint:
             f"{self.path} translates {source} to {target}, which is the other direction"
         )
 
-    other_direction = direction_error  # RENAMED
-
     def build_language_model(self, dictionary: Dictionary) -> TransformerLanguageModel:
         if not issubclass(self.model_class, TransformerLanguageModel):
             raise InputError(f"{self.path} is a {self.architecture} model; give a transformer_lm")
@@ -114,8 +110,6 @@ class Checkpoint:
         with torch.random.fork_rng(devices=[]), always_safe():  # It may name a second checkpoint.
             model = models.build_model(self.cfg.model, task, from_checkpoint=True)
             return self.load_into(model)
-
-    build = build_model  # RENAMED
 
     def load_into(self, model: models.BaseFairseqModel) -> models.BaseFairseqModel:
         """Load the weights into a model, and return it frozen and in evaluation mode."""

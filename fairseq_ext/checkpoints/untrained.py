@@ -64,6 +64,3 @@ def build_untrained(
         dictionary.add_symbol(str(number).translate(_DIGITS_TO_LETTERS))
     task = stand_in_task(dictionary, dictionary)
     return models.build_model(args, task), criterions.build_criterion(args, task)
-
-
-untrained = build_untrained  # RENAMED

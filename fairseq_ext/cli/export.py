@@ -8,7 +8,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag_of, given_flags
 from fairseq_ext.nat.commands.export import ExportSettings, export_checkpoint, export_folder
 from fairseq_ext.runtime.search.decoding import PRECISIONS, SETTINGS, Decoding
-from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.tokenizer import TokenizerConfig
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fairseq_ext.cli import options
 from fairseq_ext.nat.commands.prepare import VOCAB_SIZE
-from fairseq_ext.nat.teacher.trimming import SIZE
+from fairseq_ext.nat.teacher.trimming import TRIMMED_SIZE
 from fairseq_ext.shell import shell_word
 from fairseq_ext.workflows.make_student.settings import MakeStudentSettings
 from fairseq_ext.workflows.make_student.verdict import summarize_student
@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--vocab-size",
         type=options.positive,
         metavar="N",
-        help=f"the teacher's subwords to keep ({SIZE}), "
+        help=f"the teacher's subwords to keep ({TRIMMED_SIZE}), "
         f"or those to learn with --by-text ({VOCAB_SIZE})",
     )
     add("--by-text", action="store_true", help="learn from the teacher's translations alone")

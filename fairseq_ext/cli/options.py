@@ -90,7 +90,7 @@ def add_decoding(
 
 def add_tokenizer(parser: ArgumentParser) -> None:
     """Add the flags that say how raw text is cut. One that is not given stays out of the result."""
-    config = require("fairseq_ext.tokenization.config")
+    config = require("fairseq_ext.tokenization.tokenizer")
     add_flags(parser, fields(config.TokenizerConfig))
 
 

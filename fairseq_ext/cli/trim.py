@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fairseq_ext.cli import options
 from fairseq_ext.nat.commands.trim import TrimSettings, trim_folder
-from fairseq_ext.nat.teacher.trimming import SIZE
+from fairseq_ext.nat.teacher.trimming import TRIMMED_SIZE
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,9 +17,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--vocab-size",
         type=options.positive,
-        default=SIZE,
+        default=TRIMMED_SIZE,
         metavar="N",
-        help=f"the symbols to keep, unless the text itself has more ({SIZE})",
+        help=f"the symbols to keep, unless the text itself has more ({TRIMMED_SIZE})",
     )
     options.add_tokenizer(parser)
 

@@ -8,7 +8,7 @@ from functools import wraps
 from fairseq.data import data_utils
 from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE
 
-from fairseq_ext.tokenization.joining import spell_bytes
+from fairseq_ext.tokenization.joining import decode_bytes
 
 
 def apply() -> bool:
@@ -18,12 +18,12 @@ def apply() -> bool:
     @wraps(stock_process)
     def post_process(sentence: str, symbol: str | None) -> str:
         if symbol == "sentencepiece":
-            sentence = spell_bytes(sentence)
+            sentence = decode_bytes(sentence)
         return stock_process(sentence, symbol)
 
     @wraps(stock_decode)
     def decode(self: SentencepieceBPE, x: str) -> str:
-        return stock_decode(self, spell_bytes(x))
+        return stock_decode(self, decode_bytes(x))
 
     data_utils.post_process = post_process
     SentencepieceBPE.decode = decode

@@ -17,7 +17,7 @@ from fairseq.data import data_utils
 from fairseq.data.encoders.moses_tokenizer import MosesTokenizerConfig
 from fairseq.dataclass import utils
 
-from fairseq_ext.tokenization.languages import primary
+from fairseq_ext.tokenization.languages import primary_language
 
 
 def _folder_languages(args: Namespace) -> dict[str, str]:
@@ -29,7 +29,7 @@ def _folder_languages(args: Namespace) -> dict[str, str]:
     source, target = data_utils.infer_language_pair(folder)
     if source is None:
         return {}
-    return {"source_lang": primary(source), "target_lang": primary(target)}
+    return {"source_lang": primary_language(source), "target_lang": primary_language(target)}
 
 
 def _unset_defaults(config: Any, args: Namespace) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from fairseq_ext.data.source_text import split_text
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import new_folder
 from fairseq_ext.files.text import find_text
-from fairseq_ext.tokenization.languages import CODE
+from fairseq_ext.tokenization.languages import LANGUAGE_CODE
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class SplitTextSettings:
 
 def split_into_folder(settings: SplitTextSettings) -> None:
     """Cut running text into sentences, and write the three splits to a new folder."""
-    if not CODE.fullmatch(settings.source_lang):
+    if not LANGUAGE_CODE.fullmatch(settings.source_lang):
         raise InputError("-s must hold only letters, digits, _ and inner hyphens")
     with new_folder(settings.out) as draft:
         text = find_text(settings.text)

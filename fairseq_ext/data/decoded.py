@@ -10,7 +10,7 @@ import numpy as np
 from fairseq.data import Dictionary
 from tqdm import tqdm
 
-from fairseq_ext.data.encoders import encode_subwords
+from fairseq_ext.data.encoders import encode_sentences
 from fairseq_ext.data.folder import EXTRA, REFERENCES, PreparedFolder
 from fairseq_ext.data.order import check_no_shift, check_output_order
 from fairseq_ext.data.screening import Pair, Screening
@@ -18,7 +18,7 @@ from fairseq_ext.data.storage import Row, sentence_lengths
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import LineCount, read_lines
 from fairseq_ext.runtime.text.faults import Fault
-from fairseq_ext.tokenization.joining import piece_text
+from fairseq_ext.tokenization.joining import join_subwords
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +128,7 @@ def _pair_with_sources(
         source = folder.source_text(sources[number].tolist())
         translation = line
         if form == "subwords":
-            translation = piece_text(line.split(), folder.subword_scheme)
+            translation = join_subwords(line.split(), folder.subword_scheme)
         yield number, source, translation
 
 
@@ -137,7 +137,7 @@ def _encode_lines(
 ) -> Iterator[Row]:
     cut = str.split if form == "subwords" else target_cutter(folder, split)
     sentences = (cut(line) for line in tqdm(lines, "encoding", unit=" lines"))
-    yield from encode_subwords(folder.target_dictionary, sentences, path)
+    yield from encode_sentences(folder.target_dictionary, sentences, path)
 
 
 def _check_order(folder: PreparedFolder, split: str, lines: Iterable[str], path: Path) -> None:
@@ -163,9 +163,6 @@ def are_subwords(lines: list[str], scheme: str | None) -> bool:
     return any("@@ " in line for line in lines)
 
 
-is_cut = are_subwords  # RENAMED
-
-
 def target_cutter(folder: PreparedFolder, split: str) -> Callable[[str], list[str]]:
     """Make a function that cuts raw text in the target language into the folder's subwords."""
     if folder.subword_scheme == "sentencepiece":
@@ -175,9 +172,6 @@ def target_cutter(folder: PreparedFolder, split: str) -> Callable[[str], list[st
     targets = folder.targets(split, folder.scored_against(split))
     examples = (targets[line].tolist() for line in range(len(targets)))
     return _ExampleCutter(folder.target_dictionary, examples).cut
-
-
-cutter = target_cutter  # RENAMED
 
 
 class _ExampleCutter:

@@ -17,7 +17,7 @@ from fairseq_ext.files.display import name_lines
 from fairseq_ext.runtime.text.source import Source, SourceReader
 from fairseq_ext.tokenization.special_ids import UNK
 from fairseq_ext.tokenization.subwords import Subwords
-from fairseq_ext.tokenization.tokenizer import Tokenizer, describe_unknown, encode
+from fairseq_ext.tokenization.tokenizer import Tokenizer, describe_unknown, encode_subwords
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Encoder:
     def encode_targets(self, lines: Iterable[str], file: Path, strict: bool) -> Iterator[list[int]]:
         """Encode targets as they are written."""
         sentences = self._cut_targets(_warn_of_blanks(lines, file), file)
-        return encode_subwords(self.dictionary, sentences, file, strict, self.tokenizer.subwords)
+        return encode_sentences(self.dictionary, sentences, file, strict, self.tokenizer.subwords)
 
     def encode_paired_sources(
         self, lines: Iterable[str], targets: Iterable[str] | None, file: Path, strict: bool
@@ -59,7 +59,7 @@ class Encoder:
         They are read just as by `translate`, so they also get stand-ins and lose their markup.
         """
         reader = SourceReader(self.tokenizer)
-        sources = (reader.read(line) for line in _warn_of_blanks(lines, file))
+        sources = (reader.read_sentence(line) for line in _warn_of_blanks(lines, file))
         return self._source_rows(sources, file, strict)
 
     def _cut_targets(self, lines: Iterable[str], file: Path) -> Iterator[list[str]]:
@@ -95,7 +95,7 @@ class Encoder:
         coverage.report(file, strict)
 
 
-def encode_subwords(
+def encode_sentences(
     dictionary: Dictionary,
     sentences: Iterable[list[str]],
     file: Path,
@@ -109,12 +109,12 @@ def encode_subwords(
     coverage = _Coverage()
     unk = dictionary.unk()
     for sentence in sentences:
-        row = encode(dictionary.indices, sentence)
+        row = encode_subwords(dictionary.indices, sentence)
         coverage.total += len(sentence)
         coverage.lacking += row.count(unk)
         if subword_model and unk in row:
-            finer = subword_model.fit(sentence, dictionary.indices)
-            row = encode(dictionary.indices, finer)
+            finer = subword_model.split_unknown(sentence, dictionary.indices)
+            row = encode_subwords(dictionary.indices, finer)
         coverage.unknown += row.count(unk)
         yield row
     coverage.report(file, strict)

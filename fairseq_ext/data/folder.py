@@ -34,7 +34,7 @@ from fairseq_ext.files.staging import (
 )
 from fairseq_ext.files.text import LineCount, read_lines
 from fairseq_ext.ops.fertility import MAX_FERTILITY
-from fairseq_ext.tokenization.languages import DATASET, language_pairs
+from fairseq_ext.tokenization.languages import DATASET_FILE, language_pairs
 
 DISTILLED = "distilled"
 REFERENCES = "references"
@@ -93,7 +93,7 @@ class PreparedFolder(Vocabularies):
         directions = self._both_directions()
         splits = set()
         for file in self.path.iterdir():
-            dataset = DATASET.fullmatch(file.name)
+            dataset = DATASET_FILE.fullmatch(file.name)
             if dataset and dataset["lang"] == lang and dataset["pair"] in directions:
                 splits.add(dataset["split"])
         return sorted(splits)
@@ -113,8 +113,6 @@ class PreparedFolder(Vocabularies):
             return self.with_extra()
         held_out = [split for split in self.held_out_splits() if not self.has_references(split)]
         return held_out + self.with_extra()
-
-    awaiting_targets = splits_to_distill  # RENAMED
 
     @property
     def is_source_only(self) -> bool:

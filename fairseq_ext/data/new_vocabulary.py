@@ -26,8 +26,8 @@ from fairseq_ext.data.vocabularies import (
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.text import clean_line
 from fairseq_ext.runtime.text.spelling import Typography
-from fairseq_ext.tokenization.config import TokenizerConfig
 from fairseq_ext.tokenization.subwords import SENTENCEPIECE, SentencePieces
+from fairseq_ext.tokenization.tokenizer import TokenizerConfig
 
 _MAX_CHARACTERS = 500
 """Past this many, the rarest are spelt in bytes. Web text has thousands of strays, which would each
@@ -81,14 +81,11 @@ class VocabularyOptions:
     def check(self) -> None:
         """Refuse options that contradict each other, before any work is done."""
         if self.dictionary and not self.sentencepiece:
-            raise InputError("--dict needs the --sentencepiece model whose pieces it lists")
+            raise InputError("--dict needs the --sentencepiece model whose subwords it lists")
         if self.dictionary and self.separate:
             raise InputError("--dict is a joint dictionary; leave out --separate-dictionaries")
         if self.teacher:
             self.teacher.tokenizer(self.config)  # This fails if the flags do not suit the teacher.
-
-
-Vocabulary = VocabularyOptions  # RENAMED
 
 
 def write_vocabulary(

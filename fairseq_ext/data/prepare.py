@@ -57,9 +57,6 @@ class RawCorpus(NamedTuple):
     """Whether `text` is wrapped, if the user has said so."""
 
 
-Corpus = RawCorpus  # RENAMED
-
-
 @dataclass
 class _Split:
     """The text of one split."""

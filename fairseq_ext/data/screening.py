@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from fairseq_ext.data.storage import Row
 from fairseq_ext.errors import InputError
-from fairseq_ext.estimates import spread
+from fairseq_ext.estimates import evenly_spaced
 from fairseq_ext.files.display import name_lines
 from fairseq_ext.runtime.text.faults import Fault, find_fault
 from fairseq_ext.tokenization.special_ids import EOS
@@ -112,8 +112,6 @@ class Screening:
                 faults[line] = fault
         return Drops(faults, judged, self.max_dropped)
 
-    judge = find_drops  # RENAMED
-
     def trial_lines(self, total: int) -> list[int]:
         """Choose the lines to translate first, so that a bad teacher stops in minutes, not hours.
 
@@ -121,4 +119,4 @@ class Screening:
         """
         if total <= _LONGEST_UNTRIED or self.max_dropped >= 1:
             return []
-        return spread(total, _TRIAL_LINES)
+        return evenly_spaced(total, _TRIAL_LINES)

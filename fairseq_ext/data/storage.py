@@ -90,9 +90,6 @@ def distinct_tokens(rows: Rows, limit: int) -> torch.Tensor:
     return torch.from_numpy(np.flatnonzero(occurs))
 
 
-tokens_in = distinct_tokens  # RENAMED
-
-
 def write_rows(prefix: Path, rows: Iterable[Row], limit: int) -> None:
     """Write rows of integers below `limit` as fairseq's PREFIX.bin and PREFIX.idx."""
     builder = indexed_dataset.make_builder(f"{prefix}.bin", impl="mmap", vocab_size=limit)

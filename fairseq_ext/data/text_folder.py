@@ -12,7 +12,7 @@ from fairseq_ext.data.storage import Rows, has_rows, read_rows
 from fairseq_ext.data.vocabularies import load_dictionary
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
-from fairseq_ext.tokenization.joining import piece_text, subword_scheme
+from fairseq_ext.tokenization.joining import join_subwords, subword_scheme
 
 TOKENIZER = "tokenizer"
 """The subfolder in which `import-hf` keeps the Hugging Face tokenizer."""
@@ -64,4 +64,4 @@ class TextFolder:
         symbols = [line_end if symbol == eos else symbol for symbol in symbols]
         if self.tokenizer:
             return self.tokenizer.convert_tokens_to_string(symbols)
-        return piece_text(symbols, self._scheme)
+        return join_subwords(symbols, self._scheme)

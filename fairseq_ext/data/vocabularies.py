@@ -12,7 +12,6 @@ from fairseq.data import Dictionary
 
 from fairseq_ext.data.storage import Row
 from fairseq_ext.errors import InputError
-from fairseq_ext.tokenization.config import TokenizerConfig
 from fairseq_ext.tokenization.frequency import complete_counts
 from fairseq_ext.tokenization.joining import subword_scheme
 from fairseq_ext.tokenization.subwords import (
@@ -22,7 +21,7 @@ from fairseq_ext.tokenization.subwords import (
     SentencePieces,
     Subwords,
 )
-from fairseq_ext.tokenization.tokenizer import Tokenizer, moses_mismatch
+from fairseq_ext.tokenization.tokenizer import Tokenizer, TokenizerConfig, moses_mismatch
 
 
 def find_dictionary(places: list[Path], langs: list[str]) -> Path | None:
@@ -161,7 +160,7 @@ class Vocabularies:
 
     def _load_subwords(self, config: TokenizerConfig) -> _SubwordModels:
         """Load each side's subword model, and check that the source's suits its dictionary."""
-        source = config.subwords(self.path, self.subword_scheme)
+        source = config.load_subwords(self.path, self.subword_scheme)
         symbols = self.source_dictionary.symbols
         if not (self.path / TARGET_SENTENCEPIECE).is_file():
             source.check_dictionary(symbols)

@@ -12,12 +12,11 @@ from fairseq_ext.evaluate.table import (
     Texts,
     frequency_figures,
     loop_figures,
+    mean_of_known,
     repetition_figures,
-    share,
 )
 from fairseq_ext.files.text import clean_line
-from fairseq_ext.repeats.echoes import is_echo
-from fairseq_ext.repeats.loops import reply
+from fairseq_ext.repeats.loops import is_echo, without_reasoning
 
 
 class AnswerData(Data):
@@ -45,7 +44,7 @@ class AnswerData(Data):
     @cached_property
     def _reference_replies(self) -> list[str]:
         """Each reference as text, without its reasoning."""
-        return [clean_line(reply(self.text(tokens))) for tokens in self.references]
+        return [clean_line(without_reasoning(self.text(tokens))) for tokens in self.references]
 
     @cached_property
     def _reference_answers(self) -> list[Answer | None]:
@@ -64,7 +63,7 @@ class AnswerData(Data):
                 holds.append(reference in clean_line(self.text(tokens)))
             else:
                 holds.append(None)
-        return share(holds)
+        return mean_of_known(holds)
 
     def _measure_answers(
         self, model: str, search: str | None, answers: Sequence[Answer | None], next_token: Figures
@@ -79,9 +78,11 @@ class AnswerData(Data):
             echoes = []
             for string, prompt in zip(strings, self.shown, strict=True):
                 echoes.append(None if string is None else is_echo(string, prompt))
-            figures["echo"] = share(echoes)
-        figures["end"] = share([answer.ended if answer else None for answer in answers])
-        figures["length"] = share([len(answer.tokens) if answer else None for answer in answers])
+            figures["echo"] = mean_of_known(echoes)
+        figures["end"] = mean_of_known([answer.ended if answer else None for answer in answers])
+        figures["length"] = mean_of_known(
+            [len(answer.tokens) if answer else None for answer in answers]
+        )
         figures |= repetition_figures(texts, orders=(1, 4))
         figures |= frequency_figures(texts, references)
         return Row(model, search, texts, next_token, figures)

@@ -74,7 +74,7 @@ class _Entry(NamedTuple):
             raise InputError(
                 f"{place}: needs a 'completion', or 'messages' that end with an answer"
             )
-        prompt = Conversation.of(exchange, place) if exchange.prompt else None
+        prompt = Conversation.from_exchange(exchange, place) if exchange.prompt else None
         return Compared(whole_text(exchange.answers[0]), exchange.ended, prompt, exchange.custom_id)
 
 

@@ -16,7 +16,7 @@ from fairseq_ext.evaluate.table import Answer, Model, Row, Settings, Table, Text
 from fairseq_ext.generate.generation import CACHE_POSITIONS, generate_all
 from fairseq_ext.generate.loop import Stops
 from fairseq_ext.generate.rules import GenerationConfig
-from fairseq_ext.generate.scoring import Scores, score
+from fairseq_ext.generate.scoring import Scores, score_texts
 from fairseq_ext.models.protocol import Autoregressive, Prompt
 
 Judge = Callable[[Texts], Figures]
@@ -137,12 +137,12 @@ def _generate_answers(
     return answers
 
 
-def score_texts(
+def score_with_progress(
     model: Autoregressive, prompts: Sequence[Prompt], texts: Texts, model_name: str, label: str
 ) -> list[Scores]:
     """Score each text after its prompt, under a progress bar with this `label`."""
     with tqdm(desc=label, total=len(texts), disable=not any(texts)) as bar:
-        return score(model, prompts, texts, model_name, bar.update)
+        return score_texts(model, prompts, texts, model_name, bar.update)
 
 
 def perplexity_figures(scores: list[Scores], column: str) -> Figures:

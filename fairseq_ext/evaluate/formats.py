@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from fairseq_ext.estimates import Estimate, Figures, spread
+from fairseq_ext.estimates import Estimate, Figures, evenly_spaced
 from fairseq_ext.evaluate.table import Row, Table
 from fairseq_ext.files.display import one_line
 from fairseq_ext.repeats.loops import loop_start
@@ -71,18 +71,12 @@ def build_grids(table: Table) -> dict[str, Grid]:
     return {title: _build_grid(rows) for title, rows in parts.items() if rows}
 
 
-grids = build_grids  # RENAMED
-
-
 def explain_statistics(table: Table) -> str:
     """Say what the ranges and p-values in the cells are."""
     text = "Ranges are 95% intervals."
     if table.baseline:
         text += f" p is from a paired permutation test against {table.baseline.label}."
     return text
-
-
-legend = explain_statistics  # RENAMED
 
 
 def _build_grid(rows: dict[str, _GridRow]) -> Grid:
@@ -132,7 +126,9 @@ def format_table(table: Table, show: int | None, with_tests: bool) -> str:
     """Lay out `show` evenly spaced prefixes with their continuations, and then the figures."""
     parts = []
     if show:
-        parts += [_format_example(table, number) for number in spread(len(table.prefixes), show)]
+        parts += [
+            _format_example(table, number) for number in evenly_spaced(len(table.prefixes), show)
+        ]
 
     for title, grid in build_grids(table).items():
         heading, *rows = grid

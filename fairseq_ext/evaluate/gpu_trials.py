@@ -17,17 +17,24 @@ from fairseq_ext.generate.captured import step_path
 from fairseq_ext.generate.generation import generate
 from fairseq_ext.generate.loop import Stops
 from fairseq_ext.generate.rules import GenerationConfig, Rule
-from fairseq_ext.gpu.guard import TOLERANCES, FastPath, Finding, difference, fast_paths, worst
+from fairseq_ext.gpu.guard import (
+    TOLERANCES,
+    FastPath,
+    Finding,
+    fast_paths,
+    relative_difference,
+    worst_difference,
+)
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.nat.engines.captured import CapturedSearch
 from fairseq_ext.nat.engines.choice import Engines
-from fairseq_ext.nat.teacher.model import TeacherReading
+from fairseq_ext.nat.teacher.model import TeacherScorer
 from fairseq_ext.ops.ctc import TRITON_CTC, ctc_posteriors
 from fairseq_ext.ops.unlikelihood import TRITON_LOSS
 from fairseq_ext.runtime.search.decoding import Decoding
 from fairseq_ext.runtime.search.ngrams import ngram_keys
 from fairseq_ext.tokenization.special_ids import EOS, FIRST_WORD
-from fairseq_ext.unlikelihood.detour import Detours
+from fairseq_ext.unlikelihood.rules import Detours
 
 _LABEL_SMOOTHING = 0.1
 
@@ -105,7 +112,9 @@ def _judge_trial(trial: Trial, dtype: torch.dtype) -> Finding:
     findings = trial.path.findings.values()
     largest = math.nan  # A path that was never taken fails too.
     if findings:
-        largest = worst(trial.further_difference(), *(one.difference for one in findings))
+        largest = worst_difference(
+            trial.further_difference(), *(one.difference for one in findings)
+        )
     for finding in findings:
         if finding.failure:
             return finding
@@ -150,8 +159,8 @@ def _loss_trials(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
         logits = features.float() @ weight.float().T
         unfused = ops.token_unlikelihood_loss(logits, targets, label_smoothing=_LABEL_SMOOTHING)
         pairs = zip(fused_loss(), with_gradients(unfused.loss), strict=True)
-        differences = [difference(found, expected) for found, expected in pairs]
-        return worst(*differences)
+        differences = [relative_difference(found, expected) for found, expected in pairs]
+        return worst_difference(*differences)
 
     yield Trial("token loss", TRITON_LOSS, fused_loss, difference_from_unfused)
 
@@ -199,10 +208,10 @@ def _translation_trials(sizes: Sizes, dtype: torch.dtype) -> Iterator[Trial]:
         search = cast(CapturedSearch, Engines(student).search(decoding, teacher))
         yield Trial(name, search.path, partial(search.translate, sources[:1].tolist()))
 
-    reading = TeacherReading(teacher)
+    reading = TeacherScorer(teacher)
 
     @torch.no_grad()
     def read_sources() -> object:
-        return reading.of(sources, student)(sources)
+        return reading.encode_sources(sources, student)(sources)
 
     yield Trial("fine-tuning's teacher", reading.path, read_sources)

@@ -11,7 +11,7 @@ from fairseq_ext.evaluate.generate_flags import GenerateFlags
 from fairseq_ext.evaluate.quality import Score, TranslationTest
 from fairseq_ext.evaluate.task_search import TaskSearch, translation_task
 from fairseq_ext.nat.teacher.loading import check_dictionaries, inferred_languages
-from fairseq_ext.tokenization.languages import UNNAMED
+from fairseq_ext.tokenization.languages import UNNAMED_LANGUAGES
 
 
 @dataclass
@@ -80,7 +80,7 @@ def _check_suits(checkpoint: Checkpoint, folder: PreparedFolder) -> list[str]:
             "its dictionaries were not found, and its scores hold only if they are those of "
             f"{folder.path}; copy its dict.LANG.txt files beside it to have that checked"
         )
-    if trained_on not in ((source_lang, target_lang), UNNAMED):
+    if trained_on not in ((source_lang, target_lang), UNNAMED_LANGUAGES):
         trained_source, trained_target = trained_on
         doubts.append(
             f"it was trained to translate {trained_source} to {trained_target}, and is scored on "

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fairseq_ext.chat_logs.conversations import Conversation
-from fairseq_ext.chat_logs.messages import said, whole_text
+from fairseq_ext.chat_logs.messages import make_turn, whole_text
 from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import Figures, evenly_spaced
 from fairseq_ext.evaluate.answers import AnswerData
 from fairseq_ext.evaluate.compared import read_compared
-from fairseq_ext.evaluate.driver import LoadedModel, perplexity_figures, score_texts
+from fairseq_ext.evaluate.driver import LoadedModel, perplexity_figures, score_with_progress
 from fairseq_ext.evaluate.structured_text import structured_text_figures
 from fairseq_ext.evaluate.table import Answer, Settings, Texts, Words
 from fairseq_ext.generate.generation import ANSWER_LENGTH
@@ -34,7 +34,7 @@ class _ChatModel(NamedTuple):
     def score_answers(self, examples: list[Example], label: str) -> list[Scores]:
         prompts = [Prompt(example.context) for example in examples]
         answers = [example.answer for example in examples]
-        return score_texts(self.model, prompts, answers, self.path, label)
+        return score_with_progress(self.model, prompts, answers, self.path, label)
 
 
 class Prompts(AnswerData):
@@ -66,10 +66,10 @@ class Prompts(AnswerData):
         self._conversations = [conversations[index] for index in self._chosen]
         self.shown = [conversation.question for conversation in self._conversations]
         answers = [whole_text(conversation.answer) for conversation in self._conversations]
-        self.references = [self._template.plain(answer) for answer in answers]
+        self.references = [self._template.encode_text(answer) for answer in answers]
 
     def text(self, tokens: list[int]) -> str:
-        return self._template.text(tokens)
+        return self._template.decode_answer(tokens)
 
     def load_model(self, path: str) -> LoadedModel:
         chat = self._load_chat_model(path)
@@ -82,7 +82,7 @@ class Prompts(AnswerData):
         def convert_tokens(tokens: list[int]) -> list[int]:
             if has_same_tokens:
                 return tokens
-            return self._template.plain(chat.template.text(tokens))
+            return self._template.encode_text(chat.template.decode_answer(tokens))
 
         return LoadedModel(
             chat.model,
@@ -99,7 +99,9 @@ class Prompts(AnswerData):
             return _ChatModel(path, model, self._template)
         network, tokenizer = load_pretrained(path)
         check_causal(network, path)
-        return _ChatModel(path, HuggingFaceModel(network), Template.of(network, tokenizer))
+        return _ChatModel(
+            path, HuggingFaceModel(network), Template.from_network(network, tokenizer)
+        )
 
     def _measure_next_token(self, chat: _ChatModel, examples: list[Example]) -> Figures:
         figures = perplexity_figures(chat.score_answers(examples, "ppl"), "ppl")
@@ -113,7 +115,7 @@ class Prompts(AnswerData):
         examples = []
         for conversation, tokens in zip(self._conversations, texts, strict=True):
             text = self.text(tokens)
-            answer = said("assistant", text) if text.strip() else None
+            answer = make_turn("assistant", text) if text.strip() else None
             example = chat.template.encode(replace(conversation, answer=answer))
             # The end of the turn is not scored: an answer that was cut off did not choose to end.
             examples.append(example._replace(answer=example.answer[:-1]))
@@ -121,11 +123,11 @@ class Prompts(AnswerData):
 
     def read_answers(self, file: Path) -> list[Answer]:
         compared = read_compared(file, self._total, self._chosen, self._conversations)
-        return [Answer(self._template.plain(one.text), one.ended) for one in compared]
+        return [Answer(self._template.encode_text(one.text), one.ended) for one in compared]
 
     def describe_settings(self) -> dict[str, object]:
         settings = self.settings
-        lines = "".join(conversation.line() for conversation in self._conversations)
+        lines = "".join(conversation.json_line() for conversation in self._conversations)
         return {
             "split": settings.split,
             "prompts": len(self._chosen),

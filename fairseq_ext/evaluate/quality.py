@@ -19,17 +19,16 @@ from fairseq_ext.bleu import build_bleu, is_tokenized, is_unspaced, needs_segmen
 from fairseq_ext.data.decoded import are_subwords, read_translations, target_cutter
 from fairseq_ext.data.folder import AGREEMENT, DISTILLED, PreparedFolder
 from fairseq_ext.data.order import check_corpus_order
-from fairseq_ext.estimates import spread
+from fairseq_ext.estimates import evenly_spaced
 from fairseq_ext.files.display import name_lines, printable
-from fairseq_ext.generate.scoring import score as score_texts
+from fairseq_ext.generate.scoring import score_texts
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.nat.teacher.model import Teacher
 from fairseq_ext.runtime.batching import CUT_SHORT, Output, Row, System, translate_rows
-from fairseq_ext.runtime.text.numbers import numbers_of
-from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.runtime.text.numbers import count_numbers
 from fairseq_ext.tokenization.special_ids import EOS, UNK
-from fairseq_ext.tokenization.tokenizer import Moses, encode
+from fairseq_ext.tokenization.tokenizer import Moses, TokenizerConfig, encode_subwords
 
 _Token = TypeVar("_Token")
 _Item = TypeVar("_Item")
@@ -126,7 +125,7 @@ class TranslationTest:
             check_corpus_order(source_lengths, _lengths(self.references), place, is_agreement)
         self._scored_lines = self._choose_scored_lines(is_agreement)
 
-        self._numbers = [numbers_of(text) for text in self._scored(self._source_texts)]
+        self._numbers = [count_numbers(text) for text in self._scored(self._source_texts)]
         self.source_numbers = sum(numbers.total() for numbers in self._numbers)
         self._bleu = build_bleu(tokenizer, folder.target_lang, self._scored(self.references))
         self._chrf = CHRF(references=[self._scored(self.references)])
@@ -222,7 +221,7 @@ class TranslationTest:
 
         score = self.score_tokens([output.tokens for output in outputs], speed)
         if singles:
-            chosen = [sources[line] for line in spread(len(sources), singles)]
+            chosen = [sources[line] for line in evenly_spaced(len(sources), singles)]
             _time_one_at_a_time(system, chosen)  # A GPU first records a graph for each length.
             score.single_seconds = _time_one_at_a_time(system, chosen)
         score.notes += _notes_on_limits(system, sources, outputs)
@@ -233,8 +232,6 @@ class TranslationTest:
         texts = [self._folder.target_text(row) for row in rows]
         subwords = [row[:-1] for row in rows]
         return self._score(texts, subwords, rows, speed)
-
-    score = score_tokens  # RENAMED
 
     def score_file(self, path: Path, remove_repeats: bool) -> Score:
         """Score another system's output. Raw text stays as it is, and subwords are only joined."""
@@ -252,13 +249,11 @@ class TranslationTest:
             cut_into_subwords = target_cutter(folder, self._split)
             subwords = [cut_into_subwords(text) for text in texts]
 
-        rows = [encode(folder.target_dictionary.indices, row) for row in subwords]
+        rows = [encode_subwords(folder.target_dictionary.indices, row) for row in subwords]
         score = self._score(texts, subwords, rows, None)
         blank = [line for line, text in enumerate(texts) if self.references[line] and not text]
         score.notes += notes + _note_on_lines(blank, "the translation is blank")
         return score
-
-    compare = score_file  # RENAMED
 
     def _score(
         self,
@@ -293,7 +288,7 @@ class TranslationTest:
             return None
         kept = 0
         for in_source, translation in zip(self._numbers, translations, strict=True):
-            in_both = in_source & numbers_of(translation)
+            in_both = in_source & count_numbers(translation)
             kept += in_both.total()
         return kept / self.source_numbers
 

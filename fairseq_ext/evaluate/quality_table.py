@@ -5,7 +5,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from fairseq_ext.estimates import spread
+from fairseq_ext.estimates import evenly_spaced
 from fairseq_ext.evaluate.formats import format_grid
 from fairseq_ext.evaluate.quality import Example, Score
 from fairseq_ext.files.display import printable
@@ -47,7 +47,7 @@ class QualityTable:
         """Lay out `show` examples, and then the table with its signatures and notes."""
         lines = []
         if show:
-            for line in spread(len(self.examples), show):
+            for line in evenly_spaced(len(self.examples), show):
                 lines += [self._format_example(line), ""]
         lines += [self._format_figures(split), self.signature]
         for name, score in self.scores.items():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fairseq_ext.estimates import evenly_spaced
-from fairseq_ext.evaluate.formats import grids, legend
+from fairseq_ext.evaluate.formats import build_grids, explain_statistics
 from fairseq_ext.evaluate.table import Table, Texts
 from fairseq_ext.extras import require
 from fairseq_ext.ops import repeat_mask
@@ -53,8 +53,8 @@ class Report:
             examples.append(_Example(table.prefixes[index], sides))
         return self._template.render(
             table=table,
-            grids=grids(table),
-            legend=legend(table),
+            grids=build_grids(table),
+            legend=explain_statistics(table),
             plot=self._plot_frequencies(table),
             examples=examples,
         )

@@ -17,7 +17,13 @@ from fairseq_ext.data.text_folder import TextFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import Estimate, Figures, bootstrap_mean, count_distinct, evenly_spaced
 from fairseq_ext.evaluate.compared import read_compared
-from fairseq_ext.evaluate.driver import Data, Judge, LoadedModel, perplexity_figures, score_texts
+from fairseq_ext.evaluate.driver import (
+    Data,
+    Judge,
+    LoadedModel,
+    perplexity_figures,
+    score_with_progress,
+)
 from fairseq_ext.evaluate.table import (
     HUMAN,
     Answer,
@@ -96,7 +102,7 @@ class RunningText(Data):
         prompts = [Prompt(start + prefix) for prefix in self._prefixes]
 
         def judge(texts: Texts) -> Figures:
-            scores = score_texts(model, prompts, texts, path, "judging")
+            scores = score_with_progress(model, prompts, texts, path, "judging")
             return perplexity_figures(scores, "judge-ppl")
 
         language_model = _LanguageModel(path, model, start, cfg.task.tokens_per_sample)
@@ -125,7 +131,7 @@ class RunningText(Data):
             self._blocks = self._cut_blocks()
         prompts = [Prompt(measured.start + block.inputs[:1].tolist()) for block in self._blocks]
         targets = [block.targets.tolist() for block in self._blocks]
-        scores = score_texts(measured.model, prompts, targets, measured.path, "ppl")
+        scores = score_with_progress(measured.model, prompts, targets, measured.path, "ppl")
         predictions = [block_scores.best for block_scores in scores]
         return perplexity_figures(scores, "ppl") | _prediction_figures(self._blocks, predictions)
 
@@ -164,7 +170,7 @@ class RunningText(Data):
             own_texts = []
             for prompt, text in zip(prompts, texts, strict=True):
                 own_texts.append(retokenize(text) if prompt.tokens else [])
-            scores = score_texts(model, prompts, own_texts, path, "judging")
+            scores = score_with_progress(model, prompts, own_texts, path, "judging")
             return perplexity_figures(scores, "judge-ppl")
 
         return judge

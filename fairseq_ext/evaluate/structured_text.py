@@ -15,8 +15,8 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import Figures, bootstrap_mean
 from fairseq_ext.generate.scoring import Scores
 from fairseq_ext.hf.causal.template import Example, Template
-from fairseq_ext.ops.candidates import ends_repeat
 from fairseq_ext.ops.loops import RULE_NGRAM
+from fairseq_ext.ops.repetition import ends_repeat
 from fairseq_ext.unlikelihood.chat.structured import HELD_OUT, TRAINED, Records, structured_task
 
 EXAMPLES_PER_KIND = 10
@@ -87,7 +87,7 @@ def structured_examples(
             generator = random.Random(f"{kind} {number}")
             request, answer = structured_task(kind, _sample_records(number, generator), generator)
             try:
-                examples.append(template.encode(like.made_up(request, answer)))
+                examples.append(template.encode(like.with_texts(request, answer)))
             except InputError:
                 examples.append(Example([], [], []))
     return examples

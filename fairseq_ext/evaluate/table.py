@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from fairseq_ext.estimates import Estimate, Figures, distinct, mean, paired_p
-from fairseq_ext.evaluate.frames import FRAMES
+from fairseq_ext.estimates import Estimate, Figures, bootstrap_mean, count_distinct, paired_p
+from fairseq_ext.evaluate.structured_text import EXAMPLES_PER_KIND
 from fairseq_ext.files.display import short_names
 from fairseq_ext.generate.rules import GenerationConfig
 from fairseq_ext.ops import seq_rep
@@ -63,7 +63,7 @@ class Settings:
     judge: str | None = None
     seed: int = 1
     max_tokens: int | None = None
-    frames: int = FRAMES
+    frames: int = EXAMPLES_PER_KIND
     """How many right answers of each kind of structured text a chat model is checked on."""
 
 
@@ -139,10 +139,7 @@ def mean_of_known(values: Sequence[float | None]) -> Estimate:
     """Average the values that are not None. The others keep their places, for the paired test."""
     sums = [0 if value is None else value for value in values]
     counts = [0 if value is None else 1 for value in values]
-    return mean(sums, counts)
-
-
-share = mean_of_known  # RENAMED
+    return bootstrap_mean(sums, counts)
 
 
 def loop_figures(texts: Sequence[str | None]) -> Figures:
@@ -165,7 +162,7 @@ def repetition_figures(
         shares = [seq_rep([text], order) for text in texts]
         if any(one is not None for one in shares):  # A text may be too short to have an n-gram.
             figures[f"{unit}seq-rep-{order}"] = mean_of_known(shares)
-    figures[f"{unit}uniq-seq"] = distinct(texts)
+    figures[f"{unit}uniq-seq"] = count_distinct(texts)
     return figures
 
 

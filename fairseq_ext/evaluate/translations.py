@@ -11,7 +11,7 @@ from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import Figures, evenly_spaced
 from fairseq_ext.evaluate.answers import AnswerData
-from fairseq_ext.evaluate.driver import LoadedModel, perplexity_figures, score_texts
+from fairseq_ext.evaluate.driver import LoadedModel, perplexity_figures, score_with_progress
 from fairseq_ext.evaluate.table import Answer, Settings, Texts, Words
 from fairseq_ext.hf.pretrained import is_checkpoint
 from fairseq_ext.models.fairseq import FairseqModel
@@ -55,7 +55,9 @@ class Translations(AnswerData):
             if not any(texts):
                 return {}
             ended = [[*text, EOS] for text in texts]
-            return perplexity_figures(score_texts(model, prompts, ended, path, column), column)
+            return perplexity_figures(
+                score_with_progress(model, prompts, ended, path, column), column
+            )
 
         return LoadedModel(
             model,

@@ -192,9 +192,6 @@ def explain_write_errors(out: Path) -> Iterator[None]:
         raise InputError(f"cannot write {out} ({first_line}); is the disk full?") from None
 
 
-writing = explain_write_errors  # RENAMED
-
-
 def digest_files(paths: Iterable[Path]) -> str:
     """Compute the SHA-256 digest of the files' contents, one after the other."""
     digest = hashlib.sha256()

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.display import name_lines, one_line, printable  # noqa: F401  # RENAMED
 
 MAX_LINE_BYTES = 1_000_000
 _DECOMPRESSORS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
@@ -169,9 +168,6 @@ class LineCount(NamedTuple):
         if blank:
             return f"{self.filled} lines and then {blank} blank"
         return f"{self.filled} lines"
-
-
-Extent = LineCount  # RENAMED
 
 
 def read_ahead(

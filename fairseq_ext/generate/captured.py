@@ -18,7 +18,7 @@ from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.ops.selection import among
 from fairseq_ext.transformer.attention import KVCache
 from fairseq_ext.transformer.direct import Memory
-from fairseq_ext.transformer.frozen import JoinedKernels
+from fairseq_ext.transformer.kernels import JoinedKernels
 from fairseq_ext.transformer.weight_sharing import WeightState
 
 _ALIGNMENT = 16  # Attention would pad a mask of any other length at each step.

@@ -269,9 +269,6 @@ def sample_tokens(scores: Tensor, search: GenerationConfig, uniforms: Tensor) ->
     return tokens.gather(1, _invert_distribution(kept, uniforms))[:, 0]
 
 
-sample = sample_tokens  # RENAMED
-
-
 def _truncate(probabilities: Tensor, search: GenerationConfig) -> tuple[Tensor, Tensor]:
     """Return the highest probabilities, best first and 0 outside the nucleus, and their tokens."""
     vocabulary = probabilities.size(1)

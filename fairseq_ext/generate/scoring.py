@@ -80,9 +80,6 @@ def score_texts(
     return results
 
 
-score = score_texts  # RENAMED
-
-
 def _score_rows(model: Autoregressive, features: Tensor, targets: Tensor) -> Scores:
     """Score [rows] targets by [rows, any] features, without ever holding all the logits."""
     losses = []

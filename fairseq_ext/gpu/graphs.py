@@ -34,9 +34,6 @@ def bucket_size(size: int, step: int = 1) -> int:
     return math.ceil(units / grain) * grain * step
 
 
-bucket = bucket_size  # RENAMED
-
-
 @contextmanager
 def writable_no_grad() -> Iterator[None]:
     """Switch off gradients and inference mode, for buffers that are kept.
@@ -45,9 +42,6 @@ def writable_no_grad() -> Iterator[None]:
     """
     with torch.inference_mode(mode=False), torch.no_grad():
         yield
-
-
-lasting = writable_no_grad  # RENAMED
 
 
 class Graphs(Generic[_Entry]):

@@ -54,9 +54,6 @@ def relative_difference(found: Tensor, expected: Tensor, *, finite_only: bool = 
     return gap / max(norm, _LEAST_NORM)
 
 
-difference = relative_difference  # RENAMED
-
-
 def _double_parts(values: Tensor, finite_only: bool) -> Iterator[Tensor]:
     """Yield the values in flat parts, in double precision."""
     for part in values.detach().reshape(-1).split(_VALUES_AT_ONCE):
@@ -71,9 +68,6 @@ def worst_difference(*differences: float) -> float:
     if any(math.isnan(one) for one in differences):
         return math.nan
     return max(differences)
-
-
-worst = worst_difference  # RENAMED
 
 
 def summarize_error(error: Exception) -> str:

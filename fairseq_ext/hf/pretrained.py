@@ -8,7 +8,7 @@ import torch
 from fairseq_ext.errors import InputError
 from fairseq_ext.extras import require
 from fairseq_ext.gpu.attention import without_cudnn_attention
-from fairseq_ext.gpu.guard import TOLERANCES, difference
+from fairseq_ext.gpu.guard import TOLERANCES, relative_difference
 from fairseq_ext.hf.adapter_base import find_base_model
 
 # The classes of `transformers` have no types that can be named without importing it.
@@ -166,7 +166,7 @@ def check_causal(model: Network, name: str) -> None:
     """
     same_first_token = torch.tensor([[3, 4, 5], [3, 6, 7]])
     logits = model(input_ids=same_first_token, return_dict=True).logits
-    gap = difference(logits[0, 0], logits[1, 0])
+    gap = relative_difference(logits[0, 0], logits[1, 0])
     if gap > TOLERANCES.get(logits.dtype, _CAUSAL_TOLERANCE):
         raise InputError(f"'{name}' sees later tokens, so it is no causal language model")
 

@@ -13,9 +13,8 @@ from fairseq_ext.models.protocol import StepFactory, first_weight
 from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.transformer.attention import KVCache
 from fairseq_ext.transformer.direct import DirectDecoder, DirectEncoder, Memory
-from fairseq_ext.transformer.framed import framed
-from fairseq_ext.transformer.frozen import frozen_kernels
-from fairseq_ext.transformer.kernels import Kernels
+from fairseq_ext.transformer.kernels import Kernels, frozen_kernels
+from fairseq_ext.transformer.special_tokens import add_special_tokens
 
 _NO_LIMIT = 2**31
 
@@ -58,14 +57,10 @@ class FairseqModel:
         states = self.encoder(sources)["encoder_out"][0].transpose(0, 1)
         return Memory(states, self.source_mask(sources))
 
-    read = encode_sources  # RENAMED
-
     def source_mask(self, sources: Tensor) -> Tensor:
         """Return the `real` field of the `Memory` of [batch, source] tokens: false at padding."""
         assert self.encoder is not None
-        return framed(self.encoder, sources) != self.encoder.padding_idx
-
-    real = source_mask  # RENAMED
+        return add_special_tokens(self.encoder, sources) != self.encoder.padding_idx
 
     def features(self, tokens: Tensor, memory: Memory | None = None) -> Tensor:
         options: dict[str, object] = {}
@@ -129,10 +124,8 @@ class DirectModel(FairseqModel):
 
     def encode_sources(self, sources: Tensor) -> Memory:
         if self._encoder is None:
-            return self.layers.read(super().encode_sources(sources))
-        return self.layers.read(self._encoder(sources))
-
-    read = encode_sources  # RENAMED
+            return self.layers.project_memory(super().encode_sources(sources))
+        return self.layers.project_memory(self._encoder(sources))
 
     def features(
         self, tokens: Tensor, memory: Memory | None = None, cache: KVCache | None = None

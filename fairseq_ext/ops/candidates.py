@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_ext.ops.padding import NO_TOKEN
-from fairseq_ext.ops.repetition import ends_repeat  # noqa: F401  # RENAMED
 from fairseq_ext.ops.selection import Selection, among, token_ids
 
 

@@ -55,9 +55,6 @@ def add_blank_copies(fertilities: Tensor, targets: Tensor) -> Tensor:
     return fertilities + increments(blanks_before.gather(1, ends))
 
 
-with_room = add_blank_copies  # RENAMED
-
-
 @torch.no_grad()
 def ctc_posteriors(scores: Tensor, targets: Tensor, real: Tensor) -> Posteriors:
     """Sum over the alignments of each row. A row must have room for one, or else no position.

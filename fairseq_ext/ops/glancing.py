@@ -23,6 +23,3 @@ def reveal_targets(guesses: Tensor, targets: Tensor, ratio: float) -> Tensor:
     draws = torch.rand(targets.shape, device=targets.device).masked_fill_(~real, _LAST_DRAW)
     ranks = draws.argsort(dim=1).argsort(dim=1)
     return targets.masked_fill(ranks >= counts, NO_TOKEN)
-
-
-reveal = reveal_targets  # RENAMED

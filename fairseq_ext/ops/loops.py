@@ -8,10 +8,9 @@ from torch import Tensor
 
 from fairseq_ext.ops.padding import NO_TOKEN
 from fairseq_ext.ops.repetition import count_ngrams, ngram_tokens
-from fairseq_ext.repeats.loops import find_loops, passages, stale_spans
+from fairseq_ext.repeats.loops import find_loops, find_runs, split_passages, stale_spans
 from fairseq_ext.repeats.offsets import DecodedText
 from fairseq_ext.repeats.prose import structured_spans
-from fairseq_ext.repeats.runs import find_runs
 from fairseq_ext.repeats.words import Span, Word
 
 RULE_NGRAM = 8
@@ -126,7 +125,7 @@ def _classify_text(tokens: list[int], prompt: list[int], tokenizer: Tokenizer) -
     if runs:
         prompt_text = tokenizer.decode(prompt)
         runs = [run for run in runs if text[run.start : run.end] not in prompt_text]
-    after_reasoning = passages(text)[1:]
+    after_reasoning = split_passages(text)[1:]
     return _PartMasks(loop=loop, run=mask(runs), prose=prose, reply=mask(after_reasoning))
 
 

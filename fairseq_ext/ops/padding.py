@@ -22,9 +22,6 @@ def padding_last_order(is_padding: Tensor) -> Tensor:
     return is_padding.byte().argsort(dim=1, stable=True)
 
 
-right_padded = padding_last_order  # RENAMED
-
-
 def unflatten(values: Tensor, real: Tensor, fill: float) -> Tensor:
     """Put [tokens] values where [batch, time] booleans are true: the inverse of `padded[real]`."""
     return values.new_full(real.shape, fill).masked_scatter_(real, values)

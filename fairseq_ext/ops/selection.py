@@ -40,9 +40,6 @@ def count_true(marks: Tensor) -> int | Tensor:
     return int(marks.sum()) if marks.is_cpu else marks.sum()
 
 
-count = count_true  # RENAMED
-
-
 def among(tokens: Tensor, listed: Sequence[int]) -> Tensor:
     """Mark the tokens that are listed. `torch.isin` does the same, but may wait for a GPU."""
     listed_ids = token_ids(tuple(listed), tokens.device)

@@ -17,9 +17,6 @@ def top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values.topk(k, dim=1)
 
 
-top = top_k  # RENAMED
-
-
 def blocked_top_k(
     values: Tensor, k: int, columns: int, bias: Tensor, biased: int
 ) -> tuple[Tensor, Tensor]:
@@ -48,9 +45,6 @@ def blocked_top_k(
     rank = torch.div(places, block_size, rounding_mode="trunc")
     shift = (best_blocks.gather(1, rank) - rank) * block_size
     return best_values, shift + places
-
-
-blocked_top = blocked_top_k  # RENAMED
 
 
 def _count_blocks(columns: int, least_size: int) -> int:

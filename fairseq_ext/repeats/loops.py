@@ -44,16 +44,10 @@ def split_passages(text: str) -> list[Span]:
     return [Span(0, marker.end()), Span(marker.end(), len(text))]
 
 
-passages = split_passages  # RENAMED
-
-
 def without_reasoning(text: str) -> str:
     """Return the reply of an answer, which is what follows its reasoning."""
     last_passage = split_passages(text)[-1]
     return text[last_passage.start :]
-
-
-reply = without_reasoning  # RENAMED
 
 
 def find_loops(text: str, cycles_only: bool = False) -> Iterator[Span]:

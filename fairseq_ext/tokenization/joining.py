@@ -32,9 +32,6 @@ def decode_bytes(line: str) -> str:
     return _BYTE_RUN.sub(_decode_run, line)
 
 
-spell_bytes = decode_bytes  # RENAMED
-
-
 def _decode_run(run: re.Match[str]) -> str:
     hex_digits = re.sub("<0x|>", "", run[0])
     text = bytes.fromhex(hex_digits).decode("utf-8", "replace")
@@ -46,15 +43,9 @@ def join_sentencepiece(line: str) -> str:
     return decode_bytes(line).replace(" ", "").replace("▁", " ")
 
 
-join_pieces = join_sentencepiece  # RENAMED
-
-
 def join_subwords(subwords: list[str], scheme: str | None) -> str:
     """Turn subwords of any `subword_scheme` into text, with a space before each new word."""
     if scheme == "sentencepiece":
         return join_sentencepiece(" ".join(subwords))
     text = "".join(f" {subword}" for subword in subwords)
     return text.replace("@@ ", "") if scheme else text
-
-
-piece_text = join_subwords  # RENAMED

@@ -7,13 +7,10 @@ from collections.abc import Iterable
 from fairseq_ext.errors import InputError
 
 LANGUAGE_CODE = re.compile(r"\w+(?:-\w+)*")
-CODE = LANGUAGE_CODE  # RENAMED
 UNNAMED_LANGUAGES = "src", "tgt"
 """The languages of a model that names none."""
-UNNAMED = UNNAMED_LANGUAGES  # RENAMED
 DATASET_FILE = re.compile(r"(?P<split>[^.]+)\.(?P<pair>[^.]+-[^.]+)\.(?P<lang>[^.]+)(\.idx)?")
 """The name of one side of a split, in a `data-bin`."""
-DATASET = DATASET_FILE  # RENAMED
 
 # The other codes of each language for which text is handled by rules of its own: those of ISO
 # 639-2 and 639-3, and those that NLLB and OPUS use. The small install lacks `langcodes`.
@@ -54,9 +51,6 @@ def check_direction(source: str, target: str) -> None:
 def primary_language(code: str) -> str:
     """Return the language without its region or script: `zh` of `zh-TW` and of `zh_CN`."""
     return re.split("[-_]", code)[0].lower()
-
-
-primary = primary_language  # RENAMED
 
 
 def short_code(code: str) -> str:

@@ -71,8 +71,6 @@ class Subwords:
                 result += parts
         return result
 
-    fit = split_unknown  # RENAMED
-
     def _split_into_known(self, subword: str, known: Container[str]) -> list[str] | None:
         """Write a subword as the fewest known ones, or return None if that cannot be done."""
         if subword in known:

@@ -91,8 +91,6 @@ class TokenizerConfig:
             )
         return Subwords()
 
-    subwords = load_subwords  # RENAMED
-
 
 class Moses:
     """Moses's tokeniser and its inverse, as fairseq's `--tokenizer moses` sets them up."""
@@ -151,9 +149,6 @@ def encode_subwords(indices: Mapping[str, int], subwords: Iterable[str]) -> list
     return tokens
 
 
-encode = encode_subwords  # RENAMED
-
-
 def describe_unknown(unknown: int, total: int, place: object) -> str:
     percent = 100 * unknown / max(total, 1)
     return (
@@ -210,8 +205,6 @@ class Tokenizer:
         """Split each subword that the source dictionary lacks into some that it has, if any do."""
         return self.subwords.split_unknown(subwords, self._indices)
 
-    fit = split_unknown  # RENAMED
-
     def encode(self, subwords: Iterable[str]) -> list[int]:
         """Return the source ids of the subwords, and end-of-sentence."""
         return encode_subwords(self._indices, subwords)
@@ -260,8 +253,6 @@ class Tokenizer:
         if stray_count > total / 2:
             message = describe_unknown(len(unknown), total, place)
             raise InputError(f"{message}; {self.subwords.path} does not belong to that dictionary")
-
-    check = check_unknown_share  # RENAMED
 
     def text(self, tokens: Iterable[int], unknown: str = "<unk>") -> str:
         """Write target ids as a sentence, without the special symbols other than `unknown`."""

@@ -51,9 +51,6 @@ def sum_logs(logs: list[Log], key: str) -> float:
     return float(sum(log.get(key, 0) for log in logs))
 
 
-total = sum_logs  # RENAMED
-
-
 def log_mean(name: str, value: float, count: float, unit: float = _NATS_A_BIT) -> None:
     """Log `value / count`, by default in bits as fairseq does, unless nothing was counted."""
     if count:

@@ -175,8 +175,6 @@ class DirectDecoder(_DirectStack):
         prefix_states = self._decode_prefix(projected)
         return Memory(torch.cat([prefix_states, projected.states], dim=1), memory.real)
 
-    read = project_memory  # RENAMED
-
     def _decode_prefix(self, memory: Memory) -> Tensor:
         """Return the prefix's keys and values: [batch, cached prefix, cache parts * width]."""
         zero_column = torch.zeros_like(memory.real[:, :1], dtype=torch.long)
@@ -189,8 +187,6 @@ class DirectDecoder(_DirectStack):
     def split_cache(self, joined: Tensor) -> list[Tensor]:
         """Cut [batch, time, cache parts * width] into each layer's keys and values."""
         return list(joined.split([self.width] * self.cache_parts, dim=2))
-
-    split = split_cache  # RENAMED
 
     def __call__(self, tokens: Tensor, memory: Memory | None, cache: KVCache) -> Tensor:
         """Decode [batch, new] tokens at the cache's places into [batch, new, width] features.

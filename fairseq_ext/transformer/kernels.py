@@ -37,11 +37,6 @@ def _split_heads(x: Tensor, heads: int) -> Tensor:
 class Kernels:
     """Plain PyTorch, for any device, with gradients."""
 
-    def __init_subclass__(cls) -> None:  # RENAMED
-        for old, new in (("chosen", "linear_subset"), ("table", "project_positions")):  # RENAMED
-            if old in vars(cls):  # RENAMED
-                setattr(cls, new, vars(cls)[old])  # RENAMED
-
     def linear(self, x: Tensor, *layers: nn.Linear) -> Tensor:
         """Apply layers to one input: [..., inputs] -> [..., all their outputs, side by side]."""
         if len(layers) == 1:

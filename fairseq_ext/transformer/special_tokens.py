@@ -46,9 +46,6 @@ class SpecialTokens:
         return cls(**{name: symbols for name, symbols in given.items() if symbols})
 
 
-Frame = SpecialTokens  # RENAMED
-
-
 def _look_up_symbols(symbols: str, dictionary: Dictionary) -> list[int]:
     """Return the ids of symbols that are parted by commas."""
     if not symbols:
@@ -80,9 +77,6 @@ def add_special_tokens(encoder: nn.Module, sources: Tensor) -> Tensor:
     if not isinstance(encoder, SpecialTokensEncoder):
         return sources
     return _add_affixes(sources, encoder.prefix, encoder.suffix)
-
-
-framed = add_special_tokens  # RENAMED
 
 
 def allow_swish(parser: ArgumentParser) -> None:
@@ -199,9 +193,6 @@ class SpecialTokensTransformer(TransformerModel):
     ) -> SpecialTokensDecoder:
         cfg = TransformerConfig.from_namespace(args)
         return SpecialTokensDecoder(cfg, tgt_dict, embed_tokens)
-
-
-FramedTransformer = SpecialTokensTransformer  # RENAMED
 
 
 @register_model_architecture(ARCHITECTURE, ARCHITECTURE)

@@ -227,7 +227,7 @@ class Prefixes:
         if not path:
             raise InputError("--ul-kl-weight needs --finetune-from-model or --ul-kl-model")
         checkpoint = Checkpoint(Path(path))
-        return checkpoint.build(self._task.source_dictionary, self._task.target_dictionary)
+        return checkpoint.build_model(self._task.source_dictionary, self._task.target_dictionary)
 
 
 def _is_translation(sample: Sample) -> bool:

@@ -13,7 +13,7 @@ from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 from torch import Tensor
 
-from fairseq_ext.data.dictionaries import check_shared_dictionaries
+from fairseq_ext.data.vocabularies import check_shared_dictionaries
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag
 from fairseq_ext.generate.rules import GREEDY

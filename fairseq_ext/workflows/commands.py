@@ -242,7 +242,7 @@ def _spell_for_key(words: Sequence[Word]) -> list[str]:
     return spelt
 
 
-def _spell_as_format_1(words: Sequence[Word]) -> list[str]:
+def _spell_as_format_1(words: Sequence[object]) -> list[str]:
     """Spell a command as a record of format 1 does."""
     return [word.name if isinstance(word, Path) else str(word) for word in words]
 

@@ -11,8 +11,7 @@ from fairseq_ext.data.folder import EXTRA, PreparedFolder
 from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
 from fairseq_ext.runtime.search.decoding import Decoding
 from fairseq_ext.runtime.search.search import Search
-from fairseq_ext.runtime.translator import TextTranslator
-from tests.mock_translator import MockEngine
+from tests.mock_translator import MockEngine, translator_of
 from tests.support import UNK, ext, ext_error, prepare, write_lines
 from tests.translators import ENGLISH, GERMAN, save_ending, save_translator
 
@@ -41,7 +40,7 @@ def given_by_translator(folder, lines):
     """The tokens that the model first gets for each line."""
     tokenizer = folder.tokenizer()
     search = Search(Decoding(), MockEngine(lambda _: [], tokenizer.source, (999, 999)))
-    translator = TextTranslator(tokenizer, search, split=False)
+    translator = translator_of(tokenizer, search, split=False)
     rows = []
     for line in lines:
         with mock.patch.object(search, "best", wraps=search.best) as best:

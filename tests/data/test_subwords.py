@@ -108,7 +108,7 @@ def test_a_larger_model_than_the_dictionarys_is_refused_by_its_text(text, tmp_pa
     large = SentencePieces(learn(tmp_path / "large", lines, 300))
     tokenizer = Tokenizer(large, symbols, symbols, ("en", "de"))
     with pytest.raises(InputError, match="large does not belong to that dictionary"):
-        tokenizer.check([tokenizer.cut(line) for line in lines], "the text")
+        tokenizer.check_unknown_share([tokenizer.cut(line) for line in lines], "the text")
 
 
 def test_unknown_subwords_are_reported_with_their_share(aligned, student, caplog, tmp_path):
@@ -145,7 +145,13 @@ def test_a_given_dictionary_gets_words_in_the_subwords_that_it_has(
 def test_merge_codes_are_cut_further_too(tmp_path):
     codes = MergeCodes(write_lines(tmp_path / "codes", ["#version: 0.2", "a b", "ab c</w>"]))
     known = {"a@@", "b@@", "ab@@", "c"}
-    assert codes.fit([*codes.cut("abc"), "aba@@", "x"], known) == ["ab@@", "c", "ab@@", "a@@", "x"]
+    assert codes.split_unknown([*codes.cut("abc"), "aba@@", "x"], known) == [
+        "ab@@",
+        "c",
+        "ab@@",
+        "a@@",
+        "x",
+    ]
 
 
 def test_a_dictionary_that_overwrites_symbols_stays_usable(prepared, text, tmp_path):

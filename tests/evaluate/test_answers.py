@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from fairseq_ext import InputError
 from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.evaluate.structured_text import structured_examples
-from fairseq_ext.generate.rules import GenerationConfig, sample
+from fairseq_ext.generate.rules import GenerationConfig, sample_tokens
 from fairseq_ext.hf.causal.template import Template
 from fairseq_ext.unlikelihood.chat.structured import HELD_OUT, TRAINED
 from tests.chat import (
@@ -120,7 +120,7 @@ def test_a_temperature_divides_the_logits_before_the_draw():
     logits = torch.tensor([[0, 1, 2, -torch.inf]])
     uniforms = torch.arange(1000) / 1000
     for text, kept in (("temperature:0.5", 3), ("top-k:2+temperature:0.5", 2)):
-        drawn = sample(logits.expand(1000, -1), GenerationConfig.parse(text), uniforms)
+        drawn = sample_tokens(logits.expand(1000, -1), GenerationConfig.parse(text), uniforms)
         expected = (2 * logits[0, 3 - kept : 3]).softmax(dim=0)
         assert drawn.bincount()[3 - kept :] / 1000 == pytest.approx(expected, abs=2e-3)
     for text in ("greedy+temperature:2", "beam:2+temperature:2", "temperature:0"):

@@ -7,7 +7,7 @@ import torch
 
 from fairseq_ext import cli
 from fairseq_ext.evaluate import gpu_trials
-from fairseq_ext.transformer.frozen import JoinedKernels
+from fairseq_ext.transformer.kernels import JoinedKernels
 from tests.gpu.card import on_gpu
 from tests.support import ext_error
 

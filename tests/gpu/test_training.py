@@ -11,7 +11,7 @@ from fairseq.trainer import Trainer
 from omegaconf import OmegaConf
 
 from fairseq_ext import InputError
-from fairseq_ext.gpu.guard import FastPath, difference
+from fairseq_ext.gpu.guard import FastPath, relative_difference
 from tests.gpu.card import counting, on_gpu, same_draws
 from tests.support import (
     ADAPTIVE,
@@ -94,7 +94,7 @@ def test_loss_and_gradients_equal_the_cpus_as_the_weights_change(name):
     assert expected[0][0]["loss"] != expected[1][0]["loss"]
     for (log, size, gradient), theirs in zip(found, expected, strict=True):
         assert (log, size) == (pytest.approx(theirs[0], rel=1e-3, abs=1e-4), theirs[1])
-        assert difference(gradient, theirs[2]) < 1e-3
+        assert relative_difference(gradient, theirs[2]) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_plain_gpu_turns_every_fast_path_off():
             expected = update(model, criterion, sample)
             with on_gpu():
                 found = update(model.cuda(), criterion, utils.move_to_cuda(sample))
-            assert difference(found[2], expected[2]) < 1e-3
+            assert relative_difference(found[2], expected[2]) < 1e-3
     assert not tried.called
 
 

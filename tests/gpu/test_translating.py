@@ -14,12 +14,13 @@ from fairseq_ext.gpu import graphs
 from fairseq_ext.nat.engines.choice import Engines
 from fairseq_ext.runtime.search import guidance
 from fairseq_ext.runtime.search.decoding import Decoding
-from fairseq_ext.transformer.frozen import JoinedKernels
+from fairseq_ext.transformer.kernels import JoinedKernels
 from tests.counts import use_counts
 from tests.gpu.card import IS_REAL, counting, on_gpu, watching_captures
 from tests.support import (
     EOS,
     STORED,
+    STORED_BLANK,
     STUDENT,
     TEACHER,
     best_texts,
@@ -35,7 +36,7 @@ from tests.support import (
 
 SOURCES = random_rows([5, 0, 12, 1, 7], end=[EOS])
 ADDITIONS = [STORED, "--nat-rich-inputs", "--nat-spare-copies", 0.5]
-BLANK = [*ADDITIONS, "--nat-blank", "--nat-shortlist"]
+BLANK = [*ADDITIONS, STORED_BLANK, "--nat-shortlist"]
 GUIDED = ["--nat-spare-copies", 0.5, "--nat-shortlist", "--nat-separate-embeddings"]
 NPD = {"npd_samples": 4}
 

@@ -11,7 +11,7 @@ import torch
 from fairseq_ext import InputError, Translator
 from fairseq_ext.nat.student import model
 from fairseq_ext.runtime.onnx import exported
-from fairseq_ext.transformer import framed
+from fairseq_ext.transformer import special_tokens
 from tests.chat import CHAT
 from tests.release import stored
 from tests.support import stock, train
@@ -37,7 +37,7 @@ def test_every_format_has_a_sample():
     saved = (torch.load(f"{name}/{stored.LAST}", weights_only=True) for name in stored.STUDENTS)
     assert {one["cfg"]["model"].nat_format for one in saved} == {*range(1, model.FORMAT + 1)}
     teacher = torch.load("imported/model.pt", weights_only=True)["cfg"]["model"]
-    assert teacher.hf_translator_format == framed.FORMAT
+    assert teacher.hf_translator_format == special_tokens.FORMAT
     manifests = (json.loads(Path(name, exported.MANIFEST).read_text()) for name in EXPORTS)
     assert [f"export-{manifest['format']}" for manifest in manifests] == EXPORTS
 

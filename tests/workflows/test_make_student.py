@@ -157,7 +157,7 @@ def test_a_teacher_by_text_writes_what_transformers_does(tmp_path, family, prefi
         if len(steps) > 5:
             output.logits[named["attention_mask"].sum(dim=1) % 2 == 0, -1, end] += 999
 
-    assert model.start == [model.tokenizer.pad_token_id]
+    assert model.start_tokens == [model.tokenizer.pad_token_id]
     model.model.get_encoder().register_forward_hook(lambda *_: steps.clear())
     model.model.register_forward_hook(end_even_sources, with_kwargs=True)
     model.model.generation_config.suppress_tokens = [model.tokenizer.pad_token_id]
@@ -360,6 +360,10 @@ def test_a_report_from_before_rows_had_an_engine_is_read():
 
 
 def test_more_text_gets_more_updates_and_little_text_gets_dropout():
-    small, usual, huge = (Schedule.of(tokens, 0, None) for tokens in (10**5, 5 * 10**6, 10**9))
+    small, usual, huge = (
+        Schedule.for_text(tokens, 0, None) for tokens in (10**5, 5 * 10**6, 10**9)
+    )
     assert small.updates < usual.updates < huge.updates and small.dropout > usual.dropout
-    assert huge.updates * huge.max_tokens >= 2 * 10**9 and Schedule.of(10**5, 1, 7).updates == 7
+    assert (
+        huge.updates * huge.max_tokens >= 2 * 10**9 and Schedule.for_text(10**5, 1, 7).updates == 7
+    )

@@ -147,8 +147,6 @@ class ChatFolder:
     def has_split(self, split: str) -> bool:
         return (self.path / f"{split}.jsonl").is_file()
 
-    has = has_split  # RENAMED
-
     def conversations(
         self, split: str, template_kwargs: dict[str, Any] | None = None
     ) -> list[Conversation]:

@@ -72,8 +72,6 @@ class Template:
     def from_network(cls, network: Network, tokenizer: HfTokenizer) -> "Template":
         return cls(tokenizer, network.config, network.generation_config)
 
-    of = from_network  # RENAMED
-
     @classmethod
     def load(cls, name: str | Path) -> "Template":
         """Load the template of a model on the hub or in a folder, without the model's weights."""
@@ -107,16 +105,12 @@ class Template:
         """Return the tokens of a text, with no template or special tokens around it."""
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    plain = encode_text  # RENAMED
-
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def decode_answer(self, tokens: list[int]) -> str:
         """Return the text of an answer, without the tokens that end it."""
         return self.decode([token for token in tokens if token not in self.ends])
-
-    text = decode_answer  # RENAMED
 
     def check_variables(self, names: Iterable[str]) -> None:
         """Refuse a variable that the chat template does not have.

@@ -19,7 +19,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import explain_write_errors, new_folder
 from fairseq_ext.files.text import clean_line
 from fairseq_ext.flags import flag_of
-from fairseq_ext.gpu.guard import difference
+from fairseq_ext.gpu.guard import relative_difference
 from fairseq_ext.hf.pretrained import HfTokenizer
 from fairseq_ext.hf.translators.directions import marker_tokens
 from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
@@ -222,8 +222,8 @@ def _check_logits(
 
         in_batch = padded_logits[: len(target)]
         alone = _teacher_logits(teacher, [source], [target])[0]
-        gaps.append(difference(in_batch[:, is_known], expected))
-        gaps.append(difference(alone[:, is_known], expected))
+        gaps.append(relative_difference(in_batch[:, is_known], expected))
+        gaps.append(relative_difference(alone[:, is_known], expected))
 
     gap = float(torch.tensor(gaps).max())  # Unlike Python's `max`, it keeps a NaN.
     if math.isnan(gap) or gap > _LOGIT_TOLERANCE:

@@ -16,9 +16,9 @@ from fairseq_ext.nat.student.loading import (
 )
 from fairseq_ext.nat.student.model import FORMAT
 from fairseq_ext.nat.teacher.loading import load_teacher
-from fairseq_ext.nat.training.statistics import complete
+from fairseq_ext.nat.training.statistics import add_missing_ngrams
 from fairseq_ext.runtime.search.decoding import Decoding, check_teacher
-from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.tokenizer import TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def export_checkpoint(paths: list[Path], folder: Path | None, out: Path) -> None
     if folder and is_student(checkpoint):
         vocabularies = student_vocabularies(checkpoint, folder)
         student = load_student(checkpoint, vocabularies)
-        has_new_counts = complete(student, vocabularies)
+        has_new_counts = add_missing_ngrams(student, vocabularies)
         if has_new_counts:
             for name, tensor in student.state_dict().items():
                 if not tensor.is_floating_point():

@@ -11,7 +11,7 @@ from fairseq_ext.data.screening import Screening
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag_of
 from fairseq_ext.nat.teacher.loading import teacher_vocabularies
-from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.tokenizer import TokenizerConfig
 
 VOCAB_SIZE = 8000
 """The subwords that are learnt, by default."""

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.nat.teacher.trimming import trim
-from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.nat.teacher.trimming import trim_vocabulary
+from fairseq_ext.tokenization.tokenizer import TokenizerConfig
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class TrimSettings:
 
 def trim_folder(settings: TrimSettings) -> None:
     """Write a distilled folder and its teacher anew, with a smaller vocabulary."""
-    trim(
+    trim_vocabulary(
         PreparedFolder(settings.folder, settings.source_lang, settings.target_lang),
         settings.teacher,
         settings.teacher_dict,

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fairseq_ext.errors import overflow
-from fairseq_ext.gpu.graphs import Graphs, Work, bucket, lasting
+from fairseq_ext.gpu.graphs import Graphs, Work, bucket_size, writable_no_grad
 from fairseq_ext.gpu.guard import FastPath
 from fairseq_ext.nat.engines.eager import first_weight, to_device, to_host
 from fairseq_ext.nat.engines.stages import EncodedTensors, StudentStages, TeacherStages
@@ -37,7 +37,7 @@ from fairseq_ext.runtime.search.hypothesis import (
 from fairseq_ext.runtime.search.search import Search
 from fairseq_ext.tokenization.special_ids import EOS, PAD
 from fairseq_ext.transformer.direct import DirectDecoder, DirectEncoder
-from fairseq_ext.transformer.frozen import JoinedKernels
+from fairseq_ext.transformer.kernels import JoinedKernels
 from fairseq_ext.transformer.weight_sharing import WeightState
 
 _Result = TypeVar("_Result")
@@ -76,7 +76,7 @@ class Captures:
             self._prepare_models()
         return WholeSearch(plan, self._student_stages, self._teacher_stages, self._guide)
 
-    @lasting()
+    @writable_no_grad()
     def _prepare_models(self) -> None:
         self._weights = None  # So that the next call tries again if this one fails.
         weight = first_weight(self.student)
@@ -256,7 +256,7 @@ class CapturedSearch(Search):
             longest = 0
             for start in range(0, len(waiting), step):
                 sentences = waiting[start : start + step]
-                batch = _fill_up(tokens[sentences], min(bucket(len(sentences)), step))
+                batch = _fill_up(tokens[sentences], min(bucket_size(len(sentences)), step))
                 with self._replay_search(whole, batch, width, scored) as found:
                     decoded = _fetch_micro_batch(found, sentences, plan.candidates)
                 needed_widths = decoded.copies.sum(axis=2).max(axis=1)
@@ -268,7 +268,7 @@ class CapturedSearch(Search):
                     self._check_overflow(finished)
                     yield finished
             waiting = np.concatenate(outgrown)
-            width = min(bucket(longest, _ALIGNMENT), plan.limit)
+            width = min(bucket_size(longest, _ALIGNMENT), plan.limit)
 
     def _check_overflow(self, decoded: _MicroBatch) -> None:
         check_overflow(decoded.copies, decoded.outputs)
@@ -278,7 +278,7 @@ class CapturedSearch(Search):
     def _pad_to_bucket(self, tokens: np.ndarray) -> np.ndarray:
         """Pad [sentences, source] tokens to one of few lengths, so that few graphs serve all."""
         batch, length = tokens.shape
-        bucket_length = min(bucket(length, _ALIGNMENT), self.source_limit)
+        bucket_length = min(bucket_size(length, _ALIGNMENT), self.source_limit)
         wider = np.full((batch, max(bucket_length, length)), PAD, np.int64)
         wider[:, :length] = tokens
         return wider

@@ -27,8 +27,7 @@ from fairseq_ext.runtime.search.decoding import (
 from fairseq_ext.runtime.search.engine import Sharing, StudentEngine
 from fairseq_ext.runtime.search.search import Search
 from fairseq_ext.tokenization.tokenizer import Tokenizer, TokenizerConfig
-from fairseq_ext.transformer.frozen import PackedKernels
-from fairseq_ext.transformer.kernels import PLAIN
+from fairseq_ext.transformer.kernels import PLAIN, PackedKernels
 
 
 def load_search(

@@ -20,7 +20,7 @@ from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
 from fairseq_ext.nat.engines.tracing import trace_graph
 from fairseq_ext.nat.student.model import FertilityTransformer, check_padding
 from fairseq_ext.nat.teacher.model import Teacher
-from fairseq_ext.nat.training.statistics import complete
+from fairseq_ext.nat.training.statistics import add_missing_ngrams
 from fairseq_ext.runtime.batching import rounded_up
 from fairseq_ext.runtime.onnx import exported
 from fairseq_ext.runtime.search.decoding import Decoding, check_guide, warn_of_numbers
@@ -68,7 +68,7 @@ def export_student(
     check_padding(student)  # A module that starts at zero shows its fault only once trained.
     tokenizer = words.tokenizer(tokenizer_config)
     words.complete_counts(tokenizer_config)  # For the calibration of int8.
-    complete(student, words)
+    add_missing_ngrams(student, words)
 
     student_stages = StudentStages(student)
     guide = student_stages.guide

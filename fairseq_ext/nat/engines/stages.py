@@ -18,7 +18,7 @@ from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.nat.teacher.model import Teacher, log_probs, previous_tokens
 from fairseq_ext.ops.fertility import RULES, make_decodable, sample_fertilities, word_probabilities
-from fairseq_ext.ops.topk import blocked_top
+from fairseq_ext.ops.topk import blocked_top_k
 from fairseq_ext.runtime.search.engine import Traits
 from fairseq_ext.runtime.search.guidance import Candidates, Guide
 from fairseq_ext.tokenization.special_ids import EOS, FIRST_WORD, PAD, UNK
@@ -74,8 +74,6 @@ class StudentStages:
         copies = self.count_copies(tokens, probabilities, fertilities[:, None], spare, limit)
         return EncodedTensors(encoded.states, encoded.embeddings, probabilities, copies[:, 0])
 
-    encode = encode_source  # RENAMED
-
     def sample_fertilities(
         self, probabilities: Tensor, uniforms: Tensor, temperature: float
     ) -> Tensor:
@@ -109,8 +107,6 @@ class StudentStages:
         encoded = Encoded(states, embeddings, tokens != PAD, tokens)
         return self.model.decode(encoded, copies, width, rows, unkpen, self._kernels)
 
-    decode_all = decode_copies  # RENAMED
-
     def decode_scored_candidates(
         self,
         tokens: Tensor,
@@ -124,8 +120,6 @@ class StudentStages:
         """Run the decoder, and return each position's best few tokens with log-probabilities."""
         choices = self.decode_copies(tokens, states, embeddings, rows, copies, width, unkpen)
         return Candidates(choices.candidates, choices.normalized().scores)
-
-    decode_scored = decode_scored_candidates  # RENAMED
 
 
 class VerdictTensors(NamedTuple):
@@ -167,7 +161,7 @@ class TeacherStages:
     @without_cudnn_attention()
     def encode_source(self, tokens: Tensor) -> Tensor:
         """Run the encoder, and return the memory: [sentences, source, any]."""
-        return self._teacher.read(tokens).states
+        return self._teacher.encode_sources(tokens).states
 
     def score_outputs(
         self, tokens: Tensor, memory: Tensor, rows: Tensor, outputs: Tensor
@@ -194,7 +188,7 @@ class TeacherStages:
         symbols = torch.arange(size, device=places.device)
         bias = torch.where((symbols == PAD) | (symbols == EOS), -torch.inf, 0.0)
         bias = bias.masked_fill(symbols == UNK, -unkpen)
-        top_scores, top_tokens = blocked_top(
+        top_scores, top_tokens = blocked_top_k(
             found.log_probs.flatten(0, 1), 1, size, bias, FIRST_WORD
         )
         best_scores = top_scores.view_as(places)
@@ -221,9 +215,9 @@ class TeacherStages:
         past: Tensor | None,
     ) -> _TeacherPass:
         teacher = self._teacher
-        source = Memory(memory, teacher.real(tokens)).select(rows)
+        source = Memory(memory, teacher.source_mask(tokens)).select(rows)
         if isinstance(teacher, DirectModel):
-            cache = KVCache(places, [] if past is None else teacher.layers.split(past))
+            cache = KVCache(places, [] if past is None else teacher.layers.split_cache(past))
             start = torch.full_like(outputs[:, :1], EOS)
             previous = torch.cat([start, outputs], dim=1).gather(1, places)
             features = teacher.features(previous, source, cache)

@@ -22,7 +22,7 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.nat.engines.eager import EagerStudent, EagerTeacher, inference
 from fairseq_ext.nat.engines.quantization import quantize
 from fairseq_ext.nat.engines.stages import Stages, StudentStages, TeacherStages
-from fairseq_ext.nat.student.attention import PositionalAttention
+from fairseq_ext.nat.student.layers import PositionalAttention
 from fairseq_ext.runtime.batching import padded
 from fairseq_ext.runtime.onnx.graphs import SIGNATURES, Graph, GraphInputs, Sessions
 from fairseq_ext.runtime.search.engine import TeacherInput
@@ -74,9 +74,6 @@ def trace_graph(stages: Stages, name: str, precision: str) -> onnx.ModelProto:
         if precision == "int8":
             return quantize(graph, examples.calibration_inputs())
         return graph
-
-
-trace = trace_graph  # RENAMED
 
 
 @torch.no_grad()
@@ -172,10 +169,10 @@ class _GraphKernels(Kernels, nn.Module):
             return [layer(x) for layer in layers]
         return [layer(x).index_select(0, rows) for layer in layers]
 
-    def chosen(self, x: Tensor, layer: nn.Linear, outputs: Tensor) -> Tensor:
+    def linear_subset(self, x: Tensor, layer: nn.Linear, outputs: Tensor) -> Tensor:
         return x @ self._chosen
 
-    def table(self, rows: Tensor, times: Tensor, layer: nn.Linear) -> Tensor:
+    def project_positions(self, rows: Tensor, times: Tensor, layer: nn.Linear) -> Tensor:
         return nn.functional.embedding(times, self._tables[layer])
 
     def mask(self, allowed: Tensor, queries: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_ext.gpu.guard import difference, worst
+from fairseq_ext.gpu.guard import relative_difference, worst_difference
 from fairseq_ext.nat.engines.eager import to_host
 from fairseq_ext.nat.engines.stages import EncodedTensors, StudentStages, TeacherStages
-from fairseq_ext.ops.spare import without_fillers
+from fairseq_ext.ops.ctc import without_fillers
 from fairseq_ext.runtime.batching import rows_within
 from fairseq_ext.runtime.search.decoding import Plan
 from fairseq_ext.runtime.search.guidance import Candidates, Chosen, Guide
@@ -181,16 +181,16 @@ class WholeSearch:
         reference = student.decode_copies(
             tokens, encoded.states, encoded.embeddings, rows, found.copies, width, plan.unkpen
         ).normalized()
-        in_fertilities = difference(found.probabilities, encoded.probabilities)
+        in_fertilities = relative_difference(found.probabilities, encoded.probabilities)
 
         # Each position's first candidate must be as likely as the best token.
         first_scores = decoder.log_probs(reference, found.candidates[..., 0], plan.unkpen)
         best_scores = reference.scores[..., 0]
-        in_best = difference(first_scores[real].exp(), best_scores[real].exp())
+        in_best = relative_difference(first_scores[real].exp(), best_scores[real].exp())
 
         shares = found.candidate_scores.softmax(dim=2)
         reference_shares = reference.scores.softmax(dim=2)
-        in_candidates = difference(shares[real], reference_shares[real])
+        in_candidates = relative_difference(shares[real], reference_shares[real])
 
         in_outputs = self._share_of_wrong_outputs(student.guide, tokens[rows], found)
 
@@ -202,8 +202,8 @@ class WholeSearch:
             outputs = self._merge_outputs(found.outputs)
             scores = teacher.score_outputs(tokens, teacher.encode_source(tokens), rows, outputs)
         is_scored = outputs != PAD
-        in_scores = difference(found.scores[is_scored].exp(), scores[is_scored].exp())
-        return worst(in_fertilities, in_best, in_candidates, in_outputs, in_scores)
+        in_scores = relative_difference(found.scores[is_scored].exp(), scores[is_scored].exp())
+        return worst_difference(in_fertilities, in_best, in_candidates, in_outputs, in_scores)
 
     def _share_of_wrong_outputs(
         self, guide: Guide | None, sources: Tensor, found: Decoded

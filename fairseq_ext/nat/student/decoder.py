@@ -15,9 +15,9 @@ from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.layers import DecoderLayer, LayerContext
 from fairseq_ext.nat.student.settings import Variant
 from fairseq_ext.nat.student.shortlist import Shortlist
-from fairseq_ext.ops.fertility import copy_positions, uniform_fertilities
-from fairseq_ext.ops.spare import adjacent_repeats, spare_copies
-from fairseq_ext.ops.topk import blocked_top, top
+from fairseq_ext.ops.ctc import adjacent_repeats
+from fairseq_ext.ops.fertility import copy_positions, spare_copies, uniform_fertilities
+from fairseq_ext.ops.topk import blocked_top_k, top_k
 from fairseq_ext.runtime.search.guidance import CANDIDATES
 from fairseq_ext.tokenization.special_ids import BOS, EOS, FIRST_WORD, PAD, UNK
 from fairseq_ext.transformer.kernels import PLAIN, Kernels
@@ -162,8 +162,6 @@ class FertilityDecoder(FairseqDecoder):
             copies = uniform_fertilities(copies, real)
         return copies
 
-    copies = count_copies  # RENAMED
-
     def forward(
         self,
         encoded: Encoded,
@@ -296,10 +294,10 @@ class FertilityDecoder(FairseqDecoder):
         if shortlist is not None and shortlist.linked is not None:
             linked_bias = torch.zeros_like(columns[0, size:], dtype=torch.float32)
             penalized = logits + torch.cat([bias, linked_bias])
-            scores, best_columns = top(penalized.flatten(0, 1), count)
+            scores, best_columns = top_k(penalized.flatten(0, 1), count)
             return scores, columns.gather(1, best_columns.view(columns.size(0), -1))
 
-        scores, best_columns = blocked_top(logits.flatten(0, 1), count, size, bias, FIRST_WORD)
+        scores, best_columns = blocked_top_k(logits.flatten(0, 1), count, size, bias, FIRST_WORD)
         if shortlist is None:
             return scores, best_columns
         return scores, shortlist.tokens[best_columns]

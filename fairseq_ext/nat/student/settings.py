@@ -83,5 +83,3 @@ class Variant:
             if value:
                 chosen[field.name] = value
         return cls(**chosen)
-
-    read = from_args  # RENAMED

@@ -14,7 +14,7 @@ from fairseq.data import Dictionary
 from torch import Tensor, nn
 
 from fairseq_ext.nat.student.counts import Counts, find_namesakes
-from fairseq_ext.ops.spare import adjacent_repeats
+from fairseq_ext.ops.ctc import adjacent_repeats
 from fairseq_ext.tokenization.frequency import frequency_order
 from fairseq_ext.tokenization.special_ids import PAD
 

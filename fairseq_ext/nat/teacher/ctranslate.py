@@ -15,7 +15,7 @@ from ctranslate2.converters import fairseq as converter
 from ctranslate2.specs import Activation, TransformerSpec
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.generate.scoring import score
+from fairseq_ext.generate.scoring import score_texts
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.nat.teacher.model import Teacher
@@ -145,7 +145,9 @@ def _convert_and_check(teacher: Teacher, out: Path) -> None:
     """
     limit = min(teacher.max_positions())
     sentence = _TRIAL_SENTENCE[-limit:]
-    (expected,) = score(FairseqModel(teacher), [Prompt([EOS], sentence)], [sentence], "the teacher")
+    (expected,) = score_texts(
+        FairseqModel(teacher), [Prompt([EOS], sentence)], [sentence], "the teacher"
+    )
     try:
         special = _SpecialTokenNames.from_teacher(teacher)
         _convert(teacher, special.decoder_start, out)

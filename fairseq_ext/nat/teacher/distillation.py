@@ -12,7 +12,7 @@ from fairseq_ext.data.folder import DISTILLED, REFERENCES, PreparedFolder
 from fairseq_ext.data.screening import Drops, Screening
 from fairseq_ext.data.storage import read_rows, write_rows
 from fairseq_ext.errors import InputError
-from fairseq_ext.files.text import name_lines
+from fairseq_ext.files.display import name_lines
 from fairseq_ext.nat.teacher.chunks import ChunkedTranslation, Progress, Shard
 from fairseq_ext.runtime.batching import CUT_SHORT, System, translate_rows
 from fairseq_ext.runtime.text.faults import Fault
@@ -42,7 +42,7 @@ def distill(
 
     `origin` names the teacher and its search.
     """
-    for split in folder.awaiting_targets():
+    for split in folder.splits_to_distill():
         _SplitTranslation(folder, split, teacher, max_tokens, origin, screening).run(shard)
 
 
@@ -166,7 +166,7 @@ class _SplitTranslation(ChunkedTranslation[_Tokens]):
             for line, tokens in zip(lines, translations, strict=True)
             if fits_teacher[line]
         )
-        return self._screening.judge(pairs)
+        return self._screening.find_drops(pairs)
 
     def _check_drops(self, drops: Drops, description: str) -> None:
         if drops.are_too_many and len(drops.lines_with(Fault.BLANK)) == drops.judged:

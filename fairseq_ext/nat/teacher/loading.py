@@ -16,7 +16,7 @@ from fairseq_ext.data.folder import REFERENCES, PreparedFolder
 from fairseq_ext.data.vocabularies import Vocabularies, find_dictionary, load_dictionary
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import evenly_spaced
-from fairseq_ext.generate.scoring import score
+from fairseq_ext.generate.scoring import score_texts
 from fairseq_ext.models.fairseq import FairseqModel
 from fairseq_ext.models.protocol import Prompt
 from fairseq_ext.nat.teacher.model import Teacher, build_teacher
@@ -205,7 +205,7 @@ def _beats_token_frequencies(teacher: Teacher, folder: PreparedFolder, split: st
     if not tokens:
         return False
 
-    scored = score(FairseqModel(teacher), prompts, references, "the teacher")
+    scored = score_texts(FairseqModel(teacher), prompts, references, "the teacher")
     teacher_log_probs = -np.concatenate([reference.losses for reference in scored])
     frequencies = np.bincount(tokens) / len(tokens)
     gains = teacher_log_probs - np.log(frequencies[tokens])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fairseq_ext.checkpoints.reading import Checkpoint
 from fairseq_ext.errors import InputError
-from fairseq_ext.gpu.guard import FastPath, difference
+from fairseq_ext.gpu.guard import FastPath, relative_difference
 from fairseq_ext.models.fairseq import DirectModel, FairseqModel
 from fairseq_ext.models.protocol import Autoregressive
 from fairseq_ext.nat.student.model import FertilityTransformer
@@ -84,11 +84,11 @@ class TeacherScorer:
             real = outputs != PAD
             direct_features = fast()
             stock_features = plain()
-            return difference(direct_features(outputs)[real], stock_features(outputs)[real])
+            return relative_difference(
+                direct_features(outputs)[real], stock_features(outputs)[real]
+            )
 
         return self.path.run(sources.device, working_dtype(weight), None, check, fast, plain)
-
-    of = encode_sources  # RENAMED
 
     @property
     def max_output_length(self) -> int:
@@ -102,9 +102,6 @@ class TeacherScorer:
             self._direct = DirectModel(module, JoinedKernels(dtype), self.max_output_length)
             self._direct_weights = WeightState(module)
         return self._direct
-
-
-TeacherReading = TeacherScorer  # RENAMED
 
 
 def _bind_sources(teacher: Autoregressive, sources: Tensor) -> TeacherFeatures:

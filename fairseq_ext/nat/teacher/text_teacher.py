@@ -135,7 +135,7 @@ class _FileTranslation(ChunkedTranslation[str]):
             (line, source, translation)
             for (line, source), translation in zip(numbered_sources, translations, strict=False)
         )
-        return self._screening.judge(pairs)
+        return self._screening.find_drops(pairs)
 
     def _store(self, paths: list[Path], drops: Drops) -> None:
         with staged(self._out) as draft, draft.open("wb") as stream:
@@ -160,6 +160,6 @@ class TextSearch(System):
         outputs = []
         for translation in self._teacher.translate(source_texts):
             subwords = tokenizer.cut(translation)
-            known_subwords = tokenizer.fit(subwords)
+            known_subwords = tokenizer.split_unknown(subwords)
             outputs.append(Output(tokenizer.encode(known_subwords)))
         return outputs

@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 
 TRIMMED_SIZE = 32_000
 """The tokens that a vocabulary keeps by default."""
-SIZE = TRIMMED_SIZE  # RENAMED
 _RIDGE = 1e-3
 _ASCII = frozenset(chr(code) for code in range(128))
 
@@ -88,9 +87,6 @@ def trim_vocabulary(
     new_sizes = [len(source.new), len(target.new)]
     old_sizes = [len(source.old), len(target.old)]
     logger.info("wrote %s: %s of %s symbols", out, new_sizes, old_sizes)
-
-
-trim = trim_vocabulary  # RENAMED
 
 
 def choose_tokens(embeddings: Tensor, needed: Tensor, size: int) -> Tensor:

@@ -12,8 +12,8 @@ from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.data.storage import Rows, distinct_tokens, joined_rows
 from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import evenly_spaced
+from fairseq_ext.ops.ctc import adjacent_repeats
 from fairseq_ext.ops.fertility import MAX_FERTILITY
-from fairseq_ext.ops.spare import adjacent_repeats
 
 logger = logging.getLogger(__name__)
 

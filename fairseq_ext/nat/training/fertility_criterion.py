@@ -17,16 +17,16 @@ from fairseq_ext.nat.student.encoder import Encoded
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.ops import NO_TOKEN, linear_unlikelihood_loss
 from fairseq_ext.ops.candidates import neighbor_candidates
-from fairseq_ext.ops.ctc import ctc_posteriors, with_room
+from fairseq_ext.ops.ctc import add_blank_copies, ctc_posteriors
 from fairseq_ext.ops.fertility import (
     MAX_FERTILITY,
     make_decodable,
     running_fertilities,
     word_probabilities,
 )
-from fairseq_ext.ops.glancing import reveal
-from fairseq_ext.ops.padding import right_padded
-from fairseq_ext.ops.selection import Selection, count
+from fairseq_ext.ops.glancing import reveal_targets
+from fairseq_ext.ops.padding import padding_last_order
+from fairseq_ext.ops.selection import Selection, count_true
 from fairseq_ext.training.criterion import (
     BaseConfig,
     BaseCriterion,
@@ -35,7 +35,7 @@ from fairseq_ext.training.criterion import (
     Sample,
     check_range,
     log_mean,
-    total,
+    sum_logs,
 )
 from fairseq_ext.training.modes import evaluating
 
@@ -96,10 +96,10 @@ class FertilityCriterion(BaseCriterion):
                 "this criterion needs --task translation_distill and a nat_fertility --arch"
             )
         sources = sample["net_input"]["src_tokens"]
-        source_order = right_padded(sources == self.padding_idx)
+        source_order = padding_last_order(sources == self.padding_idx)
         sources = sources.gather(1, source_order)
         fertilities = sample["fertilities"].gather(1, source_order)
-        target_order = right_padded(sample["target"] == self.padding_idx)
+        target_order = padding_last_order(sample["target"] == self.padding_idx)
         targets = sample["target"].gather(1, target_order)
         targets = targets.masked_fill(targets == self.padding_idx, NO_TOKEN)
 
@@ -107,7 +107,7 @@ class FertilityCriterion(BaseCriterion):
         max_blanks = 0
         if model.decoder.variant.spare_copies:
             max_blanks = sample.get("most_doubles", targets.size(1))
-            fertilities = with_room(fertilities, targets)
+            fertilities = add_blank_copies(fertilities, targets)
             is_within_limit = fertilities.sum(dim=1, keepdim=True) <= limit
             fertilities = torch.where(is_within_limit, fertilities, 0)
         is_counted = (targets != NO_TOKEN) & fertilities.any(dim=1, keepdim=True)
@@ -121,7 +121,7 @@ class FertilityCriterion(BaseCriterion):
             return self.compute_loss(model, pairs, sample)
 
         loss, log = model(sources, loss_of_encoded)
-        sample_size = len(sources) if self.cfg.sentence_avg else count(is_counted)
+        sample_size = len(sources) if self.cfg.sentence_avg else count_true(is_counted)
         return loss, sample_size, log
 
     def compute_loss(
@@ -147,12 +147,12 @@ class FertilityCriterion(BaseCriterion):
         if decoder.variant.spare_copies:
             scored = Selection(real)  # An alignment runs through revealed positions too.
             targets, gain = _ctc_targets(decoder, features, real, pairs.targets)
-            token_count = count(pairs.targets != NO_TOKEN)
+            token_count = count_true(pairs.targets != NO_TOKEN)
         else:
             scored = Selection(hidden)
             targets = pairs.targets
             gain = features.new_zeros((), dtype=torch.float32)
-            token_count = count(hidden)
+            token_count = count_true(hidden)
 
         alpha = self.cfg.nat_repeat_alpha
         candidates = None
@@ -196,17 +196,17 @@ class FertilityCriterion(BaseCriterion):
             outputs = Selection(real)
             best_tokens = decoder.output_layer(outputs.rows(features)).argmax(dim=1)
             guesses = outputs.restore(best_tokens, NO_TOKEN)
-            return reveal(guesses, targets, self.cfg.nat_glancing)
+            return reveal_targets(guesses, targets, self.cfg.nat_glancing)
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
         super().reduce_metrics(logging_outputs)
         logs = logging_outputs
-        source_tokens = total(logs, "fertility_tokens")
-        log_mean("fertility_loss", total(logs, "fertility_loss"), source_tokens)
-        log_mean("fertility_acc", total(logs, "fertility_correct"), source_tokens, unit=1)
-        log_mean("ul_loss", total(logs, "ul_loss"), total(logs, "ul_tokens"))
-        log_mean("revealed", total(logs, "revealed"), total(logs, "glanced_tokens"), unit=1)
+        source_tokens = sum_logs(logs, "fertility_tokens")
+        log_mean("fertility_loss", sum_logs(logs, "fertility_loss"), source_tokens)
+        log_mean("fertility_acc", sum_logs(logs, "fertility_correct"), source_tokens, unit=1)
+        log_mean("ul_loss", sum_logs(logs, "ul_loss"), sum_logs(logs, "ul_tokens"))
+        log_mean("revealed", sum_logs(logs, "revealed"), sum_logs(logs, "glanced_tokens"), unit=1)
 
 
 def _fertility_loss(pairs: EncodedPairs) -> tuple[Tensor, Log]:
@@ -219,7 +219,7 @@ def _fertility_loss(pairs: EncodedPairs) -> tuple[Tensor, Log]:
     log = {
         "fertility_loss": loss.detach(),
         "fertility_correct": (logits.argmax(dim=1) == fertilities).sum(),
-        "fertility_tokens": count(scored.mask),
+        "fertility_tokens": count_true(scored.mask),
     }
     return loss, log
 

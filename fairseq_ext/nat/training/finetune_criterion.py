@@ -30,6 +30,7 @@ from fairseq_ext.nat.training.fertility_criterion import (
     output_width,
 )
 from fairseq_ext.ops.chunks import CPU_ROWS, GPU_BYTES
+from fairseq_ext.ops.ctc import is_filler, without_fillers
 from fairseq_ext.ops.fertility import (
     average_fertilities,
     make_decodable,
@@ -37,9 +38,8 @@ from fairseq_ext.ops.fertility import (
     word_probabilities,
 )
 from fairseq_ext.ops.reward import expected_score, reinforce
-from fairseq_ext.ops.selection import Selection, count
-from fairseq_ext.ops.spare import is_filler, without_fillers
-from fairseq_ext.training.criterion import Log, Sample, check_range, log_mean, total
+from fairseq_ext.ops.selection import Selection, count_true
+from fairseq_ext.training.criterion import Log, Sample, check_range, log_mean, sum_logs
 from fairseq_ext.training.modes import evaluating
 
 _MIN_PROBABILITY = 1e-30  # It keeps a logarithm finite.
@@ -99,7 +99,7 @@ class FinetuneCriterion(FertilityCriterion):
             uniforms = _draw_uniforms(lines, pairs.sources)
             rl = self._reinforce_term(model, teacher_features, pairs, uniforms)
 
-        token_count = count(pairs.fertilities)
+        token_count = count_true(pairs.fertilities)
         log |= {
             "kd": kd.detach(),
             "kd_tokens": token_count if use_kd else 0,
@@ -208,9 +208,9 @@ class FinetuneCriterion(FertilityCriterion):
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
         super().reduce_metrics(logging_outputs)
         logs = logging_outputs
-        log_mean("kd_loss", total(logs, "kd"), total(logs, "kd_tokens"))
-        log_mean("bp_reward", total(logs, "bp"), total(logs, "bp_tokens"))
-        log_mean("rl_advantage", total(logs, "rl"), total(logs, "rl_tokens"))
+        log_mean("kd_loss", sum_logs(logs, "kd"), sum_logs(logs, "kd_tokens"))
+        log_mean("bp_reward", sum_logs(logs, "bp"), sum_logs(logs, "bp_tokens"))
+        log_mean("rl_advantage", sum_logs(logs, "rl"), sum_logs(logs, "rl_tokens"))
 
 
 def _choose_in_chunks(

@@ -17,7 +17,7 @@ from fairseq_ext.nat.engines.stages import StudentStages
 from fairseq_ext.nat.student.decoder import Choices
 from fairseq_ext.nat.student.model import FertilityTransformer
 from fairseq_ext.nat.training.dataset import PairDataset
-from fairseq_ext.ops.spare import is_filler
+from fairseq_ext.ops.ctc import is_filler
 from fairseq_ext.runtime.batching import Row, by_length, padded
 from fairseq_ext.runtime.search.decoding import Decoding
 from fairseq_ext.runtime.search.guidance import WEIGHT

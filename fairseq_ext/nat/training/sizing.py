@@ -75,9 +75,6 @@ def peak_learning_rate(teacher: Teacher | None) -> float:
     return rate if encoder.normalize_before else rate / 2
 
 
-peak_rate = peak_learning_rate  # RENAMED
-
-
 class Schedule(NamedTuple):
     updates: int
     max_tokens: int
@@ -97,7 +94,3 @@ class Schedule(NamedTuple):
             updates = _UPDATES_MULTIPLE * math.ceil(wanted / _UPDATES_MULTIPLE)
         needs_dropout = updates > _MAX_EPOCHS_WITHOUT_DROPOUT * updates_per_epoch
         return cls(updates, batch_tokens, _DROPOUT if needs_dropout else 0.0)
-
-    @classmethod  # RENAMED
-    def of(cls, tokens: int, gpus: int, updates: int | None) -> "Schedule":  # RENAMED
-        return cls.for_text(tokens, gpus, updates)  # RENAMED

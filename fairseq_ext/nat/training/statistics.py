@@ -73,9 +73,6 @@ def add_missing_ngrams(student: FertilityTransformer, vocabularies: Vocabularies
     return True
 
 
-complete = add_missing_ngrams  # RENAMED
-
-
 def _load_training_pairs(vocabularies: Vocabularies) -> PairDataset:
     folder = PreparedFolder(vocabularies.path, vocabularies.source_lang, vocabularies.target_lang)
     kind = folder.choose_targets("train", "auto")

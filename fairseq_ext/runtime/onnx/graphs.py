@@ -218,7 +218,3 @@ def _import_runtime() -> ModuleType:
         oldest = ".".join(str(number) for number in _OLDEST_RUNTIME)
         raise InputError(f"this needs onnxruntime {oldest} or later, not {version}; upgrade it")
     return runtime
-
-
-def GraphEngine(_traits: None, find_graph: Any, threads: int) -> Sessions:  # RENAMED
-    return Sessions(find_graph, threads)

@@ -162,8 +162,6 @@ class Decoding:
             return self
         return replace(self, fertility_decoding="running" if student.blank else "argmax")
 
-    suiting = for_student  # RENAMED
-
 
 OPTIONS: tuple[Field[Any], ...] = fields(Decoding)
 SETTINGS = tuple(option for option in OPTIONS if not option.metadata.get("engine"))

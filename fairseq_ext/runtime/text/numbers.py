@@ -19,9 +19,6 @@ def count_numbers(text: str) -> Counter[str]:
     return Counter(_normalise(number) for number in _NUMBER.findall(text))
 
 
-numbers_of = count_numbers  # RENAMED
-
-
 def _normalise(number: str) -> str:
     """Write a number in ASCII digits, without grouping, and with a point for any other sign."""
     ungrouped = _GROUP_SEPARATOR.sub("", number)

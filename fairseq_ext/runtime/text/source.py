@@ -89,8 +89,6 @@ class SourceReader:
             return self.read_without(sentence, [])
         return self.read_without(sentence, self.finder.find(sentence, numbers), attempt)
 
-    read = read_sentence  # RENAMED
-
     def read_paired(self, sentence: str, target: str = "") -> Source:
         """Read a sentence whose translation is, or will be, one of the text as it was written.
 
@@ -132,8 +130,6 @@ class SourceReader:
             subwords = self._tokenizer.split_unknown(cut)
             tokens = self._tokenizer.encode(subwords)
         return Source(text, marks, spelled, shouted, cut, subwords, tokens)
-
-    read_with = read_without  # RENAMED
 
     def _take_out(self, sentence: str, spans: list[Span], attempt: int) -> tuple[str, list[Mark]]:
         """Return the sentence without the spans, and a mark for each of them."""

@@ -65,8 +65,6 @@ class Target:
         written = Counter(self.text[start:end] for start, end in self._word_ranges)
         return sum(abs(written[stand_in] - count) for stand_in, count in wanted.items())
 
-    faults = stand_in_errors  # RENAMED
-
     @cached_property
     def evidence(self) -> Evidence:
         """How strongly each of the model's words is linked to each source word."""
@@ -140,10 +138,6 @@ class Target:
             parts.append(write_gap(gap, word.space, word.text, word.mark is not None))
             parts.append(word.text)
         return "".join(parts).strip(" ")
-
-    words = restore_words  # RENAMED
-    strengths = link_strengths  # RENAMED
-    write = join_words  # RENAMED
 
     @cached_property
     def _source_ranges(self) -> list[Range]:

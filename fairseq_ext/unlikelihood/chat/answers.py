@@ -139,7 +139,9 @@ class Answers:
         """Tell for each of [rows, time] answers whether its text has a loop."""
         have_loops = []
         for row in answers.tolist():
-            text = self._folder.template.text([token for token in row if token != NO_TOKEN])
+            text = self._folder.template.decode_answer(
+                [token for token in row if token != NO_TOKEN]
+            )
             have_loops.append(any(find_loops(text, cycles_only)))
         return have_loops
 

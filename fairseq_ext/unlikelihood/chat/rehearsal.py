@@ -98,7 +98,7 @@ class Rehearsal:
         examples = []
         for exchange in exchanges:
             real = generator.choice(self._conversations)
-            made_up = real.made_up(exchange.request, exchange.answer)
+            made_up = real.with_texts(exchange.request, exchange.answer)
             with suppress(InputError):
                 examples.append(self._template.encode(made_up))
         return examples

@@ -164,7 +164,7 @@ class ChatTask(FairseqTask):
         raise InputError("to see a chat model's answers, run `fairseq-ext evaluate-lm --show N`")
 
     def load_dataset(self, split: str, task_cfg: object = None, **_: object) -> None:
-        if not (split == self.cfg.train_subset or self.folder.has(split)):
+        if not (split == self.cfg.train_subset or self.folder.has_split(split)):
             if not task_cfg and self.cfg.disable_validation:
                 return  # fairseq-train 0.12.2 asks for the split all the same.
             raise InputError(

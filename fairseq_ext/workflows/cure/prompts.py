@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.errors import InputError
-from fairseq_ext.estimates import spread
+from fairseq_ext.estimates import evenly_spaced
 from fairseq_ext.files.text import clean_line, read_lines
 
 MOST_HELD_OUT = 100
@@ -55,7 +55,7 @@ def hold_out(given: list[Conversation], test: list[Conversation] | None) -> Prom
         by_prompt = {_normalized_prompt(conversation): conversation for conversation in given}
         different = list(by_prompt.values())
         count = min(math.ceil(len(different) / _HELD_OUT_ONE_IN), MOST_HELD_OUT)
-        test = [different[number] for number in spread(len(different), count)]
+        test = [different[number] for number in evenly_spaced(len(different), count)]
     held_out = {_normalized_prompt(conversation) for conversation in test}
     train = [one for one in given if _normalized_prompt(one) not in held_out]
     if not train:
@@ -84,7 +84,7 @@ def make_copying_tests(file: Path | None, like: Conversation) -> CopyingTests:
 
 
 def _request_copy(text: str, like: Conversation) -> Conversation:
-    conversation = like.made_up(_REQUEST.format(text), text)
+    conversation = like.with_texts(_REQUEST.format(text), text)
     conversation.place = "a test of copying, which --sentences can shorten"
     return conversation
 

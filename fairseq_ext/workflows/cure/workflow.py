@@ -215,7 +215,7 @@ class _Cure:
 
     def _write_prompts(self, name: str, conversations: list[Conversation]) -> None:
         output = _prompts_file(name)
-        lines = [conversation.line() for conversation in conversations]
+        lines = [conversation.json_line() for conversation in conversations]
 
         def write() -> None:
             with staged(self._out / output) as draft:

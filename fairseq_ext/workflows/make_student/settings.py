@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fairseq_ext.data.screening import Screening
-from fairseq_ext.tokenization.config import TokenizerConfig
+from fairseq_ext.tokenization.tokenizer import TokenizerConfig
 
 
 @dataclass(frozen=True, kw_only=True)

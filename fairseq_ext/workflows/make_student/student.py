@@ -9,7 +9,7 @@ from fairseq.data import Dictionary
 from fairseq_ext.data.folder import DISTILLED, PreparedFolder
 from fairseq_ext.data.vocabularies import Vocabularies
 from fairseq_ext.nat.teacher.model import Teacher
-from fairseq_ext.nat.training.sizing import Schedule, peak_rate, student_flags
+from fairseq_ext.nat.training.sizing import Schedule, peak_learning_rate, student_flags
 from fairseq_ext.workflows.command_line import Word
 from fairseq_ext.workflows.commands import Commands
 from fairseq_ext.workflows.make_student.hardware import CPU, Hardware
@@ -42,7 +42,7 @@ class Student(NamedTuple):
         if teacher_dict:
             flags += ["--teacher-dict", teacher_dict]
         flags += ["--teacher-init", "all"]
-        return cls(flags, peak_rate(teacher))
+        return cls(flags, peak_learning_rate(teacher))
 
     def training_flags(
         self, settings: MakeStudentSettings, hardware: Hardware, tokens: int = _ASSUMED_TOKENS
@@ -57,7 +57,7 @@ class Student(NamedTuple):
         self, settings: MakeStudentSettings, hardware: Hardware, tokens: int
     ) -> list[Word]:
         """List the flags of `fairseq-train`, without those of `--train-flags`."""
-        schedule = Schedule.of(tokens, hardware.gpus, settings.max_update)
+        schedule = Schedule.for_text(tokens, hardware.gpus, settings.max_update)
         flags = [*self.flags, *_TRAINING.split(), "--lr", f"{self.rate:.2g}"]
         flags += ["--dropout", schedule.dropout, "--max-tokens", schedule.max_tokens]
         flags += ["--warmup-updates", int(_WARMUP_SHARE * schedule.updates)]
@@ -96,7 +96,7 @@ class Student(NamedTuple):
         commands.train(data, flags, recipe, in_format_1=Recipe(old_flags, ["align"]))
 
 
-FROM_NOTHING = Student(["--arch", "nat_fertility_fast"], peak_rate(None))
+FROM_NOTHING = Student(["--arch", "nat_fertility_fast"], peak_learning_rate(None))
 """The student of a teacher that teaches by its text alone."""
 
 

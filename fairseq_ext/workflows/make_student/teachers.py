@@ -31,7 +31,7 @@ from fairseq_ext.nat.commands.trim import TrimSettings, trim_folder
 from fairseq_ext.nat.teacher.loading import teacher_vocabularies
 from fairseq_ext.nat.teacher.model import Teacher, build_teacher
 from fairseq_ext.nat.teacher.text_teacher import TextTeacher
-from fairseq_ext.nat.teacher.trimming import SIZE, can_trim
+from fairseq_ext.nat.teacher.trimming import TRIMMED_SIZE, can_trim
 from fairseq_ext.tokenization.languages import check_direction
 from fairseq_ext.workflows.commands import Commands, Inputs
 from fairseq_ext.workflows.make_student.hardware import Hardware
@@ -151,7 +151,7 @@ class _CheckpointTeacher(GivenTeacher):
         self._add_translations(commands, data)
 
         folder = PreparedFolder(data)
-        size = self._settings.vocab_size or SIZE
+        size = self._settings.vocab_size or TRIMMED_SIZE
         largest = max(len(folder.source_dictionary), len(folder.target_dictionary))
         if self._can_trim and largest > size:
             return self._trim(commands, data, size)

@@ -9,6 +9,7 @@ from fairseq import checkpoint_utils
 
 from fairseq_ext.data.text_folder import TextFolder
 from tests.support import ROOT, ext, ext_error, ext_json, train, write_lines
+from tests.test_docs import blocks
 
 LINES = ["The fox met a café owner , who said <unk> and <|endoftext|> twice .", "", "x </s> y"] * 4
 
@@ -83,7 +84,7 @@ def test_real_models(name, tmp_path):
 
 
 def test_the_training_loop_in_the_docs(tiny_gpt2, text):
-    page = (ROOT / "docs" / "python.md").read_text()
+    (code,) = blocks(ROOT / "docs" / "python.md", "python", "The losses in your own loop")
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_gpt2)
     ids = transformers.AutoTokenizer.from_pretrained(tiny_gpt2).encode(
         (text / "test.txt").read_text()
@@ -91,7 +92,7 @@ def test_the_training_loop_in_the_docs(tiny_gpt2, text):
     torch.manual_seed(0)
     names = {"model": model, "batches": [torch.tensor(ids[:120]).view(2, 60)] * 4}
     before = model.eval()(names["batches"][0], labels=names["batches"][0]).loss
-    exec(page.split("```python\n")[1].split("```")[0], names)
+    exec(code, names)
     assert names["repeats"].any()
     assert model.eval()(names["batches"][0], labels=names["batches"][0]).loss < before
 

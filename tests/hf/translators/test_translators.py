@@ -12,7 +12,7 @@ import transformers
 from fairseq_ext import InputError, Translator
 from fairseq_ext.checkpoints.placement import choose_placement
 from fairseq_ext.data.folder import PreparedFolder
-from fairseq_ext.generate.scoring import score
+from fairseq_ext.generate.scoring import score_texts
 from fairseq_ext.hf.translators.encoder_decoder import EncoderDecoder
 from fairseq_ext.models.fairseq import DirectModel, FairseqModel
 from fairseq_ext.models.protocol import Prompt
@@ -161,7 +161,9 @@ def test_a_beam_scores_its_text_as_one_pass_over_it_does(made, family):
     words = own.folder.target_dictionary
     teacher = load_teacher(own.teacher, own.folder)
     texts = [[*map(words.index, found[0][1].split()), EOS] for found in lines_of(output).values()]
-    scores = score(FairseqModel(teacher), [Prompt([EOS], row) for row in own.rows[0]], texts, "")
+    scores = score_texts(
+        FairseqModel(teacher), [Prompt([EOS], row) for row in own.rows[0]], texts, ""
+    )
     for one, ((logs,),) in zip(scores, lines_of(output, "P").values(), strict=True):
         bits = -one.losses / torch.tensor(2.0).log()
         assert bits.tolist() == pytest.approx(list(map(float, logs.split())), abs=1e-3)

@@ -21,6 +21,7 @@ from tests.support import (
     ADAPTIVE,
     EOS,
     STORED,
+    STORED_BLANK,
     STUDENT,
     TEACHER,
     UNK,
@@ -38,7 +39,7 @@ KINDS = [
     ["--encoder-learned-pos", "--layernorm-embedding", "--no-scale-embedding"],
     [*SPARE, "--nat-uniform-copy", "--quant-noise-pq", 0.1, "--activation-fn", "gelu_accurate"],
     ["--arch", "nat_fertility_iwslt", "--encoder-embed-dim", 16, "--decoder-layers", 2],
-    [*SPARE, "--nat-blank", "--nat-shortlist"],
+    [*SPARE, STORED_BLANK, "--nat-shortlist"],
     GUIDED,
     [*GUIDED, "--nat-shortlist"],
     ["--checkpoint-activations", "--encoder-layerdrop", 0.5],
@@ -183,7 +184,7 @@ def test_a_teachers_graphs_rank_and_verify_as_its_own_forward_does(flags):
 
 
 def test_int8_covers_every_product_of_the_decoder_with_a_shortlist_too():
-    stages = StudentStages(student(*SPARE, "--nat-blank", "--nat-shortlist"))
+    stages = StudentStages(student(*SPARE, STORED_BLANK, "--nat-shortlist"))
     kinds = {node.op_type for node in tracing.trace_graph(stages, "decode", "int8").graph.node}
     assert "MatMulIntegerToFloat" in kinds and not kinds & {"MatMul", "DynamicQuantizeLinear"}
 

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from fairseq_ext import InputError
 from fairseq_ext.checkpoints.flags import model_flags
-from fairseq_ext.nat.student.variant import Variant
+from fairseq_ext.nat.student.settings import Variant
 from fairseq_ext.nat.training.warm_start import start_from_teacher
 from tests.support import (
     EOS,

@@ -11,7 +11,7 @@ from fairseq_ext.nat.engines.generator import BeamSearch
 from fairseq_ext.nat.teacher import distillation
 from fairseq_ext.nat.teacher.loading import load_teacher
 from fairseq_ext.runtime.text.faults import is_loop
-from fairseq_ext.tokenization.joining import join_pieces
+from fairseq_ext.tokenization.joining import join_sentencepiece
 from tests.support import (
     ADAPTIVE,
     STUDENT,
@@ -36,7 +36,7 @@ def without_loops(path, translations):
     folder = PreparedFolder(path)
     expected = []
     for source, line in zip(folder.sources("train"), translations, strict=True):
-        loops = is_loop(folder.source_text(source), join_pieces(line))
+        loops = is_loop(folder.source_text(source), join_sentencepiece(line))
         expected.append("" if loops else line)
     assert expected.count("") <= len(expected) // 20
     return expected

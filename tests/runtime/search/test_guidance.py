@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fairseq_ext.nat.student.ngrams import NgramCounts
+from fairseq_ext.nat.student.counts import NgramCounts
 from fairseq_ext.runtime.search.guidance import MARGIN, Guide, viterbi
 from fairseq_ext.runtime.search.ngrams import DISCOUNT, NgramModel, ngram_keys
 from tests.support import EOS, PAD, dictionary

@@ -198,9 +198,9 @@ def test_short_prompts_give_quotations_whose_start_is_never_scored_after_thinkin
     template = Template.load(save_tiny(tmp_path, template=THINKING, max_position_embeddings=999))
     examples = Rehearsal([Conversation("", "Hi.")], template).quotations(9, random.Random(0))
     for example, row in zip(examples, batch_of_repeats(examples, 2)["target"], strict=True):
-        thought, passage = template.text(example.answer).split("</think>\n\n")
-        start = len(example.context) - 1 + len(template.plain(f"{thought}</think>\n\n"))
-        assert passage in template.text(example.prompt)
+        thought, passage = template.decode_answer(example.answer).split("</think>\n\n")
+        start = len(example.context) - 1 + len(template.encode_text(f"{thought}</think>\n\n"))
+        assert passage in template.decode_answer(example.prompt)
         assert (row[start : start + 3] < 0).all() and (row[start:] >= 0).any()
 
 

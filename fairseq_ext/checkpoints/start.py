@@ -1,1 +1,0 @@
-from fairseq_ext.checkpoints.untrained import training_config, write_start  # noqa: F401  # RENAMED

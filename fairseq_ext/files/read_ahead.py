@@ -1,1 +1,0 @@
-from fairseq_ext.files.text import read_ahead  # noqa: F401  # RENAMED

@@ -1,1 +1,0 @@
-from fairseq_ext.nat.engines.choice import load_search  # noqa: F401  # RENAMED

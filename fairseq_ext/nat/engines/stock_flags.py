@@ -1,1 +1,0 @@
-from fairseq_ext.nat.engines.generator import check_stock_flags  # noqa: F401  # RENAMED

@@ -1,1 +1,0 @@
-from fairseq_ext.nat.student.counts import NgramCounts  # noqa: F401  # RENAMED

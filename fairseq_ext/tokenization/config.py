@@ -1,1 +1,0 @@
-from fairseq_ext.tokenization.tokenizer import TokenizerConfig  # noqa: F401  # RENAMED

@@ -1,1 +1,0 @@
-from fairseq_ext.unlikelihood.rules import Detours  # noqa: F401  # RENAMED
