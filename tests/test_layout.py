@@ -43,7 +43,7 @@ def loaded_by(code):
 
 
 @pytest.mark.parametrize("package", sorted(p.parent.name for p in PLUGIN.glob("*/__init__.py")))
-def test_imports_run_downwards_and_never_between_the_wings(package):
+def test_imports_run_downwards_and_never_between_the_methods(package):
     source = "".join(file.read_text() for file in (PLUGIN / package).rglob("*.py"))
     imported = set(
         re.findall(r"(?:^\s*from |^\s*import |\(\")fairseq_ext\.(\w+)", source, re.MULTILINE)

@@ -141,7 +141,7 @@ class FastPath:
         if math.isnan(gap):  # That proves nothing, so the next call checks again.
             return False
         if gap > TOLERANCES[dtype]:
-            self._give_up(dtype, use, Finding(gap, f"off its plain twin by {gap:.2g}"))
+            self._give_up(dtype, use, Finding(gap, f"off the reference by {gap:.2g}"))
             return False
         self.findings[dtype, use] = Finding(gap)
         return True

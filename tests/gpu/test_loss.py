@@ -138,7 +138,7 @@ def wrong(logits, *arguments, stock=triton_loss.loss_in_place):
 
 @pytest.mark.parametrize(
     ("kernel", "cause"),
-    [(wrong, "off its plain twin by 0.5"), (RuntimeError("no\ncompiler"), "RuntimeError: no")],
+    [(wrong, "off the reference by 0.5"), (RuntimeError("no\ncompiler"), "RuntimeError: no")],
 )
 def test_a_faulty_kernel_is_named_once_and_left(fallbacks, kernel, cause):
     given = problem((2, 5), 16)
