@@ -40,7 +40,7 @@ class Translator:
         device: where a checkpoint runs.
         dtype: a checkpoint's precision; by default `torch.float32`.
         split: whether a line may hold several sentences. `False` is `--no-split`.
-        decoding: flags of `fairseq-generate`, such as `verify=3` or `npd_samples=10`. They
+        decoding: flags of `fairseq-generate`, such as `verify=2` or `npd_samples=10`. They
             override an export's own settings. A checkpoint also takes those that say how its text
             was cut, such as `tokenizer="moses"` and `bpe_codes="codes"`, in place of
             `sentencepiece.model`.

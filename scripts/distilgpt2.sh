@@ -22,7 +22,7 @@ fi
 plan "${PLAN[@]}"
 
 download_wikitext2
-stage import fairseq-ext import-hf "${MODEL:-distilbert/distilgpt2}" --out "$DATA" \
+stage import fairseq-ext import-hf "${MODEL:-distilbert/distilgpt2}" --out "$DATA" --running-text \
     --train "$TEXT/train.txt" --valid "$TEXT/valid.txt" --test "$TEXT/test.txt"
 
 # What all runs share. Of two values for a flag, the later counts.

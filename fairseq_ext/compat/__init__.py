@@ -20,7 +20,7 @@ _REPAIRS = (
     "swish",
     "sharding",
     "damaged_data",
-    "byte_pieces",
+    "byte_subwords",
     "hyphenated_languages",
     "shared_flags",
     "sacrebleu_flag",

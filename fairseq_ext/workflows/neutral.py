@@ -49,7 +49,9 @@ _PRECISIONS = frozenset(("--bf16", "--fp16"))
 """A recipe chooses these by the cards at hand, and a finished stage stands on any hardware."""
 _DELETED = frozenset(("--nat-blank",))
 """Marks of earlier releases may hold these, which changed nothing and can no longer be given."""
-_IGNORED_BY_RECIPES = NEUTRAL_FLAGS | _CHECKS | _PRECISIONS | _DELETED
+_ONCE_IMPLIED = frozenset(("--running-text",))
+"""Marks of earlier releases lack these, which were implied then."""
+_IGNORED_BY_RECIPES = NEUTRAL_FLAGS | _CHECKS | _PRECISIONS | _DELETED | _ONCE_IMPLIED
 
 
 def same_command(first: str, second: str) -> bool:

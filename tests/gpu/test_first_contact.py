@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from fairseq_ext.checkpoints.placement import Placement, choose_placement
-from fairseq_ext.cli import options
 from fairseq_ext.data.folder import PreparedFolder
 from fairseq_ext.gpu.graphs import Graphs
 from fairseq_ext.gpu.guard import FastPath
@@ -86,7 +85,7 @@ def test_distilling_goes_on_where_ctranslate2_lacks_its_cublas(prepared, teacher
     placement.__iter__.return_value = ["cpu", torch.float32]
     with (
         mock.patch.object(ctranslate.TranslatorSearch, "_start", start),
-        mock.patch.object(options, "placement", return_value=placement),
+        mock.patch("fairseq_ext.nat.commands.distill.choose_placement", return_value=placement),
     ):
         ext("distill", folder, "--teacher", teacher, "--ctranslate2", "int8")
     assert PreparedFolder(folder).distilled_origin("train").endswith("beam 1")

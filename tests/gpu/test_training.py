@@ -204,7 +204,7 @@ def test_full_sharding_is_refused_by_the_trainer_too():
 
 
 def test_plain_gpu_turns_every_fast_path_off():
-    with mock.patch.object(FastPath, "_passes") as tried:
+    with mock.patch.object(FastPath, "_passes_check") as tried:
         for name in ("sequence", "fine-tuning, additions"):
             model, criterion, sample = setting([*CASES[name], "--plain-gpu"])
             expected = update(model, criterion, sample)

@@ -215,7 +215,7 @@ def test_the_summary_names_what_got_worse_and_a_model_that_hardly_loops():
     before = {"loop": 0.4, "frames": 0.02, "end": 0.5}
     text = summary(table(before, after={"loop": 0, "frames": 0.2, "end": 0.9}))
     assert text.partition("These got worse:\n")[2].startswith(
-        "- Wrong frame tokens: from 2.0% to 20"
+        "- Wrong in structured text: from 2.0% to 20"
     )
     assert text.count("\n- ") == 1 and "20 of 50" in text and "hardly" not in text
     shares = {line[:6]: line.count("%") for line in text.splitlines()}

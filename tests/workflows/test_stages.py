@@ -82,7 +82,12 @@ def test_a_file_of_the_users_is_refused(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("flags", "is_same"),
-    [("--log-interval=5 --bf16", True), ("--nat-blank", True), ("--cpu --seed 2", False)],
+    [
+        ("--log-interval=5 --bf16", True),
+        ("--nat-blank", True),
+        ("--running-text", True),
+        ("--cpu --seed 2", False),
+    ],
 )
 def test_neutral_and_deleted_flags_change_no_command(flags, is_same):
     assert same_command(f"train ./data {flags} --lr 1", "train data/ --lr 1") == is_same

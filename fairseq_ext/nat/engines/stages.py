@@ -88,7 +88,7 @@ class StudentStages:
         real = tokens != PAD
         chances_of_zero = probabilities[..., 0]
         fertilities = make_decodable(fertilities, chances_of_zero, real.sum(dim=1), limit)
-        return self.model.decoder.copies(fertilities, tokens[:, None], limit, spare)
+        return self.model.decoder.count_copies(fertilities, tokens[:, None], limit, spare)
 
     def decode_copies(
         self,

@@ -76,8 +76,8 @@ class Decoding:
     verify: Optional[float] = flag(
         None,
         "let the teacher replace each token that is SLACK nats or more below its own best; 0 gives "
-        "its greedy search, 3 is usual, and inf turns it off",
-        demand="a slack of at least 0, such as 3",
+        "its greedy search, 2 is usual, and inf turns it off",
+        demand="a slack of at least 0, such as 2",
         valid=_is_slack,
         metavar="SLACK",
     )

@@ -62,7 +62,9 @@ def test_hydra_builds_the_variant_and_an_earlier_student_stays_as_it_was_trained
     assert hydra_model(**earlier)[0].decoder.variant == Variant()
     assert "trained without model.nat_rich_inputs" in caplog.text
     cfg = SimpleNamespace(model=OmegaConf.create(earlier))
-    checkpoint = SimpleNamespace(architecture="nat_fertility_small", kind=type(model), cfg=cfg)
+    checkpoint = SimpleNamespace(
+        architecture="nat_fertility_small", model_class=type(model), cfg=cfg
+    )
     flags = model_flags(checkpoint)
     assert not [flag for flag in flags if flag.startswith("--nat")]
 

@@ -9,11 +9,11 @@ import pytest
 import sacrebleu
 import torch
 
-from fairseq_ext.cli import distill as distill_command
 from fairseq_ext.data.folder import EXTRA, PreparedFolder
 from fairseq_ext.data.storage import write_rows
 from fairseq_ext.files.staging import digest_files
 from fairseq_ext.hf.model_files import fingerprint
+from fairseq_ext.nat.commands import distill as distill_command
 from fairseq_ext.nat.student.loading import load_student, read_student
 from fairseq_ext.nat.teacher import distillation, text_teacher
 from fairseq_ext.runtime.batching import Output, System
@@ -84,7 +84,7 @@ class Scripted(System):
     def distill(self, *flags, run=ext):
         """Any file serves as its checkpoint."""
         self.asked = []
-        with mock.patch.object(distill_command, "_search", return_value=self):
+        with mock.patch.object(distill_command, "_build_search", return_value=self):
             return run("distill", self.folder.path, "--teacher", __file__, *flags)
 
 
