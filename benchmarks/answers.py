@@ -41,7 +41,7 @@ def main() -> None:
     def answer_with_ours() -> None:
         stops = Stops(args.length, template.ends)
         outputs = generate_all(model, [Prompt(tokens) for tokens in prompts], GREEDY, stops)
-        answers["ours"] = [template.text(output.tokens.tolist()) for output in outputs]
+        answers["ours"] = [template.decode_answer(output.tokens.tolist()) for output in outputs]
 
     @torch.inference_mode()
     def answer_with_transformers(name: str, batch_size: int) -> None:
@@ -58,7 +58,7 @@ def main() -> None:
                 pad_token_id=template.ends[0],
             )
             new_tokens = outputs[:, tokens.size(1) :]
-            answers[name] += [template.text(row) for row in new_tokens.tolist()]
+            answers[name] += [template.decode_answer(row) for row in new_tokens.tolist()]
 
     jobs = {"ours": answer_with_ours}
     for batch_size in args.batch_sizes:

@@ -66,12 +66,13 @@ def evaluate_lm_command(get):
 
 
 def import_hf_command(get):
-    return ["import-hf", get("tiny_gpt2"), "--test", get("text") / "test.txt", "--out", "out"]
+    test = get("text") / "test.txt"
+    return ["import-hf", get("tiny_gpt2"), "--running-text", "--test", test, "--out", "out"]
 
 
 def export_hf_command(get):
     imported = get("tmp_path") / "gpt2"
-    ext("import-hf", get("tiny_gpt2"), "--out", imported)
+    ext("import-hf", get("tiny_gpt2"), "--running-text", "--out", imported)
     return ["export-hf", imported, "--path", imported / "model.pt", "--out", "out"]
 
 

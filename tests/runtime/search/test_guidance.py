@@ -46,7 +46,7 @@ def log_prob(model, first, second, token):
 
 def counted(text, most=None):
     counts = NgramCounts(dictionary(SIZE), dictionary(SIZE))
-    counts._most = most or counts._most
+    counts._max_entries = most or counts._max_entries
     counts.add(0, lambda: ngram_keys(np.concatenate(text), SIZE))
     return counts
 
