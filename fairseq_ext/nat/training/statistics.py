@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_COUNTED_TOKENS = 8_000_000  # Of a longer text, evenly spaced lines are counted.
 _CHECKSUM_LINES = 1000
+_FEWEST_TARGETS = 5000  # The n-grams of a shorter text make a trained student worse.
 
 
 def count_text(student: FertilityTransformer, pairs: PairDataset) -> None:
@@ -78,6 +79,8 @@ def _load_training_pairs(vocabularies: Vocabularies) -> PairDataset:
     kind = folder.choose_targets("train", "auto")
     pairs = load_pairs(folder, "train", kind, training=True)
     pairs.leave_out_unusable()
+    if len(pairs) < _FEWEST_TARGETS:
+        raise InputError(f"{folder.path} has under {_FEWEST_TARGETS} training pairs")
     return pairs
 
 

@@ -78,7 +78,10 @@ def test_guiding_is_the_default_everywhere_and_needs_no_text(aligned, guided, li
         Translator(links)
 
 
-def test_export_gives_an_older_student_the_n_grams_of_its_folder(aligned, guided, lines, tmp_path):
+def test_export_gives_an_older_student_the_n_grams_of_its_folder(
+    aligned, guided, lines, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("fairseq_ext.nat.training.statistics._FEWEST_TARGETS", 500)
     old = as_format_2(guided, tmp_path / "old.pt")
     new = tmp_path / "new.pt"
     assert not decoder_of(old, aligned).is_guided
@@ -103,6 +106,13 @@ def test_without_its_text_an_older_student_is_exported_as_it_is(aligned, guided,
     ext("export", tmp_path, "--path", old, "--out", tmp_path / "mean.pt", "--checkpoint")
     assert "gets no n-grams" in caplog.text
     assert weights(tmp_path / "mean.pt").keys() == weights(old).keys()
+
+
+def test_an_older_student_gets_no_n_grams_from_a_few_lines(aligned, guided, tmp_path, caplog):
+    old = as_format_2(guided, tmp_path / "old.pt")
+    ext("export", aligned, "--path", old, "--out", tmp_path / "same.pt", "--checkpoint")
+    assert "under 5000 training pairs" in caplog.text
+    assert not decoder_of(tmp_path / "same.pt", aligned).is_guided
 
 
 def test_the_papers_model_has_none(aligned, student):
