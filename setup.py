@@ -40,7 +40,7 @@ TRAINING = [
 ]
 JINJA = "jinja2>=3.1,<4"
 CTRANSLATE2 = ["ctranslate2>=4.6,<5"]
-HF = ["transformers>=4.56,<6", "peft>=0.17,<1", "langcodes>=3.5,<4", JINJA]
+HF = ["transformers>=4.56,<6", "peft>=0.17,<1", "psutil>=5.9", "langcodes>=3.5,<4", JINJA]
 REPORT = [JINJA, "matplotlib>=3.8,<4"]
 TRITON = ["triton>=3.2"]
 TEST = [

@@ -36,6 +36,23 @@ def test_answers(run, tiny_llama, chat):
     assert run("answers", tiny_llama, chat / "test.jsonl", "--length", 5).count("9 of 9") == 3
 
 
+def test_chat_memory(run, tiny_llama, chat):
+    sizes = [
+        "--width",
+        16,
+        "--inner-width",
+        32,
+        "--heads",
+        4,
+        "--key-heads",
+        2,
+        "--vocabulary",
+        324,
+    ]
+    output = run("chat_memory", tiny_llama, chat / "train.jsonl", "--length", 20, *sizes)
+    assert "32 blocks, from those" in output and "checkpointing: False" in output
+
+
 def test_translation(run, aligned, teacher, student):
     output = run(
         "translation", aligned, teacher, student, "--rounds", 1, "--max-tokens", 512, "--npd", 3

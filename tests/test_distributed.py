@@ -153,10 +153,18 @@ def test_one_rank_that_is_short_of_memory_changes_nothing(shell, tales, tmp_path
 def test_two_ranks_answer_their_own_prompts_and_match_one_process(shell, chat, tmp_path):
     # Three batches, so that one rank has a dummy batch in every second update.
     flags = [*CHAT, *SGD, "--lora-rank", 2, "--quotations", 1, "--sampled-opening", 0]
+    flags += ["--lora-last-blocks", 1, "--checkpoint-activations"]
     two = two_ranks(shell, chat, tmp_path / "two", *flags, "--update-freq", 2, "--max-epoch", 1)
     one = train(chat, tmp_path / "one", *flags, "--update-freq", 3, updates=2)
     assert one.train[-1]["seq_loss"] > 0
     torch.testing.assert_close(weights(two), weights(one.path), atol=1e-5, rtol=1e-4)
+
+
+def test_two_ranks_stop_together_when_answers_have_no_loop(shell, chat, tmp_path):
+    # Neither rank has so many answers alone. They are too short to loop.
+    flags = [*CHAT, *SGD, "--lora-rank", 2, "--stop-after-clean", 9, "--quotations", 0.5]
+    saved = torch.load(two_ranks(shell, chat, tmp_path, *flags))
+    assert saved["optimizer_history"][-1]["num_updates"] == 1
 
 
 @pytest.mark.parametrize("name", RUNS)

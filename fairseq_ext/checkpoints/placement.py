@@ -5,7 +5,12 @@ from typing import NamedTuple
 
 import torch
 
+from fairseq_ext.ops.products import has_bfloat16
+
 logger = logging.getLogger(__name__)
+
+_FIRST_WITH_BFLOAT16 = 8
+"""The compute capability of Ampere. Older cards only emulate bfloat16."""
 
 
 class Placement(NamedTuple):
@@ -31,6 +36,21 @@ def has_usable_gpu() -> bool:
         logger.warning("this PyTorch cannot use the GPU, so the CPU does the work (%s)", cause)
         return False
     return True
+
+
+def count_cards() -> int:
+    """Count the visible cards, or give 0 if this PyTorch cannot use them."""
+    if not has_usable_gpu():
+        return 0
+    return torch.cuda.device_count()
+
+
+def computes_bfloat16(cards: int) -> bool:
+    """Tell whether each of the first so many cards computes in bfloat16; for none, the CPU."""
+    if not cards:
+        return has_bfloat16()
+    oldest = min(torch.cuda.get_device_capability(card)[0] for card in range(cards))
+    return oldest >= _FIRST_WITH_BFLOAT16
 
 
 def choose_placement(cpu: bool, fp16: bool, bf16: bool = False) -> Placement:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from fairseq_ext.cli import options
 from fairseq_ext.files.display import printable
+from fairseq_ext.workflows.cure.settings import CureSettings
 from fairseq_ext.workflows.cure.summary import summarize_cure
-from fairseq_ext.workflows.cure.workflow import CureSettings, cure_model
+from fairseq_ext.workflows.cure.workflow import cure_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=options.positive,
         default=CureSettings.max_update,
         metavar="N",
-        help=f"the length of training ({CureSettings.max_update})",
+        help=f"the most updates of training ({CureSettings.max_update})",
     )
     add(
         "--continuation-length",

@@ -30,6 +30,7 @@ _REPAIRS = (
     "before_saving",
     "out_of_memory",
     "shared_batches",  # After out_of_memory, which then cuts up one rank's rows.
+    "early_stop",
     "save_on_request",
 )
 

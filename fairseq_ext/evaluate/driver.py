@@ -1,5 +1,6 @@
 """The table of `evaluate-lm`, for any kind of data: generate, measure, and let a judge score."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -21,6 +22,8 @@ from fairseq_ext.models.protocol import Autoregressive, Prompt
 
 Judge = Callable[[Texts], Figures]
 """From a row's texts to their `judge-ppl`."""
+Searches = dict[str, GenerationConfig]
+"""By their names."""
 
 
 class LoadedModel(NamedTuple):
@@ -35,6 +38,10 @@ class LoadedModel(NamedTuple):
     judge: Judge
     convert_tokens: Callable[[list[int]], list[int]] = list
     """From its tokens to those that the table counts."""
+    own_text: Callable[[list[int]], str] | None = None
+    """Writes its tokens as text, if they may be others than the table counts."""
+    measure_searches: Callable[[Searches], dict[str, Figures]] | None = None
+    """Finds any further figures of each search, beside those of its answers."""
 
 
 class Data(ABC):
@@ -91,6 +98,7 @@ def evaluate(data: Data, models: list[Model], files: list[Path]) -> Table:
     rows = []
     for model in models:
         rows += _model_rows(data, model)
+        gc.collect()  # A model's modules may refer to each other, and would stay on the card.
     rows += file_rows
 
     human = data.human_row()
@@ -111,10 +119,18 @@ def _signature(data: Data) -> str:
 def _model_rows(data: Data, model: Model) -> list[Row]:
     loaded = data.load_model(model.path)
     next_token = loaded.measure_next_token()
+    text_of = loaded.own_text or data.text
+    searches = {
+        name: search.for_vocabulary(loaded.model.vocabulary_size, text_of)
+        for name, search in model.searches.items()
+    }
+    further = loaded.measure_searches(searches) if loaded.measure_searches else {}
     rows = []
-    for name, search in model.searches.items():
+    for name, search in searches.items():
         answers = _generate_answers(data, loaded, search, name)
-        rows.append(data.measure_row(model.path, name, answers, next_token))
+        row = data.measure_row(model.path, name, answers, next_token)
+        row.text |= further.get(name, {})
+        rows.append(row)
     return rows
 
 

@@ -13,7 +13,12 @@ from fairseq_ext.errors import InputError
 from fairseq_ext.estimates import Figures, evenly_spaced
 from fairseq_ext.evaluate.answers import AnswerData
 from fairseq_ext.evaluate.compared import read_compared
-from fairseq_ext.evaluate.driver import LoadedModel, perplexity_figures, score_with_progress
+from fairseq_ext.evaluate.driver import (
+    LoadedModel,
+    Searches,
+    perplexity_figures,
+    score_with_progress,
+)
 from fairseq_ext.evaluate.structured_text import structured_text_figures
 from fairseq_ext.evaluate.table import Answer, Settings, Texts, Words
 from fairseq_ext.generate.generation import ANSWER_LENGTH
@@ -91,24 +96,29 @@ class Prompts(AnswerData):
             measure_next_token=partial(self._measure_next_token, chat, examples),
             judge=partial(self._judge, chat),
             convert_tokens=convert_tokens,
+            own_text=chat.template.decode,
+            measure_searches=partial(self._check_structured_text, chat),
         )
 
     def _load_chat_model(self, path: str) -> _ChatModel:
         if self._folder and is_checkpoint(path):
-            model = load_checkpoint(Path(path), self._folder).decoder
+            model = load_checkpoint(Path(path), self._folder, self.placement.dtype).decoder
             return _ChatModel(path, model, self._template)
-        network, tokenizer = load_pretrained(path)
+        network, tokenizer = load_pretrained(path, self.placement.dtype)
         check_causal(network, path)
         return _ChatModel(
             path, HuggingFaceModel(network), Template.from_network(network, tokenizer)
         )
 
     def _measure_next_token(self, chat: _ChatModel, examples: list[Example]) -> Figures:
-        figures = perplexity_figures(chat.score_answers(examples, "ppl"), "ppl")
-        figures |= structured_text_figures(
-            chat.template, self._conversations[0], self.settings.frames, chat.score_answers
+        return perplexity_figures(chat.score_answers(examples, "ppl"), "ppl")
+
+    def _check_structured_text(self, chat: _ChatModel, searches: Searches) -> dict[str, Figures]:
+        like = self._conversations[0]
+        settings = self.settings
+        return structured_text_figures(
+            chat.model, chat.template, like, settings.frames, settings.seed, searches
         )
-        return figures
 
     def _judge(self, chat: _ChatModel, texts: Texts) -> Figures:
         """Find a model's perplexity on other answers to the prompts."""

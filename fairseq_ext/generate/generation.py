@@ -12,11 +12,12 @@ from fairseq_ext.generate.loop import Stops, choose_step_factory, decode_stepwis
 from fairseq_ext.generate.rules import Generated, Rule
 from fairseq_ext.memory import in_halves
 from fairseq_ext.models.fairseq import FairseqModel
+from fairseq_ext.models.hugging_face import HuggingFaceModel
 from fairseq_ext.models.protocol import Autoregressive, Prompt, StepFactory, first_weight
 from fairseq_ext.ops.chunks import working_dtype
 from fairseq_ext.ops.padding import padded
 from fairseq_ext.ops.selection import among
-from fairseq_ext.runtime.batching import by_length
+from fairseq_ext.runtime.batching import by_length, by_total
 from fairseq_ext.training.modes import evaluating
 
 ANSWER_LENGTH = 400
@@ -147,13 +148,21 @@ def generate_all(
         return [texts.at(row, slice(length)) for row, length in enumerate(lengths)]
 
     sizes = [len(prompt.tokens) + prompt.source_length + stops.length for prompt in prompts]
-    most_padding = _MOST_PADDING if device.type == "cpu" else None
     results: dict[int, Generated] = {}
-    for rows, _ in by_length(sizes, max_tokens // rule.beam, most_padding):
-        numbers = rows.tolist()
+    for numbers in _plan_batches(model, sizes, max_tokens // rule.beam):
         results.update(zip(numbers, in_halves(generate_batch, numbers), strict=True))
         progress(len(numbers))
     return [results[number] for number in range(len(prompts))]
+
+
+def _plan_batches(model: Autoregressive, sizes: list[int], budget: int) -> list[list[int]]:
+    """Put texts of these sizes into batches of at most `budget` positions, the longest first."""
+    if isinstance(model, HuggingFaceModel) and model.decodes_unpadded:
+        order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+        sorted_sizes = [sizes[number] for number in order]
+        return [order[rows] for rows in by_total(sorted_sizes, budget)]
+    most_padding = _MOST_PADDING if first_weight(model).is_cpu else None
+    return [rows.tolist() for rows, _ in by_length(sizes, budget, most_padding)]
 
 
 def padded_sources(model: Autoregressive, prompts: Sequence[Prompt]) -> Tensor | None:

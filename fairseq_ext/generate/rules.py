@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,10 +10,19 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fairseq_ext.errors import InputError
+from fairseq_ext.generate.penalties import (
+    DRY_BREAKERS,
+    DRY_WINDOW,
+    block_ngrams,
+    penalize_dry,
+    penalize_presence,
+    penalize_repetition,
+)
 
 SEARCH_HELP = (
     "greedy, beam:N, temperature:T, top-k:N or nucleus:P, each alone or with any of +block:N, "
-    "+block-own:N and +repetition_penalty:R, and the last two with +temperature:T"
+    "+block-own:N, +repetition_penalty:R, +presence_penalty:R and +dry:R (with +dry_window:N), and "
+    "the last two searches with +temperature:T"
 )
 _POSITIVE_INTEGER = re.compile(r"[1-9]\d*")
 _POSITIVE_DECIMAL = re.compile(
@@ -50,6 +59,9 @@ _ADDITIONS = {
     "block": _Setting("block", int),
     "block-own": _Setting("block_own", int),
     "repetition_penalty": _Setting("penalty", float),
+    "presence_penalty": _Setting("presence_penalty", float),
+    "dry": _Setting("dry", float),
+    "dry_window": _Setting("dry_window", int),
     "temperature": _Setting("temperature", float),
 }
 
@@ -169,6 +181,14 @@ class GenerationConfig:
     """The same for the continuation alone, which may then quote its prefix."""
     penalty: float = 1.0
     """The `repetition_penalty` of `transformers`, on each token of prefix and continuation."""
+    presence_penalty: float = 0.0
+    """That of vLLM, which each token of the continuation loses."""
+    dry: float = 0.0
+    """The multiplier of llama.cpp's DRY sampler. 0 stands for none."""
+    dry_window: int = DRY_WINDOW
+    """DRY looks for repeats in so many last tokens of prefix and continuation."""
+    dry_breakers: tuple[int, ...] = ()
+    """The tokens at which DRY's repeats stop. `for_vocabulary` finds them."""
     temperature: float = 0.0
     """It divides the logits before a draw. 0 stands for none."""
 
@@ -197,7 +217,20 @@ class GenerationConfig:
         is_deterministic = method == "greedy" or "beam" in values
         if config.top_p > 1 or (config.temperature and is_deterministic):
             raise error
+        if "dry_window" in values and not config.dry:
+            raise error
         return config
+
+    def for_vocabulary(self, size: int, text_of: Callable[[list[int]], str]) -> "GenerationConfig":
+        """Fit the search to a model, whose tokens `text_of` writes as text."""
+        if not self.dry:
+            return self
+        breakers = []
+        for token in range(size):
+            text = text_of([token])
+            if any(sign in text for sign in DRY_BREAKERS):
+                breakers.append(token)
+        return replace(self, dry_breakers=tuple(breakers))
 
     @property
     def samples(self) -> bool:
@@ -208,7 +241,12 @@ class GenerationConfig:
             scores = scores.log_softmax(dim=1)
         scores[:, padding_idx].fill_(-torch.inf)
         if self.penalty != 1:
-            _penalize_seen(scores, progress.text, self.penalty)
+            penalize_repetition(scores, progress.text, self.penalty)
+        if self.presence_penalty:
+            penalize_presence(scores, progress.continuation, self.presence_penalty)
+        if self.dry:
+            recent = progress.text[:, -self.dry_window :]
+            penalize_dry(scores, recent, self.dry, self.dry_breakers, padding_idx)
         block_ngrams(scores, progress.text, self.block, padding_idx)
         block_ngrams(scores, progress.continuation, self.block_own, padding_idx)
 
@@ -222,26 +260,6 @@ class GenerationConfig:
 
 
 GREEDY = GenerationConfig()
-
-
-def _penalize_seen(scores: Tensor, tokens: Tensor, penalty: float) -> None:
-    """Lower, in [rows, vocabulary] scores, those of the [rows, time] tokens."""
-    seen = scores.gather(1, tokens)
-    lowered = torch.where(seen < 0, seen * penalty, seen / penalty)
-    scores.scatter_(1, tokens, lowered)
-
-
-def block_ngrams(scores: Tensor, tokens: Tensor, n: int, padding_idx: int) -> None:
-    """Rule out, in [batch, vocabulary] scores, what would repeat an n-gram of [batch, time]."""
-    time = tokens.size(1)
-    if not 0 < n <= time:
-        return
-    ngrams = tokens.unfold(1, n, 1)  # [batch, count, n]
-    latest = tokens[:, None, time - n + 1 :]  # [batch, 1, n - 1]
-    has_same_start = (ngrams[..., :-1] == latest).all(dim=2)
-    # Padding is ruled out anyway, so it stands in for the other n-grams.
-    blocked = ngrams[..., -1].masked_fill(~has_same_start, padding_idx)
-    scores.scatter_(1, blocked, -torch.inf)
 
 
 def _extend_beam(log_probs: Tensor, totals: Tensor, beam: int) -> Choice:

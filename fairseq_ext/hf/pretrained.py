@@ -10,6 +10,7 @@ from fairseq_ext.extras import require
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import TOLERANCES, relative_difference
 from fairseq_ext.hf.adapter_base import find_base_model
+from fairseq_ext.ops.products import limit_kernel_cache
 
 # The classes of `transformers` have no types that can be named without importing it.
 Network = Any
@@ -82,10 +83,14 @@ def _model_with_file(name: str | Path, pattern: str) -> str | Path:
 
 
 def load_model(name: str | Path, dtype: torch.dtype | str = torch.float32) -> Network:
-    """Load a frozen causal language model. With `auto` it keeps the precision of its files."""
+    """Load a frozen causal language model. With `auto` it keeps the precision of its files.
+
+    An adapter is merged in single precision, whatever the `dtype`.
+    """
     base = find_base_model(name)
     if base is not None:
         return _merge_adapter(load_model(base), name)
+    limit_kernel_cache()
     config = load_config(name)
     check_decoder_only(config, name)
     # A model that also reads images is loaded whole, so that its layers keep their names.
@@ -93,9 +98,9 @@ def load_model(name: str | Path, dtype: torch.dtype | str = torch.float32) -> Ne
     return _load_weights(auto_class, name, dtype, "causal language model")
 
 
-def load_pretrained(name: str) -> tuple[Network, HfTokenizer]:
-    """Load a frozen causal language model in single precision, and its tokenizer."""
-    return load_model(name), load_tokenizer(name)
+def load_pretrained(name: str, dtype: torch.dtype = torch.float32) -> tuple[Network, HfTokenizer]:
+    """Load a frozen causal language model, and its tokenizer."""
+    return load_model(name, dtype), load_tokenizer(name)
 
 
 def load_encoder_decoder(name: str | Path) -> Network:

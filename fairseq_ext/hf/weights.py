@@ -20,6 +20,7 @@ from fairseq_ext.hf.pretrained import Network, save_model
 logger = logging.getLogger(__name__)
 
 _LEAST_SHARE_KEPT = 0.95
+_HALF_PRECISIONS = {"BF16": torch.bfloat16, "F16": torch.float16}
 _SEED = 20190812  # A common seed may have drawn the weights themselves.
 
 
@@ -29,6 +30,22 @@ class _StoredTensor(NamedTuple):
 
     def read(self) -> Tensor:
         return require("safetensors", "hf").safe_open(self.file, "pt").get_tensor(self.name)
+
+
+def stored_precision(folder: Path) -> torch.dtype:
+    """Return the half precision in which a folder holds all its matrices, or else float32."""
+    safetensors = require("safetensors", "hf")
+    precisions = set()
+    for file in weight_files(folder):
+        opened = safetensors.safe_open(file, "pt")
+        for name in opened.keys():  # noqa: SIM118  # It is no dictionary.
+            tensor = opened.get_slice(name)
+            is_matrix = len(tensor.get_shape()) > 1
+            if is_matrix and "F" in tensor.get_dtype():  # Only floats have that letter.
+                precisions.add(tensor.get_dtype())
+    if len(precisions) != 1:
+        return torch.float32
+    return _HALF_PRECISIONS.get(precisions.pop(), torch.float32)
 
 
 def copy_weights(network: Network, original: Path | None, out: Path) -> None:
@@ -143,10 +160,10 @@ class Rounding:
 
     def round(self, old: Tensor, new: Tensor, dtype: torch.dtype) -> Tensor:
         """Return a tensor's `new` values in `dtype`, given its `old` ones from before training."""
+        if torch.equal(new, old.to(new.dtype)):  # Loading may have rounded it, but nothing else.
+            return _round_to_nearest(old, dtype)
         change = new.float() - old.float()
         whole_change = float(change.double().square().sum())
-        if whole_change == 0:
-            return _round_to_nearest(old, dtype)
         rounded_old = old.to(dtype).float()
 
         def kept_change(rounded: Tensor) -> float:

@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,23 @@ from torch import Tensor, nn
 
 from fairseq_ext.extras import require
 from fairseq_ext.gpu.attention import without_cudnn_attention
-from fairseq_ext.models.protocol import StepFactory
+from fairseq_ext.gpu.guard import TOLERANCES, relative_difference
+from fairseq_ext.models.blocks import (
+    BatchRecord,
+    LowerBlocks,
+    StateRecord,
+    checkpoint_blocks,
+    find_blocks,
+    skip_lower_blocks,
+    states_in,
+    with_stand_ins,
+)
+from fairseq_ext.models.protocol import Step, StepFactory
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.padding import padding_last_order
-from fairseq_ext.ops.products import suits_onednn
+from fairseq_ext.ops.products import can_pack
 from fairseq_ext.runtime.batching import by_length
+from fairseq_ext.training.modes import evaluating
 from fairseq_ext.transformer.direct import Memory
 from fairseq_ext.transformer.weight_sharing import PackedLinear, share_weights
 
@@ -26,8 +39,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 _PASS_TOKENS = 200  # On a CPU, one more pass through the model costs about as much as so many.
+_CPU_PASS_LIMIT = 1024  # Tokens. The states of more would not stay in a CPU's cache.
 _NO_LIMIT = 2**31 - 1
 _PROBE_HEIGHT = 1000  # Features so large that a cap on the logits would show.
+_PLAIN_ATTENTION = ("llama", "mistral", "qwen3")
+"""In these models nothing but softmax attention joins tokens, and its scores suit bfloat16."""
 _USUAL_CACHE_NAME = "past_key_values"
 _CACHE_NAMES = ("cache", _USUAL_CACHE_NAME, "cache_params")
 
@@ -55,6 +71,10 @@ class HuggingFaceModel(FairseqDecoder):
         self._is_linear = _has_linear_output(network)
         self.vocabulary_size: int = network.get_input_embeddings().weight.size(0)
         self.max_length = max_positions(network.config)
+        self.blocks = find_blocks(network)
+        self.checkpoints_activations = False
+        self._lower: LowerBlocks | None = None
+        self._record: StateRecord | None = None
 
     @property
     def module(self) -> nn.Module:
@@ -63,9 +83,15 @@ class HuggingFaceModel(FairseqDecoder):
     def plain_weight(self) -> Tensor | None:
         return self.network.get_output_embeddings().weight if self._is_linear else None
 
-    def forward(self, tokens: Tensor, features_only: bool = False) -> tuple[Tensor, None]:
-        """Return the logits or features of [batch, time] tokens, with any values at the padding."""
-        features = self.features(tokens)
+    def forward(
+        self, tokens: Tensor, features_only: bool = False, lower_states: Tensor | None = None
+    ) -> tuple[Tensor, None]:
+        """Return the logits or features of [batch, time] tokens, with any values at the padding.
+
+        `lower_states` is [batch, longest row, width], as `recording_states` finds them, and is
+        padded on the right alone. With it, the lower blocks do not run.
+        """
+        features = self.features(tokens, lower_states=lower_states)
         if features_only:
             return features, None
         return self.logits(features), None
@@ -73,40 +99,101 @@ class HuggingFaceModel(FairseqDecoder):
     def encode(self, sources: Tensor | None) -> None:
         return None
 
-    def features(self, tokens: Tensor, memory: Memory | None = None) -> Tensor:
+    def features(
+        self, tokens: Tensor, memory: Memory | None = None, lower_states: Tensor | None = None
+    ) -> Tensor:
         # With all padding on the right, no causal model needs a mask or positions.
         real = tokens != NO_TOKEN
         text = tokens.gather(1, padding_last_order(~real)).clamp(min=0)
         lengths = real.sum(dim=1).tolist()
         places = (real.cumsum(dim=1) - 1).clamp(min=0)  # Where in `text` each token now is.
+
+        def features_of(rows: Any, length: int) -> Tensor:
+            states = None if lower_states is None else lower_states[rows, :length]
+            features = self._run_network(text[rows, :length], states)
+            row_numbers = torch.arange(len(features), device=text.device)[:, None]
+            return features[row_numbers, places[rows]]
+
         if not tokens.is_cpu:
-            return self._features_at(text[:, : max(lengths)], places)
+            return features_of(slice(None), max(lengths))
 
         # A CPU pays for padding, so rows of like length go together.
         groups = []
         group_features = []
-        for rows, longest in by_length(lengths, tokens.numel(), _PASS_TOKENS):
+        for rows, longest in by_length(lengths, _CPU_PASS_LIMIT, _PASS_TOKENS):
             groups.append(rows)
-            group_features.append(self._features_at(text[rows, : max(longest, 1)], places[rows]))
+            group_features.append(features_of(rows, max(longest, 1)))
         original_order = np.concatenate(groups).argsort()
         return torch.cat(group_features)[original_order]
 
-    def _features_at(self, text: Tensor, places: Tensor) -> Tensor:
-        """Run the network on [batch, length] text, and pick features at [batch, time] places."""
+    def _run_network(self, text: Tensor, lower_states: Tensor | None = None) -> Tensor:
+        """Return the [batch, length, any] features of [batch, length] text without padding."""
+        stand_ins: dict[nn.Module, nn.Module] = {}
+        if self.checkpoints_activations and torch.is_grad_enabled():
+            stand_ins |= checkpoint_blocks(self.blocks)
+        if lower_states is not None and self._lower:
+            stand_ins |= skip_lower_blocks(self._lower, lower_states)
+        network = with_stand_ins(self.network, self.blocks, stand_ins)
         if self._is_linear:
-            features = _output_layer_input(self.network, text)
-        else:
-            features = _network_logits(self.network, text)
-        rows = torch.arange(len(text), device=text.device)[:, None]
-        return features[rows, places]
+            return _output_layer_input(network, text)
+        return _network_logits(network, text)
+
+    def reuse_lower_blocks(self, count: int) -> None:
+        """Let passes skip so many frozen blocks, if the others read nothing of them but states.
+
+        That is tried on a short text, since some models share keys or positions between blocks.
+        """
+        blocks = self.blocks[:count]
+        if not blocks:
+            return
+        text = torch.tensor([[3, 4, 5]])
+        with evaluating(self):
+            with _outputs_of(blocks[-1]) as outputs:
+                expected = self._run_network(text)
+            if len(outputs) != 1:  # The model has no use for that block, or several.
+                return
+            output_length = None if isinstance(outputs[0], Tensor) else len(outputs[0])
+            self._lower = LowerBlocks(blocks, output_length)
+            try:
+                found = self._run_network(text, states_in(outputs[0]))
+                can_skip = relative_difference(found, expected) <= TOLERANCES[torch.float32]
+            except Exception:  # Each model misses another thing.
+                can_skip = False
+        if not can_skip:
+            self._lower = None
+
+    @contextmanager
+    def recording_states(self) -> Iterator[StateRecord]:
+        """Record the lower blocks' output for all that is decoded, if passes can skip them."""
+        self._record = StateRecord()
+        try:
+            yield self._record
+        finally:
+            self._record = None
 
     def logits(self, features: Tensor) -> Tensor:
         weight = self.plain_weight()
         return features if weight is None else F.linear(features, weight)
 
+    @property
+    def decodes_unpadded(self) -> bool:
+        """Whether its steps spend nothing on padding, so that any prompts may share a batch."""
+        config = self.network.config
+        has_window = getattr(config, "sliding_window", None) is not None
+        is_plain = config.model_type in _PLAIN_ATTENTION and not has_window
+        return is_plain and can_pack(self.network.get_input_embeddings().weight)
+
     def cached_steps(self) -> StepFactory:
         packed_network = share_weights(self.network, _packed_stand_in)
-        return partial(_CachedStep, packed_network, self.max_length)
+        make_step: StepFactory = partial(_CachedStep, packed_network, self.max_length)
+        if self.decodes_unpadded:
+            unpadded = require("fairseq_ext.models._unpadded_step", "hf")
+            unpadded.use_unpadded_attention(packed_network)
+            make_step = partial(unpadded.UnpaddedStep, packed_network)
+        if self._record is None or self._lower is None:
+            return make_step
+        last_lower_block = find_blocks(packed_network)[len(self._lower.blocks) - 1]
+        return partial(_RecordedStep, make_step, last_lower_block, self._record)
 
     def max_positions(self) -> int:
         return self.max_length
@@ -127,6 +214,14 @@ class HuggingFaceModel(FairseqDecoder):
             if converted.element_size() < original.element_size():
                 setattr(module, name, original.to(converted.device))
         return self
+
+
+@contextmanager
+def _outputs_of(module: nn.Module) -> Iterator[list[Any]]:
+    """Collect what a module returns, each time that it is called."""
+    outputs: list[Any] = []
+    with module.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
+        yield outputs
 
 
 @without_cudnn_attention()
@@ -209,11 +304,46 @@ class _CachedStep:
         self._cache.reorder_cache(rows)
 
 
+class _RecordedStep:
+    """A `Step` that also records the output of one block."""
+
+    def __init__(
+        self,
+        make_step: StepFactory,
+        block: nn.Module,
+        record: StateRecord,
+        capacity: int,
+        sources: Tensor | None,
+    ) -> None:
+        self._step: Step = make_step(capacity, sources)
+        self._block = block
+        self._record = record
+        self._batch: BatchRecord | None = None
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        with _outputs_of(self._block) as outputs:
+            logits = self._step(tokens)
+        new_tokens = tokens[:, -1:]
+        if self._batch is None:
+            self._batch = self._record.new_batch(len(tokens))
+            new_tokens = tokens
+        states = torch.cat([states_in(output).flatten(0, 1) for output in outputs])
+        if len(states) == new_tokens.numel():  # The step has run on any padding too.
+            states = states[new_tokens.flatten() != NO_TOKEN]
+        self._batch.add(new_tokens, states)
+        return logits
+
+    def select(self, rows: Tensor) -> None:
+        assert self._batch is not None
+        self._step.select(rows)
+        self._batch.select(rows)
+
+
 def _packed_stand_in(_name: str, module: Any) -> nn.Module | None:
     """Return a packed copy of a linear layer on a CPU, with its adapter merged in; else None."""
     has_adapter = _has_active_adapter(module)
     layer = module.get_base_layer() if has_adapter else module
-    if type(layer) is not nn.Linear or not suits_onednn(layer.weight):
+    if type(layer) is not nn.Linear or not can_pack(layer.weight):
         return None
     change = module.get_delta_weight(*module.active_adapters) if has_adapter else None
     return PackedLinear(layer.weight, layer.bias, change)

@@ -17,7 +17,7 @@ from fairseq_ext.ops.products import linear, operand_dtype, prefers_onednn, wide
 CPU_ROWS = 256
 """The least rows of a chunk on a CPU."""
 GPU_BYTES = 2**29
-"""The memory that a chunk may take on a GPU, unless the weight is larger."""
+"""The memory that a chunk may take on a GPU, unless the weight trains and is larger."""
 
 _ALIGNMENT = 64  # A GPU's fastest products and widest loads need aligned rows.
 _ALIGNED_ENOUGH = 16  # A vocabulary that is a multiple of this is not worth a padded copy.
@@ -84,10 +84,11 @@ class ChunkedLayer:
         weight = self._weight
         if weight.is_cpu:  # A chunk about as large as the weight keeps the products efficient.
             return max(CPU_ROWS, weight.size(1))
-        # Each chunk costs a pass over the weight's gradient, so they are few and even.
         rows = len(self._features)
         all_bytes = rows * (len(weight) * weight.element_size() + row_bytes)
-        chunk_bytes = max(GPU_BYTES, _SINGLE_BYTES * weight.numel())
+        chunk_bytes = GPU_BYTES
+        if not self._is_frozen:  # Each chunk costs a pass over the weight's gradient.
+            chunk_bytes = max(GPU_BYTES, _SINGLE_BYTES * weight.numel())
         chunk_count = max(math.ceil(all_bytes / chunk_bytes), 1)
         aligned_blocks = max(math.ceil(rows / chunk_count / _ALIGNMENT), 1)
         return aligned_blocks * _ALIGNMENT

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fairseq_ext.ops.chunks import ChunkedLayer
 from fairseq_ext.ops.loss_kernel import at_least_single
 from fairseq_ext.ops.padding import NO_TOKEN
 from fairseq_ext.ops.selection import Selection
@@ -37,10 +38,32 @@ def token_leads(logits: Tensor, tokens: Tensor, rivals: Tensor | None = None) ->
     `logits` is [rows, vocabulary]. By default a token's rival is the best other one.
     """
     if rivals is None:
-        rivals = logits.detach().scatter(1, tokens[:, None], -torch.inf).argmax(dim=1)
+        rivals = _best_others(logits.detach(), tokens)
     pairs = logits.gather(1, torch.stack([tokens, rivals], dim=1))
     pairs = pairs.to(at_least_single(pairs.dtype))
     return pairs[:, 0] - pairs[:, 1]
+
+
+def linear_token_leads(
+    features: Tensor, weight: Tensor, tokens: Tensor, rivals: Tensor | None = None
+) -> Tensor:
+    """Return `token_leads` of `features @ weight.T`, without holding all those logits.
+
+    `features` is [rows, width] and `weight` [vocabulary, width]. A lead needs only two rows of it.
+    """
+    if rivals is None:
+        rivals = torch.empty_like(tokens)
+        layer = ChunkedLayer(features.detach(), weight.detach(), with_gradient=False, largest=1)
+        for rows, logits in layer.chunks():
+            rivals[rows] = _best_others(logits[:, : layer.words], tokens[rows])
+    dtype = at_least_single(features.dtype)
+    differences = F.embedding(tokens, weight).to(dtype) - F.embedding(rivals, weight).to(dtype)
+    return (features.to(dtype) * differences).sum(dim=1)
+
+
+def _best_others(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Return the best token of each row of [rows, vocabulary] logits, but for its [rows] token."""
+    return logits.scatter(1, tokens[:, None], -torch.inf).argmax(dim=1)
 
 
 def pairwise_penalty(leads: Tensor, mask: Tensor, window: int) -> Tensor:

@@ -5,6 +5,7 @@ at half of oneDNN's speed there. On all others, MKL is the faster for large prod
 differently, so a choice by timing would change the results from run to run.
 """
 
+import os
 import platform
 from collections.abc import Callable
 from functools import cache
@@ -26,6 +27,16 @@ _MKL_IS_SLOW = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _EXPECTED_ROWS = 64  # oneDNN lays a weight out for products with about so many rows.
+_KEPT_KERNELS = 96
+
+
+def limit_kernel_cache() -> None:
+    """Have oneDNN keep few kernels, unless the user has said how many, or it has already run.
+
+    It makes one for each shape. With texts of every length, its default of 1,024 takes gigabytes.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(_KEPT_KERNELS))
 
 
 def has_bfloat16() -> bool:
@@ -37,6 +48,13 @@ def has_bfloat16() -> bool:
 def suits_onednn(values: Tensor) -> bool:
     """Whether oneDNN can multiply these values."""
     return _AVAILABLE and values.device.type == "cpu" and values.dtype == torch.float32
+
+
+def can_pack(weight: Tensor) -> bool:
+    """Whether `packed_linear` speeds up products with this weight, in its own precision."""
+    if weight.dtype == torch.bfloat16:
+        return _AVAILABLE and weight.is_cpu and has_bfloat16()
+    return suits_onednn(weight)
 
 
 def prefers_onednn(values: Tensor) -> bool:
@@ -67,8 +85,7 @@ def packed_linear(
     """
     weight = weight.detach().to(dtype)
     bias = None if bias is None else bias.detach().to(dtype)
-    can_pack = dtype == torch.float32 or (dtype == torch.bfloat16 and has_bfloat16())
-    if not can_pack:
+    if not can_pack(weight):
         return lambda x: torch.nn.functional.linear(x.to(dtype), weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _EXPECTED_ROWS)
     product = torch.ops.mkldnn._linear_pointwise.default

@@ -155,6 +155,20 @@ def by_length(
         start += len(rows)
 
 
+def by_total(lengths: Sequence[int], budget: int) -> Iterator[slice]:
+    """Yield runs of rows in their order, each of at most `budget` tokens unless it is one row."""
+    start = 0
+    total = 0
+    for row, length in enumerate(lengths):
+        if row > start and total + length > budget:
+            yield slice(start, row)
+            start = row
+            total = 0
+        total += length
+    if lengths:
+        yield slice(start, len(lengths))
+
+
 def rows_within(budget: int, width: int) -> int:
     """Return how many rows of this width fit into `budget` tokens, but at least one."""
     return max(budget // max(width, 1), 1)

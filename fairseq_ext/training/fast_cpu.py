@@ -45,17 +45,20 @@ class ByteDropout(FairseqDropout):
 
 @contextmanager
 def fast_cpu(model: nn.Module, enabled: bool) -> Iterator[None]:
-    """Apply `--fast-cpu` to a forward pass. It does nothing on a GPU or in half precision."""
+    """Apply `--fast-cpu` to a forward pass. It does nothing on a GPU."""
     parameter = next(model.parameters())
-    if not enabled or parameter.device.type != "cpu" or parameter.dtype != torch.float32:
+    if not enabled or parameter.device.type != "cpu":
         yield
         return
     _keep_freed_memory()
+    if parameter.dtype != torch.float32:
+        yield
+        return
     _use_byte_dropout(model)
     if not has_bfloat16():
         yield
         return
-    with torch.autocast("cpu", torch.bfloat16), _SinglePrecisionAttention():
+    with torch.autocast("cpu", torch.bfloat16), SinglePrecisionAttention():
         yield
 
 
@@ -71,7 +74,7 @@ def _use_byte_dropout(model: nn.Module) -> None:
                 setattr(parent, name, dropout.train(child.training))
 
 
-class _SinglePrecisionAttention(TorchFunctionMode):
+class SinglePrecisionAttention(TorchFunctionMode):
     """Runs attention in single precision where it needs a gradient.
 
     On short rows, the backward pass of torch's bfloat16 kernel is several times slower.

@@ -7,9 +7,10 @@ import torch
 
 
 @contextmanager
-def _in_evaluation_mode(module: torch.nn.Module) -> Iterator[None]:
+def in_mode(module: torch.nn.Module, training: bool) -> Iterator[None]:
+    """Put a module into training or evaluation mode for a while."""
     was_training = module.training
-    module.eval()
+    module.train(training)
     try:
         yield
     finally:
@@ -20,7 +21,7 @@ def _in_evaluation_mode(module: torch.nn.Module) -> Iterator[None]:
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
     """Switch gradients and dropout off for a while, also in the middle of a training step."""
     try:
-        with _in_evaluation_mode(module), torch.no_grad():
+        with in_mode(module, training=False), torch.no_grad():
             yield
     finally:
         torch.clear_autocast_cache()  # Weights that were cast just now would pass no gradient.
@@ -30,7 +31,7 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
 def without_dropout(model: torch.nn.Module) -> Iterator[None]:
     """Switch dropout off for a while, and keep the gradients."""
     with ExitStack() as stack:
-        stack.enter_context(_in_evaluation_mode(model))
+        stack.enter_context(in_mode(model, training=False))
         for layer in model.modules():
             if hasattr(layer, "precheckpoint_forward"):  # fairseq has wrapped it.
                 stack.enter_context(layer.register_forward_hook(_rerun_without_dropout))
@@ -45,5 +46,5 @@ def _rerun_without_dropout(
     node = states.grad_fn
     if node is not None:
         rerun = ExitStack()
-        node.register_prehook(lambda _: rerun.enter_context(_in_evaluation_mode(layer)))
+        node.register_prehook(lambda _: rerun.enter_context(in_mode(layer, training=False)))
         node.register_hook(lambda *_: rerun.close())

@@ -1,8 +1,10 @@
 """The KL term, which holds a model near the one that it started from."""
 
+import math
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 
+import torch
 from fairseq.models import BaseFairseqModel
 from torch import Tensor
 
@@ -21,8 +23,10 @@ class ReferenceModel:
     the trained model itself with its adapters switched off.
     """
 
-    def __init__(self, start: BaseFairseqModel | None) -> None:
+    def __init__(self, start: BaseFairseqModel | None, share: float) -> None:
+        """The divergence will be estimated from a random `share` of the positions."""
         self._start = start
+        self._share = share
         self._round: Hashable = None
         self._round_features: dict[Hashable, Tensor] = {}  # For each batch of that round.
 
@@ -47,16 +51,26 @@ class ReferenceModel:
         reference_features = self._features(start, rollout, real, can_keep)
 
         def divergence(features: Tensor, left_out: Tensor) -> Tensor:
-            features = real.rows(features)
-            left_out = real.rows(left_out, NO_TOKEN)
+            sample, factor = self._sample_rows(reference_features)
+            theirs = reference_features[sample]
+            ours = real.rows(features)[sample]
+            left_out = real.rows(left_out, NO_TOKEN)[sample]
             if reference_weight is not None and weight is not None:
-                unprojected = Unprojected(reference_features, reference_weight)
-                return linear_kl_divergence(unprojected, features, weight, left_out)
-            reference_logits = reference.logits(reference_features)
-            each_row = kl_divergence(reference_logits, trained.logits(features), left_out)
-            return real.restore(each_row, 0).sum()
+                unprojected = Unprojected(theirs, reference_weight)
+                return factor * linear_kl_divergence(unprojected, ours, weight, left_out)
+            each_row = kl_divergence(reference.logits(theirs), trained.logits(ours), left_out)
+            is_real = real.rows(real.mask, fill=False)[sample]  # A GPU keeps the other rows too.
+            return factor * each_row.where(is_real, 0).sum()
 
         return divergence
+
+    def _sample_rows(self, rows: Tensor) -> tuple[Tensor | slice, float]:
+        """Draw an index into [rows, any], and the factor that makes its sum estimate the whole."""
+        if self._share == 1:
+            return slice(None), 1.0
+        count = math.ceil(self._share * len(rows))
+        sample = torch.randperm(len(rows), device=rows.device)[:count]
+        return sample, len(rows) / count
 
     def _features(
         self, start: BaseFairseqModel, rollout: Rollout, real: Selection, can_keep: bool

@@ -56,6 +56,13 @@ class Rollout(NamedTuple):
     def tokens(self) -> Tensor:
         return self.generated.tokens
 
+    def select(self, rows: list[int]) -> "Rollout":
+        """Return a rollout of some of the texts."""
+        index = torch.tensor(rows, device=self.tokens.device)
+        inputs = {name: values[index] for name, values in self.inputs.items()}
+        reuse = self.reuse and self.reuse._replace(batch=(self.reuse.batch, *rows))
+        return Rollout(self.prefixes[index], self.generated.at(index), inputs, self.may_end, reuse)
+
 
 class Rehearsed(NamedTuple):
     """The likelihood of further batches, which joins the loss."""

@@ -9,7 +9,8 @@ from fairseq.data import Dictionary
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
-from fairseq_ext.generate.rules import Choice, Generated, Progress, block_ngrams
+from fairseq_ext.generate.penalties import block_ngrams
+from fairseq_ext.generate.rules import Choice, Generated, Progress
 from fairseq_ext.ops import NO_TOKEN, loop_mask, repeat_mask
 from fairseq_ext.ops.loops import RULE_NGRAM, Tokenizer
 from fairseq_ext.ops.selection import token_ids

@@ -16,7 +16,7 @@ from fairseq_ext.generate.rules import GREEDY, Rule
 from fairseq_ext.models.training import as_autoregressive, run_to_features
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.loops import RULE_NGRAM
-from fairseq_ext.ops.pairwise import pairwise_penalty, token_leads
+from fairseq_ext.ops.pairwise import linear_token_leads, pairwise_penalty, token_leads
 from fairseq_ext.ops.repetition import onsets
 from fairseq_ext.ops.selection import Selection, among
 from fairseq_ext.training.criterion import (
@@ -36,6 +36,7 @@ from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
 # Every batch logs every key, or ranks could not add their logs up.
 _NO_TOKEN_LOG = {"nll_loss": 0.0, "nll_tokens": 0, "ul_loss": 0.0, "ul_tokens": 0}
 _NO_SEQUENCE_LOG = {"seq_loss": 0.0, "kl_loss": 0.0, "seq_tokens": 0, "kl_tokens": 0}
+_LEAST_KL_SHARE = 0.01
 
 
 class _Marks(NamedTuple):
@@ -45,6 +46,14 @@ class _Marks(NamedTuple):
     """The tokens to penalise, with `NO_TOKEN` elsewhere."""
     by_rule: Tensor
     """The marks of the candidate rule alone, before the token lists apply."""
+
+
+def _rows_to_score(marks: _Marks, most_unmarked: int) -> list[int]:
+    """List the rollouts that have a token to penalise, and the first few of the others."""
+    is_marked = (marks.unwanted != NO_TOKEN).any(dim=1).tolist()
+    marked = [row for row, flagged in enumerate(is_marked) if flagged]
+    unmarked = [row for row, flagged in enumerate(is_marked) if not flagged]
+    return marked + unmarked[:most_unmarked]
 
 
 @dataclass
@@ -78,6 +87,10 @@ class SequenceConfig(TokenConfig):
     ul_kl_weight: Optional[float] = flag(
         None, "weight of the KL divergence from the starting model: 0, or for chat 1"
     )
+    ul_kl_share: float = flag(1.0, "take the KL term on this share of the positions, at random")
+    ul_unmarked_rows: Optional[int] = flag(
+        None, "of a batch's continuations that have nothing to penalise, score only so many"
+    )
     ul_kl_model: Optional[str] = flag(None, "the starting model (default: --finetune-from-model)")
     finetune_from_model: Optional[str] = II("checkpoint.finetune_from_model")
     train_subset: str = II("dataset.train_subset")
@@ -104,16 +117,17 @@ class SequenceCriterion(TokenCriterion):
         self._reference = None
         if cfg.ul_kl_weight:
             start = self.rollouts.load_reference(cfg.ul_kl_model, cfg.finetune_from_model)
-            self._reference = ReferenceModel(start)
+            self._reference = ReferenceModel(start, cfg.ul_kl_share)
 
     def _check_flags(self) -> None:
         cfg = self.cfg
         for name in ("ul_seq_rate", "ul_penalize_prob", "ul_detour_prob"):
             check_range(cfg, name, 0, 1)
-        for name in ("ul_ngram", "ul_loop_window", "ul_prefixes_per_row"):
+        for name in ("ul_ngram", "ul_loop_window", "ul_prefixes_per_row", "ul_unmarked_rows"):
             check_range(cfg, name, 1)
         for name in ("ul_seq_weight", "ul_kl_weight"):
             check_range(cfg, name, 0)
+        check_range(cfg, "ul_kl_share", _LEAST_KL_SHARE, 1)
         if self._rule.ngram and not cfg.ul_count_prefix:
             check_range(cfg, "ul_continuation_length", cfg.ul_ngram + 1)
         if cfg.ul_count_prefix and self._rule.finds_loops:
@@ -149,9 +163,14 @@ class SequenceCriterion(TokenCriterion):
 
     def _sequence_loss(self, model: BaseFairseqModel, rollout: Rollout) -> Result:
         """Score a rollout in one pass: the penalty on its repeats, and the KL term."""
+        rollout_log = self._rollout_log(rollout)
+        marks = self._mark(rollout)
+        if self.cfg.ul_unmarked_rows:
+            rows = _rows_to_score(marks, self.cfg.ul_unmarked_rows)
+            rollout = rollout.select(rows)
+            marks = _Marks(marks.unwanted[rows], marks.by_rule[rows])
         tokens = rollout.tokens
         real = Selection(tokens != self.padding_idx)
-        marks = self._mark(rollout, real)
         divergence_of = None
         if self._reference is not None:
             divergence_of = self._reference.divergence_along(model, rollout, real)
@@ -173,13 +192,13 @@ class SequenceCriterion(TokenCriterion):
             "kl_loss": divergence.detach(),
             "seq_tokens": token_count,
             "kl_tokens": 0 if self._reference is None else token_count,
-            **self._rollout_log(rollout),
+            **rollout_log,
         }
         loss = self.cfg.ul_seq_weight * penalty + self.cfg.ul_kl_weight * divergence
         size = len(tokens) if self.cfg.sentence_avg else token_count
         return loss, size, log
 
-    def _mark(self, rollout: Rollout, real: Selection) -> _Marks:
+    def _mark(self, rollout: Rollout) -> _Marks:
         """Apply the candidate rule and the token lists to a rollout."""
         noted = rollout.generated.unwanted
         continuations = Continuations(
@@ -195,7 +214,7 @@ class SequenceCriterion(TokenCriterion):
         choices = rollout.tokens if noted is None else noted
         is_unwanted = by_rule & ~among(choices, self.never)
         is_unwanted |= among(choices, self.always)
-        is_unwanted &= real.mask
+        is_unwanted &= rollout.tokens != self.padding_idx
         return _Marks(choices.masked_fill(~is_unwanted, NO_TOKEN), by_rule)
 
     def _penalty(
@@ -217,8 +236,13 @@ class SequenceCriterion(TokenCriterion):
 
         alternatives = rollout.generated.alternatives
         rivals = None if alternatives is None else penalized.rows(alternatives)
-        logits = as_autoregressive(model).logits(feature_rows)
-        lead_rows = token_leads(logits, penalized.rows(marks.unwanted), rivals)
+        unwanted = penalized.rows(marks.unwanted)
+        wrapped = as_autoregressive(model)
+        weight = wrapped.plain_weight()
+        if weight is None:
+            lead_rows = token_leads(wrapped.logits(feature_rows), unwanted, rivals)
+        else:
+            lead_rows = linear_token_leads(feature_rows, weight, unwanted, rivals)
         leads = penalized.restore(lead_rows, torch.inf)  # [rollouts, time]
         if not self._rule.finds_loops or self.cfg.ul_onsets_only:
             return pairwise_penalty(leads, is_penalized, window=1)

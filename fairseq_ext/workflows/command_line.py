@@ -41,20 +41,21 @@ def command_line(settings: CommandSettings, without: Collection[str] = ()) -> li
             continue
         value = getattr(settings, option.name)
         if option.kw_only:
-            words += _spell_field(option, value)
+            words += _spell_field(option, value, without)
         else:
             words.append(value)
     return words
 
 
-def _spell_field(option: Field[Any], value: Any) -> list[Word]:
+def _spell_field(option: Field[Any], value: Any, without: Collection[str]) -> list[Word]:
     """Spell a keyword field as no flag, one or several."""
     if value == _default_of(option):
         return []
     words: list[Word] = []
     if is_dataclass(value):
         for inner in fields(value):
-            words += _spell_field(inner, getattr(value, inner.name))
+            if inner.name not in without:
+                words += _spell_field(inner, getattr(value, inner.name), without)
     elif option.metadata.get("holds_flags"):
         for name, own_value in value.items():
             words += _spell_flag(flag_of(name), own_value)

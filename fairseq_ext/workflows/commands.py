@@ -127,6 +127,7 @@ class Commands(Stages):
         settings: _Settings,
         inputs: Inputs,
         result_type: type[_Result],
+        neutral: Collection[str] = (),
     ) -> _Result:
         """Run a command that has a result, and store that as JSON in the first output.
 
@@ -141,16 +142,18 @@ class Commands(Stages):
             with staged(path) as draft:
                 draft.write_text(json.dumps(result.to_json()) + "\n", "utf-8")
 
-        self.run(outputs, self._migrated_recipe(outputs[0], words, inputs), work)
+        essential_words = [*command_line(settings, without=neutral), "--json"]
+        self.run(outputs, self._migrated_recipe(outputs[0], essential_words, inputs), work)
         return result_type.from_json(json.loads(path.read_bytes()))
 
     def train(
-        self, data: Path, flags: TrainingFlags, recipe: Recipe, in_format_1: Recipe | None = None
+        self,
+        data: Path,
+        flags: TrainingFlags,
+        recipe: Recipe,
+        on_start: Callable[[], None] = lambda: None,
     ) -> None:
-        """Run stock `fairseq-train`, in a process of its own.
-
-        `in_format_1` has its flags as a record of format 1 has them, if that is the same training.
-        """
+        """Run stock `fairseq-train`, in a process of its own. `on_start` is called before that."""
         saves = self.folder / SAVES
         plugin = self._lab or Path(fairseq_ext.__file__).parent
         folders: list[Word] = [data, "--user-dir", plugin, "--save-dir", saves]
@@ -159,14 +162,12 @@ class Commands(Stages):
 
         def work() -> None:
             flags.check_resuming(self.last_checkpoint)
+            on_start()
             _free_memory()
             arguments = [str(word) for word in (*folders, *flags.words, *LOG_FLAGS)]
             _announce("fairseq-train", arguments)
             train(arguments, flags.args.max_update, saves / "train.log")
 
-        if in_format_1:
-            old_words = _spell_as_format_1([*folders, *in_format_1.settings, *LOG_FLAGS])
-            self.migrate(SAVES, Recipe(old_words, in_format_1.after), recipe)
         self.run([SAVES], recipe, work)
 
     def _announce_command(self, words: Sequence[Word]) -> None:

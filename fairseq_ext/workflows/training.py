@@ -16,6 +16,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from fairseq_ext.compat.early_stop import STOPPING
 from fairseq_ext.compat.save_on_request import REQUEST
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.display import printable
@@ -33,7 +34,7 @@ _RESUMED = re.compile(r"Loaded checkpoint .* @ (\d+) updates")
 _SAVED = re.compile(r"Saved checkpoint .* @ (\d+) updates")
 _UPDATE = re.compile(r"\| train_inner \| (\{.*\})")
 _BLEU = re.compile(r'\| valid \| .*"valid_bleu": "?([\d.]+)')
-_SHORT_OF_MEMORY = re.compile(r"the GPU's memory is short.*")
+_NOTICE = re.compile(rf"(the GPU's memory is short|{STOPPING}).*")
 
 
 def train(flags: Sequence[str], updates: int, log: Path) -> None:
@@ -126,8 +127,8 @@ class _LogWatcher:
         elif saved := _SAVED.search(line):
             self._saved_update = int(saved[1])
             self._saved_time = time.monotonic()
-        elif shortage := _SHORT_OF_MEMORY.search(line):
-            logger.info(shortage[0])
+        elif notice := _NOTICE.search(line):
+            logger.info(notice[0])
         elif bleu := _BLEU.search(line):
             text = f"agreement with the teacher: {float(bleu[1]):.1f} BLEU"
             bar.set_postfix_str(text, refresh=False)
@@ -135,8 +136,8 @@ class _LogWatcher:
             self._count_update(json.loads(update[1]))
 
     def _count_update(self, figures: dict[str, Any]) -> None:
-        if figures.get("loop") is not None:
-            text = f"{float(figures['loop']):.0%} of this batch loops"
+        if figures.get("fresh_loop") is not None:
+            text = f"{float(figures['fresh_loop']):.0%} of the latest answers loop"
             self._bar.set_postfix_str(text, refresh=False)
         self._bar.update(int(figures["num_updates"]) - self._bar.n)
         if time.monotonic() - self._saved_time >= SAVE_SECONDS:

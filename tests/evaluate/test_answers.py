@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,9 +12,11 @@ import torch.nn.functional as F
 
 from fairseq_ext import InputError
 from fairseq_ext.chat_logs.conversations import Conversation
+from fairseq_ext.evaluate import structured_text
 from fairseq_ext.evaluate.structured_text import structured_examples
 from fairseq_ext.generate.rules import GenerationConfig, sample_tokens
 from fairseq_ext.hf.causal.template import Template
+from fairseq_ext.models.hugging_face import HuggingFaceModel
 from fairseq_ext.unlikelihood.chat.structured import HELD_OUT, TRAINED
 from tests.chat import (
     END_OF_TURN,
@@ -95,7 +98,9 @@ def test_structured_text_matches_a_loop_and_has_the_paired_test(tmp_path):
     paths = [save_tiny(tmp_path / str(n), seed=n, max_position_embeddings=2000) for n in (0, 1)]
     file = write_lines(tmp_path / "a.txt", ["Why?"])
     flags = ["--continuation-length", 1]
-    row, other = rows(file, "--path", paths[0], "--path", paths[1], "--frames", 1, *flags)
+    flags += ["--rival", "greedy+presence_penalty:9", "--rival", "greedy+block-own:8"]
+    flags += ["--rival", "beam:2", "--frames", 1]
+    row, presence, blocked, beam, other = rows(file, "--path", paths[0], "--path", paths[1], *flags)
     template = Template.load(paths[0])
     network = tiny_network()
     for column, kinds, count in (("frames", TRAINED, 5), ("unseen-frames", HELD_OUT, 2)):
@@ -112,8 +117,28 @@ def test_structured_text_matches_a_loop_and_has_the_paired_test(tmp_path):
                 if run in seen:
                     wrong.append(best[place] != answer[place])
                 seen.append(run)
-        assert row[column] == pytest.approx(np.mean(wrong))
-        assert column in other["p-values"]
+        assert row[column] == beam[column] == pytest.approx(np.mean(wrong))
+        assert row[column] < 1 and presence[column] == blocked[column] == 1
+        assert column in other["p-values"] and column in blocked["p-values"]
+
+
+def test_a_model_that_knows_its_frames_loses_them_to_the_search(tmp_path):
+    """The model is sure of each right token, by a lead of 2."""
+    template = Template.load(save_tiny(tmp_path, max_position_embeddings=2000))
+
+    def logits_at(_model, example, places):
+        return 2.0 * F.one_hot(torch.tensor(example.answer)[places], 324)
+
+    expected = {"greedy": 0, "greedy+presence_penalty:1.9": 0, "greedy+presence_penalty:2.1": 1}
+    searches = {name: GenerationConfig.parse(name) for name in [*expected, "temperature:0.35"]}
+    model = HuggingFaceModel(tiny_network())
+    with mock.patch.object(structured_text, "_logits_at", logits_at):
+        figures = structured_text.structured_text_figures(
+            model, template, Conversation("", ""), 3, 1, searches
+        )
+    shares = {name: own["frames"].value for name, own in figures.items()}
+    drawn_wrongly = 323 / (323 + math.exp(2 / 0.35))
+    assert shares == expected | {"temperature:0.35": pytest.approx(drawn_wrongly, abs=0.05)}
 
 
 def test_a_temperature_divides_the_logits_before_the_draw():
@@ -164,8 +189,9 @@ def test_a_translation_model(prepared, teacher, tmp_path):
     flags = ["--path", teacher, "--beam", 1, "--post-process", "sentencepiece", "--max-len-b", 200]
     output = stock("generate", prepared, *flags)
     (tmp_path / "stock.txt").write_text(output)
-    flags = ["--compare", tmp_path / "stock.txt", "--rival", "beam:3", "--judge", teacher]
-    human, greedy, beam, compared = rows(prepared, "--path", teacher, *flags)
+    flags = ["--compare", tmp_path / "stock.txt", "--rival", "beam:3+dry:0.8", "--rival", "beam:3"]
+    flags += ["--judge", teacher]
+    human, greedy, _, beam, compared = rows(prepared, "--path", teacher, *flags)
     assert [text.strip() for text in greedy["continuations"]] == list(best_texts(output).values())
     assert greedy["continuations"] == compared["continuations"]
     assert greedy["end"] == compared["end"] > 0.5

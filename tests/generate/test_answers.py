@@ -2,6 +2,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 from fairseq_ext.generate.generation import generate_all
 from fairseq_ext.generate.loop import Stops
@@ -111,7 +112,7 @@ def test_batches_change_no_answer(search):
 
 
 def test_ended_rows_are_dropped_and_each_step_is_one_token():
-    network = tiny_network()
+    network = tiny_network("qwen2")
     shapes = []
     stock = hugging_face._CachedStep.__call__
 
@@ -125,6 +126,30 @@ def test_ended_rows_are_dropped_and_each_step_is_one_token():
         lengths = list(map(len, answers(network)))
     steps = [(sum(size > time for size in lengths), 1) for time in range(1, max(lengths))]
     assert shapes[3:] == [(6, 14), *steps] and len({*steps}) > 2  # The first three are its check.
+
+
+@pytest.mark.parametrize("search", ["greedy", "beam:3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_decoding_without_padding_matches_the_padded_form(kind, search, monkeypatch, caplog):
+    """The limits are so low that there are several groups, passes over prompts, and growths."""
+    network = tiny_network(kind)
+    if not HuggingFaceModel(network).decodes_unpadded:
+        pytest.skip("this CPU decodes with padding")
+    for name, value in {"_PROMPT_TOKENS": 12, "_GROUP_PADDING": 4, "_ROOM_STEP": 4}.items():
+        monkeypatch.setattr(f"fairseq_ext.models._unpadded_step.{name}", value)
+    read = []
+    embeddings = network.get_input_embeddings()
+    with embeddings.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape)):
+        found = answers(network, search)
+    assert [shape for shape in read if shape[1] > 1][-4:] == [(1, 14), (1, 9), (1, 12), (1, 3)]
+    monkeypatch.setattr(HuggingFaceModel, "decodes_unpadded", False)
+    assert found == answers(network, search) and "without a cache" not in caplog.text
+    assert network.config._attn_implementation == "sdpa"
+
+
+def test_a_model_with_a_sliding_window_keeps_the_cache_of_transformers():
+    config = transformers.MistralConfig(**SHAPES["llama"], sliding_window=5)
+    assert not HuggingFaceModel(transformers.MistralForCausalLM(config)).decodes_unpadded
 
 
 def test_a_cache_that_gives_other_logits_is_not_used(caplog):

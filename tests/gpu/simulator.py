@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import torch._dynamo  # It would look for real devices if it were imported later.
+import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
@@ -340,6 +341,11 @@ def simulated_gpu():
 
     with (
         mock.patch.multiple(torch.cuda, **_cuda_module(simulator)),
+        # Checkpointing compares devices too, and within an operation every tensor is on the CPU.
+        mock.patch.dict(
+            torch.utils.checkpoint._allowed_determinism_checks_to_fns,
+            default=lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype},
+        ),
         mock.patch.object(InterpretedFunction, "run", launch),
         _autocast_on_the_cpu(),
         _Operations(simulator),

@@ -16,6 +16,8 @@ def test_loss_and_gradients_equal_the_cpus(tmp_path, monkeypatch, kind, rank):
     monkeypatch.setattr("fairseq_ext.ops.loops.structured_spans", lambda _: ())  # It is all signs.
     data = import_chat(save_tiny(tmp_path / "model", kind), tmp_path)
     flags = ["--lora-rank", rank, "--ul-seq-rate", 1, "--ul-joint", "--quotations", 1]
+    if rank:
+        flags += ["--lora-last-blocks", 1, "--checkpoint-activations", "--ul-unmarked-rows", 1]
     flags += ["--plain-gpu"]  # The Triton loss has tests of its own, and is slow to simulate.
     model, criterion, sample, _ = build(data, *flags)
     cpu_log, cpu_size, cpu_gradient = update(model, criterion, sample)
@@ -32,6 +34,7 @@ def test_the_table_equals_the_cpus(request, folder, model):
     flags = ["--path", path, "--continuation-length", 5, "--prefixes", 3, "--rival", "beam:2"]
     flags += ["--frames", 1, "--rival", "temperature:0.7"]
     flags += ["--rival", "top-k:3+repetition_penalty:1.2+block-own:2"]
+    flags += ["--rival", "greedy+dry:0.8+presence_penalty:1.5"]
     expected = ext_json("evaluate-lm", data, *flags, "--cpu")["rows"]
     with on_gpu():
         found = ext_json("evaluate-lm", data, *flags)["rows"]

@@ -26,7 +26,7 @@ from fairseq_ext.runtime.search.decoding import Decoding
 from fairseq_ext.shell import shell_line
 from fairseq_ext.tokenization.tokenizer import TokenizerConfig
 from fairseq_ext.workflows.command_line import command_line
-from fairseq_ext.workflows.cure.workflow import CureSettings
+from fairseq_ext.workflows.cure.settings import CureSettings
 from fairseq_ext.workflows.make_student.settings import MakeStudentSettings
 from tests.support import ext
 

@@ -7,7 +7,6 @@ import subprocess
 import threading
 import time
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +19,6 @@ from fairseq_ext.workflows import commands as pipeline
 from fairseq_ext.workflows import training
 from fairseq_ext.workflows.command_line import Place
 from fairseq_ext.workflows.commands import Inputs
-from fairseq_ext.workflows.stages import Recipe
 from fairseq_ext.workflows.training_flags import TrainingFlags
 from tests.support import LM, PLUGIN, train, train_flags, weights, write_lines
 from tests.workflows.stand_ins import do_nothing, settings_of
@@ -53,22 +51,6 @@ def test_a_stage_in_a_record_of_format_1_is_not_redone(tmp_path):
         with pipeline.working_in(tmp_path, "job", ["data"]) as commands:
             commands.create("data", do_nothing, settings, Inputs(contents="abc"))
     assert not (tmp_path / "data.old1").exists()
-
-
-def test_a_training_in_a_record_of_format_1_is_not_redone(tmp_path):
-    """The key is the one that release 8532c1a stored for these flags."""
-    key = "f812ed0f4894b5cf18176d29b5fda79858b7a052a0e1d54babce1973215c8eb2"
-    write_lines(tmp_path / "job.json", [json.dumps({"checkpoints": {"key": key, "done": "1"}})])
-    (tmp_path / "checkpoints").mkdir()
-    for given in ([], ["--log-interval", "5"]):
-        flags = TrainingFlags(["--arch", "transformer", "--lr", 1], given)
-        with (
-            pipeline.working_in(tmp_path, "job", ["checkpoints"]) as commands,
-            mock.patch.object(pipeline, "train") as training_run,
-        ):
-            recipe = Recipe([flags.essentials()])
-            commands.train(tmp_path / "data", flags, recipe, in_format_1=Recipe(flags.words))
-        training_run.assert_not_called()
 
 
 def test_only_flags_that_can_change_the_last_checkpoint_count():

@@ -13,7 +13,7 @@ from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.evaluate.formats import RowRecord, TableRecord
 from fairseq_ext.workflows import commands as pipeline
 from fairseq_ext.workflows.cure.prompts import hold_out
-from fairseq_ext.workflows.cure.summary import CureTables, summarize_cure
+from fairseq_ext.workflows.cure.summary import RIVALS, SERVING, CureTables, summarize_cure
 from tests.chat import PAIRS, tiny_network, tiny_tokenizer, write_prompts
 from tests.support import ext, ext_error, snapshot, stock, write_lines
 from tests.workflows.stand_ins import printed_commands
@@ -32,22 +32,28 @@ def command(tiny_llama, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_cure_that_is_stopped_goes_on_and_redoes_only_what_has_changed(command, tmp_path, capsys):
+def test_a_cure_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
+    command, tmp_path, capsys, caplog
+):
+    caplog.set_level("INFO")
+
     def commands():
         return printed_commands(capsys)
 
     out = tmp_path / "my cure"
     with mock.patch.object(pipeline, "train", side_effect=KeyboardInterrupt):
         assert cli.main(list(map(str, command))) == 130
-    assert [words[1] for words in commands()[:2]] == ["import-hf", "evaluate-lm"]
+    assert commands()[0][1] == "import-hf"
+    assert "Training will need about" in caplog.text and "This will take about" in caplog.text
     with mock.patch.object(pipeline, "train", in_this_process):
         output = ext(*command)
     assert [words[0] for words in commands()] == ["fairseq-train", *["fairseq-ext"] * 5]
     assert all(text in output for text in ("Answers that loop", "Perplexity", "Passages copied"))
     assert max(len(line) for line in output.splitlines() if str(out) not in line) <= 100
     cured = transformers.AutoModelForCausalLM.from_pretrained(out / "model")
-    original_weight = tiny_network().model.layers[0].mlp.up_proj.weight
-    assert not torch.equal(cured.model.layers[0].mlp.up_proj.weight, original_weight)
+    blocks = zip(cured.model.layers, tiny_network().model.layers, strict=True)
+    are_kept = [torch.equal(new.mlp.up_proj.weight, old.mlp.up_proj.weight) for new, old in blocks]
+    assert are_kept == [True, False]
     assert (out / "adapter/adapter_config.json").is_file() and (out / "report.html").is_file()
 
     stored = json.loads((out / "report.json").read_text())
@@ -55,7 +61,9 @@ def test_a_cure_that_is_stopped_goes_on_and_redoes_only_what_has_changed(command
 
     moved = shutil.move(out, tmp_path / "moved")
     command[4] = moved
+    caplog.clear()
     assert ext(*command) == output.replace(str(out), str(moved)) and not commands()
+    assert "This will take" not in caplog.text
     respelt = [f"{command[1]}/", *command[2:-1], "--train-flags=--log-interval 5 --batch-size=8"]
     ext("cure", *respelt)
     assert not commands()
@@ -157,14 +165,14 @@ def test_wrong_flags_and_models_are_named_before_the_folder_is_made(command, tmp
 @pytest.mark.parametrize(
     "flags", ["--lora-modules nothing", "--ul-alpha -1", "--arch transformer_lm"]
 )
-def test_a_wrong_value_among_the_flags_shows_before_any_measuring(command, flags):
+def test_a_wrong_value_among_the_flags_shows_before_the_training(command, flags):
     assert "flags" in ext_error(*command, f"--train-flags={flags}")
-    assert not (command[4] / "before.json").exists()
+    assert not (command[4] / "checkpoints").exists()
 
 
 def test_training_shows_its_progress_and_the_cause_of_a_failure(tmp_path, monkeypatch, capsys):
     lines = ["Loaded checkpoint a.pt (epoch 1 @ 3 updates)"]
-    lines += ['| train_inner | {"loop": "0.25", "num_updates": "4"}', "Out of luck"]
+    lines += ['| train_inner | {"fresh_loop": "0.25", "num_updates": "4"}', "Out of luck"]
     program = write_lines(
         tmp_path / "python", ["#!/bin/sh", *map("echo '{}'".format, lines), "false"]
     )
@@ -172,7 +180,7 @@ def test_training_shows_its_progress_and_the_cause_of_a_failure(tmp_path, monkey
     monkeypatch.setattr("sys.executable", str(program))
     with pytest.raises(InputError, match=r"failed \(Out of luck\). Its log is"):
         pipeline.train([], 9, tmp_path / "train.log")
-    assert re.search(r"4/9 .*25% of this batch loops", capsys.readouterr().err)
+    assert re.search(r"4/9 .*25% of the latest answers loop", capsys.readouterr().err)
     assert (tmp_path / "train.log").read_text().splitlines() == lines
 
 
@@ -200,25 +208,46 @@ def test_no_held_out_prompt_is_trained_on():
     assert len(hold_out([Conversation("", str(n)) for n in range(900)], None)[1]) == 100
 
 
+def summary(before, after, rivals=(), rivals_copy=0.9):
+    """Summarise made-up figures. The rivals that are not given change nothing."""
+
+    def row(search, figures):
+        return RowRecord("model", search, figures, {}, dict.fromkeys(figures, 0.01), [], [])
+
+    def table(before, after, rivals):
+        rows = [row("greedy", before), row(SERVING, {"loop": 0.123})]
+        rows += [row(search, before | rivals.get(search, {})) for search in RIVALS]
+        rows += [row("greedy", after), row(SERVING, {"loop": 0.045})]
+        return TableRecord("", rows, prefixes=[""] * 50)
+
+    copying_rivals = {search: {"holds": rivals_copy} for search in RIVALS}
+    copies = table({"holds": 0.9}, {"holds": 0.9}, copying_rivals)
+    return summarize_cure(CureTables(table(before, after, dict(rivals)), copies, copies))
+
+
 def test_the_summary_names_what_got_worse_and_a_model_that_hardly_loops():
-    def row(figures):
-        p_values = dict.fromkeys(figures, 0.01)
-        return RowRecord("model", "greedy", figures, {}, p_values, [], [])
-
-    def table(before, after):
-        return TableRecord("", [row(before)] * 4 + [row(after)], prefixes=[""] * 50)
-
-    def summary(report):
-        copies = table({"holds": 0.9}, {"holds": 0.9})
-        return summarize_cure(CureTables(report, sentences=copies, passages=copies))
-
-    before = {"loop": 0.4, "frames": 0.02, "end": 0.5}
-    text = summary(table(before, after={"loop": 0, "frames": 0.2, "end": 0.9}))
-    assert text.partition("These got worse:\n")[2].startswith(
+    before = {"loop": 0.4, "frames": 0.02, "end": 0.5, "length": 200}
+    text = summary(before, after={"loop": 0, "frames": 0.2, "end": 0.9, "length": 300})
+    assert text.partition("these got worse:\n")[2].startswith(
         "- Wrong in structured text: from 2.0% to 20"
     )
     assert text.count("\n- ") == 1 and "20 of 50" in text and "hardly" not in text
-    shares = {line[:6]: line.count("%") for line in text.splitlines()}
-    assert shares["Wrong "] == 2 and shares["Answer"] == 5
-    text = summary(table({"loop": 0.02}, {"loop": 0.02}))
-    assert "hardly loops" in text and "None of these figures got worse" in text
+    shares = {line[:6]: re.findall(r"[\d.]+%", line) for line in text.splitlines()}
+    assert len(shares["Wrong "]) == len(shares["Answer"]) == 6
+    assert shares["The sa"] == ["12.3%", "4.5%"]
+    text = summary({"loop": 0.02}, {"loop": 0.02})
+    assert "hardly loops" in text and "none of these figures got worse" in text
+
+
+def test_the_summary_says_when_a_free_fix_ends_the_loops_and_what_it_harms():
+    before = {"loop": 0.4, "frames": 0.02}
+    after = {"loop": 0.04, "frames": 0.02}
+    dry, presence, repetition, _ = RIVALS
+    assert "No free fix does as much" in summary(before, after, {dry: {"loop": 0.06}})
+    rivals = {dry: {"loop": 0.04}, presence: {"loop": 0, "frames": 0.5}, repetition: {"loop": 0.3}}
+    lines = summary(before, after, rivals).splitlines()
+    harmless, harmful = (line for line in lines if line.startswith("- With"))
+    assert harmless.startswith("- With DRY 0.8, no figure gets worse")
+    assert harmful == "- With presence penalty 1.5, these get worse: wrong in structured text."
+    text = summary(before, after, rivals, rivals_copy=0.1)
+    assert "DRY 0.8, these get worse: sentences copied, passages copied." in text

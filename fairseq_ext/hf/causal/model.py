@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
 import torch
+import torch.nn.functional as F
 from fairseq.dataclass import FairseqDataclass
 from fairseq.models import FairseqLanguageModel, register_model
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ _ALL_LINEAR = "all-linear"
 _MAMBA_MODELS = {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}
 _FUSED_MAMBA_LAYERS = (".out_proj", ".conv1d")
 _BLOCK_NUMBER = re.compile(r"\D*\.(\d+)\.")  # The first number in a layer's name is its block's.
+_LORA_FLAGS = ("lora_rank", "lora_alpha", "lora_modules", "lora_last_blocks")
 _LEAST_ALPHA = 1e-6
 _LONGEST_CAUSE = 200  # Characters of an error of peft, which may print a whole layer.
 
@@ -40,7 +42,10 @@ class CausalConfig(FairseqDataclass):
     lora_alpha: Optional[float] = flag(None, "LoRA's scale (default: twice the rank)")
     lora_modules: str = flag(_ALL_LINEAR, "the layers that get adapters, separated by commas")
     lora_last_blocks: Optional[int] = flag(
-        None, "adapt only the model's last N blocks, which shortens the backward pass"
+        None, "adapt only the model's last N blocks; the others then run only in decoding"
+    )
+    checkpoint_activations: bool = flag(
+        default=False, text="save memory, by running each block again in the backward pass"
     )
 
 
@@ -51,10 +56,13 @@ class CausalModel(FairseqLanguageModel):
     So does the Hugging Face config, which can name code to load, so no checkpoint may bring one.
     """
 
-    def __init__(self, cfg: CausalConfig, folder: ChatFolder) -> None:
+    def __init__(
+        self, cfg: CausalConfig, folder: ChatFolder, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """Load the folder's model in `dtype`. Adapters are in single precision."""
         _check_lora_flags(cfg)
         folder.check_model()
-        super().__init__(HuggingFaceModel(load_model(folder.model_path)))
+        super().__init__(HuggingFaceModel(load_model(folder.model_path, dtype)))
         network = self.decoder.network
         self._folder = folder
         self._idle = find_idle_parts(network)
@@ -65,6 +73,12 @@ class CausalModel(FairseqLanguageModel):
         else:
             for name, weight in network.named_parameters():
                 weight.requires_grad_(name not in self._idle.weights)
+        if cfg.lora_last_blocks:
+            self.decoder.reuse_lower_blocks(_first_adapted_block(network, cfg))
+        if cfg.checkpoint_activations:
+            if not self.decoder.blocks:
+                raise InputError("--checkpoint-activations finds no list of blocks in this model")
+            self.decoder.checkpoints_activations = True
         self._trained_names = [
             name for name, weight in self.named_parameters() if weight.requires_grad
         ]
@@ -74,11 +88,13 @@ class CausalModel(FairseqLanguageModel):
     def build_model(cls, cfg: CausalConfig, task: Any) -> "CausalModel":
         if not isinstance(getattr(task, "folder", None), ChatFolder):
             raise InputError(f"a {ARCHITECTURE} model needs --task chat, and its chat folder")
-        return cls(cfg, task.folder)
+        return cls(cfg, task.folder, task.loading_precision(has_adapters=bool(cfg.lora_rank)))
 
-    def forward(self, src_tokens: Tensor, **_: Any) -> tuple[Tensor, None]:
+    def forward(
+        self, src_tokens: Tensor, lower_states: Tensor | None = None, **_: Any
+    ) -> tuple[Tensor, None]:
         """Return the [batch, time, vocabulary] logits of [batch, time] tokens."""
-        return self.decoder(src_tokens)
+        return self.decoder(src_tokens, lower_states=lower_states)
 
     @property
     def peft_model(self) -> Network | None:
@@ -93,6 +109,14 @@ class CausalModel(FairseqLanguageModel):
         """Switch the adapters off for a while."""
         assert self.peft_model is not None
         return self.peft_model.disable_adapter()
+
+    def merge_adapters(self) -> Network:
+        """Return the network with any adapters merged in. Their layers become single precision."""
+        if self.peft_model is None:
+            return self.decoder.network
+        for layer in _adapted_layers(self.decoder.network):
+            layer.float()
+        return self.peft_model.merge_and_unload()
 
     def _trained_weights(self) -> dict[str, Tensor]:
         weights = dict(self.named_parameters())
@@ -148,17 +172,24 @@ def untrained_state(folder: ChatFolder) -> dict[str, Tensor]:
 
 
 @single_precision()
-def load_checkpoint(path: Path, folder: ChatFolder) -> CausalModel:
-    """Load a frozen model, in evaluation mode. Building it leaves the random state as it was."""
+def load_checkpoint(
+    path: Path, folder: ChatFolder, frozen_dtype: torch.dtype = torch.float32
+) -> CausalModel:
+    """Load a frozen model, in evaluation mode. Building it leaves the random state as it was.
+
+    The folder's weights are loaded in `frozen_dtype`, unless the checkpoint has trained them.
+    """
     checkpoint = Checkpoint(path)
     if checkpoint.model_class is not CausalModel:
         raise InputError(
             f"{path} is a {checkpoint.architecture} model, which a chat folder cannot run; give "
             "the data that it was trained on"
         )
-    flags = {name: checkpoint.cfg.model[name] for name in CausalConfig.__annotations__}
+    cfg = CausalConfig(**{name: checkpoint.cfg.model[name] for name in _LORA_FLAGS})
+    is_untrained = checkpoint.weights.keys() == untrained_state(folder).keys()
+    dtype = frozen_dtype if cfg.lora_rank or is_untrained else torch.float32
     with torch.random.fork_rng(devices=[]):
-        model = CausalModel(CausalConfig(**flags), folder)
+        model = CausalModel(cfg, folder, dtype)
     try:
         model.load_state_dict(checkpoint.weights)
     except InputError as error:
@@ -252,10 +283,38 @@ def _add_adapters(network: Network, cfg: CausalConfig, idle_layers: set[str]) ->
     except ValueError as error:
         cause = first_line_of(error)[:_LONGEST_CAUSE]
         raise InputError(f"--lora-modules: peft cannot adapt these layers ({cause})") from None
-    for layer in network.modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer):
-            layer.cast_input_dtype_enabled = False  # Under autocast it would cast there and back.
+    for layer in _adapted_layers(network):
+        if not isinstance(layer, peft.tuners.lora.Linear):
+            continue
+        layer.cast_input_dtype_enabled = False
+        for factors in (layer.lora_A, layer.lora_B):
+            for name, factor in factors.items():
+                factors[name] = _LoraFactor(factor.weight)
     return peft_model
+
+
+class _LoraFactor(nn.Module):
+    """One matrix of an adapter, which is multiplied in the precision of its input.
+
+    peft would widen the far larger input instead, and keep that copy for the backward pass.
+    """
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype))
+
+
+def _adapted_layers(network: Network) -> list[Any]:
+    lora_layer = require("peft", "hf").tuners.lora.LoraLayer
+    return [layer for layer in network.modules() if isinstance(layer, lora_layer)]
+
+
+def _first_adapted_block(network: Network, cfg: CausalConfig) -> int:
+    blocks = network.config.get_text_config().num_hidden_layers
+    return max(blocks - (cfg.lora_last_blocks or blocks), 0)
 
 
 def _target_layers(network: Network, cfg: CausalConfig, idle_layers: set[str]) -> str | list[str]:
@@ -280,8 +339,7 @@ def _excluded_layers(network: Network, cfg: CausalConfig, idle_layers: set[str])
     layers = dict(network.named_modules())
     excluded = set(idle_layers)
     if cfg.lora_last_blocks:
-        blocks = network.config.get_text_config().num_hidden_layers
-        first_adapted_block = blocks - cfg.lora_last_blocks
+        first_adapted_block = _first_adapted_block(network, cfg)
         for name in layers:
             block = _BLOCK_NUMBER.match(name)
             if block and int(block[1]) < first_adapted_block:

@@ -16,7 +16,7 @@ from fairseq_ext.hf.causal.model import ARCHITECTURE, load_checkpoint, untrained
 from fairseq_ext.hf.causal.template import Template
 from fairseq_ext.hf.model_files import copy_side_files, copy_tokenizer, set_precision
 from fairseq_ext.hf.pretrained import check_causal, load_model, load_tokenizer, save_model
-from fairseq_ext.hf.weights import write_weights
+from fairseq_ext.hf.weights import stored_precision, write_weights
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +46,9 @@ def import_model(
 
 def export_model(folder: ChatFolder, path: Path, out: Path, dtype: torch.dtype | None) -> None:
     """Write the imported model's folder again, with the checkpoint's weights merged in."""
+    frozen_dtype = stored_precision(folder.model_path)
     with new_folder(out) as draft:
-        model = load_checkpoint(path, folder)
-        if model.peft_model is None:
-            network = model.decoder.network
-        else:
-            network = model.peft_model.merge_and_unload()
+        network = load_checkpoint(path, folder, frozen_dtype).merge_adapters()
         with explain_write_errors(out):
             copy_side_files(folder.model_path, draft)
             write_weights(network, folder.model_path, draft, dtype)
@@ -61,8 +58,9 @@ def export_model(folder: ChatFolder, path: Path, out: Path, dtype: torch.dtype |
 
 def export_adapter(folder: ChatFolder, path: Path, out: Path) -> None:
     """Write a checkpoint's LoRA adapter as peft loads it, with the model's tokenizer."""
+    frozen_dtype = stored_precision(folder.model_path)
     with new_folder(out) as draft:
-        peft_model = load_checkpoint(path, folder).peft_model
+        peft_model = load_checkpoint(path, folder, frozen_dtype).peft_model
         if peft_model is None:
             raise InputError(f"{path} was trained without --lora-rank, so it has no adapter")
         base = base_name(folder.origin, folder.model_path)

@@ -1,18 +1,21 @@
 """The rollouts of `--task chat`: the model's own answers to whole prompts, decoded in rounds."""
 
+import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from fairseq import utils
 from fairseq.models import BaseFairseqModel
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fairseq_ext.generate.generation import generate_all
 from fairseq_ext.generate.loop import Stops
-from fairseq_ext.generate.rules import Generated, GenerationConfig, Rule
+from fairseq_ext.generate.rules import GREEDY, Generated, Rule
 from fairseq_ext.hf.causal.chat_folder import ChatFolder
 from fairseq_ext.hf.causal.model import load_checkpoint
 from fairseq_ext.models.protocol import Prompt
@@ -20,9 +23,10 @@ from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.loops import Tokenizer
 from fairseq_ext.ops.selection import among, count_true
 from fairseq_ext.repeats.loops import find_loops
-from fairseq_ext.training.criterion import Log, Sample, log_ratio
+from fairseq_ext.training.criterion import Log, Sample, log_ratio, sum_logs
 from fairseq_ext.training.micro_batches import Share
 from fairseq_ext.unlikelihood.chat.rehearsal import Rehearsal, batch_of_repeats
+from fairseq_ext.unlikelihood.chat.search import TrainingSearch
 from fairseq_ext.unlikelihood.rollout import (
     Likelihood,
     Rehearsed,
@@ -31,7 +35,6 @@ from fairseq_ext.unlikelihood.rollout import (
     draw_sequence_level,
 )
 
-_OPENING = GenerationConfig(top_k=10)
 _CHECK_EVERY = 16  # Tokens. Deep in a loop, the model has no good alternative left to learn.
 _CHECKS_A_DOUBLING = 16  # A long answer is checked so often while its length doubles.
 _REHEARSED_NGRAM = 2
@@ -44,16 +47,35 @@ class AnswerSettings:
 
     length: int
     """The most tokens of an answer."""
-    sampled_opening: int
-    """In training, so many first tokens of an answer are sampled."""
+    search: TrainingSearch
+    """How answers are decoded in training, unless the candidate rule has a search of its own."""
     max_tokens: int
     """The most positions of a decoding batch."""
-    quotations: int
-    """So many requests for a quotation are rehearsed with each batch."""
-    structured_texts: int
+    quotations: float
+    """So many requests for a quotation are rehearsed with a batch, on average."""
+    structured_texts: float
     """And so many for structured text."""
     train_subset: str
     has_adapters: bool
+
+
+class _Answer(NamedTuple):
+    generated: Generated
+    """[length]"""
+    lower_states: Tensor | None
+    """[prompt + length - 1, width], the output of the frozen lower blocks, if a pass skips them."""
+
+
+def count_clean_answers(before: int, logs: list[Log]) -> int:
+    """Count the fresh answers since the last update that had a loop, given that count `before`."""
+    if sum_logs(logs, "fresh_loops"):
+        return 0
+    return before + int(sum_logs(logs, "fresh_answers"))
+
+
+def _draw_count(mean: float, generator: random.Random) -> int:
+    """Round a number up or down, with the odds that keep its mean."""
+    return math.floor(mean + generator.random())
 
 
 class Answers:
@@ -65,7 +87,9 @@ class Answers:
         self.ends = folder.template.ends
         self.tokenizer: Tokenizer | None = folder.template
         self._round: tuple[int, ...] | None = None
-        self._round_answers: dict[int, Generated] = {}
+        self._round_answers: dict[int, _Answer] = {}
+        self._fresh_answers = 0
+        self._fresh_loops = 0
 
     def is_sequence_level(self, model: BaseFairseqModel, sample: Sample, rate: float) -> bool:
         """Decide whether the model's own answers are scored.
@@ -92,12 +116,15 @@ class Answers:
             reuse = Reuse(self._round, ids)
         else:
             unpadded = [prompt[prompt != NO_TOKEN].tolist() for prompt in prompts]
-            answers = self._generate(model, unpadded, rule)
-        generated = Generated.stack(answers, NO_TOKEN)
+            answers = self._answer(model, unpadded, rule)
+        generated = Generated.stack([answer.generated for answer in answers], NO_TOKEN)
         # An answer's last token predicts nothing.
         is_last = generated.tokens[:, 1:] == NO_TOKEN
         answer_inputs = generated.tokens[:, :-1].masked_fill(is_last, NO_TOKEN)
         inputs = {"src_tokens": torch.cat([prompts, answer_inputs], dim=1)}
+        states = [answer.lower_states for answer in answers if answer.lower_states is not None]
+        if len(states) == len(answers):
+            inputs["lower_states"] = pad_sequence(states, batch_first=True).to(prompts.device)
         return Rollout(prompts, generated, inputs, may_end=True, reuse=reuse)
 
     def _answer_round(self, model: BaseFairseqModel, described: Sample, rule: Rule) -> None:
@@ -105,9 +132,25 @@ class Answers:
         key = (described["epoch"], *described["ids"])
         if key == self._round:
             return
-        answers = self._generate(model, described["prompts"], rule)
+        self._round_answers = {}  # This frees their states.
+        answers = self._answer(model, described["prompts"], rule)
         self._round = key
         self._round_answers = dict(zip(described["ids"], answers, strict=True))
+        for number, answer in enumerate(answers):
+            if not self._settings.search.tempts(number):
+                self._fresh_answers += 1
+                self._fresh_loops += self._has_loop(answer.generated.tokens.tolist())
+
+    def _answer(
+        self, model: BaseFairseqModel, prompts: list[list[int]], rule: Rule
+    ) -> list[_Answer]:
+        with model.decoder.recording_states() as record:
+            texts = self._generate(model, prompts, rule)
+        answers = []
+        for prompt, text in zip(prompts, texts, strict=True):
+            tokens_read = prompt + text.tokens[:-1].tolist()
+            answers.append(_Answer(text, record.states_of(tokens_read)))
+        return answers
 
     def _generate(
         self, model: BaseFairseqModel, prompts: list[list[int]], rule: Rule
@@ -116,10 +159,9 @@ class Answers:
         give_up = self._is_stuck if model.training else None
         stops = Stops(settings.length, self.ends, give_up)
         uniforms = None
-        if model.training and settings.sampled_opening:
-            rule = _OPENING
-            uniforms = torch.rand(len(prompts), stops.length)
-            uniforms[:, settings.sampled_opening :] = 0  # That draws the best token.
+        if model.training and rule == GREEDY:
+            rule = settings.search
+            uniforms = settings.search.draw(len(prompts), stops.length)
         given = [Prompt(tokens) for tokens in prompts]
         return generate_all(model.decoder, given, rule, stops, settings.max_tokens, uniforms)
 
@@ -137,13 +179,12 @@ class Answers:
 
     def _have_loops(self, answers: Tensor, cycles_only: bool = False) -> list[bool]:
         """Tell for each of [rows, time] answers whether its text has a loop."""
-        have_loops = []
-        for row in answers.tolist():
-            text = self._folder.template.decode_answer(
-                [token for token in row if token != NO_TOKEN]
-            )
-            have_loops.append(any(find_loops(text, cycles_only)))
-        return have_loops
+        return [self._has_loop(row, cycles_only) for row in answers.tolist()]
+
+    def _has_loop(self, answer: list[int], cycles_only: bool = False) -> bool:
+        tokens = [token for token in answer if token != NO_TOKEN]
+        text = self._folder.template.decode_answer(tokens)
+        return any(find_loops(text, cycles_only))
 
     @cached_property
     def rehearsal(self) -> Rehearsal:
@@ -174,9 +215,11 @@ class Answers:
         # A batch that is cut into micro-batches deals its rehearsals out among them.
         share = Share.of(sample)
         generator = random.Random(f"{torch.initial_seed()} {share.ids}")
+        quotations = _draw_count(self._settings.quotations, generator)
+        structured_texts = _draw_count(self._settings.structured_texts, generator)
         drawn = {
-            "quote": self.rehearsal.quotations(self._settings.quotations, generator),
-            "frame": self.rehearsal.structured_texts(self._settings.structured_texts, generator),
+            "quote": self.rehearsal.quotations(quotations, generator),
+            "frame": self.rehearsal.structured_texts(structured_texts, generator),
         }
         device = sample["id"].device
         batches = {}
@@ -190,11 +233,17 @@ class Answers:
         return batches
 
     def log(self, rollout: Rollout | None) -> Log:
-        """Count the answers, those that loop, and those that end."""
+        """Count the answers, those that loop, and those that end.
+
+        The first batch of a round also logs its fresh answers: all that were not tempted.
+        """
+        fresh = {"fresh_answers": self._fresh_answers, "fresh_loops": self._fresh_loops}
+        self._fresh_answers = 0
+        self._fresh_loops = 0
         if rollout is None:
-            return {"answers": 0, "answer_loops": 0, "answer_ends": 0}
+            return fresh | {"answers": 0, "answer_loops": 0, "answer_ends": 0}
         has_end = among(rollout.tokens, self.ends).any(dim=1)
-        return {
+        return fresh | {
             "answers": len(rollout.tokens),
             "answer_loops": sum(self._have_loops(rollout.tokens)),
             "answer_ends": count_true(has_end),
@@ -206,6 +255,7 @@ class Answers:
         for name in _REHEARSAL_NAMES:
             log_ratio(f"{name}_loss", logs, f"{name}_loss", per=f"{name}_tokens")
         log_ratio("loop", logs, "answer_loops", per="answers", unit=1)
+        log_ratio("fresh_loop", logs, "fresh_loops", per="fresh_answers", unit=1)
         log_ratio("end", logs, "answer_ends", per="answers", unit=1)
 
     def load_reference(self, given: str | None, start: str | None) -> BaseFairseqModel | None:

@@ -6,21 +6,25 @@ from pathlib import Path
 from typing import Any, Optional, cast
 
 import numpy as np
+import torch
 from fairseq.criterions import CRITERION_REGISTRY, FairseqCriterion
 from fairseq.data import Dictionary, data_utils, iterators
 from fairseq.dataclass import FairseqDataclass
 from fairseq.tasks import FairseqTask, register_task
 from omegaconf import II, DictConfig
 
+from fairseq_ext.checkpoints.placement import computes_bfloat16, count_cards
 from fairseq_ext.errors import InputError
 from fairseq_ext.flags import flag, flag_of
 from fairseq_ext.generate.generation import ANSWER_LENGTH, CACHE_POSITIONS
 from fairseq_ext.hf.causal.chat_folder import ChatFolder
 from fairseq_ext.hf.causal.model import ARCHITECTURE, CausalModel
+from fairseq_ext.hf.weights import stored_precision
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.training.criterion import Log, Sample, check_range, fill_defaults
-from fairseq_ext.unlikelihood.chat.answers import Answers, AnswerSettings
+from fairseq_ext.unlikelihood.chat.answers import Answers, AnswerSettings, count_clean_answers
 from fairseq_ext.unlikelihood.chat.dataset import ChatDataset, Draw, plan_rounds
+from fairseq_ext.unlikelihood.chat.search import TrainingSearch
 from fairseq_ext.unlikelihood.rules import find_rule
 from fairseq_ext.unlikelihood.sequence_criterion import SequenceCriterion
 from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
@@ -43,13 +47,26 @@ class ChatConfig(FairseqDataclass):
     sampled_opening: Optional[int] = flag(
         None, "in training, sample so many tokens of each answer before going on greedily (8)"
     )
-    quotations: int = flag(2, "add so many requests to quote a passage with a repeat to each batch")
-    frames: int = flag(2, "add so many requests for JSON, tables, markup or code to each batch")
+    repeat_bonus: float = flag(
+        0.0, "in training, tempt every second answer to loop, by adding this to a repeat's logit"
+    )
+    quotations: float = flag(
+        2.0, "add so many requests to quote a passage with a repeat to a batch, on average"
+    )
+    frames: float = flag(
+        2.0, "add so many requests for JSON, tables, markup or code to a batch, on average"
+    )
+    stop_after_clean: int = flag(
+        0, "stop when so many fresh answers in a row have had no loop; 0 never stops"
+    )
     decode_max_tokens: int = flag(
         CACHE_POSITIONS, "the most positions in the cache of a decoding batch"
     )
     train_subset: str = II("dataset.train_subset")
     disable_validation: bool = II("dataset.disable_validation")
+    cpu: bool = II("common.cpu")
+    fp16: bool = II("common.fp16")
+    bf16: bool = II("common.bf16")
     # The rows' sizes and the rounds depend on the criterion, and the reference on the adapters.
     criterion_settings: Any = II("criterion")
     model_settings: Any = II("model")
@@ -93,11 +110,27 @@ class ChatTask(FairseqTask):
         super().__init__(cfg)
         for name in ("answers_at_once", "answer_reuse", "decode_max_tokens"):
             check_range(cfg, name, 1)
-        for name in ("sampled_opening", "quotations", "frames"):
+        for name in ("sampled_opening", "repeat_bonus", "quotations", "frames", "stop_after_clean"):
             check_range(cfg, name, 0)
         self.folder = ChatFolder(Path(cfg.data or "."))
         template = self.folder.template
         self._dictionary = _TokenizerDictionary(template.tokenizer, template.ends[0])
+        self._clean_answers = 0
+
+    def loading_precision(self, has_adapters: bool) -> torch.dtype:
+        """Choose the precision in which the folder's weights are loaded.
+
+        Weights that train need single precision. Frozen ones keep to half precision, if they are
+        stored so and the hardware is fast in it. Only bfloat16 is safe without a loss scale.
+        """
+        if self.cfg.fp16:
+            return torch.float16
+        if self.cfg.bf16:
+            return torch.bfloat16
+        if not has_adapters or stored_precision(self.folder.model_path) == torch.float32:
+            return torch.float32
+        cards = 0 if self.cfg.cpu else count_cards()
+        return torch.bfloat16 if computes_bfloat16(cards) else torch.float32
 
     @property
     def _answer_length(self) -> int:
@@ -133,7 +166,7 @@ class ChatTask(FairseqTask):
         fill_defaults(cfg, **_CRITERION_DEFAULTS)
         settings = AnswerSettings(
             length=cfg.ul_continuation_length,
-            sampled_opening=self._sampled_opening(cfg),
+            search=TrainingSearch(self._sampled_opening(cfg), self.cfg.repeat_bonus),
             max_tokens=self.cfg.decode_max_tokens,
             quotations=self.cfg.quotations,
             structured_texts=self.cfg.frames,
@@ -159,6 +192,13 @@ class ChatTask(FairseqTask):
     def reduce_metrics(self, logging_outputs: list[Log], criterion: FairseqCriterion) -> None:
         super().reduce_metrics(logging_outputs, criterion)
         Answers.reduce_metrics(logging_outputs)
+        self._clean_answers = count_clean_answers(self._clean_answers, logging_outputs)
+
+    def reason_to_stop(self) -> str | None:
+        """Say why the training is complete, if it is. `compat.early_stop` asks at each update."""
+        if 0 < self.cfg.stop_after_clean <= self._clean_answers:
+            return f"the last {self._clean_answers} fresh answers had no loop"
+        return None
 
     def build_generator(self, *_: object, **__: object) -> None:
         raise InputError("to see a chat model's answers, run `fairseq-ext evaluate-lm --show N`")

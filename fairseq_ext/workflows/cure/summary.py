@@ -7,15 +7,18 @@ from tabulate import tabulate
 
 from fairseq_ext.evaluate.formats import WIDTH, RowRecord, TableRecord
 
+GREEDY = "greedy"
+SERVING = "temperature:0.7"
+"""A search with which chat models are often served."""
 RIVALS = {
+    "greedy+dry:0.8": "DRY\n0.8",
+    "greedy+presence_penalty:1.5": "presence\npenalty 1.5",
     "greedy+repetition_penalty:1.2": "repetition\npenalty 1.2",
-    "greedy+block:4": "4-grams\nblocked",
     "greedy+block-own:10": "own 10-grams\nblocked",
 }
 """The searches that fight loops without any training, each with the heading of its column."""
-_INDEPENDENT_OF_SEARCH = ("frames", "unseen-frames", "ppl")
-"""These take no account of a search, so they would credit a rival with what it cannot write."""
 _HARDLY_LOOPS = 0.05
+_LOOPS_ENDED = 0.02
 _SIGNIFICANCE = 0.05
 
 
@@ -23,7 +26,7 @@ class CureTables(NamedTuple):
     """A cure's measurements. Each has the model as it came, its `RIVALS`, and the cured model."""
 
     report: TableRecord
-    """On the held-out prompts."""
+    """On the held-out prompts. It has both models under the `SERVING` search too."""
     sentences: TableRecord
     """On requests to copy a sentence."""
     passages: TableRecord
@@ -31,16 +34,21 @@ class CureTables(NamedTuple):
 
 
 class _Comparison(NamedTuple):
-    """The rows of one table, by their roles."""
+    """The rows of one table, by their roles. Their p-values are against the first greedy row."""
 
     before: RowRecord
-    rivals: list[RowRecord]
     after: RowRecord
+    rivals: dict[str, RowRecord]
+    """By their searches."""
 
     @classmethod
-    def from_table(cls, table: TableRecord) -> "_Comparison":
-        before, *rivals, after = _model_rows(table)
-        return cls(before, rivals, after)
+    def from_table(cls, table: TableRecord, search: str = GREEDY) -> "_Comparison":
+        before, after = (row for row in table.rows if row.search == search)
+        rivals = {row.search: row for row in table.rows if row.search and row.search in RIVALS}
+        return cls(before, after, rivals)
+
+    def without_rivals(self) -> "_Comparison":
+        return self._replace(rivals={})
 
 
 class _Figure(NamedTuple):
@@ -50,30 +58,38 @@ class _Figure(NamedTuple):
     rows: _Comparison
     column: str
     form: str = ".1%"
-    higher_is_better: bool = False
+    better: str | None = "lower"
+    """`lower` or `higher`, or None for a figure that is shown and not judged."""
 
     @property
     def is_measured(self) -> bool:
         return self.column in self.rows.before.figures and self.column in self.rows.after.figures
 
-    def cell(self, row: RowRecord) -> str:
-        value = row.figures.get(self.column)
+    def cell(self, row: RowRecord | None) -> str:
+        value = None if row is None else row.figures.get(self.column)
         return "" if value is None else format(value, self.form)
 
     def cells(self) -> list[str]:
-        cells = [self.title, self.cell(self.rows.before), self.cell(self.rows.after)]
-        for rival in self.rows.rivals:
-            cells.append("" if self.column in _INDEPENDENT_OF_SEARCH else self.cell(rival))
-        return cells
+        rivals = [self.rows.rivals.get(search) for search in RIVALS]
+        rows = [self.rows.before, self.rows.after, *rivals]
+        return [self.title, *(self.cell(row) for row in rows)]
 
-    @property
-    def got_worse(self) -> bool:
-        """Whether the cure has made it worse, by enough to show in its cells."""
-        if self.cell(self.rows.before) == self.cell(self.rows.after):
+    def is_worse(self, row: RowRecord | None) -> bool:
+        """Whether a row is worse than the model as it came, by enough to show in its cell."""
+        if row is None or self.better is None:
+            return False
+        if self.cell(row) in ("", self.cell(self.rows.before)):
             return False
         before = self.rows.before.figures[self.column]
-        after = self.rows.after.figures[self.column]
-        return after < before if self.higher_is_better else after > before
+        value = row.figures[self.column]
+        return value < before if self.better == "higher" else value > before
+
+    def is_harmed_by(self, search: str) -> bool:
+        """Whether a rival has made it worse, by more than chance would."""
+        row = self.rows.rivals.get(search)
+        if row is None or not self.is_worse(row):
+            return False
+        return row.p_values[self.column] <= _SIGNIFICANCE
 
     def describe_change(self) -> str:
         before = self.cell(self.rows.before)
@@ -85,38 +101,59 @@ class _Figure(NamedTuple):
 
 def _list_figures(tables: CureTables) -> list[_Figure]:
     report = _Comparison.from_table(tables.report)
+    serving = _Comparison.from_table(tables.report, SERVING).without_rivals()
     sentences = _Comparison.from_table(tables.sentences)
     passages = _Comparison.from_table(tables.passages)
     return [
         _Figure("Answers that loop", report, "loop"),
-        _Figure("Answers that end", report, "end", higher_is_better=True),
+        _Figure(f"The same at {SERVING.replace(':', ' ')}", serving, "loop", better=None),
+        _Figure("Answers that end", report, "end", better="higher"),
+        _Figure("Tokens in an answer", report, "length", form=".0f", better=None),
         _Figure("Repeated 4-grams", report, "seq-rep-4"),
         _Figure("Echoes of the prompt", report, "echo"),
         _Figure("Wrong in structured text", report, "frames"),
         _Figure("Wrong in its unseen kinds", report, "unseen-frames"),
-        _Figure("Perplexity of given answers", report, "ppl", form=".2f"),
-        _Figure("Sentences copied", sentences, "holds", higher_is_better=True),
-        _Figure("Passages copied", passages, "holds", higher_is_better=True),
+        # A search plays no part in a perplexity.
+        _Figure("Perplexity of given answers", report.without_rivals(), "ppl", form=".2f"),
+        _Figure("Sentences copied", sentences, "holds", better="higher"),
+        _Figure("Passages copied", passages, "holds", better="higher"),
     ]
 
 
-def _model_rows(table: TableRecord) -> list[RowRecord]:
-    """List the rows that a model has written, which leaves out the given answers."""
-    return [row for row in table.rows if row.search]
-
-
-def describe_looping(table: TableRecord) -> str:
-    """Say how much the table's first model loops."""
-    share = _model_rows(table)[0].figures["loop"]
-    total = len(table.prefixes)
+def _describe_looping(report: _Comparison, total: int) -> str:
+    share = report.before.figures["loop"]
     text = f"As it came, the model loops in {round(share * total)} of {total} held-out answers."
     if share <= _HARDLY_LOOPS:
         text += " It hardly loops, so a cure has little to gain."
     return text
 
 
+def _judge_rivals(report: _Comparison, figures: list[_Figure]) -> str:
+    """Say which free fixes end the loops as well as the cure, and what each of those harms."""
+    enough = max(report.after.figures["loop"], _LOOPS_ENDED)
+    loops_before = report.before.figures["loop"]
+    lines = []
+    for search, row in report.rivals.items():
+        loops = row.figures["loop"]
+        if loops > enough or loops >= loops_before:
+            continue
+        name = RIVALS[search].replace("\n", " ")
+        harmed = [figure.title.lower() for figure in figures if figure.is_harmed_by(search)]
+        if harmed:
+            line = f"- With {name}, these get worse: {', '.join(harmed)}."
+        else:
+            line = (
+                f"- With {name}, no figure gets worse by more than chance. If your server has "
+                "that setting, you may need no cure."
+            )
+        lines.append(textwrap.fill(line, WIDTH, subsequent_indent="  "))
+    if not lines:
+        return "No free fix does as much against the loops."
+    return "\n".join(["These free fixes do about as much against the loops, or more:", *lines])
+
+
 def summarize_cure(tables: CureTables) -> str:
-    """Lay out the main figures before and after the cure, and name those that got worse."""
+    """Lay out the main figures before and after the cure, and judge it and its rivals."""
     figures = [figure for figure in _list_figures(tables) if figure.is_measured]
     headings = ["before", "after", *RIVALS.values()]
     table = tabulate(
@@ -125,11 +162,18 @@ def summarize_cure(tables: CureTables) -> str:
         disable_numparse=True,
         colalign=["left"] + ["right"] * len(headings),
     )
-    note = describe_looping(tables.report) + " The last three columns need no training."
+    report = _Comparison.from_table(tables.report)
+    note = _describe_looping(report, total=len(tables.report.prefixes))
+    note += (
+        f" The last {len(RIVALS)} columns are free fixes: settings of a server, with no training."
+    )
+    parts = [table, textwrap.fill(note, WIDTH)]
+    if report.before.figures["loop"] > 0:
+        parts.append(_judge_rivals(report, figures))
 
-    changes = [figure.describe_change() for figure in figures if figure.got_worse]
+    changes = [one.describe_change() for one in figures if one.is_worse(one.rows.after)]
     if changes:
-        verdict = "\n".join(["These got worse:", *changes])
+        parts.append("\n".join(["With the cure, these got worse:", *changes]))
     else:
-        verdict = "None of these figures got worse."
-    return "\n\n".join([table, textwrap.fill(note, WIDTH), verdict])
+        parts.append("With the cure, none of these figures got worse.")
+    return "\n\n".join(parts)

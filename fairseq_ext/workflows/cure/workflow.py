@@ -1,14 +1,14 @@
-"""The stages of a cure: import the model, measure it, train it, export it, and measure again."""
+"""The stages of a cure: import the model, train it, export it, and measure it before and after."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from fairseq_ext.chat_logs.conversations import Conversation, read_conversations
-from fairseq_ext.checkpoints.placement import has_usable_gpu
 from fairseq_ext.errors import InputError
 from fairseq_ext.evaluate.commands.evaluate_lm import EvaluateLmSettings, evaluate_language_models
 from fairseq_ext.evaluate.formats import TableRecord
@@ -16,9 +16,7 @@ from fairseq_ext.evaluate.table import Settings
 from fairseq_ext.extras import require
 from fairseq_ext.files.staging import staged
 from fairseq_ext.files.text import find_text
-from fairseq_ext.generate.generation import ANSWER_LENGTH
 from fairseq_ext.hf.causal.chat_folder import ChatFolder
-from fairseq_ext.hf.causal.model import ARCHITECTURE
 from fairseq_ext.hf.causal.template import Template
 from fairseq_ext.hf.commands import (
     ExportHfSettings,
@@ -28,31 +26,34 @@ from fairseq_ext.hf.commands import (
 )
 from fairseq_ext.hf.model_files import fingerprint
 from fairseq_ext.hf.pretrained import check_causal, check_decoder_only, load_config, load_model
+from fairseq_ext.models.hugging_face import HuggingFaceModel
 from fairseq_ext.ops.loops import RULE_NGRAM
-from fairseq_ext.workflows.command_line import Place, Word
+from fairseq_ext.workflows.command_line import Place
 from fairseq_ext.workflows.commands import SAVES, Commands, Inputs, working_in
+from fairseq_ext.workflows.cure.forecast import (
+    Workload,
+    describe_memory,
+    describe_time,
+    measure_speed,
+)
+from fairseq_ext.workflows.cure.memory import Shape
 from fairseq_ext.workflows.cure.prompts import hold_out, make_copying_tests
-from fairseq_ext.workflows.cure.summary import RIVALS, CureTables, describe_looping
+from fairseq_ext.workflows.cure.settings import CureSettings
+from fairseq_ext.workflows.cure.summary import GREEDY, RIVALS, SERVING, CureTables
+from fairseq_ext.workflows.cure.training import Hardware, Training, plan_training
 from fairseq_ext.workflows.stages import Recipe
-from fairseq_ext.workflows.training_flags import TrainingFlags
 
 logger = logging.getLogger(__name__)
 
-_WARMUP_UPDATES = 10
 _COPY_LENGTH = 100
 """The most tokens of an answer in a test of copying."""
-_RATE_WITHOUT_LORA = 2e-5
-"""Usual for fine-tuning all the weights, and not tuned here."""
-_TRAINING = (
-    f"--task chat --arch {ARCHITECTURE} --criterion unlikelihood_seq --lora-rank 16 --batch-size 8 "
-    "--optimizer adam --adam-betas (0.9,0.98) --clip-norm 1 --lr 5e-4 "
-    "--lr-scheduler polynomial_decay --fast-cpu --distributed-world-size 1 --disable-validation "
-    "--save-interval-updates 8 --keep-interval-updates 1 --no-epoch-checkpoints"
-)
+_MODELS = 2
+"""The measurements have the model as it came, and the cured one."""
+_CHECKED_TOKENS = 30_000
+"""About so many tokens each model reads for its perplexity and the check of structured text."""
 _OUTPUTS = (
     "prompts",
     "data",
-    "before.json",
     SAVES,
     "model",
     "adapter",
@@ -65,24 +66,12 @@ _OUTPUTS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class CureSettings:
-    """The arguments of `fairseq-ext cure`."""
+class _Prompts(NamedTuple):
+    """One set of prompts."""
 
-    model: str
-    """A name on the hub, or a folder."""
-    prompts: Path
-    out: Path
-    test: Path | None = None
-    sentences: Path | None = None
-    max_update: int = 186
-    continuation_length: int = ANSWER_LENGTH
-    train_flags: list[str] = field(default_factory=list)
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    cpu: bool = False
-    fp16: bool = False
-    bf16: bool = False
-    user_dir: Path | None = None
+    conversations: list[Conversation]
+    lengths: list[int]
+    """The tokens of each prompt."""
 
 
 class CureResult(NamedTuple):
@@ -106,52 +95,28 @@ def cure_model(settings: CureSettings) -> CureResult:
         raise InputError(
             f"--continuation-length must be above {RULE_NGRAM}, the length of a repeat"
         )
-    if not settings.cpu and torch.cuda.is_available() and not has_usable_gpu():
-        settings = replace(settings, cpu=True)  # Or else fairseq-train would take that card.
-    flags = _training_flags(settings)
     check_decoder_only(load_config(settings.model), settings.model)
     prompts = _read_prompts(settings)
-    check_causal(load_model(settings.model, "auto"), settings.model)
+    shape, is_stored_in_half = _inspect_model(settings.model)
+    hardware = Hardware.find(settings, is_stored_in_half)
+    training = plan_training(settings, hardware, shape, is_stored_in_half, prompts["train"].lengths)
 
     inputs: list[str | Path] = [settings.model]
     for path in (settings.prompts, settings.test, settings.sentences):
         if path:
             inputs.append(find_text(path))
     with working_in(settings.out, "cure", _OUTPUTS, inputs, settings.user_dir) as commands:
-        return _Cure(settings, flags, commands).run_stages(prompts)
+        return _Cure(settings, prompts, hardware, training, commands).run_stages()
 
 
-def _own_training_flags(settings: CureSettings) -> list[Word]:
-    """List the flags of `fairseq-train`, without those of `--train-flags`."""
-    updates = settings.max_update
-    flags: list[Word] = ["--finetune-from-model", settings.out / "data" / "model.pt"]
-    flags += _TRAINING.split()
-    flags += ["--ul-continuation-length", settings.continuation_length]
-    flags += ["--warmup-updates", min(_WARMUP_UPDATES, updates // 2)]
-    flags += ["--total-num-update", updates, "--max-update", updates]
-    if settings.cpu:
-        flags.append("--cpu")
-    if settings.fp16:
-        flags.append("--fp16")
-    if settings.bf16:
-        flags.append("--bf16")
-    return flags
+def _inspect_model(name: str) -> tuple[Shape, bool]:
+    """Check a model, and return its shape and whether it is stored in half precision."""
+    network = load_model(name, "auto")
+    check_causal(network, name)
+    return Shape.of(network), network.dtype in (torch.float16, torch.bfloat16)
 
 
-def _training_flags(settings: CureSettings) -> TrainingFlags:
-    """Parse all the flags of `fairseq-train`. Without an adapter, the default rate is lower."""
-    own = _own_training_flags(settings)
-    flags = TrainingFlags(own, settings.train_flags)
-    if _trains_adapter(flags):
-        return flags
-    return TrainingFlags([*own, "--lr", _RATE_WITHOUT_LORA], settings.train_flags)
-
-
-def _trains_adapter(flags: TrainingFlags) -> bool:
-    return bool(getattr(flags.args, "lora_rank", 0))  # Another --arch has no such flag.
-
-
-def _read_prompts(settings: CureSettings) -> dict[str, list[Conversation]]:
+def _read_prompts(settings: CureSettings) -> dict[str, _Prompts]:
     """Make each set of prompts, by the name of its file, and check that the model can read them."""
     template_kwargs = settings.chat_template_kwargs
     given = read_conversations(find_text(settings.prompts), template_kwargs)
@@ -161,7 +126,7 @@ def _read_prompts(settings: CureSettings) -> dict[str, list[Conversation]]:
     split = hold_out(given, test)
     sentences_file = find_text(settings.sentences) if settings.sentences else None
     copying = make_copying_tests(sentences_file, like=split.test[0])
-    prompts = {
+    sets = {
         "train": split.train,
         "test": split.test,
         "sentences": copying.sentences,
@@ -170,9 +135,10 @@ def _read_prompts(settings: CureSettings) -> dict[str, list[Conversation]]:
 
     template = Template.load(settings.model)
     template.check_variables(template_kwargs)
-    for conversations in prompts.values():
-        for conversation in conversations:
-            template.encode(conversation)
+    prompts = {}
+    for name, conversations in sets.items():
+        lengths = [len(template.encode(conversation).prompt) for conversation in conversations]
+        prompts[name] = _Prompts(conversations, lengths)
     return prompts
 
 
@@ -188,20 +154,29 @@ def _evaluate_for_record(settings: EvaluateLmSettings) -> TableRecord:
 class _Cure:
     """The stages of one cure, in a folder that it holds."""
 
-    def __init__(self, settings: CureSettings, flags: TrainingFlags, commands: Commands) -> None:
+    def __init__(
+        self,
+        settings: CureSettings,
+        prompts: dict[str, _Prompts],
+        hardware: Hardware,
+        training: Training,
+        commands: Commands,
+    ) -> None:
         self._settings = settings
-        self._flags = flags
+        self._prompts = prompts
+        self._hardware = hardware
+        self._training = training
         self._commands = commands
         self._out = settings.out
         self._data = settings.out / "data"
+        self._copy_length = min(settings.continuation_length, _COPY_LENGTH)
 
-    def run_stages(self, prompts: dict[str, list[Conversation]]) -> CureResult:
-        for name, conversations in prompts.items():
-            self._write_prompts(name, conversations)
+    def run_stages(self) -> CureResult:
+        for name, prompts in self._prompts.items():
+            self._write_prompts(name, prompts.conversations)
         self._import_model()
         if self._settings.train_flags:
-            self._flags.try_building(self._data, load_text=True)
-        logger.info(describe_looping(self._measure_before()))
+            self._training.flags.try_building(self._data, load_text=True)
 
         self._train()
         model = self._export_model()
@@ -240,9 +215,26 @@ class _Cure:
     def _train(self) -> None:
         """Train the model. Other test prompts or a new model card redo the import, but not this."""
         model_digest = ChatFolder(self._data).working_digest()
-        recipe = Recipe([self._flags.essentials(), model_digest], [_prompts_file("train")])
-        old_flags = [*_own_training_flags(self._settings), *self._settings.train_flags]
-        self._commands.train(self._data, self._flags, recipe, Recipe(old_flags, ["data"]))
+        recipe = Recipe([self._training.essentials, model_digest], [_prompts_file("train")])
+        self._commands.train(self._data, self._training.flags, recipe, on_start=self._forecast)
+
+    def _forecast(self) -> None:
+        logger.info(describe_memory(self._training, self._hardware))
+        placement = self._hardware.placement(self._settings)
+        model = HuggingFaceModel(load_model(ChatFolder(self._data).model_path, placement.dtype))
+        speed = measure_speed(model, placement)
+        logger.info(describe_time(self._training, self._count_work(), speed))
+
+    def _count_work(self) -> Workload:
+        test = self._prompts["test"].lengths
+        copies = self._prompts["sentences"].lengths + self._prompts["passages"].lengths
+        copy_rows = _MODELS + len(RIVALS)
+        test_rows = copy_rows + _MODELS  # Both models also answer at a temperature.
+        answer_tokens = test_rows * len(test) * self._settings.continuation_length
+        answer_tokens += copy_rows * len(copies) * self._copy_length
+        prompt_tokens = test_rows * sum(test) + copy_rows * sum(copies) + _MODELS * _CHECKED_TOKENS
+        mean_prompt = float(np.mean(self._prompts["train"].lengths))
+        return Workload(mean_prompt, answer_tokens, prompt_tokens)
 
     def _export_model(self) -> Path:
         out = self._out / "model"
@@ -251,7 +243,7 @@ class _Cure:
         return out
 
     def _export_adapter(self) -> Path | None:
-        if not _trains_adapter(self._flags):
+        if not self._training.has_adapter:
             self._commands.retire("adapter")
             return None
         out = self._out / "adapter"
@@ -261,51 +253,43 @@ class _Cure:
         self._commands.create("adapter", export_hf_model, exporting, Inputs([SAVES]))
         return out
 
-    def _measure_before(self) -> TableRecord:
-        """Measure the answers of the model as it came, without the check of structured text."""
-        measuring = Settings(continuation_length=self._settings.continuation_length, frames=0)
-        return self._measure(["before.json"], self._original_alone(measuring), Inputs(["data"]))
-
     def _measure_answers(self) -> TableRecord:
         measuring = Settings(continuation_length=self._settings.continuation_length)
-        inputs = Inputs(["model", "data"], in_format_1=Inputs(["model"]))
-        return self._compare_models("report", measuring, inputs)
+        inputs = Inputs(["model", "data"])
+        return self._compare_models("report", measuring, inputs, searches=[GREEDY, SERVING])
 
     def _measure_copying(self, name: str) -> TableRecord:
-        length = min(self._settings.continuation_length, _COPY_LENGTH)
-        measuring = Settings(continuation_length=length, frames=0)
+        measuring = Settings(continuation_length=self._copy_length, frames=0)
         prompts = _prompts_file(name)
         inputs = Inputs(["model", prompts])
-        return self._compare_models(name, measuring, inputs, prompts=self._out / prompts)
+        return self._compare_models(name, measuring, inputs, [GREEDY], self._out / prompts)
 
     def _compare_models(
-        self, name: str, measuring: Settings, inputs: Inputs, prompts: Path | None = None
+        self,
+        name: str,
+        measuring: Settings,
+        inputs: Inputs,
+        searches: list[str],
+        prompts: Path | None = None,
     ) -> TableRecord:
         """Measure the model as it came, its rivals and the cured model, into JSON and a page."""
-        original = self._original_alone(measuring)
-        evaluation = replace(
-            original,
-            path=[*original.path, self._out / "model"],
+        hardware = self._hardware
+        evaluation = EvaluateLmSettings(
+            self._data,
+            path=[self._data / "model.pt", self._out / "model"],
+            search=searches,
             rival=list(RIVALS),
+            measuring=replace(measuring, max_tokens=self._training.memory.cache_positions),
             prompts=prompts,
             html=self._out / f"{name}.html",
-        )
-        return self._measure([f"{name}.json", f"{name}.html"], evaluation, inputs)
-
-    def _original_alone(self, measuring: Settings) -> EvaluateLmSettings:
-        """Make the settings that measure only the model as it came."""
-        return EvaluateLmSettings(
-            self._data,
-            path=[self._data / "model.pt"],
-            measuring=measuring,
-            cpu=self._settings.cpu,
+            cpu=not hardware.cards,
             fp16=self._settings.fp16,
-            bf16=self._settings.bf16,
+            bf16=self._settings.bf16 or hardware.bf16,
         )
-
-    def _measure(
-        self, outputs: list[str], evaluation: EvaluateLmSettings, inputs: Inputs
-    ) -> TableRecord:
+        outputs = [f"{name}.json", f"{name}.html"]
+        neutral = ["max_tokens"]  # A finished stage stands on any hardware.
+        if hardware.bf16:
+            neutral.append("bf16")
         return self._commands.measure(
-            outputs, _evaluate_for_record, evaluation, inputs, TableRecord
+            outputs, _evaluate_for_record, evaluation, inputs, TableRecord, neutral
         )

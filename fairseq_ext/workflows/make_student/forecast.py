@@ -15,6 +15,7 @@ from fairseq_ext.flags import given_flags
 from fairseq_ext.nat.training.fertility_criterion import FertilityConfig, FertilityCriterion
 from fairseq_ext.tokenization.special_ids import EOS, FIRST_WORD
 from fairseq_ext.training.criterion import Sample
+from fairseq_ext.workflows.durations import name_duration
 from fairseq_ext.workflows.make_student.hardware import Hardware
 from fairseq_ext.workflows.make_student.preview import SampleTranslations
 
@@ -27,8 +28,6 @@ _MEASURING_SENTENCES = 5000
 """The closing stages take about as long as the teacher does for so many sentences."""
 _FIXED_SECONDS = 90  # For starting processes and tracing graphs.
 _SECONDS_A_TOKEN = 20e-6  # For preparing and aligning.
-_MINUTE = 60
-_HOUR = 3600
 
 
 class Forecast(NamedTuple):
@@ -40,10 +39,10 @@ class Forecast(NamedTuple):
 
     def describe(self) -> str:
         return (
-            f"This will take about {_name_duration(sum(self))}: "
-            f"{_name_duration(self.translating)} for the teacher to translate the text, "
-            f"{_name_duration(self.training)} to train, and "
-            f"{_name_duration(self.rest)} for the rest. A lower --max-update shortens the training."
+            f"This will take about {name_duration(sum(self))}: "
+            f"{name_duration(self.translating)} for the teacher to translate the text, "
+            f"{name_duration(self.training)} to train, and "
+            f"{name_duration(self.rest)} for the rest. A lower --max-update shortens the training."
         )
 
 
@@ -101,11 +100,3 @@ def _random_batch(dictionary: Dictionary, rows: int, length: int) -> Sample:
         "most_doubles": 1,
         "ntokens": tokens.numel(),
     }
-
-
-def _name_duration(seconds: float) -> str:
-    if seconds >= 2 * _HOUR:
-        return f"{seconds / _HOUR:.1f} hours"
-    if seconds >= 2 * _MINUTE:
-        return f"{seconds / _MINUTE:.0f} minutes"
-    return f"{max(round(seconds, -1), 10):.0f} seconds"

@@ -2,25 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
-
-from fairseq_ext.checkpoints.placement import Placement, choose_placement, has_usable_gpu
-
-_FIRST_WITH_BFLOAT16 = 8
-"""The compute capability of Ampere. Older cards only emulate bfloat16."""
-
-
-def count_cards() -> int:
-    """Count the visible cards, or give 0 if this PyTorch cannot use them."""
-    if not has_usable_gpu():
-        return 0
-    return torch.cuda.device_count()
-
-
-def all_have_bfloat16(cards: int) -> bool:
-    """Tell whether each of the first so many cards computes in bfloat16."""
-    oldest = min(torch.cuda.get_device_capability(card)[0] for card in range(cards))
-    return oldest >= _FIRST_WITH_BFLOAT16
+from fairseq_ext.checkpoints.placement import (
+    Placement,
+    choose_placement,
+    computes_bfloat16,
+    count_cards,
+)
 
 
 class Hardware(NamedTuple):
@@ -36,7 +23,7 @@ class Hardware(NamedTuple):
             return CPU
         if fp16:
             return cls(gpus, "fp16")
-        if fp32 or not all_have_bfloat16(gpus):
+        if fp32 or not computes_bfloat16(gpus):
             return cls(gpus)
         return cls(gpus, "bf16")
 
