@@ -37,6 +37,13 @@ def repeat_mask(
     return onsets(marked) if onsets_only else marked
 
 
+def without_starts(mask: Tensor, count: int) -> Tensor:
+    """Unmark the first `count` tokens of each marked stretch of a [batch, time] mask."""
+    for _ in range(count):
+        mask = mask & ~onsets(mask)
+    return mask
+
+
 def onsets(marked: Tensor) -> Tensor:
     """Keep the first mark of each unbroken stretch in [batch, time] booleans."""
     first = marked.clone()

@@ -17,7 +17,7 @@ from fairseq_ext.models.training import as_autoregressive, run_to_features
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.loops import RULE_NGRAM
 from fairseq_ext.ops.pairwise import linear_token_leads, pairwise_penalty, token_leads
-from fairseq_ext.ops.repetition import onsets
+from fairseq_ext.ops.repetition import onsets, without_starts
 from fairseq_ext.ops.selection import Selection, among
 from fairseq_ext.training.criterion import (
     Log,
@@ -77,6 +77,7 @@ class SequenceConfig(TokenConfig):
         default=False, text="weigh a repeat against the best other token alone, as loop always does"
     )
     ul_loop_window: int = flag(2, "for loop: penalise the weakest of each so many marked tokens")
+    ul_spared_start: int = flag(0, "spare the first so many tokens of each marked stretch")
     ul_seq_weight: Optional[float] = flag(
         None, "weight of the sequence-level penalty: 1, or for chat 2"
     )
@@ -125,7 +126,7 @@ class SequenceCriterion(TokenCriterion):
             check_range(cfg, name, 0, 1)
         for name in ("ul_ngram", "ul_loop_window", "ul_prefixes_per_row", "ul_unmarked_rows"):
             check_range(cfg, name, 1)
-        for name in ("ul_seq_weight", "ul_kl_weight"):
+        for name in ("ul_seq_weight", "ul_kl_weight", "ul_spared_start"):
             check_range(cfg, name, 0)
         check_range(cfg, "ul_kl_share", _LEAST_KL_SHARE, 1)
         if self._rule.ngram and not cfg.ul_count_prefix:
@@ -209,7 +210,7 @@ class SequenceCriterion(TokenCriterion):
             tokenizer=self.rollouts.tokenizer,
             noted=noted,
         )
-        by_rule = self._rule.mark(continuations)
+        by_rule = without_starts(self._rule.mark(continuations), self.cfg.ul_spared_start)
         # After a detour, the token to penalise is not the one that was written.
         choices = rollout.tokens if noted is None else noted
         is_unwanted = by_rule & ~among(choices, self.never)

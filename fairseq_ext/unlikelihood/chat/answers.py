@@ -38,6 +38,7 @@ from fairseq_ext.unlikelihood.rollout import (
 _CHECK_EVERY = 16  # Tokens. Deep in a loop, the model has no good alternative left to learn.
 _CHECKS_A_DOUBLING = 16  # A long answer is checked so often while its length doubles.
 _REHEARSED_NGRAM = 2
+_QUOTED_NGRAM = 4
 _REHEARSAL_NAMES = ("quote", "frame")  # The log's names for quotations and structured text.
 
 
@@ -227,7 +228,8 @@ class Answers:
             examples = of_whole_batch[share.number :: share.total]
             if not examples:
                 continue
-            batch = batch_of_repeats(examples, _REHEARSED_NGRAM)
+            quoted_n = _QUOTED_NGRAM if name == "quote" else None
+            batch = batch_of_repeats(examples, _REHEARSED_NGRAM, quoted_n)
             if batch["ntokens"]:
                 batches[name] = utils.apply_to_sample(lambda values: values.to(device), batch)
         return batches

@@ -1,7 +1,8 @@
 """Made-up requests whose right answers repeat themselves: quotations, and structured text.
 
 The penalty discourages all repeating, and few prompts show the model where it is wanted. Only the
-repeats of these answers are scored, since to reward all copying teaches a model to echo its prompt.
+repeats of these answers are scored, and a quotation once it is under way. To reward the start of a
+copy would teach a model to echo its prompt.
 """
 
 import random
@@ -13,6 +14,7 @@ from fairseq_ext.chat_logs.conversations import Conversation
 from fairseq_ext.errors import InputError
 from fairseq_ext.hf.causal.template import Example, Template
 from fairseq_ext.ops import NO_TOKEN
+from fairseq_ext.ops.padding import padded
 from fairseq_ext.ops.repetition import ends_repeat
 from fairseq_ext.training.criterion import Sample
 from fairseq_ext.unlikelihood.chat.dataset import batch_of_answers
@@ -115,10 +117,17 @@ def _quotable_sentences(conversations: list[Conversation]) -> list[str]:
     return sorted(sentences)
 
 
-def batch_of_repeats(examples: list[Example], n: int) -> Sample:
-    """Return a batch whose only targets end an n-gram that their answer has held before."""
+def batch_of_repeats(examples: list[Example], n: int, quoted_n: int | None = None) -> Sample:
+    """Return a batch whose only targets end an n-gram that their answer has held before.
+
+    With `quoted_n`, a token is also a target if it ends so many tokens that the request holds.
+    """
     batch = batch_of_answers(examples)
-    is_repeat = ends_repeat(batch["target"], n)
-    batch["target"] = batch["target"].masked_fill(~is_repeat, NO_TOKEN)
+    targets = batch["target"]
+    is_repeat = ends_repeat(targets, n)
+    if quoted_n:
+        texts = padded([example.context + example.answer for example in examples], NO_TOKEN)
+        is_repeat |= ends_repeat(texts, quoted_n)[:, 1:] & (targets != NO_TOKEN)
+    batch["target"] = targets.masked_fill(~is_repeat, NO_TOKEN)
     batch["ntokens"] = int(is_repeat.sum())
     return batch
