@@ -34,8 +34,8 @@ from tests.gpu.card import on_gpu
 from tests.gpu.simulator import new_tensors
 
 GIGABYTE = 10**9
-FEW_BLOCKS = (3, 6)
-"""A third of the blocks train, so these have one and two that do."""
+FEW_BLOCKS = (2, 4)
+"""Half of the blocks train, so these have one and two that do."""
 LOOP_PERIOD = 5
 
 
@@ -128,7 +128,7 @@ def looping_rollout(prompts: torch.Tensor, length: int, width: int) -> Rollout:
 
 def count_bytes(args: Namespace, data: Path, training: Training, blocks: int) -> dict[str, float]:
     """Count the gigabytes that a model of a few blocks holds, and that each kind of work adds."""
-    flags = [*training.flags.words, "--lora-last-blocks", blocks // 3, "--plain-gpu"]
+    flags = [*training.flags.words, "--lora-last-blocks", blocks // 2, "--plain-gpu"]
     with on_gpu():
         settings = parse_training(data, flags)
         task = tasks.setup_task(settings)

@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help=f"the most tokens of an answer ({CureSettings.continuation_length})",
     )
-    options.add_train_flags(parser, "--batch-size 4")
+    options.add_train_flags(parser, "--seed 2")
     options.add_template_kwargs(parser)
     options.add_placement(parser)
 

@@ -104,6 +104,12 @@ def _in_single_precision(argument: object) -> object:
     return argument
 
 
+def return_freed_memory() -> None:
+    """Have glibc give the system what it has kept of freed tensors, for another process to use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @cache
 def _keep_freed_memory() -> None:
     """Have glibc keep the memory of freed tensors.

@@ -22,6 +22,7 @@ import fairseq_ext
 from fairseq_ext.errors import InputError
 from fairseq_ext.files.staging import staged
 from fairseq_ext.shell import shell_line
+from fairseq_ext.training.fast_cpu import return_freed_memory
 from fairseq_ext.workflows import user_dir
 from fairseq_ext.workflows.command_line import CommandSettings, Place, Word, command_line
 from fairseq_ext.workflows.stages import Recipe, Stages
@@ -258,6 +259,7 @@ def _announce(program: str, words: Sequence[Word]) -> None:
 def _free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+    return_freed_memory()
 
 
 def _run_shards(words: Sequence[Word], gpus: int) -> None:

@@ -64,7 +64,7 @@ def test_a_cure_that_is_stopped_goes_on_and_redoes_only_what_has_changed(
     caplog.clear()
     assert ext(*command) == output.replace(str(out), str(moved)) and not commands()
     assert "This will take" not in caplog.text
-    respelt = [f"{command[1]}/", *command[2:-1], "--train-flags=--log-interval 5 --batch-size=8"]
+    respelt = [f"{command[1]}/", *command[2:-1], "--train-flags=--log-interval 5 --batch-size=4"]
     ext("cure", *respelt)
     assert not commands()
     write_lines(tmp_path / "sentences.txt", ["A jay sat."])

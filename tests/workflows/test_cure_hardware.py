@@ -36,7 +36,7 @@ def test_the_shape_of_an_8b_model(large):
 def test_an_8b_model_fits_24_gb_by_checkpointing_which_a_larger_card_does_without(large):
     small_card = Hardware(1, bf16=True, available_bytes=24 * GB)
     small = plan(large, small_card)
-    assert small.flags.args.checkpoint_activations and small.flags.args.lora_last_blocks == 11
+    assert small.flags.args.checkpoint_activations and small.flags.args.lora_last_blocks == 16
     assert 17 * GB < small.memory.total < 24 * GB
     assert small.flags.args.decode_max_tokens == small.memory.cache_positions
     assert "on each card, of 24 GB" in describe_memory(small, small_card)
@@ -59,8 +59,9 @@ def test_all_cards_together_keep_the_recipe_of_one(large, cards, flags, processe
     args = many.flags.args
     assert args.distributed_world_size == processes and many.essentials == one.essentials
     assert (str(args.ddp_backend) == "legacy_ddp") == (processes > 1)
-    for name in ("batch_size", "answers_at_once", "quotations", "frames"):
-        assert processes * getattr(args, name) == getattr(one.flags.args, name)
+    assert processes * args.answers_at_once == 64
+    batches = processes * args.update_freq[0]
+    assert [batches * each for each in (args.batch_size, args.quotations, args.frames)] == [8, 1, 2]
 
 
 def test_a_model_in_single_precision_gets_bfloat16_on_a_card_unless_all_of_it_trains(large):

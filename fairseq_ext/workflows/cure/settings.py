@@ -15,7 +15,7 @@ class CureSettings:
     out: Path
     test: Path | None = None
     sentences: Path | None = None
-    max_update: int = 186
+    max_update: int = 124
     continuation_length: int = ANSWER_LENGTH
     train_flags: list[str] = field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)

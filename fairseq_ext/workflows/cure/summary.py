@@ -11,12 +11,15 @@ GREEDY = "greedy"
 SERVING = "temperature:0.7"
 """A search with which chat models are often served."""
 RIVALS = {
-    "greedy+dry:0.8": "DRY\n0.8",
+    "greedy+dry:0.8+dry_window:1024": "DRY\n0.8",
     "greedy+presence_penalty:1.5": "presence\npenalty 1.5",
     "greedy+repetition_penalty:1.2": "repetition\npenalty 1.2",
     "greedy+block-own:10": "own 10-grams\nblocked",
 }
-"""The searches that fight loops without any training, each with the heading of its column."""
+"""The searches that fight loops without any training, each with the heading of its column.
+
+With llama.cpp's default window of 64 tokens, DRY leaves three times as many loops.
+"""
 _HARDLY_LOOPS = 0.05
 _LOOPS_ENDED = 0.02
 _SIGNIFICANCE = 0.05

@@ -26,25 +26,29 @@ REHEARSAL_TOKENS = 250
 
 _TRAINING = (
     f"--task chat --arch {ARCHITECTURE} --criterion unlikelihood_seq --lora-rank 16 "
-    "--stop-after-clean 128 "
+    "--repeat-bonus 2 --stop-after-clean 128 "
     "--optimizer adam --adam-betas (0.9,0.98) --clip-norm 1 --lr-scheduler polynomial_decay "
     "--fast-cpu --num-workers 0 --disable-validation "
     "--save-interval-updates 8 --keep-interval-updates 1 --no-epoch-checkpoints"
 )
-_SAVINGS = "--ul-kl-share 0.25 --ul-unmarked-rows 2"
+_LOSS = (
+    "--ul-seq-weight 3 --ul-kl-weight 2 --ul-spared-start 14 --ul-kl-share 0.5 --ul-unmarked-rows 1"
+)
 _WARMUP_UPDATES = 10
-_RATE = 1e-3
+_RATE = 7e-4
 _RATE_WITHOUT_LORA = 2e-5
 """Usual for fine-tuning all the weights, and not tuned here."""
-_ADAPTED_SHARE = 1 / 3
+_ADAPTED_SHARE = 0.5
 """Of the blocks, counted from the top."""
 _CACHE_POSITIONS = 65536
 """Where memory allows, this puts all the held-out prompts into one batch, which is fastest."""
 
-# These are for all cards together.
-_BATCH_SIZE = 8
+# The first two are for all cards together.
+_PROMPTS_AN_UPDATE = 8
 _ANSWERS_AT_ONCE = 64
-_REHEARSALS_A_PROMPT = 0.25
+_LARGEST_BATCH = 4
+_QUOTATIONS_A_PROMPT = 0.125
+_FRAMES_A_PROMPT = 0.25
 
 
 class Hardware(NamedTuple):
@@ -98,7 +102,7 @@ def plan_training(
     recipe = _recipe_flags(settings)
     asked = TrainingFlags([*recipe, "--distributed-world-size", max(hardware.cards, 1)], given).args
     if hasattr(asked, "ul_kl_share"):  # Another --criterion may have no such flags.
-        recipe += _SAVINGS.split()
+        recipe += _LOSS.split()
     has_adapter = bool(_model_settings(asked).lora_rank)
     if has_adapter:
         last_blocks = math.ceil(_ADAPTED_SHARE * shape.blocks)
@@ -142,11 +146,13 @@ def _recipe_flags(settings: CureSettings) -> list[Word]:
 
 def _batch_flags(processes: int) -> list[Word]:
     """Deal an update's prompts and rehearsals out, so that more cards keep the recipe."""
-    batch_size = math.ceil(_BATCH_SIZE / processes)
-    rehearsals = _REHEARSALS_A_PROMPT * batch_size
+    own_prompts = math.ceil(_PROMPTS_AN_UPDATE / processes)
+    batch_size = min(own_prompts, _LARGEST_BATCH)
     flags: list[Word] = ["--distributed-world-size", processes, "--batch-size", batch_size]
+    flags += ["--update-freq", own_prompts // batch_size]
     flags += ["--answers-at-once", math.ceil(_ANSWERS_AT_ONCE / processes)]
-    flags += ["--quotations", f"{rehearsals:g}", "--frames", f"{rehearsals:g}"]
+    flags += ["--quotations", _QUOTATIONS_A_PROMPT * batch_size]
+    flags += ["--frames", _FRAMES_A_PROMPT * batch_size]
     if processes > 1:  # It lets one card cut up a batch that does not fit.
         flags += ["--ddp-backend", "legacy_ddp"]
     return flags

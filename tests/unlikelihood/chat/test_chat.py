@@ -175,8 +175,12 @@ def test_rehearsals_add_the_likelihood_of_their_repeats(tmp_path, kind, flag):
         logits = logits_of(model.decoder.network, example.context, example.answer)
         each = F.cross_entropy(logits, torch.tensor(example.answer), reduction="none")
         pairs = []
-        for t, pair in enumerate(pairwise(example.answer), 1):
-            if pair in pairs:
+        text = example.context + example.answer
+        fours = [text[end - 3 : end + 1] for end in range(3, len(text))]
+        for t, pair in enumerate(pairwise([None, *example.answer])):
+            place = len(example.context) + t - 3
+            is_quoted = kind == "quotations" and fours[place] in fours[:place]
+            if pair in pairs or is_quoted:
                 losses.append(each[t])
             pairs.append(pair)
     assert len(examples) == 3 and size - fewer == len(losses)
@@ -197,7 +201,7 @@ def test_every_batch_logs_the_same_keys_in_the_same_order(tmp_path):
 def test_short_prompts_give_quotations_whose_start_is_never_scored_after_thinking(tmp_path):
     template = Template.load(save_tiny(tmp_path, template=THINKING, max_position_embeddings=999))
     examples = Rehearsal([Conversation("", "Hi.")], template).quotations(9, random.Random(0))
-    for example, row in zip(examples, batch_of_repeats(examples, 2)["target"], strict=True):
+    for example, row in zip(examples, batch_of_repeats(examples, 2, 4)["target"], strict=True):
         thought, passage = template.decode_answer(example.answer).split("</think>\n\n")
         start = len(example.context) - 1 + len(template.encode_text(f"{thought}</think>\n\n"))
         assert passage in template.decode_answer(example.prompt)

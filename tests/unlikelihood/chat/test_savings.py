@@ -2,18 +2,21 @@
 
 import logging
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
-from fairseq_ext.generate.rules import GREEDY, Generated
+from fairseq_ext.generate.rules import GREEDY, Generated, Progress
 from fairseq_ext.ops.pairwise import linear_token_leads, token_leads
+from fairseq_ext.ops.repetition import without_starts
 from fairseq_ext.unlikelihood.chat import answers, task
 from tests.chat import (
     END_OF_TURN,
     PLAIN,
     SHAPES,
+    generate,
     import_chat,
     save_tiny,
     tiny_network,
@@ -140,7 +143,7 @@ def test_training_stops_and_saves_when_fresh_answers_have_ceased_to_loop(
     """A round has all 9 prompts, and 6 updates. `loops` are the rounds that have a loop."""
     rounds = []
 
-    def generate(_self, _model, prompts, _rule):
+    def answer(_self, _model, prompts, _rule):
         rounds.append(1)
         first = (
             tiny_tokenizer().encode("Name two " * 50) if len(rounds) in loops else [9, END_OF_TURN]
@@ -149,10 +152,41 @@ def test_training_stops_and_saves_when_fresh_answers_have_ceased_to_loop(
         return [Generated(torch.tensor(text)) for text in (first, *rest)]
 
     flags = [*PLAIN, "--stop-after-clean", 19, "--disable-validation", "--ul-kl-weight", 0]
-    with mock.patch.object(answers.Answers, "_generate", generate), caplog.at_level(logging.INFO):
+    with mock.patch.object(answers.Answers, "_generate", answer), caplog.at_level(logging.INFO):
         run = train_chat(chat, tmp_path, *flags, updates=30)
     assert torch.load(run.path)["optimizer_history"][-1]["num_updates"] == updates
     assert ("the last 27 fresh answers had no loop" in caplog.text) == (updates < 30)
+
+
+def test_every_second_answer_is_tempted_to_repeat_its_4_grams(chat):
+    model, criterion, sample, dataset = build(chat, "--repeat-bonus", 9, "--sampled-opening", 0)
+    prompt = dataset.examples[0].prompt
+    network = model.decoder.network
+    search = criterion.rollouts._settings.search
+    for bonus, expected in ((0, 5), (1.9, 5), (2.1, 4)):
+        written = torch.tensor([[1, 2, 3, 4, 1, 2, 3]] * 2)
+        numbers = search.draw(2, 9)[:, 7]
+        progress = Progress(written, written, numbers, torch.zeros(2, 1))
+        scores = torch.tensor([[0.0, 0, 0, 0, 1, 3, 0]] * 2)
+        chosen = replace(search, bonus=bonus).choose(scores, progress, 6).chosen
+        assert chosen.tokens.tolist() == [5, expected]
+    sample["round"] = {"epoch": 1, "ids": (0, 4, 8), "prompts": [prompt] * 3}
+    rollout = criterion.rollouts.roll_out(model, sample, None, GREEDY)
+    first = rollout.tokens[0]
+    assert first[first >= 0].tolist() == generate(network.eval(), prompt, 16)
+    log = criterion.rollouts.log(rollout)
+    assert (log["answers"], log["fresh_answers"]) == (3, 2)
+    assert criterion.rollouts.log(rollout)["fresh_answers"] == 0
+
+
+def test_the_start_of_each_marked_stretch_is_spared(chat):
+    mask = torch.tensor([[1, 1, 1, 0, 1, 1, 0, 1, 1, 1, 1]]).bool()
+    assert without_starts(mask, 2).long().tolist() == [[0, 0, 1, 0, 0, 0, 0, 0, 0, 1, 1]]
+    given = [Generated(torch.tensor([9, 8] * 4))] * 3  # Its last six tokens are marked.
+    for spared, is_penalised in ((4, True), (5, False)):  # The penalty needs two in a row.
+        model, criterion, sample, _ = build(chat, "--ul-spared-start", spared)
+        with mock.patch.object(criterion.rollouts, "_generate", return_value=given):
+            assert bool(criterion(model, sample)[2]["seq_loss"]) == is_penalised
 
 
 def test_a_fraction_of_a_rehearsal_is_its_mean():
