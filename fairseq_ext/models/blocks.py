@@ -7,8 +7,8 @@ its input, and runs again in the backward pass.
 Both make a second tree of modules on the same weights, and leave the model as it is.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -69,6 +69,14 @@ class LowerBlocks(NamedTuple):
 def states_in(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     """Take the [batch, time, width] states out of what a block has returned."""
     return output if isinstance(output, Tensor) else output[0]
+
+
+@contextmanager
+def outputs_of(module: nn.Module) -> Iterator[list[Any]]:
+    """Collect what a module returns, each time that it is called."""
+    outputs: list[Any] = []
+    with module.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
+        yield outputs
 
 
 def skip_lower_blocks(lower: LowerBlocks, states: Tensor) -> dict[nn.Module, nn.Module]:

@@ -1,7 +1,5 @@
 """A Hugging Face causal language model as an `Autoregressive` model and a fairseq decoder."""
 
-import inspect
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,23 +15,24 @@ from fairseq_ext.extras import require
 from fairseq_ext.gpu.attention import without_cudnn_attention
 from fairseq_ext.gpu.guard import TOLERANCES, relative_difference
 from fairseq_ext.models.blocks import (
-    BatchRecord,
     LowerBlocks,
     StateRecord,
     checkpoint_blocks,
     find_blocks,
+    outputs_of,
     skip_lower_blocks,
     states_in,
     with_stand_ins,
 )
-from fairseq_ext.models.protocol import Step, StepFactory
+from fairseq_ext.models.hugging_face_steps import CachedStep, RecordedStep, packed_stand_in
+from fairseq_ext.models.protocol import StepFactory
 from fairseq_ext.ops import NO_TOKEN
 from fairseq_ext.ops.padding import padding_last_order
 from fairseq_ext.ops.products import can_pack
 from fairseq_ext.runtime.batching import by_length
-from fairseq_ext.training.modes import evaluating
+from fairseq_ext.training.modes import in_mode
 from fairseq_ext.transformer.direct import Memory
-from fairseq_ext.transformer.weight_sharing import PackedLinear, share_weights
+from fairseq_ext.transformer.weight_sharing import share_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -44,8 +43,6 @@ _NO_LIMIT = 2**31 - 1
 _PROBE_HEIGHT = 1000  # Features so large that a cap on the logits would show.
 _PLAIN_ATTENTION = ("llama", "mistral", "qwen3")
 """In these models nothing but softmax attention joins tokens, and its scores suit bfloat16."""
-_USUAL_CACHE_NAME = "past_key_values"
-_CACHE_NAMES = ("cache", _USUAL_CACHE_NAME, "cache_params")
 
 
 def max_positions(config: "PreTrainedConfig") -> int:
@@ -139,23 +136,27 @@ class HuggingFaceModel(FairseqDecoder):
         return _network_logits(network, text)
 
     def reuse_lower_blocks(self, count: int) -> None:
-        """Let passes skip so many frozen blocks, if the others read nothing of them but states.
+        """Let passes skip so many blocks, if nothing trains up to there, and that changes nothing.
 
-        That is tried on a short text, since some models share keys or positions between blocks.
+        It is tried on a short text, since some models share keys or positions between blocks.
         """
+        self._lower = None
         blocks = self.blocks[:count]
         if not blocks:
             return
-        text = torch.tensor([[3, 4, 5]])
-        with evaluating(self):
-            with _outputs_of(blocks[-1]) as outputs:
-                expected = self._run_network(text)
+        with in_mode(self, training=False), torch.inference_mode(mode=False), torch.enable_grad():
+            text = torch.tensor([[3, 4, 5]])
+            with outputs_of(blocks[-1]) as outputs:
+                expected = self._run_network(text).detach()
             if len(outputs) != 1:  # The model has no use for that block, or several.
+                return
+            states = states_in(outputs[0])
+            if states.requires_grad:  # A layer below the blocks has an adapter.
                 return
             output_length = None if isinstance(outputs[0], Tensor) else len(outputs[0])
             self._lower = LowerBlocks(blocks, output_length)
             try:
-                found = self._run_network(text, states_in(outputs[0]))
+                found = self._run_network(text, states).detach()
                 can_skip = relative_difference(found, expected) <= TOLERANCES[torch.float32]
             except Exception:  # Each model misses another thing.
                 can_skip = False
@@ -184,8 +185,8 @@ class HuggingFaceModel(FairseqDecoder):
         return is_plain and can_pack(self.network.get_input_embeddings().weight)
 
     def cached_steps(self) -> StepFactory:
-        packed_network = share_weights(self.network, _packed_stand_in)
-        make_step: StepFactory = partial(_CachedStep, packed_network, self.max_length)
+        packed_network = share_weights(self.network, packed_stand_in)
+        make_step: StepFactory = partial(CachedStep, packed_network, self.max_length)
         if self.decodes_unpadded:
             unpadded = require("fairseq_ext.models._unpadded_step", "hf")
             unpadded.use_unpadded_attention(packed_network)
@@ -193,7 +194,7 @@ class HuggingFaceModel(FairseqDecoder):
         if self._record is None or self._lower is None:
             return make_step
         last_lower_block = find_blocks(packed_network)[len(self._lower.blocks) - 1]
-        return partial(_RecordedStep, make_step, last_lower_block, self._record)
+        return partial(RecordedStep, make_step, last_lower_block, self._record)
 
     def max_positions(self) -> int:
         return self.max_length
@@ -214,14 +215,6 @@ class HuggingFaceModel(FairseqDecoder):
             if converted.element_size() < original.element_size():
                 setattr(module, name, original.to(converted.device))
         return self
-
-
-@contextmanager
-def _outputs_of(module: nn.Module) -> Iterator[list[Any]]:
-    """Collect what a module returns, each time that it is called."""
-    outputs: list[Any] = []
-    with module.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
-        yield outputs
 
 
 @without_cudnn_attention()
@@ -257,100 +250,3 @@ def _has_linear_output(network: "PreTrainedModel") -> bool:
         logits = _network_logits(network, tokens)
     expected = F.linear(probe, head.weight)
     return logits.shape == expected.shape and torch.equal(logits, expected)
-
-
-class _CachedStep:
-    """A `Step` on the network's own cache, for prompts that are padded on the left."""
-
-    def __init__(
-        self, network: "PreTrainedModel", positions: int, capacity: int, _sources: Tensor | None
-    ) -> None:
-        self._network = network
-        self._last_position = positions - 1
-        self._capacity = capacity
-        self._parameters = inspect.signature(network.forward).parameters
-        self._cache_name = _USUAL_CACHE_NAME
-        for name in _CACHE_NAMES:
-            if name in self._parameters:
-                self._cache_name = name
-                break
-        self._cache: Any = None  # Each kind of model has its own class.
-
-    @without_cudnn_attention()
-    def __call__(self, tokens: Tensor) -> Tensor:
-        real = tokens != NO_TOKEN
-        is_first = self._cache is None
-        new = slice(None) if is_first else slice(-1, None)
-        options = {self._cache_name: self._cache}
-        if "position_ids" in self._parameters:
-            positions = real.cumsum(dim=1) - 1
-            options["position_ids"] = positions[:, new].clamp(0, self._last_position)
-        if "logits_to_keep" in self._parameters:
-            options["logits_to_keep"] = 1
-        output = self._network(
-            input_ids=tokens[:, new].clamp(min=0),
-            attention_mask=real.long(),
-            use_cache=True,
-            return_dict=True,
-            **options,
-        )
-        self._cache = output[self._cache_name]
-        if is_first:
-            growing_cache = require("fairseq_ext.models._growing_cache", "hf")
-            growing_cache.make_room(self._cache, self._capacity)
-        return output.logits[:, -1].float()
-
-    def select(self, rows: Tensor) -> None:
-        self._cache.reorder_cache(rows)
-
-
-class _RecordedStep:
-    """A `Step` that also records the output of one block."""
-
-    def __init__(
-        self,
-        make_step: StepFactory,
-        block: nn.Module,
-        record: StateRecord,
-        capacity: int,
-        sources: Tensor | None,
-    ) -> None:
-        self._step: Step = make_step(capacity, sources)
-        self._block = block
-        self._record = record
-        self._batch: BatchRecord | None = None
-
-    def __call__(self, tokens: Tensor) -> Tensor:
-        with _outputs_of(self._block) as outputs:
-            logits = self._step(tokens)
-        new_tokens = tokens[:, -1:]
-        if self._batch is None:
-            self._batch = self._record.new_batch(len(tokens))
-            new_tokens = tokens
-        states = torch.cat([states_in(output).flatten(0, 1) for output in outputs])
-        if len(states) == new_tokens.numel():  # The step has run on any padding too.
-            states = states[new_tokens.flatten() != NO_TOKEN]
-        self._batch.add(new_tokens, states)
-        return logits
-
-    def select(self, rows: Tensor) -> None:
-        assert self._batch is not None
-        self._step.select(rows)
-        self._batch.select(rows)
-
-
-def _packed_stand_in(_name: str, module: Any) -> nn.Module | None:
-    """Return a packed copy of a linear layer on a CPU, with its adapter merged in; else None."""
-    has_adapter = _has_active_adapter(module)
-    layer = module.get_base_layer() if has_adapter else module
-    if type(layer) is not nn.Linear or not can_pack(layer.weight):
-        return None
-    change = module.get_delta_weight(*module.active_adapters) if has_adapter else None
-    return PackedLinear(layer.weight, layer.bias, change)
-
-
-def _has_active_adapter(module: nn.Module) -> bool:
-    peft = sys.modules.get("peft")  # If it was never imported, no module has an adapter.
-    if peft is None or type(module) is not peft.tuners.lora.Linear:
-        return False
-    return not module.disable_adapters

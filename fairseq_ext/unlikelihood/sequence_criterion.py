@@ -77,7 +77,7 @@ class SequenceConfig(TokenConfig):
         default=False, text="weigh a repeat against the best other token alone, as loop always does"
     )
     ul_loop_window: int = flag(2, "for loop: penalise the weakest of each so many marked tokens")
-    ul_spared_start: int = flag(0, "spare the first so many tokens of each marked stretch")
+    ul_spared_start: int = flag(0, "for loop: spare so many first tokens of each marked stretch")
     ul_seq_weight: Optional[float] = flag(
         None, "weight of the sequence-level penalty: 1, or for chat 2"
     )
@@ -210,7 +210,9 @@ class SequenceCriterion(TokenCriterion):
             tokenizer=self.rollouts.tokenizer,
             noted=noted,
         )
-        by_rule = without_starts(self._rule.mark(continuations), self.cfg.ul_spared_start)
+        by_rule = self._rule.mark(continuations)
+        if self._rule.finds_loops:
+            by_rule = without_starts(by_rule, self.cfg.ul_spared_start)
         # After a detour, the token to penalise is not the one that was written.
         choices = rollout.tokens if noted is None else noted
         is_unwanted = by_rule & ~among(choices, self.never)

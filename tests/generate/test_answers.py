@@ -114,7 +114,7 @@ def test_batches_change_no_answer(search):
 def test_ended_rows_are_dropped_and_each_step_is_one_token():
     network = tiny_network("qwen2")
     shapes = []
-    stock = hugging_face._CachedStep.__call__
+    stock = hugging_face.CachedStep.__call__
 
     def spy(self, tokens):
         with self._network.get_input_embeddings().register_forward_pre_hook(
@@ -122,7 +122,7 @@ def test_ended_rows_are_dropped_and_each_step_is_one_token():
         ):
             return stock(self, tokens)
 
-    with mock.patch.object(hugging_face._CachedStep, "__call__", spy):
+    with mock.patch.object(hugging_face.CachedStep, "__call__", spy):
         lengths = list(map(len, answers(network)))
     steps = [(sum(size > time for size in lengths), 1) for time in range(1, max(lengths))]
     assert shapes[3:] == [(6, 14), *steps] and len({*steps}) > 2  # The first three are its check.
@@ -156,7 +156,7 @@ def test_a_cache_that_gives_other_logits_is_not_used(caplog):
     network = tiny_network()
     expected = answers(network)
     with mock.patch.object(
-        hugging_face, "_packed_stand_in", lambda name, _: torch.nn.Tanh() if name == "mlp" else None
+        hugging_face, "packed_stand_in", lambda name, _: torch.nn.Tanh() if name == "mlp" else None
     ):
         assert answers(network) == expected
     assert "off by" in caplog.text

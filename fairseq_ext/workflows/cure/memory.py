@@ -21,6 +21,7 @@ class Shape(NamedTuple):
 
     weights: int
     blocks: int
+    """A model whose blocks are not one list counts as a single block."""
     width: int
     vocabulary: int
     block_states: int

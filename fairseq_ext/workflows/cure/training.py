@@ -104,11 +104,9 @@ def plan_training(
     if hasattr(asked, "ul_kl_share"):  # Another --criterion may have no such flags.
         recipe += _LOSS.split()
     has_adapter = bool(_model_settings(asked).lora_rank)
-    if has_adapter:
-        last_blocks = math.ceil(_ADAPTED_SHARE * shape.blocks)
-        recipe += ["--lr", _RATE, "--lora-last-blocks", last_blocks]
-    else:
-        recipe += ["--lr", _RATE_WITHOUT_LORA]
+    recipe += ["--lr", _RATE if has_adapter else _RATE_WITHOUT_LORA]
+    if has_adapter and shape.blocks > 1:
+        recipe += ["--lora-last-blocks", math.ceil(_ADAPTED_SHARE * shape.blocks)]
     essentials = TrainingFlags([*recipe, *_batch_flags(processes=1)], given).essentials()
 
     own = [*recipe, *_batch_flags(asked.distributed_world_size)]

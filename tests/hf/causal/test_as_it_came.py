@@ -11,7 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fairseq_ext.hf.causal.chat_folder import ChatFolder
-from fairseq_ext.hf.causal.model import IdleParts, load_checkpoint
+from fairseq_ext.hf.causal.idle_parts import IdleParts
+from fairseq_ext.hf.causal.model import load_checkpoint
 from fairseq_ext.hf.model_files import fingerprint
 from fairseq_ext.hf.weights import Rounding
 from tests.chat import PLAIN, import_chat, save_tiny, tiny_network, tiny_tokenizer, train_chat

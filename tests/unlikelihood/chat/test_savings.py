@@ -65,6 +65,15 @@ def test_a_model_whose_blocks_share_more_than_states_runs_them_all(chat):
     assert "lower_states" not in criterion.rollouts.roll_out(model, sample, None, GREEDY).inputs
 
 
+def test_a_model_with_an_adapter_below_its_blocks_runs_them_all(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "ffn_dim": 8}
+    monkeypatch.setitem(SHAPES, "opt", sizes | {"word_embed_proj_dim": 8})
+    data = import_chat(save_tiny(tmp_path / "model", "opt"), tmp_path)
+    model, criterion, sample, _ = build(data, *UPPER_BLOCK)
+    assert any("project_in.lora_A" in name for name in model.state_dict())
+    assert "lower_states" not in criterion.rollouts.roll_out(model, sample, None, GREEDY).inputs
+
+
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [("llama", UPPER_BLOCK), ("gpt2", []), ("gemma2", ["--lora-rank", 2, "--fast-cpu"])],
