@@ -21,8 +21,8 @@ from fairseq_ext.generate.penalties import (
 
 SEARCH_HELP = (
     "greedy, beam:N, temperature:T, top-k:N or nucleus:P, each alone or with any of +block:N, "
-    "+block-own:N, +repetition_penalty:R, +presence_penalty:R and +dry:R (with +dry_window:N), and "
-    "the last two searches with +temperature:T"
+    "+block-own:N, +repetition_penalty:R, +presence_penalty:R and +dry:R. DRY also takes "
+    "+dry_window:N, and top-k and nucleus +temperature:T"
 )
 _POSITIVE_INTEGER = re.compile(r"[1-9]\d*")
 _POSITIVE_DECIMAL = re.compile(
@@ -64,6 +64,29 @@ _ADDITIONS = {
     "dry_window": _Setting("dry_window", int),
     "temperature": _Setting("temperature", float),
 }
+
+
+def _read_part(part: str, known: dict[str, _Setting], values: dict[str, Any]) -> None:
+    """Add a `name:value` part of a search's description to `values`, under its field."""
+    name, _, value = part.partition(":")
+    setting = known.get(name)
+    if setting is None:
+        raise InputError(f"'{name}' is unknown in that place")
+    if setting.field in values:
+        raise InputError(f"it has {name} twice")
+    if not setting.accepts(value):
+        kind = "whole number" if setting.kind is int else "number"
+        raise InputError(f"{name} needs a {kind} above 0")
+    values[setting.field] = setting.kind(value)
+
+
+def _check_combination(values: dict[str, Any], is_greedy: bool) -> None:
+    if values.get("top_p", 0) > 1:
+        raise InputError("a nucleus is at most 1")
+    if "temperature" in values and (is_greedy or "beam" in values):
+        raise InputError("only sampling has a temperature")
+    if "dry_window" in values and "dry" not in values:
+        raise InputError("dry_window needs dry")
 
 
 class Generated(NamedTuple):
@@ -197,29 +220,18 @@ class GenerationConfig:
     @classmethod
     def parse(cls, text: str) -> "GenerationConfig":
         """Read a description such as `nucleus:0.9+block:4`. `SEARCH_HELP` has the forms."""
-        error = InputError(f"'{text}' is not a search; give {SEARCH_HELP}, and 0 < P <= 1")
-        values: dict[str, Any] = {}
-
-        def read_part(part: str, known: dict[str, _Setting]) -> None:
-            name, _, value = part.partition(":")
-            setting = known.get(name)
-            if setting is None or setting.field in values or not setting.accepts(value):
-                raise error
-            values[setting.field] = setting.kind(value)
-
         method, *additions = text.split("+")
-        if method != "greedy":
-            read_part(method, _METHODS)
-        for addition in additions:
-            read_part(addition, _ADDITIONS)
-
-        config = cls(**values)
-        is_deterministic = method == "greedy" or "beam" in values
-        if config.top_p > 1 or (config.temperature and is_deterministic):
-            raise error
-        if "dry_window" in values and not config.dry:
-            raise error
-        return config
+        values: dict[str, Any] = {}
+        try:
+            if method != "greedy":
+                _read_part(method, _METHODS, values)
+            for addition in additions:
+                _read_part(addition, _ADDITIONS, values)
+            _check_combination(values, is_greedy=method == "greedy")
+        except InputError as cause:
+            message = f"'{text}' is not a search, since {cause}; give {SEARCH_HELP}"
+            raise InputError(message) from None
+        return cls(**values)
 
     def for_vocabulary(self, size: int, text_of: Callable[[list[int]], str]) -> "GenerationConfig":
         """Fit the search to a model, whose tokens `text_of` writes as text."""

@@ -103,7 +103,15 @@ def test_batched_answers_match_a_loop(search, lose):
     assert answers(network, search, stops) == expected != answers(network, "greedy", stops)
 
 
-@pytest.mark.parametrize("text", ["greedy+dry_window:9", "greedy+dry:0", "dry:0.8"])
-def test_wrong_searches(text):
-    with pytest.raises(InputError, match="is not a search"):
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("greedy+dry_window:9", "dry_window needs dry"),
+        ("greedy+dry:0", "dry needs a number above 0"),
+        ("dry:0.8", "'dry' is unknown in that place"),
+        ("greedy+dry:1+dry:2", "it has dry twice"),
+    ],
+)
+def test_a_wrong_search_is_refused_with_its_cause(text, cause):
+    with pytest.raises(InputError, match=f"is not a search, since {cause};"):
         GenerationConfig.parse(text)

@@ -208,7 +208,7 @@ def test_no_held_out_prompt_is_trained_on():
     assert len(hold_out([Conversation("", str(n)) for n in range(900)], None)[1]) == 100
 
 
-def summary(before, after, rivals=(), rivals_copy=0.9):
+def summary(before, after, rivals=(), rivals_copy=0.9, answers=50):
     """Summarise made-up figures. The rivals that are not given change nothing."""
 
     def row(search, figures):
@@ -218,7 +218,7 @@ def summary(before, after, rivals=(), rivals_copy=0.9):
         rows = [row("greedy", before), row(SERVING, {"loop": 0.123})]
         rows += [row(search, before | rivals.get(search, {})) for search in RIVALS]
         rows += [row("greedy", after), row(SERVING, {"loop": 0.045})]
-        return TableRecord("", rows, prefixes=[""] * 50)
+        return TableRecord("", rows, prefixes=[""] * answers)
 
     copying_rivals = {search: {"holds": rivals_copy} for search in RIVALS}
     copies = table({"holds": 0.9}, {"holds": 0.9}, copying_rivals)
@@ -235,8 +235,11 @@ def test_the_summary_names_what_got_worse_and_a_model_that_hardly_loops():
     shares = {line[:6]: re.findall(r"[\d.]+%", line) for line in text.splitlines()}
     assert len(shares["Wrong "]) == len(shares["Answer"]) == 6
     assert shares["The sa"] == ["12.3%", "4.5%"]
-    text = summary({"loop": 0.02}, {"loop": 0.02})
+    healthy = {"loop": 0.02, "end": 1, "length": 30}
+    text = summary(healthy, healthy)
     assert "hardly loops" in text and "none of these figures got worse" in text
+    assert "too few" in summary(healthy, healthy, answers=5)
+    assert "Most were cut off" in summary(healthy | {"end": 0}, healthy)
 
 
 def test_the_summary_says_when_a_free_fix_ends_the_loops_and_what_it_harms():
@@ -247,7 +250,7 @@ def test_the_summary_says_when_a_free_fix_ends_the_loops_and_what_it_harms():
     rivals = {dry: {"loop": 0.04}, presence: {"loop": 0, "frames": 0.5}, repetition: {"loop": 0.3}}
     lines = summary(before, after, rivals).splitlines()
     harmless, harmful = (line for line in lines if line.startswith("- With"))
-    assert harmless.startswith("- With DRY 0.8, no figure gets worse")
+    assert harmless.startswith("- With DRY 0.8, window 1024, no figure gets worse")
     assert harmful == "- With presence penalty 1.5, these get worse: wrong in structured text."
     text = summary(before, after, rivals, rivals_copy=0.1)
-    assert "DRY 0.8, these get worse: sentences copied, passages copied." in text
+    assert "window 1024, these get worse: sentences copied, passages copied." in text

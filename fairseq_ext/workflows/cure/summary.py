@@ -11,7 +11,7 @@ GREEDY = "greedy"
 SERVING = "temperature:0.7"
 """A search with which chat models are often served."""
 RIVALS = {
-    "greedy+dry:0.8+dry_window:1024": "DRY\n0.8",
+    "greedy+dry:0.8+dry_window:1024": "DRY 0.8,\nwindow 1024",
     "greedy+presence_penalty:1.5": "presence\npenalty 1.5",
     "greedy+repetition_penalty:1.2": "repetition\npenalty 1.2",
     "greedy+block-own:10": "own 10-grams\nblocked",
@@ -22,6 +22,9 @@ With llama.cpp's default window of 64 tokens, DRY leaves three times as many loo
 """
 _HARDLY_LOOPS = 0.05
 _LOOPS_ENDED = 0.02
+_ENOUGH_ANSWERS = 20
+_LOOP_TOKENS = 100  # A loop of 60 words, and what leads to it, take about so many.
+_MOST = 0.5
 _SIGNIFICANCE = 0.05
 
 
@@ -115,7 +118,7 @@ def _list_figures(tables: CureTables) -> list[_Figure]:
         _Figure("Repeated 4-grams", report, "seq-rep-4"),
         _Figure("Echoes of the prompt", report, "echo"),
         _Figure("Wrong in structured text", report, "frames"),
-        _Figure("Wrong in its unseen kinds", report, "unseen-frames"),
+        _Figure("Wrong in YAML and LaTeX", report, "unseen-frames"),
         # A search plays no part in a perplexity.
         _Figure("Perplexity of given answers", report.without_rivals(), "ppl", form=".2f"),
         _Figure("Sentences copied", sentences, "holds", better="higher"),
@@ -126,9 +129,14 @@ def _list_figures(tables: CureTables) -> list[_Figure]:
 def _describe_looping(report: _Comparison, total: int) -> str:
     share = report.before.figures["loop"]
     text = f"As it came, the model loops in {round(share * total)} of {total} held-out answers."
-    if share <= _HARDLY_LOOPS:
-        text += " It hardly loops, so a cure has little to gain."
-    return text
+    if share > _HARDLY_LOOPS:
+        return text
+    is_mostly_cut_off = report.before.figures["end"] < _MOST
+    if is_mostly_cut_off and report.before.figures["length"] < _LOOP_TOKENS:
+        return f"{text} Most were cut off before a loop could show; raise --continuation-length."
+    if total < _ENOUGH_ANSWERS:
+        return f"{text} Those are too few to tell how often it loops."
+    return f"{text} It hardly loops, so a cure has little to gain."
 
 
 def _judge_rivals(report: _Comparison, figures: list[_Figure]) -> str:
