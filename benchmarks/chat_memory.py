@@ -67,7 +67,11 @@ class LiveBytes(TorchDispatchMode):
         self, operation: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunction():  # The simulator has seen this call already.
-            result = operation(*args, **(kwargs or {}))
+            if operation is torch.ops.aten.bmm.default and args[1].stride(0) == 0:
+                # A card reads a matrix that all rows share in place. A CPU would copy it for each.
+                result = args[0].contiguous() @ args[1][0]
+            else:
+                result = operation(*args, **(kwargs or {}))
         for tensor in new_tensors(result, args, kwargs):
             storage = tensor.untyped_storage()
             self._add(storage.nbytes())

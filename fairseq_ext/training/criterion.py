@@ -1,7 +1,7 @@
 """What all the criterions share."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from fairseq.logging import metrics
 from fairseq.logging.meters import MetersDict
 from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
-from omegaconf import II
+from omegaconf import II, OmegaConf, open_dict
 from torch import Tensor
 
 from fairseq_ext.errors import InputError
@@ -36,6 +36,16 @@ def fill_defaults(cfg: FairseqDataclass, **defaults: object) -> None:
     for name, value in defaults.items():
         if hasattr(cfg, name) and getattr(cfg, name) is None:
             setattr(cfg, name, value)
+
+
+def add_missing_flags(cfg: Any, settings: type[FairseqDataclass]) -> None:
+    """Give a checkpoint's settings the defaults of the flags that its release did not have."""
+    if not OmegaConf.is_config(cfg):
+        return
+    with open_dict(cfg):
+        for option in fields(settings):
+            if option.name not in cfg.keys():  # noqa: SIM118  # `in cfg` would resolve the value.
+                cfg[option.name] = option.default
 
 
 def check_range(cfg: FairseqDataclass, name: str, low: float, high: float = math.inf) -> None:

@@ -121,13 +121,15 @@ def batch_of_repeats(examples: list[Example], n: int, quoted_n: int | None = Non
     """Return a batch whose only targets end an n-gram that their answer has held before.
 
     With `quoted_n`, a token is also a target if it ends so many tokens that the request holds.
+    The end of the turn is not, or the model would learn to copy its prompt and say nothing more.
     """
     batch = batch_of_answers(examples)
     targets = batch["target"]
     is_repeat = ends_repeat(targets, n)
     if quoted_n:
-        texts = padded([example.context + example.answer for example in examples], NO_TOKEN)
-        is_repeat |= ends_repeat(texts, quoted_n)[:, 1:] & (targets != NO_TOKEN)
+        texts = [example.context + example.answer[:-1] + [NO_TOKEN] for example in examples]
+        is_quoted = ends_repeat(padded(texts, NO_TOKEN), quoted_n)[:, 1:]
+        is_repeat |= is_quoted & (targets != NO_TOKEN)
     batch["target"] = targets.masked_fill(~is_repeat, NO_TOKEN)
     batch["ntokens"] = int(is_repeat.sum())
     return batch

@@ -11,10 +11,10 @@ GREEDY = "greedy"
 SERVING = "temperature:0.7"
 """A search with which chat models are often served."""
 RIVALS = {
-    "greedy+dry:0.8+dry_window:1024": "DRY 0.8,\nwindow 1024",
-    "greedy+presence_penalty:1.5": "presence\npenalty 1.5",
-    "greedy+repetition_penalty:1.2": "repetition\npenalty 1.2",
-    "greedy+block-own:10": "own 10-grams\nblocked",
+    "greedy+dry:0.8+dry_window:1024": "DRY 0.8,\nwindow\n1024",
+    "greedy+presence_penalty:1.5": "presence\npenalty\n1.5",
+    "greedy+repetition_penalty:1.2": "repetition\npenalty\n1.2",
+    "greedy+block-own:10": "own\n10-grams\nblocked",
 }
 """The searches that fight loops without any training, each with the heading of its column.
 

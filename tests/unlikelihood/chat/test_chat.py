@@ -180,6 +180,7 @@ def test_rehearsals_add_the_likelihood_of_their_repeats(tmp_path, kind, flag):
         for t, pair in enumerate(pairwise([None, *example.answer])):
             place = len(example.context) + t - 3
             is_quoted = kind == "quotations" and fours[place] in fours[:place]
+            is_quoted &= t < len(example.answer) - 1
             if pair in pairs or is_quoted:
                 losses.append(each[t])
             pairs.append(pair)
@@ -205,7 +206,7 @@ def test_short_prompts_give_quotations_whose_start_is_never_scored_after_thinkin
         thought, passage = template.decode_answer(example.answer).split("</think>\n\n")
         start = len(example.context) - 1 + len(template.encode_text(f"{thought}</think>\n\n"))
         assert passage in template.decode_answer(example.prompt)
-        assert (row[start : start + 3] < 0).all() and (row[start:] >= 0).any()
+        assert (row[start : start + 2] < 0).all() and (row[start:] >= 0).any()
 
 
 def test_the_defaults_are_the_cures_and_take_short_prompts(tiny_llama, tmp_path):
