@@ -168,9 +168,7 @@ def test_the_precision_is_that_of_the_cards_unless_one_is_named(mocked, cards, v
     ("majors", "expected"), [([], "0 fp32"), ([9, 8], "2 bf16"), ([8, 7], "2 fp16")]
 )
 def test_the_oldest_card_decides_the_precision(monkeypatch, capsys, majors, expected):
-    monkeypatch.setattr(
-        "fairseq_ext.workflows.make_student.hardware.has_usable_gpu", lambda: bool(majors)
-    )
+    monkeypatch.setattr("fairseq_ext.checkpoints.placement.has_usable_gpu", lambda: bool(majors))
     monkeypatch.setattr("torch.cuda.device_count", lambda: len(majors))
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda card: (majors[card], 0))
     runpy.run_path(str(SCRIPTS / "find_cards.py"))

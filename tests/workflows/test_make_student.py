@@ -297,7 +297,7 @@ def test_a_rubbish_translation_is_marked_and_cannot_steer_the_terminal(caplog):
 )
 def test_a_gpu_works_in_fp16_only_on_request(capability, given, flags):
     with (
-        mock.patch("fairseq_ext.workflows.make_student.hardware.has_usable_gpu", return_value=True),
+        mock.patch("fairseq_ext.checkpoints.placement.has_usable_gpu", return_value=True),
         mock.patch("torch.cuda.device_count", return_value=2),
         mock.patch("torch.cuda.get_device_capability", return_value=(capability, 0)),
     ):
