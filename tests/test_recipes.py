@@ -240,7 +240,7 @@ def test_chat_from_prompts_alone(recipe, corpus, tiny_llama, tmp_path):
     write_prompts(corpus / "train.jsonl", answers=False)
     sentences = write_lines(tmp_path / "sentences.txt", ["An owl sat."])
     output = recipe("chat", tiny_llama, corpus, SENTENCES=sentences)
-    assert "Answers that loop" in output and "penalty 1.2" in output
+    assert "Answers that loop" in output and "DRY 0.8" in output
     work = tmp_path / "my runs/checkpoints/chat-smoke"
     assert (work / "model/config.json").is_file() and (work / "report.html").is_file()
     assert (work / "adapter/adapter_config.json").is_file()
