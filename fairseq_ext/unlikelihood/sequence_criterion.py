@@ -23,7 +23,6 @@ from fairseq_ext.training.criterion import (
     Log,
     Result,
     Sample,
-    add_missing_flags,
     check_range,
     fill_defaults,
     log_ratio,
@@ -110,7 +109,6 @@ class SequenceCriterion(TokenCriterion):
 
     def __init__(self, cfg: SequenceConfig, task: FairseqTask) -> None:
         super().__init__(cfg, task)
-        add_missing_flags(cfg, SequenceConfig)
         fill_defaults(
             cfg, ul_seq_rate=0.5, ul_candidates="repeat", ul_seq_weight=1.0, ul_kl_weight=0.0
         )

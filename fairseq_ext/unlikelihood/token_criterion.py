@@ -35,6 +35,7 @@ from fairseq_ext.training.criterion import (
     Log,
     Result,
     Sample,
+    add_missing_flags,
     check_range,
     fill_defaults,
     log_ratio,
@@ -76,6 +77,7 @@ class TokenCriterion(BaseCriterion):
 
     def __init__(self, cfg: TokenConfig, task: FairseqTask) -> None:
         super().__init__(cfg, task)
+        add_missing_flags(cfg, self.Config)
         fill_defaults(cfg, ul_continuation_length=_CONTINUATION_LENGTH)
         for name in ("ul_alpha", "ul_window", "ul_valid_prefixes"):
             check_range(cfg, name, 0)

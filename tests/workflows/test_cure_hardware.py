@@ -6,10 +6,13 @@ import pytest
 import torch
 import transformers
 
+from fairseq_ext.hf.model_files import set_precision
 from fairseq_ext.workflows.cure.forecast import Speed, Workload, describe_memory, describe_time
 from fairseq_ext.workflows.cure.memory import Shape
 from fairseq_ext.workflows.cure.settings import CureSettings
 from fairseq_ext.workflows.cure.training import Hardware, plan_training
+from fairseq_ext.workflows.cure.workflow import _inspect_model
+from tests.chat import tiny_network
 
 GB = 10**9
 
@@ -68,6 +71,14 @@ def test_a_model_in_single_precision_gets_bfloat16_on_a_card_unless_all_of_it_tr
     card = Hardware(1, bf16=True, available_bytes=80 * GB)
     assert plan(large, card, in_half=False).flags.args.bf16
     assert not plan(large, card, "--lora-rank 0", in_half=False).flags.args.bf16
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_the_files_tell_a_models_precision_whatever_its_config_says(tmp_path, stored):
+    tiny_network().to(stored).save_pretrained(tmp_path)
+    set_precision(tmp_path, torch.float32 if stored == torch.bfloat16 else torch.bfloat16)
+    _, is_stored_in_half = _inspect_model(str(tmp_path))
+    assert is_stored_in_half == (stored == torch.bfloat16)
 
 
 def test_the_time_follows_the_updates_and_the_speed(large):

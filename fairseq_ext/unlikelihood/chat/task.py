@@ -166,7 +166,7 @@ class ChatTask(FairseqTask):
         fill_defaults(cfg, **_CRITERION_DEFAULTS)
         settings = AnswerSettings(
             length=cfg.ul_continuation_length,
-            search=TrainingSearch(self._sampled_opening(cfg), self.cfg.repeat_bonus),
+            search=self._training_search(cfg),
             max_tokens=self.cfg.decode_max_tokens,
             quotations=self.cfg.quotations,
             structured_texts=self.cfg.frames,
@@ -176,8 +176,8 @@ class ChatTask(FairseqTask):
         self.rollout_source = Answers(self.folder, settings)
         return criterion_class(cast(TokenConfig, cfg), self)
 
-    def _sampled_opening(self, criterion_cfg: DictConfig | Namespace) -> int:
-        """Return how many first tokens of each training answer are sampled."""
+    def _training_search(self, criterion_cfg: DictConfig | Namespace) -> TrainingSearch:
+        """Say how answers are varied in training. Detours take the place of both ways."""
         given = self.cfg.sampled_opening
         has_rule = issubclass(_criterion_class(criterion_cfg), SequenceCriterion)
         if has_rule and find_rule(criterion_cfg.ul_candidates).takes_detours:
@@ -186,8 +186,9 @@ class ChatTask(FairseqTask):
                     "--ul-candidates completion varies the answers by its detours, so takes no "
                     "--sampled-opening"
                 )
-            return 0
-        return _OPENING_LENGTH if given is None else given
+            return TrainingSearch(opening=0, bonus=0.0)
+        opening = _OPENING_LENGTH if given is None else given
+        return TrainingSearch(opening, self.cfg.repeat_bonus)
 
     def reduce_metrics(self, logging_outputs: list[Log], criterion: FairseqCriterion) -> None:
         super().reduce_metrics(logging_outputs, criterion)

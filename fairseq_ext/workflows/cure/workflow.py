@@ -24,8 +24,9 @@ from fairseq_ext.hf.commands import (
     export_hf_model,
     import_hf_model,
 )
-from fairseq_ext.hf.model_files import fingerprint
+from fairseq_ext.hf.model_files import fingerprint, local_folder, weight_files
 from fairseq_ext.hf.pretrained import check_causal, check_decoder_only, load_config, load_model
+from fairseq_ext.hf.weights import stored_precision
 from fairseq_ext.models.hugging_face import HuggingFaceModel
 from fairseq_ext.ops.loops import RULE_NGRAM
 from fairseq_ext.workflows.command_line import Place
@@ -113,7 +114,10 @@ def _inspect_model(name: str) -> tuple[Shape, bool]:
     """Check a model, and return its shape and whether it is stored in half precision."""
     network = load_model(name, "auto")
     check_causal(network, name)
-    return Shape.of(network), network.dtype in (torch.float16, torch.bfloat16)
+    folder = local_folder(name)
+    # The import keeps safetensors files as they are, and saves any others as they were loaded.
+    precision = stored_precision(folder) if weight_files(folder) else network.dtype
+    return Shape.of(network), precision in (torch.float16, torch.bfloat16)
 
 
 def _read_prompts(settings: CureSettings) -> dict[str, _Prompts]:

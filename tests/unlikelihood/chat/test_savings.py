@@ -188,6 +188,14 @@ def test_every_second_answer_is_tempted_to_repeat_its_4_grams(chat):
     assert criterion.rollouts.log(rollout)["fresh_answers"] == 0
 
 
+def test_detours_tempt_no_answer_so_all_are_fresh(chat):
+    flags = ["--repeat-bonus", 9, "--ul-candidates", "completion"]
+    model, criterion, sample, _ = build(chat, *flags)
+    sample["round"] = {"epoch": 1, "ids": (0, 4, 8), "prompts": [[5, 6, 7]] * 3}
+    rollout = criterion.rollouts.roll_out(model, sample, None, criterion._search())
+    assert criterion.rollouts.log(rollout)["fresh_answers"] == 3
+
+
 def test_the_start_of_each_marked_stretch_is_spared(chat):
     mask = torch.tensor([[1, 1, 1, 0, 1, 1, 0, 1, 1, 1, 1]]).bool()
     assert without_starts(mask, 2).long().tolist() == [[0, 0, 1, 0, 0, 0, 0, 0, 0, 1, 1]]
