@@ -23,21 +23,19 @@ class ReferenceModel:
     the trained model itself with its adapters switched off.
     """
 
-    def __init__(self, start: BaseFairseqModel | None, share: float) -> None:
-        """The divergence will be estimated from a random `share` of the positions."""
+    def __init__(self, start: BaseFairseqModel | None) -> None:
         self._start = start
-        self._share = share
         self._round: Hashable = None
         self._round_features: dict[Hashable, Tensor] = {}  # For each batch of that round.
 
     def divergence_along(
-        self, model: BaseFairseqModel, rollout: Rollout, real: Selection
+        self, model: BaseFairseqModel, rollout: Rollout, real: Selection, share: float = 1
     ) -> Callable[[Tensor, Tensor], Tensor]:
         """Run the starting model on a rollout, and return a function for the divergence from it.
 
         That function takes the trained model's [rollouts, time, width] features, and the
         [rollouts, time] tokens that are left out of both distributions, with `NO_TOKEN` for none.
-        It sums over the `real` positions.
+        It estimates the sum over the `real` positions from a random `share` of them.
         """
         if self._start is None:
             start = model.unwrapped()
@@ -51,7 +49,7 @@ class ReferenceModel:
         reference_features = self._features(start, rollout, real, can_keep)
 
         def divergence(features: Tensor, left_out: Tensor) -> Tensor:
-            sample, factor = self._sample_rows(reference_features)
+            sample, factor = _sample_rows(reference_features, share)
             theirs = reference_features[sample]
             ours = real.rows(features)[sample]
             left_out = real.rows(left_out, NO_TOKEN)[sample]
@@ -64,25 +62,16 @@ class ReferenceModel:
 
         return divergence
 
-    def _sample_rows(self, rows: Tensor) -> tuple[Tensor | slice, float]:
-        """Draw an index into [rows, any], and the factor that makes its sum estimate the whole."""
-        if self._share == 1:
-            return slice(None), 1.0
-        count = math.ceil(self._share * len(rows))
-        sample = torch.randperm(len(rows), device=rows.device)[:count]
-        return sample, len(rows) / count
-
     def _features(
         self, start: BaseFairseqModel, rollout: Rollout, real: Selection, can_keep: bool
     ) -> Tensor:
         """Return the starting model's [rows, any] features, computed once for a reused rollout."""
         reuse = rollout.reuse
-        current_round = None if reuse is None else reuse.round
-        if current_round != self._round:
-            self._round = current_round
-            self._round_features = {}
         if reuse is None or not can_keep:
             return self._compute_features(start, rollout, real)
+        if reuse.round != self._round:
+            self._round = reuse.round
+            self._round_features = {}
         if reuse.batch not in self._round_features:
             self._round_features[reuse.batch] = self._compute_features(start, rollout, real)
         return self._round_features[reuse.batch]
@@ -96,3 +85,12 @@ class ReferenceModel:
             return run_to_features(
                 start, rollout.inputs, lambda features: real.rows(features[:, -length:])
             )
+
+
+def _sample_rows(rows: Tensor, share: float) -> tuple[Tensor | slice, float]:
+    """Draw an index into [rows, any], and the factor that makes its sum estimate the whole."""
+    if share == 1:
+        return slice(None), 1.0
+    count = math.ceil(share * len(rows))
+    sample = torch.randperm(len(rows), device=rows.device)[:count]
+    return sample, len(rows) / count

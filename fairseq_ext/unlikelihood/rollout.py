@@ -40,7 +40,7 @@ class Reuse(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """A batch of texts that the model has written."""
+    """A batch of texts that the model has written, or of true texts that are scored like those."""
 
     prefixes: Tensor
     """[rollouts, prefix length]; a chat model's prompts are padded on the left."""
@@ -88,6 +88,9 @@ class RolloutSource(Protocol):
         self, model: BaseFairseqModel, sample: Sample, per_row: int | None, rule: Rule
     ) -> Rollout | None:
         """Have the model write up to `per_row` texts for each row. None: no row allows one."""
+
+    def true_text(self, sample: Sample) -> Rollout:
+        """Return the batch's targets as texts without a prefix, one for each position's output."""
 
     def log(self, rollout: Rollout | None) -> Log:
         """Return the source's own sums, under the same keys for every batch.
@@ -223,6 +226,10 @@ class Prefixes:
         rows, places = is_prefix.nonzero().unbind(1)
         return blocks[rows, places], rows
 
+    def true_text(self, sample: Sample) -> Rollout:
+        targets = sample["target"]
+        return Rollout(targets[:, :0], Generated(targets), sample["net_input"], may_end=True)
+
     def log(self, rollout: Rollout | None) -> Log:
         return {}
 
@@ -232,7 +239,7 @@ class Prefixes:
     def load_reference(self, given: str | None, start: str | None) -> BaseFairseqModel:
         path = given or start
         if not path:
-            raise InputError("--ul-kl-weight needs --finetune-from-model or --ul-kl-model")
+            raise InputError("a KL term needs --finetune-from-model or --ul-kl-model")
         checkpoint = Checkpoint(Path(path))
         return checkpoint.build_model(self._task.source_dictionary, self._task.target_dictionary)
 

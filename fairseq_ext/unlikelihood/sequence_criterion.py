@@ -36,6 +36,7 @@ from fairseq_ext.unlikelihood.token_criterion import TokenConfig, TokenCriterion
 # Every batch logs every key, or ranks could not add their logs up.
 _NO_TOKEN_LOG = {"nll_loss": 0.0, "nll_tokens": 0, "ul_loss": 0.0, "ul_tokens": 0}
 _NO_SEQUENCE_LOG = {"seq_loss": 0.0, "kl_loss": 0.0, "seq_tokens": 0, "kl_tokens": 0}
+_NO_TRUE_KL_LOG = {"true_kl_loss": 0.0, "true_kl_tokens": 0}
 _LEAST_KL_SHARE = 0.01
 
 
@@ -48,11 +49,21 @@ class _Marks(NamedTuple):
     """The marks of the candidate rule alone, before the token lists apply."""
 
 
-def _rows_to_score(marks: _Marks, most_unmarked: int) -> list[int]:
-    """List the rollouts that have a token to penalise, and the first few of the others."""
+class _Divergence(NamedTuple):
+    total: Tensor
+    """Its sum over so many `tokens`."""
+    tokens: int
+
+
+def _rows_to_score(marks: _Marks, lengths: list[int], most_unmarked: int) -> list[int]:
+    """List the rollouts that have a token to penalise, and the shortest few of the others.
+
+    Those cost least, and the KL term must see them if the model has learnt to end too early.
+    """
     is_marked = (marks.unwanted != NO_TOKEN).any(dim=1).tolist()
     marked = [row for row, flagged in enumerate(is_marked) if flagged]
     unmarked = [row for row, flagged in enumerate(is_marked) if not flagged]
+    unmarked.sort(key=lambda row: lengths[row])
     return marked + unmarked[:most_unmarked]
 
 
@@ -89,8 +100,12 @@ class SequenceConfig(TokenConfig):
         None, "weight of the KL divergence from the starting model: 0, or for chat 1"
     )
     ul_kl_share: float = flag(1.0, "take the KL term on this share of the positions, at random")
+    ul_true_kl_weight: float = flag(
+        0.0, "weight of that divergence along the batch's true text, such as the given answers"
+    )
+    ul_true_rows: Optional[int] = flag(None, "estimate it from so many of a batch's rows")
     ul_unmarked_rows: Optional[int] = flag(
-        None, "of a batch's continuations that have nothing to penalise, score only so many"
+        None, "of a batch's continuations that have nothing to penalise, score the N shortest"
     )
     ul_kl_model: Optional[str] = flag(None, "the starting model (default: --finetune-from-model)")
     finetune_from_model: Optional[str] = II("checkpoint.finetune_from_model")
@@ -116,17 +131,19 @@ class SequenceCriterion(TokenCriterion):
         fill_defaults(cfg, ul_ngram=self._rule.ngram or NGRAM)
         self._check_flags()
         self._reference = None
-        if cfg.ul_kl_weight:
+        if cfg.ul_kl_weight or cfg.ul_true_kl_weight:
             start = self.rollouts.load_reference(cfg.ul_kl_model, cfg.finetune_from_model)
-            self._reference = ReferenceModel(start, cfg.ul_kl_share)
+            self._reference = ReferenceModel(start)
 
     def _check_flags(self) -> None:
         cfg = self.cfg
         for name in ("ul_seq_rate", "ul_penalize_prob", "ul_detour_prob"):
             check_range(cfg, name, 0, 1)
-        for name in ("ul_ngram", "ul_loop_window", "ul_prefixes_per_row", "ul_unmarked_rows"):
+        for name in ("ul_ngram", "ul_loop_window"):
             check_range(cfg, name, 1)
-        for name in ("ul_seq_weight", "ul_kl_weight", "ul_spared_start"):
+        for name in ("ul_prefixes_per_row", "ul_unmarked_rows", "ul_true_rows"):
+            check_range(cfg, name, 1)
+        for name in ("ul_seq_weight", "ul_kl_weight", "ul_true_kl_weight", "ul_spared_start"):
             check_range(cfg, name, 0)
         check_range(cfg, "ul_kl_share", _LEAST_KL_SHARE, 1)
         if self._rule.ngram and not cfg.ul_count_prefix:
@@ -143,8 +160,13 @@ class SequenceCriterion(TokenCriterion):
             rollout = self.rollouts.roll_out(model, sample, cfg.ul_prefixes_per_row, self._search())
         if rollout is None:
             loss, size, log = super().objective(model, sample)
-            return loss, size, log | _NO_SEQUENCE_LOG
+            return loss, size, log | _NO_SEQUENCE_LOG | _NO_TRUE_KL_LOG
         loss, size, log = self._sequence_loss(model, rollout)
+        log |= _NO_TRUE_KL_LOG
+        if cfg.ul_true_kl_weight and sample["ntokens"]:
+            divergence = self._true_text_divergence(model, sample)
+            loss = loss + cfg.ul_true_kl_weight * divergence.total
+            log |= {"true_kl_loss": divergence.total.detach(), "true_kl_tokens": divergence.tokens}
         if not (cfg.ul_joint and sample["ntokens"]):
             return loss, size, _NO_TOKEN_LOG | log
         token_loss, token_size, token_log = super().objective(model, sample)
@@ -167,14 +189,16 @@ class SequenceCriterion(TokenCriterion):
         rollout_log = self._rollout_log(rollout)
         marks = self._mark(rollout)
         if self.cfg.ul_unmarked_rows:
-            rows = _rows_to_score(marks, self.cfg.ul_unmarked_rows)
+            rows = _rows_to_score(marks, self._lengths(rollout), self.cfg.ul_unmarked_rows)
             rollout = rollout.select(rows)
             marks = _Marks(marks.unwanted[rows], marks.by_rule[rows])
         tokens = rollout.tokens
         real = Selection(tokens != self.padding_idx)
         divergence_of = None
-        if self._reference is not None:
-            divergence_of = self._reference.divergence_along(model, rollout, real)
+        if self._reference is not None and self.cfg.ul_kl_weight:
+            divergence_of = self._reference.divergence_along(
+                model, rollout, real, self.cfg.ul_kl_share
+            )
 
         def finish(features: Tensor) -> tuple[Tensor, Tensor]:
             features = features[:, -tokens.size(1) :]
@@ -192,12 +216,38 @@ class SequenceCriterion(TokenCriterion):
             "seq_loss": penalty.detach(),
             "kl_loss": divergence.detach(),
             "seq_tokens": token_count,
-            "kl_tokens": 0 if self._reference is None else token_count,
+            "kl_tokens": 0 if divergence_of is None else token_count,
             **rollout_log,
         }
         loss = self.cfg.ul_seq_weight * penalty + self.cfg.ul_kl_weight * divergence
         size = len(tokens) if self.cfg.sentence_avg else token_count
         return loss, size, log
+
+    def _true_text_divergence(self, model: BaseFairseqModel, sample: Sample) -> _Divergence:
+        """Estimate the divergence from the starting model along the batch's true text.
+
+        The model's own text is unlike what people write, so holding it there leaves the rest free.
+        """
+        assert self._reference is not None
+        whole = self.rollouts.true_text(sample)
+        lengths = self._lengths(whole)
+        filled_rows = [row for row, length in enumerate(lengths) if length]
+        places = torch.randperm(len(filled_rows))[: self.cfg.ul_true_rows].tolist()
+        text = whole.select([filled_rows[place] for place in places])
+
+        real = Selection(text.tokens != self.padding_idx)
+        divergence_of = self._reference.divergence_along(model, text, real)
+        left_out = torch.full_like(text.tokens, NO_TOKEN)
+        if self._rule.finds_loops:  # A log's answers may be the starting model's own.
+            left_out = self._mark(text).unwanted
+        with without_dropout(model):
+            total = run_to_features(
+                model, text.inputs, lambda features: divergence_of(features, left_out)
+            )
+        return _Divergence(total * len(filled_rows) / len(places), sum(lengths))
+
+    def _lengths(self, rollout: Rollout) -> list[int]:
+        return (rollout.tokens != self.padding_idx).sum(dim=1).tolist()
 
     def _mark(self, rollout: Rollout) -> _Marks:
         """Apply the candidate rule and the token lists to a rollout."""
@@ -261,3 +311,4 @@ class SequenceCriterion(TokenCriterion):
         super().reduce_metrics(logging_outputs)
         log_ratio("seq_loss", logging_outputs, "seq_loss", per="seq_tokens")
         log_ratio("kl_loss", logging_outputs, "kl_loss", per="kl_tokens")
+        log_ratio("true_kl_loss", logging_outputs, "true_kl_loss", per="true_kl_tokens")

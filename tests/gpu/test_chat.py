@@ -18,6 +18,7 @@ def test_loss_and_gradients_equal_the_cpus(tmp_path, monkeypatch, kind, rank):
     flags = ["--lora-rank", rank, "--ul-seq-rate", 1, "--ul-joint", "--quotations", 1]
     if rank:
         flags += ["--lora-last-blocks", 1, "--checkpoint-activations", "--ul-unmarked-rows", 1]
+        flags += ["--ul-true-kl-weight", 1]
     flags += ["--plain-gpu"]  # The Triton loss has tests of its own, and is slow to simulate.
     model, criterion, sample, _ = build(data, *flags)
     cpu_log, cpu_size, cpu_gradient = update(model, criterion, sample)

@@ -181,13 +181,16 @@ def test_fine_tuning_lowers_repetition(tales, language_model, tmp_path):
     assert {"ppl", "ul_loss", "seq_loss", "seq_rep_4"} <= set(run.train[0])
 
 
-def test_the_kl_penalty_holds_the_model_near_its_start(tales, language_model, tmp_path):
+@pytest.mark.parametrize(
+    ("flag", "key"), [("--ul-kl-weight", "kl_loss"), ("--ul-true-kl-weight", "true_kl_loss")]
+)
+def test_a_kl_penalty_holds_the_model_near_its_start(tales, language_model, tmp_path, flag, key):
     def divergence(weight):
-        flags = ["--ul-seq-rate", 1, "--ul-kl-weight", weight]
+        flags = ["--ul-seq-rate", 1, flag, weight]
         run = fine_tune(tales, language_model, tmp_path / str(weight), *flags, updates=15)
         assert weights(run.path).keys() == weights(language_model).keys()
         assert torch.load(run.path, weights_only=True)["criterion"] is None
-        return run.train[-1]["kl_loss"]
+        return run.train[-1][key]
 
     assert 0 < divergence(10) < divergence(0.001) / 2
 

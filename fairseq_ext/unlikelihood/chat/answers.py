@@ -128,6 +128,14 @@ class Answers:
             inputs["lower_states"] = pad_sequence(states, batch_first=True).to(prompts.device)
         return Rollout(prompts, generated, inputs, may_end=True, reuse=reuse)
 
+    def true_text(self, sample: Sample) -> Rollout:
+        """Return the given answers, cut to the length of the model's own, which bounds memory."""
+        targets = sample["target"]
+        is_past_limit = (targets != NO_TOKEN).cumsum(dim=1) > self._settings.length
+        targets = targets.masked_fill(is_past_limit, NO_TOKEN)
+        tokens = sample["net_input"]["src_tokens"].masked_fill(is_past_limit, NO_TOKEN)
+        return Rollout(targets[:, :0], Generated(targets), {"src_tokens": tokens}, may_end=True)
+
     def _answer_round(self, model: BaseFairseqModel, described: Sample, rule: Rule) -> None:
         """Answer all prompts of the round that a batch describes, unless an earlier batch has."""
         key = (described["epoch"], *described["ids"])

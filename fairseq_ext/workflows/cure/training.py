@@ -32,7 +32,8 @@ _TRAINING = (
     "--save-interval-updates 8 --keep-interval-updates 1 --no-epoch-checkpoints"
 )
 _LOSS = (
-    "--ul-seq-weight 3 --ul-kl-weight 2 --ul-spared-start 14 --ul-kl-share 0.5 --ul-unmarked-rows 1"
+    "--ul-seq-weight 3.5 --ul-spared-start 12 --ul-unmarked-rows 1 "
+    "--ul-kl-weight 1.5 --ul-kl-share 0.5 --ul-true-kl-weight 3.5 --ul-true-rows 1"
 )
 _WARMUP_UPDATES = 10
 _RATE = 7e-4
@@ -169,6 +170,8 @@ def _count_memory(
     answer_length = args.ul_continuation_length
     rows = min(args.batch_size, len(prompt_lengths))
     rehearsals = math.ceil(args.quotations) + math.ceil(args.frames)
+    if getattr(args, "ul_true_kl_weight", 0):
+        rows += min(args.ul_true_rows or rows, rows)
     prompt_length = float(np.mean(prompt_lengths)) if args.cpu else max(prompt_lengths)
     answers_at_once = min(args.answers_at_once, len(prompt_lengths))
     return MemoryPlan(

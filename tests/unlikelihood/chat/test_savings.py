@@ -24,7 +24,7 @@ from tests.chat import (
     train_chat,
 )
 from tests.support import assert_same_loss, weights
-from tests.unlikelihood.chat.test_chat import build
+from tests.unlikelihood.chat.test_chat import build, logits_of
 
 UPPER_BLOCK = ["--lora-rank", 2, "--lora-last-blocks", 1]
 
@@ -119,17 +119,56 @@ def test_the_sampled_kl_term_averages_to_the_whole(tmp_path, kind):
     assert_same_loss(sum(parts) / 4, loss_of(model, whole, sample, rollout), model.parameters())
 
 
-def test_an_update_scores_every_marked_answer_and_few_of_the_others(chat):
+@pytest.mark.parametrize(("kind", "limit"), [("llama", 16), ("llama", 5), ("gemma2", 16)])
+def test_the_kl_term_of_the_given_answers_matches_a_loop(tmp_path, kind, limit):
+    """The second answer is missing, and the last six tokens of the third are a repeat."""
+    data = import_chat(save_tiny(tmp_path / "model", kind), tmp_path)
+    flags = ["--lora-rank", 2, "--ul-seq-weight", 0, "--ul-kl-weight", 0, "--ul-true-kl-weight", 3]
+    model, criterion, _, dataset = build(data, *flags, "--ul-continuation-length", limit)
+    given = {0: [9, 8, 7, END_OF_TURN], 4: [], 8: [9, 8] * 4}
+    for number, answer in given.items():
+        dataset.examples[number] = dataset.examples[number]._replace(answer=answer)
+    loss, size, log = criterion(model, dataset.collater([dataset[number] for number in given]))
+
+    plain = 0
+    for number in (0, 8):
+        context, answer = dataset.examples[number].context, given[number][:limit]
+        ours = logits_of(model.decoder.network.eval(), context, answer)
+        theirs = logits_of(tiny_network(kind), context, answer).detach()
+        for place, token in enumerate(answer):
+            is_kept = torch.ones(ours.size(1), dtype=torch.bool)
+            is_kept[token] = number == 0 or place < 2
+            before = theirs[place, is_kept].log_softmax(dim=0)
+            after = ours[place, is_kept].log_softmax(dim=0)
+            plain = plain + (before.exp() * (before - after)).sum()
+    assert log["true_kl_tokens"] == 4 + min(limit, 8) and log["kl_tokens"] == 0
+    assert_same_loss(loss / size, 3 * plain / size, model.parameters())
+
+
+def test_a_share_of_the_given_answers_averages_to_the_whole(chat):
+    flags = ["--lora-rank", 2, "--ul-true-kl-weight", 1]
+    model, whole, sample, _ = build(chat, *flags)
+    _, sampled, _, _ = build(chat, *flags, "--ul-true-rows", 1)
+    parts = []
+    for row in range(3):
+        with mock.patch("torch.randperm", return_value=torch.arange(3).roll(-row)):
+            parts.append(sampled._true_text_divergence(model, sample).total)
+    assert parts[0] != parts[1]
+    expected = whole._true_text_divergence(model, sample).total
+    assert_same_loss(sum(parts) / 3, expected, model.parameters())
+
+
+def test_an_update_scores_every_marked_answer_and_the_shortest_of_the_others(chat):
     texts = [[9, 8, 7, END_OF_TURN], [6, 5, END_OF_TURN], [9, 8] * 4]
     given = [Generated(torch.tensor(text)) for text in texts]
     model, criterion, sample, _ = build(chat, "--ul-unmarked-rows", 1)
     with mock.patch.object(criterion.rollouts, "_generate", return_value=given):
         loss, size, log = criterion(model, sample)
-    assert size == 4 + 8 and log["answers"] == 3 and log["seq_loss"] > 0
+    assert size == 3 + 8 and log["answers"] == 3 and log["seq_loss"] > 0
     criterion.cfg.ul_unmarked_rows = None
-    without_second = sample | {"prompts": sample["prompts"][::2]}
-    with mock.patch.object(criterion.rollouts, "_generate", return_value=given[::2]):
-        plain, _, _ = criterion(model, without_second)
+    without_first = sample | {"prompts": sample["prompts"][1:]}
+    with mock.patch.object(criterion.rollouts, "_generate", return_value=given[1:]):
+        plain, _, _ = criterion(model, without_first)
     assert_same_loss(loss / size, plain / size, model.parameters())
 
 
