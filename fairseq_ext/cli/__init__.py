@@ -29,7 +29,7 @@ _COMMANDS = {
     "translate": "Translate raw text from standard input, line for line.",
     "explain": "Draw how one sentence is translated: fertilities, copies, output and candidates.",
     "evaluate-mt": "Print BLEU, chrF and speed for a teacher, one pass and NPD.",
-    "cure": "Cure a Hugging Face chat model of looping, from prompts alone, and measure it.",
+    "cure": "Cure a Hugging Face chat model of looping, from your prompts, and measure it.",
     "repetition": "List the answers of a log that loop, and measure how much they repeat.",
     "evaluate-lm": "Print how well models predict, and how much their text repeats and loops.",
     "import-hf": "Make a teacher of a Hugging Face translator, or a folder to train a model on.",

@@ -49,8 +49,10 @@ def add_missing_flags(cfg: Any, settings: type[FairseqDataclass]) -> None:
 
 
 def check_range(cfg: FairseqDataclass, name: str, low: float, high: float = math.inf) -> None:
-    """Refuse a flag that is given and lies outside the bounds."""
+    """Refuse a flag that is given and lies outside the bounds, or is infinite."""
     value = getattr(cfg, name)
+    if value == math.inf:
+        raise InputError(f"{flag_of(name)} must be finite")
     if value is not None and not low <= value <= high:
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
         raise InputError(f"{flag_of(name)} must be {bounds}, got {value}")

@@ -154,6 +154,8 @@ def test_a_translation_is_continued_from_its_source():
     [
         (["--ul-seq-rate", 1.5], "between 0 and 1"),
         (["--ul-continuation-length", 2], "at least 3"),
+        (["--ul-true-kl-weight", "inf"], "must be finite"),
+        (["--ul-true-rows", 0], "at least 1"),
         (["--ul-kl-weight", 1], "needs --finetune-from-model"),
     ],
 )

@@ -252,5 +252,8 @@ def test_the_summary_says_when_a_free_fix_ends_the_loops_and_what_it_harms():
     harmless, harmful = (line for line in lines if line.startswith("- With"))
     assert harmless.startswith("- With DRY 0.8, window 1024, no figure gets worse")
     assert harmful == "- With presence penalty 1.5, these get worse: wrong in structured text."
+    unseen = {"unseen-frames": 0.0}
+    worse = {dry: {"loop": 0, "unseen-frames": 0.5}}
+    assert "worse: wrong in YAML and LaTeX." in summary(before | unseen, after | unseen, worse)
     text = summary(before, after, rivals, rivals_copy=0.1)
     assert "window 1024, these get worse: sentences copied, passages copied." in text

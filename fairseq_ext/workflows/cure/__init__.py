@@ -1,1 +1,1 @@
-"""`cure`: curing a chat model of looping, from prompts alone, and measuring it."""
+"""`cure`: curing a chat model of looping, from a log of prompts, and measuring it."""

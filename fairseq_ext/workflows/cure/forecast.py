@@ -11,7 +11,12 @@ from fairseq_ext.checkpoints.placement import Placement
 from fairseq_ext.generate.loop import choose_step_factory
 from fairseq_ext.models.hugging_face import HuggingFaceModel
 from fairseq_ext.training.modes import evaluating
-from fairseq_ext.workflows.cure.training import REHEARSAL_TOKENS, Hardware, Training
+from fairseq_ext.workflows.cure.training import (
+    REHEARSAL_TOKENS,
+    Hardware,
+    Training,
+    count_true_rows,
+)
 from fairseq_ext.workflows.durations import name_duration
 
 _TRIAL_LENGTH = 128
@@ -24,8 +29,10 @@ _USUAL_ANSWER = 0.55
 """The share of the longest possible answer that a usual one has."""
 _DECODING_OVERHEAD = 2.5
 """Beside the trial, real answers have a longer cache, and leave the batch half empty."""
-_SCORED_SHARE = 0.7
-"""The share of a batch's answers that an update scores."""
+_MEASURING_OVERHEAD = 1.1
+"""The same for the measurements, whose batches are larger and whose copies are short."""
+_SCORED_SHARE = 0.5
+"""The share of a batch's tokens that an update scores."""
 _PASSES_AN_UPDATE = 3
 """Through a block that trains: forward, backward, and for the starting model."""
 _FIXED_SECONDS = 60
@@ -86,18 +93,20 @@ def _training_seconds(training: Training, workload: Workload, speed: Speed) -> f
     one_answer += answer_length * speed.writing * _DECODING_OVERHEAD
     answering = args.batch_size * one_answer / args.answer_reuse
 
-    rehearsed_tokens = (args.quotations + args.frames) * REHEARSAL_TOKENS
+    # No decoding has run the lower blocks on these.
+    other_texts = args.quotations + args.frames + count_true_rows(args)
+    other_tokens = other_texts * REHEARSAL_TOKENS
     scored_tokens = _SCORED_SHARE * args.batch_size * (workload.prompt_length + answer_length)
-    whole_passes = rehearsed_tokens * (1 - trained_share)
-    whole_passes += (scored_tokens + rehearsed_tokens) * trained_share * _PASSES_AN_UPDATE
+    whole_passes = other_tokens * (1 - trained_share)
+    whole_passes += (scored_tokens + other_tokens) * trained_share * _PASSES_AN_UPDATE
     if training.memory.checkpoints_activations:
-        whole_passes += (scored_tokens + rehearsed_tokens) * trained_share
+        whole_passes += (scored_tokens + other_tokens) * trained_share
     return args.max_update * args.update_freq[0] * (answering + whole_passes * speed.reading)
 
 
 def _measuring_seconds(workload: Workload, speed: Speed) -> float:
     answer_tokens = _USUAL_ANSWER * workload.measured_answer_tokens
-    writing = answer_tokens * speed.writing * _DECODING_OVERHEAD
+    writing = answer_tokens * speed.writing * _MEASURING_OVERHEAD
     return _FIXED_SECONDS + writing + workload.measured_prompt_tokens * speed.reading
 
 

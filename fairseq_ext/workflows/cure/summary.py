@@ -139,6 +139,10 @@ def _describe_looping(report: _Comparison, total: int) -> str:
     return f"{text} It hardly loops, so a cure has little to gain."
 
 
+def _uncapitalized(title: str) -> str:
+    return title[0].lower() + title[1:]
+
+
 def _judge_rivals(report: _Comparison, figures: list[_Figure]) -> str:
     """Say which free fixes end the loops as well as the cure, and what each of those harms."""
     enough = max(report.after.figures["loop"], _LOOPS_ENDED)
@@ -149,7 +153,7 @@ def _judge_rivals(report: _Comparison, figures: list[_Figure]) -> str:
         if loops > enough or loops >= loops_before:
             continue
         name = RIVALS[search].replace("\n", " ")
-        harmed = [figure.title.lower() for figure in figures if figure.is_harmed_by(search)]
+        harmed = [_uncapitalized(figure.title) for figure in figures if figure.is_harmed_by(search)]
         if harmed:
             line = f"- With {name}, these get worse: {', '.join(harmed)}."
         else:

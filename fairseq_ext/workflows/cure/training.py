@@ -162,16 +162,21 @@ def _model_settings(args: Namespace) -> CausalConfig:
     return CausalConfig(**given_flags(CausalConfig, args))
 
 
+def count_true_rows(args: Namespace) -> int:
+    """Count the given answers of a batch along which the KL term runs, at most."""
+    if not getattr(args, "ul_true_kl_weight", 0):
+        return 0
+    return min(args.ul_true_rows or args.batch_size, args.batch_size)
+
+
 def _count_memory(
     args: Namespace, shape: Shape, in_half: bool, prompt_lengths: list[int]
 ) -> MemoryPlan:
     """Count the memory of `fairseq-train` with these arguments."""
     model = _model_settings(args)
     answer_length = args.ul_continuation_length
-    rows = min(args.batch_size, len(prompt_lengths))
+    rows = min(args.batch_size, len(prompt_lengths)) + count_true_rows(args)
     rehearsals = math.ceil(args.quotations) + math.ceil(args.frames)
-    if getattr(args, "ul_true_kl_weight", 0):
-        rows += min(args.ul_true_rows or rows, rows)
     prompt_length = float(np.mean(prompt_lengths)) if args.cpu else max(prompt_lengths)
     answers_at_once = min(args.answers_at_once, len(prompt_lengths))
     return MemoryPlan(
