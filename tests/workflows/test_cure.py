@@ -200,6 +200,16 @@ def test_mistakes_leave_the_folder_as_it_was(command, tmp_path):
         assert "another cure is at work" in ext_error(*command)
 
 
+@pytest.mark.parametrize(("answers", "weights"), [(True, (3.5, 3.5)), (False, (3, 0))])
+def test_a_log_without_answers_gets_the_gentler_penalty(command, tmp_path, answers, weights):
+    write_prompts(tmp_path / "log.jsonl", answers=answers)
+    with mock.patch("fairseq_ext.workflows.cure.workflow._Cure") as cure:
+        cure.return_value.run_stages.side_effect = KeyboardInterrupt
+        assert cli.main(list(map(str, command))) == 130
+    args = cure.call_args.args[3].flags.args
+    assert (args.ul_seq_weight, args.ul_true_kl_weight) == weights
+
+
 def test_no_held_out_prompt_is_trained_on():
     given = [Conversation("", prompt + space) for space in ("", " ") for prompt, _ in PAIRS]
     train, test = hold_out(given, None)

@@ -35,6 +35,10 @@ _LOSS = (
     "--ul-seq-weight 3.5 --ul-spared-start 12 --ul-unmarked-rows 1 "
     "--ul-kl-weight 1.5 --ul-kl-share 0.5 --ul-true-kl-weight 3.5 --ul-true-rows 1"
 )
+_LOSS_WITHOUT_ANSWERS = (
+    "--ul-seq-weight 3 --ul-spared-start 14 --ul-unmarked-rows 2 --ul-kl-weight 2 --ul-kl-share 0.5"
+)
+"""With no true text to hold the model on, the penalty must be gentler."""
 _WARMUP_UPDATES = 10
 _RATE = 7e-4
 _RATE_WITHOUT_LORA = 2e-5
@@ -97,13 +101,18 @@ def plan_training(
     shape: Shape,
     is_stored_in_half: bool,
     prompt_lengths: list[int],
+    has_answers: bool = True,
 ) -> Training:
-    """Choose the flags for a model, whose training prompts have so many tokens."""
+    """Choose the flags for a model, whose training prompts have so many tokens.
+
+    `has_answers` says whether most of those come with an answer.
+    """
     given = settings.train_flags
     recipe = _recipe_flags(settings)
     asked = TrainingFlags([*recipe, "--distributed-world-size", max(hardware.cards, 1)], given).args
     if hasattr(asked, "ul_kl_share"):  # Another --criterion may have no such flags.
-        recipe += _LOSS.split()
+        loss = _LOSS if has_answers else _LOSS_WITHOUT_ANSWERS
+        recipe += loss.split()
     has_adapter = bool(_model_settings(asked).lora_rank)
     recipe += ["--lr", _RATE if has_adapter else _RATE_WITHOUT_LORA]
     if has_adapter and shape.blocks > 1:

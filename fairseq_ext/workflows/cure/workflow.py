@@ -73,6 +73,8 @@ class _Prompts(NamedTuple):
     conversations: list[Conversation]
     lengths: list[int]
     """The tokens of each prompt."""
+    has_answers: bool
+    """Whether most of them come with an answer."""
 
 
 class CureResult(NamedTuple):
@@ -100,7 +102,10 @@ def cure_model(settings: CureSettings) -> CureResult:
     prompts = _read_prompts(settings)
     shape, is_stored_in_half = _inspect_model(settings.model)
     hardware = Hardware.find(settings, is_stored_in_half)
-    training = plan_training(settings, hardware, shape, is_stored_in_half, prompts["train"].lengths)
+    train = prompts["train"]
+    training = plan_training(
+        settings, hardware, shape, is_stored_in_half, train.lengths, train.has_answers
+    )
 
     inputs: list[str | Path] = [settings.model]
     for path in (settings.prompts, settings.test, settings.sentences):
@@ -141,8 +146,10 @@ def _read_prompts(settings: CureSettings) -> dict[str, _Prompts]:
     template.check_variables(template_kwargs)
     prompts = {}
     for name, conversations in sets.items():
-        lengths = [len(template.encode(conversation).prompt) for conversation in conversations]
-        prompts[name] = _Prompts(conversations, lengths)
+        examples = [template.encode(conversation) for conversation in conversations]
+        lengths = [len(example.prompt) for example in examples]
+        answers = sum(1 for example in examples if example.answer)
+        prompts[name] = _Prompts(conversations, lengths, has_answers=2 * answers > len(examples))
     return prompts
 
 
