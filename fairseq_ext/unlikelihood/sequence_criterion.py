@@ -56,10 +56,7 @@ class _Divergence(NamedTuple):
 
 
 def _rows_to_score(marks: _Marks, lengths: list[int], most_unmarked: int) -> list[int]:
-    """List the rollouts that have a token to penalise, and the shortest few of the others.
-
-    Those cost least, and the KL term must see them if the model has learnt to end too early.
-    """
+    """List the rollouts that have a token to penalise, and the shortest few of the others."""
     is_marked = (marks.unwanted != NO_TOKEN).any(dim=1).tolist()
     marked = [row for row, flagged in enumerate(is_marked) if flagged]
     unmarked = [row for row, flagged in enumerate(is_marked) if not flagged]

@@ -35,10 +35,8 @@ _LOSS = (
     "--ul-seq-weight 3.5 --ul-spared-start 12 --ul-unmarked-rows 1 "
     "--ul-kl-weight 1.5 --ul-kl-share 0.5 --ul-true-kl-weight 3.5 --ul-true-rows 1"
 )
-_LOSS_WITHOUT_ANSWERS = (
-    "--ul-seq-weight 3 --ul-spared-start 14 --ul-unmarked-rows 2 --ul-kl-weight 2 --ul-kl-share 0.5"
-)
-"""With no true text to hold the model on, the penalty must be gentler."""
+_LOSS_WITHOUT_ANSWERS = "--ul-seq-weight 3 --ul-spared-start 14 --ul-kl-weight 2 --ul-kl-share 0.5"
+"""With no true text to hold the model on, the penalty is gentler, and every answer is scored."""
 _WARMUP_UPDATES = 10
 _RATE = 7e-4
 _RATE_WITHOUT_LORA = 2e-5
